@@ -1,0 +1,1 @@
+"""tracefuse: a tracing, fusing compiler for PyTorch."""

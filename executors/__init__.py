@@ -1,0 +1,1 @@
+"""Executors claim the ops of a trace and run them."""

@@ -1,0 +1,1 @@
+"""Generated C++ with SIMD and OpenMP threads."""

@@ -1,0 +1,1 @@
+"""What the generating executors share: regions, the loop IR and its schedules."""

@@ -1,0 +1,1 @@
+"""Records a PyTorch program as a functional trace that prints as Python."""

@@ -1,0 +1,85 @@
+"""Errors and warnings, and the user's line that they name."""
+
+import linecache
+import os
+import sys
+import sysconfig
+from dataclasses import dataclass
+from functools import cache
+from types import FrameType
+
+import torch
+
+
+@dataclass(frozen=True, slots=True)
+class SourceLine:
+    file: str
+    number: int
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.number}"
+
+
+@cache
+def is_user_file(file: str) -> bool:
+    """Whether `file` lies outside tracefuse, torch and the standard library."""
+    stdlib = sysconfig.get_path("stdlib") + os.sep
+    if file.startswith(("<frozen", "<tracefuse")) or (file.startswith(stdlib) and "-packages" not in file):
+        return False
+    here = os.path.dirname(os.path.dirname(__file__))
+    ours = [os.path.join(here, folder) for folder in ("tracer", "transforms", "executors")]
+    folders = [*ours, *sys.modules["tracefuse"].__path__, *torch.__path__]
+    return not file.startswith(tuple(folder + os.sep for folder in folders))
+
+
+def user_line(frame: FrameType | None = None) -> SourceLine | None:
+    """The innermost line of the user's code on the stack."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        if is_user_file(frame.f_code.co_filename):
+            return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+def located(message: str, at: SourceLine | None) -> str:
+    return message if at is None else f"{message}\n  {at.file}:{at.number}: {at.text}"
+
+
+class TracefuseWarning(UserWarning):
+    """The program runs with eager's result, but more slowly than it could."""
+
+
+class TracefuseError(RuntimeError):
+    """Base of the errors that tracefuse raises itself."""
+
+
+class CompileError(TracefuseError):
+    """A stage of tracefuse, or a compiler that it calls, failed."""
+
+
+class GraphBreakError(TracefuseError):
+    """`fullgraph=True` was asked for, and the program is not one graph."""
+
+
+class KernelFault(TracefuseError):
+    """A kernel met an index out of range or an integer division by zero."""
+
+
+class Unsupported(BaseException):
+    """The recorder cannot follow the program here.
+
+    Not an `Exception`, so that a `try` in the user's code cannot swallow it.
+    """
+
+    def __init__(self, reason: str, at: SourceLine | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.at = at or user_line()
+
+    def __str__(self) -> str:
+        return located(self.reason, self.at)

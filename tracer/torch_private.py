@@ -1,0 +1,34 @@
+"""Every private torch module that tracefuse imports, so that a new torch release is checked in one place."""
+
+from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards, dict_version
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "GlobalStateGuard",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TensorGuards",
+    "TorchDispatchMode",
+    "UnsupportedOperatorException",
+    "_disable_current_modes",
+    "decomposition_table",
+    "dict_version",
+    "enable_python_dispatcher",
+    "pytree",
+]
