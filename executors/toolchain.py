@@ -1,0 +1,173 @@
+"""From C++ text to loaded libraries, through the host compiler and the kernel cache.
+
+Nothing here takes a lock, so a fork cannot inherit one. Threads that race at worst compile a unit twice.
+"""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import os
+import platform
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from tracefuse.executors import cache
+from tracefuse.tracer.errors import CompileError
+
+# Libraries by cache entry. Those that share a file share one mapping, since dlopen counts references.
+_loaded: dict[str, ctypes.CDLL] = {}
+
+
+def compiler() -> str | None:
+    """The C++ compiler, as a shell command: `$CXX` if that is set, else the first one on `PATH`."""
+    return _find_compiler(os.environ.get("CXX", "").strip(), os.environ.get("PATH"))
+
+
+def is_clang() -> bool:
+    """Whether `compiler()` is Clang, going by its name. On macOS `g++` is Clang too."""
+    names = [path.name for path in _programs(compiler() or "")]
+    return any("clang" in name or (platform.system() == "Darwin" and name.endswith("++")) for name in names)
+
+
+def load_libraries(
+    units: Sequence[str],
+    flags: Sequence[str],
+    *,
+    prelude: str = "",
+    link_flags: Sequence[str] | None = None,
+) -> list[ctypes.CDLL]:
+    """For each unit, a loaded library that holds its `extern "C"` functions.
+
+    Units are cached one by one, but the missing ones are compiled several to a file, behind `prelude`:
+    different units must not define the same name. With `link_flags`, the linker gets those and not `flags`.
+    """
+    command = compiler()
+    if command is None:
+        wanted = os.environ.get("CXX") or "g++, c++ or clang++"
+        raise CompileError(f"no C++ compiler: cannot find {wanted}. Install one, or point CXX at it.")
+    setting = cache.key(_identity(command), _processor(), prelude, *flags, repr(link_flags and [*link_flags]))
+    names = [cache.key(setting, unit) + ".so" for unit in units]
+    missing = {name: unit for name, unit in zip(names, units) if not _load_cached(name)}
+    if missing:
+        batches = _share_out(missing, _cores())
+        sources = ["\n".join([prelude, *batch.values()]) for batch in batches]
+        for batch, binary in zip(batches, _build(shlex.split(command), sources, flags, link_flags)):
+            for name in batch:
+                path = cache.store(name, binary)
+                try:
+                    _loaded[name] = ctypes.CDLL(str(path))
+                except OSError as error:
+                    raise CompileError(f"cannot load the library that {command} built: {error}") from error
+    return [_loaded[name] for name in names]
+
+
+def _load_cached(name: str) -> bool:
+    if name not in _loaded and (path := cache.lookup(name)):
+        with contextlib.suppress(OSError):  # Built against other system libraries: build it again.
+            _loaded[name] = ctypes.CDLL(str(path))
+    return name in _loaded
+
+
+@functools.cache
+def _find_compiler(chosen: str, search_path: str | None) -> str | None:
+    for program, *arguments in [shlex.split(chosen)] if chosen else [["g++"], ["c++"], ["clang++"]]:
+        if found := shutil.which(program, path=search_path):
+            return shlex.join([os.path.abspath(found), *arguments])
+    return None
+
+
+def _programs(command: str) -> list[Path]:
+    """The files behind a command. A launcher, as in `ccache g++`, makes it two."""
+    return [Path(found).resolve() for found in map(shutil.which, shlex.split(command)) if found]
+
+
+@functools.cache
+def _identity(command: str) -> str:
+    """Text that changes when the compiler does."""
+    return repr(
+        [command, *((path, path.stat().st_size, path.stat().st_mtime) for path in _programs(command))]
+    )
+
+
+@functools.cache
+def _processor() -> str:
+    """Text that differs between machines on which `-march=native` does."""
+    try:
+        with open("/proc/cpuinfo") as lines:
+            first = itertools.takewhile(str.strip, lines)
+            facts = [line for line in first if line.startswith(("flags", "Features", "model", "CPU ", "isa"))]
+    except OSError:
+        facts = []
+    return platform.machine() + ("".join(facts) or platform.node())
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _share_out(units: dict[str, str], jobs: int) -> list[dict[str, str]]:
+    """Split `units` into at most `jobs` batches with about equally much text."""
+    batches: list[dict[str, str]] = [{} for _ in range(min(jobs, len(units)))]
+    for name, unit in sorted(units.items(), key=lambda item: -len(item[1])):
+        min(batches, key=lambda batch: sum(map(len, batch.values())))[name] = unit
+    return [batch for batch in batches if batch]
+
+
+def _build(
+    command: list[str], sources: list[str], flags: Sequence[str], link_flags: Sequence[str] | None
+) -> list[bytes]:
+    """Compile all `sources` at once, each to a shared library."""
+    with tempfile.TemporaryDirectory(prefix="tracefuse-build-", ignore_cleanup_errors=True) as scratch:
+        stems = [f"kernels{index}" for index in range(len(sources))]
+        for stem, source in zip(stems, sources):
+            Path(scratch, f"{stem}.cpp").write_text(source, "utf-8")
+        if link_flags is None:
+            _run_all(
+                [[*command, f"{s}.cpp", "-fPIC", *flags, "-shared", "-o", f"{s}.so"] for s in stems], scratch
+            )
+        else:
+            _run_all([[*command, f"{s}.cpp", "-fPIC", *flags, "-c", "-o", f"{s}.o"] for s in stems], scratch)
+            _run_all([[*command, f"{s}.o", *link_flags, "-shared", "-o", f"{s}.so"] for s in stems], scratch)
+        try:
+            return [Path(scratch, f"{stem}.so").read_bytes() for stem in stems]
+        except OSError as error:
+            raise CompileError(f"{shlex.join(command)} reported success but wrote no library") from error
+
+
+def _run_all(commands: list[list[str]], scratch: str) -> None:
+    """Run `commands` side by side. However this ends, none of them or their children is left running."""
+    with contextlib.ExitStack() as stack:
+        children = []
+        for command in commands:
+            try:
+                child = subprocess.Popen(
+                    command,
+                    cwd=scratch,
+                    env={**os.environ, "TMPDIR": scratch},
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    process_group=0,
+                )
+            except OSError as error:
+                raise CompileError(f"cannot run {command[0]}: {error}") from error
+            stack.enter_context(child)
+            stack.callback(_kill_group, child)
+            children.append(child)
+        for command, child in zip(commands, children):
+            output = child.communicate()[0].decode(errors="replace")
+            if child.returncode:
+                raise CompileError(f"{shlex.join(command)} failed with status {child.returncode}:\n{output}")
+
+
+def _kill_group(child: subprocess.Popen[bytes]) -> None:
+    if child.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
