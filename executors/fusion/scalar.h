@@ -30,16 +30,17 @@ TF_FN f64 fmod(f64, f64);
 
 template <class T> struct Traits {
   typedef u32 Wrapping;  // holds a T, and neither overflows nor is promoted to int
-  static constexpr bool is_float = T(0.5) != T(0) && T(0.5) != T(1);
+  static constexpr bool is_bool = T(2) == T(1);
+  static constexpr bool is_float = !is_bool && T(0.5) != T(0);
   static constexpr bool is_signed = T(-1) < T(0);
 };
 template <> struct Traits<i64> {
   typedef u64 Wrapping;
-  static constexpr bool is_float = false, is_signed = true;
+  static constexpr bool is_bool = false, is_float = false, is_signed = true;
 };
 template <> struct Traits<u64> {
   typedef u64 Wrapping;
-  static constexpr bool is_float = false, is_signed = false;
+  static constexpr bool is_bool = false, is_float = false, is_signed = false;
 };
 template <class T> using Wrapping = typename Traits<T>::Wrapping;
 
@@ -51,21 +52,29 @@ template <class To, class From> TF_FN To bit_cast(From x) {
 
 template <class T> TF_FN T inf() { return T(bit_cast<f32>(0x7F800000u)); }
 template <class T> TF_FN T nan() { return T(bit_cast<f32>(0x7FC00000u)); }
-template <class T> TF_FN T select(bool condition, T a, T b) { return condition ? a : b; }
+
+template <class T> TF_FN T select(bool condition, T a, T b) {
+  if constexpr (Traits<T>::is_bool) return (condition & a) | (!condition & b);  // GCC vectorises only this form.
+  else return condition ? a : b;
+}
 
 // NaN wins on either side.
-template <class T> TF_FN T maximum(T a, T b) { return select(a != a, a, select(a > b, a, b)); }
-template <class T> TF_FN T minimum(T a, T b) { return select(a != a, a, select(a < b, a, b)); }
+template <class T> TF_FN T maximum(T a, T b) {
+  if constexpr (Traits<T>::is_bool) return a | b;
+  else return select(a != a, a, select(a > b, a, b));
+}
+template <class T> TF_FN T minimum(T a, T b) {
+  if constexpr (Traits<T>::is_bool) return a & b;
+  else return select(a != a, a, select(a < b, a, b));
+}
 
-template <class T> TF_FN T negate(T x) { return T(0 - Wrapping<T>(x)); }
-TF_FN f32 negate(f32 x) { return -x; }
-TF_FN f64 negate(f64 x) { return -x; }
+template <class T> TF_FN T wrapping_negate(T x) { return T(0 - Wrapping<T>(x)); }
 
 template <class T> TF_FN bool signbit(T x) { return Traits<T>::is_signed && x < T(0); }
 TF_FN bool signbit(f32 x) { return bit_cast<i32>(x) < 0; }
 TF_FN bool signbit(f64 x) { return bit_cast<i64>(x) < 0; }
 
-template <class T> TF_FN T abs(T x) { return select(signbit(x), negate(x), x); }
+template <class T> TF_FN T abs(T x) { return select(signbit(x), wrapping_negate(x), x); }
 TF_FN f32 abs(f32 x) { return TF_BUILTIN(fabsf)(x); }
 TF_FN f64 abs(f64 x) { return TF_BUILTIN(fabs)(x); }
 
@@ -75,7 +84,7 @@ TF_FN f64 copysign(f64 x, f64 sign) { return TF_BUILTIN(copysign)(x, sign); }
 // Integer division by 0 gives 0, and the least integer divided by -1 wraps to itself.
 template <class T> TF_FN bool is_minus_one(T x) { return Traits<T>::is_signed && x == T(-1); }
 template <class T> TF_FN T trunc_div(T a, T b) {
-  return b == T(0) ? T(0) : is_minus_one(b) ? negate(a) : T(a / b);
+  return b == T(0) ? T(0) : is_minus_one(b) ? wrapping_negate(a) : T(a / b);
 }
 template <class T> TF_FN T fmod(T a, T b) { return b == T(0) || is_minus_one(b) ? T(0) : T(a % b); }
 
@@ -124,7 +133,7 @@ template <class T> TF_FN T shift_right(T x, T count) {
 // Truncate as eager does, which out of range is whatever the machine's instruction does: x86 gives the
 // least integer and the others saturate. Narrow types wrap from i32, except that u8 wraps from i64.
 template <class T, class F> TF_FN T to_int(F x) {
-  if constexpr (T(2) == T(1)) {
+  if constexpr (Traits<T>::is_bool) {
     return x != F(0);
   } else if constexpr (sizeof(T) == 1 && !Traits<T>::is_signed) {
 #if defined(__x86_64__) && !defined(TF_DEVICE)
