@@ -27,10 +27,11 @@ FLAGS: tuple[str, ...] = (
 )
 
 _GCC_FLAGS = (
-    # The kernels are already fused and flat, so the rest of -O2 adds compile time and no speed.
+    # The kernels are already fused and flat, so the rest of -O2 mostly adds compile time.
     "-O1",
     "-ftree-loop-vectorize",
     "-fexpensive-optimizations",
+    "-fgcse",
     # These passes turn selects into branches around loads and arithmetic.
     "-fno-tree-sink",
     "-fno-thread-jumps",

@@ -1,7 +1,7 @@
 // Floating-point functions, half types and tile reductions for the C++ kernels. Follows scalar.h.
 //
 // The common f32 functions are straight-line code, so that a loop which calls them vectorises. Their
-// polynomials are minimax fits, and the comment on each function gives its largest error with FMA.
+// polynomials are minimax fits, and the comment on each function gives its largest measured error with FMA.
 
 namespace tf {
 
@@ -9,7 +9,7 @@ namespace tf {
   TF_FN f64 name(f64 x) { return __builtin_##builtin(x); }
 #define TF_LIBM(name, builtin) \
   TF_LIBM_F64(name, builtin) TF_FN f32 name(f32 x) { return __builtin_##builtin##f(x); }
-#define TF_LIBM_BINARY(name)                                    \
+#define TF_LIBM_BINARY(name)                                      \
   TF_FN f64 name(f64 x, f64 y) { return __builtin_##name(x, y); } \
   TF_FN f32 name(f32 x, f32 y) { return __builtin_##name##f(x, y); }
 
@@ -76,7 +76,7 @@ TF_FN f32 expm1_near_0(f32 r) {
   return mul_add(r2, mul_add(r2, high, mul_add(r, 0.16666546f, 0.49999997f)), r);
 }
 
-TF_FN f32 exp(f32 x) {  // @exp ulp
+TF_FN f32 exp(f32 x) {  // 1.1 ulp
   f32 clamped = clamp_bits(x, -176, 89), rounded = mul_add(clamped, LOG2_E, ROUNDER + 254);
   f32 r = minus_ln2_times(clamped, rounded - (ROUNDER + 254)), r2 = r * r;
   f32 high = mul_add(r2, 0.0013819824f, mul_add(r, 0.008368687f, 0.041668277f));
@@ -84,19 +84,19 @@ TF_FN f32 exp(f32 x) {  // @exp ulp
   return select(x != x, x, scale(y, rounded));
 }
 
-TF_FN f32 exp2(f32 x) {  // @exp2 ulp
+TF_FN f32 exp2(f32 x) {  // 1 ulp
   f32 clamped = clamp_bits(x, -254, 129), rounded = clamped + (ROUNDER + 254);
   return select(x != x, x, scale(exp2_near_0(clamped - (rounded - (ROUNDER + 254))), rounded));
 }
 
-TF_FN f32 expm1(f32 x) {  // @expm1 ulp
+TF_FN f32 expm1(f32 x) {  // 1.6 ulp
   f32 clamped = clamp_bits(x, -20, 89), rounded = mul_add(clamped, LOG2_E, ROUNDER + 126);
   f32 rest = expm1_near_0(minus_ln2_times(clamped, rounded - (ROUNDER + 126)));
   f32 half_power = from_exponent(bit_cast<u32>(rounded));  // The whole power would overflow at 2^128.
   return select(abs(x) >= 0x1p-25f, 2 * mul_add(half_power, rest, half_power - 0.5f), x);
 }
 
-TF_FN f32 tanh(f32 x) {  // @tanh ulp
+TF_FN f32 tanh(f32 x) {  // 2.5 ulp
   f32 twice = abs(x + x), rounded = mul_add(twice, LOG2_E, ROUNDER + 127);
   // One word of ln(2) is enough: where its error has grown, tanh is flat.
   f32 rest = expm1_near_0(mul_add(rounded - (ROUNDER + 127), -0.693147182f, twice));
@@ -104,7 +104,7 @@ TF_FN f32 tanh(f32 x) {  // @tanh ulp
   return copysign(select(twice > 20, 1.f, grown / (grown + 2)), x);
 }
 
-TF_FN f32 erf(f32 x) {  // @erf ulp
+TF_FN f32 erf(f32 x) {  // 1 ulp
   f32 a = at_most(abs(x), 4);
   f32 ratio = polynomial(a * a, 0.12837917f, -0.37612626f, 0.11283579f, -0.026853347f, 0.005187162f,
                          -0.0007997853f, 7.806903e-05f);
@@ -140,21 +140,21 @@ TF_FN f32 natural_log(LogParts p) {
   return mul_add(p.exponent, LN2_HIGH, p.f + mul_add(p.exponent, LN2_LOW, p.tail));
 }
 
-TF_FN f32 log(f32 x) { return log_or_edge(x, natural_log(log_parts(x))); }  // @log ulp
+TF_FN f32 log(f32 x) { return log_or_edge(x, natural_log(log_parts(x))); }  // 1 ulp
 
-TF_FN f32 log2(f32 x) {  // @log2 ulp
+TF_FN f32 log2(f32 x) {  // 1.1 ulp
   LogParts p = log_parts(x);
   return log_or_edge(x, p.exponent + mul_add(p.f, LOG2_E, mul_add(p.tail, LOG2_E, p.f * 1.92596303e-8f)));
 }
 
-TF_FN f32 log10(f32 x) {  // @log10 ulp
+TF_FN f32 log10(f32 x) {  // 1 ulp
   constexpr f32 log10_e = 0.434294492f;
   LogParts p = log_parts(x);
   f32 low = mul_add(p.tail, log10_e, mul_add(p.f, -1.01030502e-8f, p.exponent * 4.60503898e-6f));
   return log_or_edge(x, mul_add(p.exponent, 0.301025391f, mul_add(p.f, log10_e, low)));
 }
 
-TF_FN f32 log1p(f32 x) {  // @log1p ulp
+TF_FN f32 log1p(f32 x) {  // 1 ulp
   f32 sum = 1 + x;
   LogParts p = log_parts(sum);
   p.tail += (x - (sum - 1)) / sum;  // What rounding the sum took from its logarithm.
@@ -181,12 +181,12 @@ TF_FN f32 sin_of_turns(f64 turns) {
   return f32(r * polynomial(r * r, 1., -0.1666665971, 0.008333069, -0.00019809768, 2.6060538e-06));
 }
 
-TF_FN f32 sin(f32 x) {  // @sin ulp
+TF_FN f32 sin(f32 x) {  // 1 ulp
   f64 turns = part_turn(x), mirrored = copysign(0.5, turns) - turns;
   return select(x == 0, x, sin_of_turns(select(abs(turns) < 0.25, turns, mirrored)));
 }
 
-TF_FN f32 cos(f32 x) { return sin_of_turns(0.25 - abs(part_turn(x))); }  // @cos ulp
+TF_FN f32 cos(f32 x) { return sin_of_turns(0.25 - abs(part_turn(x))); }  // 1 ulp
 
 // Half types. Rounding is to nearest, ties to even.
 
@@ -239,8 +239,8 @@ template <class T> struct Lanes<T, 1> { typedef T Type; };
 
 struct Sum { template <class V> TF_FN V of(V a, V b) { return a + b; } };
 struct Prod { template <class V> TF_FN V of(V a, V b) { return a * b; } };
-struct Max { template <class V> TF_FN V of(V a, V b) { return (a != a) | (a > b) ? a : b; } };
-struct Min { template <class V> TF_FN V of(V a, V b) { return (a != a) | (a < b) ? a : b; } };
+struct Max { template <class V> TF_FN V of(V a, V b) { return ((a != a) | (a > b)) ? a : b; } };
+struct Min { template <class V> TF_FN V of(V a, V b) { return ((a != a) | (a < b)) ? a : b; } };
 
 template <class Op, class V> TF_FN V take_in(V total, const void* from) {
   V values;
