@@ -125,8 +125,8 @@ TF_FN LogParts log_parts(f32 x) {
   bool denormal = x < 0x1p-126f;
   u32 bits = bit_cast<u32>(select(denormal, x * 0x1p23f, x)) - sqrt_half;
   f32 f = bit_cast<f32>((bits & 0x7FFFFF) + sqrt_half) - 1;
-  f32 series = polynomial(f, -0.5f, 0.3333333f, -0.2500082f, 0.20001243f, -0.1662341f, 0.1420154f, -0.1315955f,
-                          0.12762485f, -0.076369405f);
+  f32 series = polynomial(f, -0.5f, 0.3333333f, -0.2500082f, 0.20001243f, -0.1662341f, 0.1420154f,
+                          -0.1315955f, 0.12762485f, -0.076369405f);
   return {f32(i32(bits) >> 23) - select(denormal, 23.f, 0.f), f, f * f * series};
 }
 

@@ -53,8 +53,9 @@ template <class To, class From> TF_FN To bit_cast(From x) {
 template <class T> TF_FN T inf() { return T(bit_cast<f32>(0x7F800000u)); }
 template <class T> TF_FN T nan() { return T(bit_cast<f32>(0x7FC00000u)); }
 
+// GCC vectorises a choice between two bools only when it is written as logic.
 template <class T> TF_FN T select(bool condition, T a, T b) {
-  if constexpr (Traits<T>::is_bool) return (condition & a) | (!condition & b);  // GCC vectorises only this form.
+  if constexpr (Traits<T>::is_bool) return (condition & a) | (!condition & b);
   else return condition ? a : b;
 }
 
