@@ -1,0 +1,78 @@
+"""The names that a code object can use."""
+
+import dis
+import functools
+from dataclasses import dataclass
+from types import CodeType
+
+_GLOBAL_OPS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
+_NAME_OPS = frozenset(dis.hasname)
+
+
+@dataclass(frozen=True)
+class Names:
+    globals: tuple[str, ...]
+    attributes: tuple[str, ...]
+    stored: tuple[str, ...]  # the attributes that it assigns or deletes
+    imports: tuple[str, ...]
+
+
+@functools.lru_cache(maxsize=8192)
+def names_in(code: CodeType) -> Names:
+    """Sort `co_names` by use. This reads the raw bytes because `dis` would double the time of a recording."""
+    found: dict[str, dict[str, None]] = {"globals": {}, "attributes": {}, "stored": {}, "imports": {}}
+    raw, extended = code.co_code, 0
+    for op, byte in zip(raw[::2], raw[1::2]):
+        argument, extended = extended | byte, (extended | byte) << 8 if op == dis.EXTENDED_ARG else 0
+        if op not in _NAME_OPS:
+            continue
+        opname = dis.opname[op]
+        name = code.co_names[argument >> _flag_bits(opname)]
+        if opname in _GLOBAL_OPS:
+            found["globals"][name] = None
+        elif opname == "IMPORT_NAME":
+            found["imports"][name] = None
+            found["attributes"].update(dict.fromkeys(name.split(".")))
+        else:
+            found["attributes"][name] = None
+            if opname in ("STORE_ATTR", "DELETE_ATTR"):
+                found["stored"][name] = None
+    if {"attrgetter", "methodcaller", "__getattribute__", "__setattr__"}.intersection(code.co_names):
+        texts = [constant for constant in code.co_consts if isinstance(constant, str)]
+        found["attributes"].update(dict.fromkeys(part for text in texts for part in text.split(".")))
+    return Names(**{use: tuple(names) for use, names in found.items()})
+
+
+def _flag_bits(opname: str) -> int:
+    """How many low bits of the instruction's argument are flags rather than the index of a name."""
+    if opname == "LOAD_ATTR":
+        return 1 if "LOAD_SUPER_ATTR" in dis.opmap else 0  # both arrived in Python 3.12
+    return {"LOAD_GLOBAL": 1, "LOAD_SUPER_ATTR": 2}.get(opname, 0)
+
+
+@functools.lru_cache(maxsize=1024)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+@functools.lru_cache(maxsize=4096)
+def second_argument(code: CodeType, offset: int) -> dis.Instruction | None:
+    """The last instruction of the second argument of the call at `offset`, if there is only one candidate."""
+    *earlier, call = [instruction for instruction in _instructions(code) if instruction.offset <= offset]
+    if call.opname != "CALL" or call.arg is None or call.is_jump_target:
+        return None
+    if earlier[-1].opname == "PRECALL" and earlier.pop().is_jump_target:
+        return None
+    above = call.arg - 2
+    for instruction in reversed(earlier):
+        if above == 0 and instruction.opname != "EXTENDED_ARG":
+            return instruction
+        if above < 0 or instruction.is_jump_target:
+            return None
+        above -= dis.stack_effect(instruction.opcode, instruction.arg)
+    return None
+
+
+def writes_nonlocal(code: CodeType) -> bool:
+    writes = (i for i in _instructions(code) if i.opname in ("STORE_DEREF", "DELETE_DEREF"))
+    return any(instruction.argval in code.co_freevars for instruction in writes)

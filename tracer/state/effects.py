@@ -1,0 +1,70 @@
+"""Calls whose effect or result cannot be replayed."""
+
+import os
+import types
+from typing import Any
+
+from tracefuse.tracer.state.stores import builtin_base
+from tracefuse.tracer.state.values import Origin, file_origin, package_of
+
+# C functions from anywhere else are refused.
+_PURE_PACKAGES = {
+    *("builtins", "math", "cmath", "operator", "functools", "itertools", "collections", "abc", "sys", "re"),
+    *("sre", "contextvars", "thread", "weakref", "struct", "json", "heapq", "bisect", "string", "typing"),
+    *("types", "decimal", "datetime", "unicodedata", "codecs", "hashlib", "ast", "opcode", "imp", "gc"),
+    *("statistics", "torch", "numpy"),
+}
+_IMPURE_NAMES = {
+    *("print", "input", "open", "breakpoint", "now", "utcnow", "today", "start_new_thread"),
+    *("start_joinable_thread", "fromfile", "tofile"),
+}
+_PURE_NAMES = {"fspath", "_path_normpath", "getpid", "_filters_mutated", "_filters_mutated_lock_held"}
+_GENERATOR_STATE = {
+    "manual_seed",
+    "seed",
+    "get_state",
+    "set_state",
+    "initial_seed",
+    "set_offset",
+    "get_offset",
+}
+_TORCH_EFFECTS = {
+    "random.py": {"manual_seed", "manual_seed_all", "seed", "get_rng_state", "set_rng_state", "initial_seed"},
+    "serialization.py": {"save", "load"},
+}
+
+
+def effect_of(function: Any) -> str | None:
+    """The name of a C function, if a replay that skipped calling it could go wrong."""
+    if not isinstance(function, types.BuiltinFunctionType):
+        return None
+    name, owner = function.__name__, function.__self__
+    module: str | None = function.__module__
+    if module is None:
+        module = builtin_base(owner if isinstance(owner, type) else type(owner)).__module__
+    package = package_of(module).lstrip("_")
+    impure = name in _IMPURE_NAMES or (package == "torch" and name in _GENERATOR_STATE)
+    if name in _PURE_NAMES or (package in _PURE_PACKAGES and not impure):
+        return None
+    return f"{name}()" if package == "builtins" else f"{package}.{name}()"
+
+
+def is_torch_effect(code: types.CodeType) -> bool:
+    """Whether this Python function of torch's uses a file or the state of a generator."""
+    return code.co_name in _TORCH_EFFECTS.get(os.path.basename(code.co_filename), ())
+
+
+def asked_by_user(frame: types.FrameType | None) -> bool:
+    """Whether the user's code is behind this frame, rather than torch or tracefuse keeping their books."""
+    while frame is not None and file_origin(frame.f_code.co_filename) is Origin.STDLIB:
+        frame = frame.f_back
+    return frame is not None and file_origin(frame.f_code.co_filename) is Origin.USER
+
+
+def is_checkpointing(frame: types.FrameType | None) -> bool:
+    """`checkpoint` saves and restores the generator around the user's code, which changes nothing."""
+    while frame is not None and file_origin(frame.f_code.co_filename) is not Origin.USER:
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            return True
+        frame = frame.f_back
+    return False

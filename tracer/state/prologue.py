@@ -1,0 +1,305 @@
+"""Generate the guard that decides whether a recording fits a call, and fetches its inputs."""
+
+import contextlib
+import threading
+import types
+from collections import deque
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tracefuse.tracer.state.bulk import FETCHED, Bulk, Expected, Miss
+from tracefuse.tracer.state.graph import Graph
+from tracefuse.tracer.state.source import Constants, comment
+from tracefuse.tracer.state.stores import ATTRIBUTES, ELEMENTS, ITEMS, TARGET, Fields, Node, Store, namespace
+from tracefuse.tracer.state.torch_state import BASIC, Setting, metadata
+from tracefuse.tracer.state.values import MISSING, Sort, describe, is_python_class, same
+from tracefuse.tracer.torch_private import FakeTensor, GlobalStateGuard, TensorGuards
+
+
+@dataclass(frozen=True)
+class Line:
+    """An assignment if `target` is set; otherwise a condition, which failed if `actual` is no longer `old`."""
+
+    code: str
+    path: str
+    target: str = ""
+    actual: str = ""
+    old: Any = None
+    subject: str = ""  # the variable that later lines must not trust if the condition fails
+    may_be_number: bool = False
+
+    def __str__(self) -> str:
+        statement = f"{self.target} = {self.code}" if self.target else f"if not ({self.code}): return None"
+        return statement + comment(self.path)
+
+
+@dataclass(frozen=True)
+class TensorFacts:
+    variable: str
+    path: str
+    facts: dict[str, Any]
+    dynamic: bool
+
+    def miss(self, tensor: torch.Tensor) -> Miss | None:
+        now = metadata(tensor)
+        for name, old in self.facts.items():
+            if now.get(name) != old and not (self.dynamic and name in ("shape", "stride()")):
+                if name in ("ndim", "shape") and "shape" in now:
+                    return Miss(self.path, "shape", self.facts["shape"], now["shape"])
+                return Miss(f"{self.path}.{name}", "other", old, now.get(name))
+        return None
+
+
+class Prologue:
+    """`check(args, kwargs)` gives the inputs of the trace and the epilogue's context, or None on a miss."""
+
+    def __init__(self, writer: "PrologueWriter", result: str) -> None:
+        self._lines, self._tensors, self._bulk = writer.lines, writer.tensors, writer.bulk
+        self._scope = writer.constant.scope
+        self._basic = {setting: setting.get() for setting in BASIC}
+        body = "".join(f"        {line}\n" for line in self._lines)
+        self._source = (
+            f"def prologue(args, kwargs):\n    try:\n{body}        return {result}\n"
+            "    except Exception:\n        return None\n"
+        )
+        self.check: Callable[[tuple, dict], tuple[list[Any], Any] | None]
+        self.check = writer.constant.define("prologue", self._source)
+
+    def misses(self, args: tuple, kwargs: dict) -> list[Miss]:
+        """Why `check` fails."""
+        if self.check(args, kwargs) is not None:
+            return []
+        found = [Miss(s.name, "other", old, s.get()) for s, old in self._basic.items() if s.get() != old]
+        found += self._bulk.misses()
+        scope = self._scope | {"args": args, "kwargs": kwargs}
+        unexplained = []
+        for line in self._lines:
+            # A line fails to run when one that it depends on has missed, and that one is reported.
+            with contextlib.suppress(Exception):
+                value = eval(line.code, scope)
+                if line.target:
+                    scope[line.target] = value
+                elif not value and not line.actual:
+                    unexplained.append(Miss(line.path, "other", "as recorded", "something else"))
+                elif not value:
+                    new = eval(line.actual, scope)
+                    scope.pop(line.subject, None)
+                    miss = Miss(line.path, "other", line.old, new)
+                    found.append(Miss.of(line.path, line.old, new) if line.may_be_number else miss)
+        for tensor in self._tensors:
+            if tensor.variable in scope and (difference := tensor.miss(scope[tensor.variable])):
+                found.append(difference)
+        return (
+            found or unexplained or [Miss("the structure of the inputs", "other", "as recorded", "another")]
+        )
+
+    def __str__(self) -> str:
+        notes = [
+            f"{t.path}: {t.facts['dtype']} {list(t.facts['shape'])}" + " (dynamic)" * t.dynamic
+            for t in self._tensors
+        ]
+        for entry in self._bulk.expected:
+            values = [(key, value) for key, value in entry.values.items() if value is not FETCHED]
+            notes += [f"{entry.paths[key]} is {describe(value)}" for key, value in values[:50]]
+        return self._source + "".join(comment(note).lstrip() + "\n" for note in notes)
+
+
+class PrologueWriter:
+    def __init__(self, graph: Graph) -> None:
+        self.constant = Constants()
+        self.constant.scope |= {"same": same, "namespace": namespace}
+        self.lines: list[Line] = []
+        self.tensors: list[TensorFacts] = []
+        self._graph = graph
+        self._names = frozenset(graph.names)
+        self._variables: dict[Node, str] = {}
+        self._todo: deque[Node] = deque()
+        pinned = [node for node in graph.paths.values() if node.pinned]
+        self._pinned_stores = [store for node in pinned for store in node.stores]
+        expected = [self._expected(store) for store in self._pinned_stores if _in_bulk(store)]
+        instances = {node.path: node.value for node in pinned if _is_instance(node)}
+        self.bulk = self.constant.scope["state"] = Bulk(expected, instances)
+
+    def settings(self, settings: Sequence[Setting]) -> None:
+        self.lines.append(
+            Line(f"{self.constant(GlobalStateGuard().check, 'torch_state')}()", "torch's settings")
+        )
+        for setting in settings:
+            self._equals(f"{self.constant(setting.get, setting.name)}()", setting.get(), setting.name, False)
+
+    def arguments(self, root: Store, count: int, keywords: Sequence[str]) -> None:
+        self._equals("len(args)", count, "the number of positional arguments", False)
+        names = "[*kwargs]" if keywords else "kwargs"
+        code = f"{names} == {self.constant(list(keywords), 'keywords')}" if keywords else "not kwargs"
+        self.lines.append(Line(code, "the keyword arguments", actual="(*kwargs,)", old=tuple(keywords)))
+        places = [f"args[{i}]" for i in range(count)] + [f"kwargs[{self.constant(k)}]" for k in keywords]
+        for place, path in zip(places, root.before):
+            self._entry(place, root.watched[path], path)
+        self._drain()
+
+    def state(self) -> None:
+        self.lines += [Line(code, subject) for code, subject in self.bulk.conditions()]
+        for store in self._pinned_stores:
+            if not _in_bulk(store):
+                if store.owner.sort is not Sort.TUPLE:
+                    self._store(store)
+                continue
+            for key, child in store.children():
+                if not child.pinned:
+                    self._entry(self._fetch_from_pinned(store, key), child, self._graph.path(store, key))
+        self._drain()
+
+    def finish(
+        self, inputs: Sequence[Node], context: Sequence[Node], used: Container[Node], dynamic: Container[str]
+    ) -> Prologue:
+        tensors = [node for node in self._graph.paths.values() if node.sort is Sort.TENSOR]
+        tensors = [node for node in tensors if node.pinned or node in self._variables]
+        inspected = [node for node in tensors if node in used or node.stand_in is not MISSING]
+        if inspected:
+            self._inspect_tensors(inspected, dynamic)
+        data = [node for node in self._variables if node.sort is Sort.DATA]
+        self._distinct(data + (tensors if len(tensors) > len(inspected) else []))
+        pinned = frozenset(
+            id(n.value) for n in self._graph.paths.values() if n.pinned and n.sort is Sort.DATA
+        )
+        if data and pinned:
+            ids = "".join(f"id({self._variable(node)}), " for node in data)
+            self.lines.append(
+                Line(f"{self.constant(pinned, 'pinned')}.isdisjoint(({ids}))", "aliasing with state")
+            )
+        values = ", ".join(map(self._variable, inputs))
+        return Prologue(self, f"[{values}], ({''.join(self._variable(node) + ', ' for node in context)})")
+
+    def _inspect_tensors(self, nodes: list[Node], dynamic: Container[str]) -> None:
+        """One call compares the metadata of all tensors, and checks that no two of them are one."""
+        sizes, strides = [], []
+        for node in nodes:
+            tensor, is_dynamic = node.value, node.path in dynamic
+            self.tensors.append(TensorFacts(self._variable(node), node.path, metadata(tensor), is_dynamic))
+            sizes.append([None] * tensor.ndim if is_dynamic else list(tensor.shape))
+            strides.append([None] * tensor.ndim if is_dynamic else list(tensor.stride()))
+        values = [node.value for node in nodes]
+        guards = TensorGuards(*values, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)  # type: ignore[call-arg]
+        call = f"{self.constant(guards.check, 'tensors_match')}({', '.join(map(self._variable, nodes))})"
+        self.lines.append(Line(call, "the metadata and aliasing of the tensors"))
+        if not self._names.isdisjoint(("is_leaf", "grad_fn")):
+            for node in nodes:
+                self._equals(f"{self._variable(node)}.is_leaf", node.value.is_leaf, f"{node.path}.is_leaf")
+
+    def _distinct(self, nodes: list[Node]) -> None:
+        if len(nodes) > 1:
+            ids = f"len({{*map(id, ({', '.join(map(self._variable, nodes))}))}})"
+            self._equals(ids, len(nodes), "the number of distinct tensors and containers", False)
+
+    def _variable(self, node: Node) -> str:
+        return self.constant(node.value, node.path) if node.pinned else self._variables[node]
+
+    def _named(self, store: Store) -> frozenset[str] | None:
+        if store.whole:
+            return frozenset(store.before.keys() - store.unguarded) if store.unguarded else None
+        names = self._names if store.global_names is None else frozenset(store.global_names)
+        return names - store.unguarded if store.unguarded else names
+
+    def _expected(self, store: Store) -> Expected:
+        keys = [key for key in store.before if key in store.watched and key not in store.unguarded]
+        values = {key: store.before[key] for key in keys}
+        values.update((key, FETCHED) for key, child in store.children() if not child.pinned)
+        paths = {key: self._graph.path(store, key) for key in keys}
+        return Expected(store.owner.path, store.owner.value, store.access, values, paths, self._named(store))
+
+    def _fetch_from_pinned(self, store: Store, key: Any) -> str:
+        owner = store.owner
+        contents = namespace(owner.value) if store.access is ATTRIBUTES else owner.value
+        if type(contents) is dict:
+            return f"{self.constant(contents, owner.path)}[{self.constant(key)}]"
+        return f"dict.get({self.constant(contents, owner.path)}, {self.constant(key)})"
+
+    def _drain(self) -> None:
+        while self._todo:
+            for store in self._todo.popleft().stores:
+                self._store(store)
+
+    def _equals(self, code: str, value: Any, path: str, may_be_number: bool = True) -> None:
+        constant = self.constant(value)
+        if value is None or type(value) is bool:
+            condition = f"{code} is {constant}"
+        elif type(value) is int and not may_be_number:
+            condition = f"{code} == {constant}"
+        elif type(value) in (int, str) or (type(value) is float and abs(value) > 0):
+            condition = f"type(it := {code}) is {type(value).__name__} and it == {constant}"
+        else:
+            condition = f"(it := {code}) is {constant} or same(it, {constant})"
+        self.lines.append(Line(condition, path, actual=code, old=value, may_be_number=may_be_number))
+
+    def _entry(self, code: str, child: Any, path: str) -> None:
+        """Guard the value that `code` fetches."""
+        if type(child) is not Node or child.pinned:
+            self._equals(code, child.value if type(child) is Node else child, path)
+        elif child in self._variables:
+            subject = f"whether {path} is {child.path}"
+            self._equals(f"({code} is {self._variables[child]})", True, subject)
+        else:
+            variable = self._variables[child] = f"v{len(self._variables)}"
+            cls = type(child.value)
+            self.lines.append(Line(code, path, target=variable))
+            condition = f"type({variable}) is {self.constant(cls)}"
+            self.lines.append(Line(condition, f"type({path})", "", f"type({variable})", cls, variable))
+            self._todo.append(child)
+
+    def _store(self, store: Store) -> None:
+        if isinstance(store.owner.value, FakeTensor) and store.access is ATTRIBUTES:
+            return
+        for key, code in self._layout(store):
+            self._entry(code, store.watched[key], self._graph.path(store, key))
+
+    def _layout(self, store: Store) -> Iterator[tuple[Any, str]]:
+        """Guard the keys of a store, and give the expression for each watched entry."""
+        owner, access, path = self._variable(store.owner), store.access, store.owner.path
+        cls, keys = type(store.owner.value), tuple(store.before)
+        if type(access) is Fields and len(keys) == len(access.names):
+            yield from ((key, f"{owner}.{key}") for key in keys)
+            return
+        if access is ATTRIBUTES and cls.__getattribute__ is object.__getattribute__:
+            contents = f"{owner}.__dict__"
+        elif cls in (dict, list, tuple):
+            contents = owner
+        else:
+            contents = f"d{len(self.lines)}"
+            self.lines.append(Line(f"{self.constant(access)}.read({owner})", path, target=contents))
+        if access in (ELEMENTS, TARGET):
+            code, actual, old = f"len({contents}) == {len(keys)}", f"len({contents})", len(keys)
+            self.lines.append(Line(code, f"len({path})", "", actual, old, contents))
+        elif store.whole:
+            actual, expected = f"(*{contents},)", self.constant(keys, "keys")
+            all_text = all(type(key) is str for key in keys)
+            code = f"{actual} == {expected}" if all_text else f"same({actual}, {expected})"
+            self.lines.append(Line(code, f"{path}.keys()", "", actual, keys, contents))
+        else:
+            names, present = self.constant(self._names, "names"), self._names.intersection(keys)
+            actual = f"{names}.intersection({contents})"
+            code = f"{actual} == {self.constant(present)}" if present else f"{names}.isdisjoint({contents})"
+            old_names = tuple(sorted(present))
+            self.lines.append(Line(code, f"the attributes of {path}", "", f"(*sorted({actual}),)", old_names))
+        yield from ((key, f"{contents}[{self.constant(key)}]") for key in store.watched)
+
+
+def _in_bulk(store: Store) -> bool:
+    """Whether `Bulk` guards this store of a pinned object. Otherwise it gets lines of its own."""
+    if store.owner.sort in (Sort.TENSOR, Sort.TUPLE) or store.access is TARGET:
+        return False
+    if store.access in (ATTRIBUTES, ITEMS):
+        return True
+    is_empty_cell = isinstance(store.owner.value, types.CellType) and not store.before
+    is_builtin = store.access is not ELEMENTS or not is_python_class(type(store.owner.value))
+    return is_builtin and not is_empty_cell and all(child.pinned for _, child in store.children())
+
+
+def _is_instance(node: Node) -> bool:
+    """Whether the object's `__class__` and `__dict__` could be replaced."""
+    has_state = (
+        bool(node.stores) and node.sort in (Sort.DATA, Sort.ENTITY) and not isinstance(node.value, type)
+    )
+    return has_state and (is_python_class(type(node.value)) or isinstance(node.value, threading.local))

@@ -1,0 +1,96 @@
+"""Torch's global settings, and the tensors that can be guarded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.torch_private import FakeTensor
+
+_C: Any = torch._C
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    get: Callable[[], Any]
+    set: Callable[[Any], Any] | None = None
+
+
+def _autocast(device: str) -> list[Setting]:
+    enabled = partial(torch.is_autocast_enabled, device), partial(torch.set_autocast_enabled, device)
+    dtype = partial(torch.get_autocast_dtype, device), partial(torch.set_autocast_dtype, device)
+    return [Setting(f"autocast on {device}", *enabled), Setting(f"autocast dtype on {device}", *dtype)]
+
+
+def default_devices() -> tuple[Any, ...]:
+    """For each torch function mode, the default device that it sets; None for any other kind of mode."""
+    modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+    return tuple(mode.device if type(mode).__name__ == "DeviceContext" else None for mode in modes)
+
+
+# `GlobalStateGuard` checks these in one call.
+BASIC = [
+    Setting("grad mode", torch.is_grad_enabled, _C._set_grad_enabled),
+    Setting("default dtype", torch.get_default_dtype, torch.set_default_dtype),
+    Setting("deterministic algorithms", _C._get_deterministic_algorithms, _C._set_deterministic_algorithms),
+    Setting("number of threads", torch.get_num_threads, torch.set_num_threads),
+]
+AUTOCAST = [*_autocast("cpu"), *_autocast("cuda")]
+OTHER = [
+    Setting("inference mode", torch.is_inference_mode_enabled),
+    Setting("autocast", _C._is_any_autocast_enabled),
+    Setting("flash attention", _C._get_flash_sdp_enabled, _C._set_sdp_use_flash),
+    Setting("efficient attention", _C._get_mem_efficient_sdp_enabled, _C._set_sdp_use_mem_efficient),
+    Setting("math attention", _C._get_math_sdp_enabled, _C._set_sdp_use_math),
+    Setting("cuDNN attention", _C._get_cudnn_sdp_enabled, _C._set_sdp_use_cudnn),
+]
+MODES = [
+    Setting("number of torch function modes", _C._len_torch_function_stack),
+    Setting("number of dispatch modes", _C._len_torch_dispatch_stack),
+    Setting("torch.func transform", _C._are_functorch_transforms_active),
+    Setting("forward AD level", partial(getattr, forward_ad, "_current_level")),
+]
+DEFAULT_DEVICE = Setting("default device", default_devices)
+
+
+def read_settings() -> dict[Setting, Any]:
+    return {setting: setting.get() for setting in (*BASIC, *AUTOCAST, *OTHER)}
+
+
+def restore_settings(saved: dict[Setting, Any]) -> list[str]:
+    """Put the settings back, and name those that had changed."""
+    changed = [setting for setting, value in saved.items() if setting.get() != value]
+    for setting in changed:
+        if setting.set is not None:
+            setting.set(saved[setting])
+    return [setting.name for setting in changed]
+
+
+def require_no_modes() -> None:
+    if None in default_devices() or _C._len_torch_dispatch_stack():
+        raise Unsupported("a torch function mode or dispatch mode is active")
+    if _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        raise Unsupported("a torch.func transform or forward-mode AD is active")
+
+
+def require_plain_tensor(tensor: torch.Tensor, path: str) -> None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter, FakeTensor):
+        raise Unsupported(f"{path} is a {type(tensor).__name__}, a subclass of Tensor")
+    with _C.DisableTorchFunction():
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise Unsupported(f"{path} is a sparse, nested or quantized tensor")
+
+
+def metadata(tensor: torch.Tensor) -> dict[str, Any]:
+    """What `TensorGuards` compares, in the order in which a difference is best reported."""
+    facts = {"type": type(tensor), "dtype": tensor.dtype, "device": tensor.device, "layout": tensor.layout}
+    facts |= {"requires_grad": tensor.requires_grad, "is_inference()": tensor.is_inference()}
+    facts |= {"is_conj()": tensor.is_conj(), "is_neg()": tensor.is_neg(), "is_nested": tensor.is_nested}
+    if tensor.layout is torch.strided and not tensor.is_nested:
+        facts |= {"ndim": tensor.ndim, "shape": tuple(tensor.shape), "stride()": tensor.stride()}
+    return facts

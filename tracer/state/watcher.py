@@ -1,0 +1,250 @@
+"""Watch one run of the user's function, undo its writes, and hand out its prologue and epilogue."""
+
+import contextlib
+import gc
+import inspect
+import sys
+import types
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from tracefuse.tracer.errors import Unsupported, user_line
+from tracefuse.tracer.state import torch_state
+from tracefuse.tracer.state.bytecode import writes_nonlocal
+from tracefuse.tracer.state.epilogue import Epilogue, EpilogueWriter
+from tracefuse.tracer.state.graph import Graph
+from tracefuse.tracer.state.listener import Listener
+from tracefuse.tracer.state.prologue import Prologue, PrologueWriter
+from tracefuse.tracer.state.stores import Access, Contents, Node, Store, accesses, identical, reachable
+from tracefuse.tracer.state.values import MISSING, Sort, sort_of
+
+_FAKE_TENSOR_ATTRIBUTES = {"constant", "fake_device", "fake_mode", "real_tensor", "pytype", "dispatch_keys"}
+
+
+def _argument_paths(fn: Any, args: tuple, kwargs: dict) -> list[str]:
+    try:
+        signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
+        parameters = list(signature.parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+    paths = names[: len(args)] + [f"{rest}[{i}]" for i in range(len(args) - len(names))]
+    return paths + [key if key.isidentifier() and key not in paths else f"kwargs[{key!r}]" for key in kwargs]
+
+
+class Watcher:
+    """Call `fn(*watcher.args, **watcher.kwargs)` inside `with watcher:`, then ask for the results.
+
+    Create the watcher and call `prologue` outside the recorder's modes: both read torch's ambient state.
+    """
+
+    def __init__(
+        self,
+        fn: Any,
+        args: tuple,
+        kwargs: dict,
+        stand_in: Callable[[Any, str], Any],
+        symbolic: Container[str] = (),
+    ) -> None:
+        torch_state.require_no_modes()
+        self._graph = Graph(stand_in, symbolic)
+        self._listener = Listener(self._graph)
+        self._used: set[Node] = set()
+        self._grads: dict[str, Any] = {}
+        self._context: list[Node] = []
+        self._pauses = 1
+        self._count, self._keywords = len(args), list(kwargs)
+        try:
+            paths = _argument_paths(fn, args, kwargs)
+            self._root = self._graph.add_arguments(dict(zip(paths, [*args, *kwargs.values()])))
+            if isinstance(fn, types.MethodType):
+                self._graph.add(fn.__self__, "self")
+            self._graph.add(fn, fn.__name__ if inspect.isroutine(fn) else "self")
+        except BaseException:
+            self._undo()
+            raise
+        given = list(self._root.baseline().values())
+        self.args = tuple(given[: len(args)])
+        self.kwargs = dict(zip(kwargs, given[len(args) :]))
+
+    def __enter__(self) -> "Watcher":
+        self._settings = torch_state.read_settings()
+        self._devices = torch_state.default_devices()
+        self._outer_profiler: Any = sys.getprofile()
+        # A collection would run other objects' finalizers as if the user had called them.
+        self._was_collecting = gc.isenabled()
+        gc.disable()
+        self.resume()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        sys.setprofile(None)
+        self._pauses = sys.maxsize
+        try:
+            with torch._C.DisableTorchFunction():
+                self._undo()
+                self._graph.settle()
+        finally:
+            changed = torch_state.restore_settings(self._listener.flags | self._settings)
+            if self._was_collecting:
+                gc.enable()
+            if hasattr(self._outer_profiler, "enable"):  # cProfile
+                self._outer_profiler.enable()
+            else:
+                sys.setprofile(self._outer_profiler)
+        if torch_state.default_devices() != self._devices:
+            changed.append("default device")
+        if error is not None and not isinstance(error, Exception):
+            return
+        if self._listener.refusal is not None:
+            raise self._listener.refusal
+        if changed and error is None:
+            raise Unsupported(f"the function leaves torch's {changed[0]} changed")
+
+    def pause(self) -> None:
+        self._pauses += 1
+        if self._pauses == 1:
+            sys.setprofile(None)
+
+    def resume(self) -> None:
+        self._pauses -= 1
+        if self._pauses == 0:
+            sys.setprofile(self._listener)
+
+    def path_of(self, tensor: torch.Tensor) -> str:
+        """The path of a real tensor that the run has used. Its metadata will be guarded."""
+        node = self._graph.nodes.get(id(tensor))
+        if node is None:
+            raise self._refuse(
+                "a tensor is used that cannot be reached through the arguments or guarded state"
+            )
+        with self._paused():
+            torch_state.require_plain_tensor(node.value, node.path)
+        self._used.add(node)
+        return node.path
+
+    def grad_of(self, path: str) -> tuple[torch.Tensor | None, str]:
+        """The `.grad` of the input at `path`, which is fetched afresh on each call, and its own path."""
+        with self._paused():
+            if path not in self._grads:
+                self._grads[path] = self._graph.add_field(self._graph.paths[path], "grad")
+            grad = self._grads[path]
+            return (None, f"{path}.grad") if grad is None else (grad.value, self.path_of(grad.value))
+
+    @contextlib.contextmanager
+    def sealed(self) -> Iterator[None]:
+        """Refuse any write to existing Python state by code that is recorded ahead of its time."""
+        with self._paused():
+            known = {store: store.current() for store in self._graph.stores if not store.library}
+        unwatched: list[tuple[Any, Access, Contents]] = []
+        entry: types.FrameType | None = None
+
+        def snapshot_closure(frame: types.FrameType) -> None:
+            """The graph leaves out what the run itself has made, which this code may close over."""
+            nonlocal entry
+            caller = frame.f_back
+            while caller is not None and caller is not entry:
+                caller = caller.f_back
+            if caller is not None:
+                return
+            entry = frame
+            if writes_nonlocal(frame.f_code):
+                raise Unsupported("a backward or hook assigns to a nonlocal variable", user_line(frame))
+            for value in reachable(list(frame.f_locals.values()), stop=self._graph.nodes):
+                if sort_of(value) is Sort.DATA:
+                    unwatched.extend((value, access, access.read(value)) for access in accesses(type(value)))
+
+        outer, self._listener.on_user_call = self._listener.on_user_call, snapshot_closure
+        try:
+            yield
+        finally:
+            self._listener.on_user_call = outer
+        with self._paused():
+            for store in self._graph.stores:
+                if not store.library and not _holds(store, known.get(store, store.before)):
+                    raise self._refuse(f"a backward or hook writes to {store.owner.path}")
+            for value, access, contents in unwatched:
+                if not identical(access.read(value), contents):
+                    raise self._refuse(f"a backward or hook writes to a {type(value).__name__}")
+
+    def finish(self, result: Any, is_traced: Callable[[Any], bool]) -> tuple[list[Any], Epilogue]:
+        """The traced leaves in the result and in the written state, and the code that puts them there."""
+        writer = EpilogueWriter(self._graph, is_traced, self._listener.inner)
+        epilogue = writer.write(result)
+        self._context = writer.context
+        stand_ins = [node.stand_in for node in self._graph.paths.values()]
+        for tensor in (*writer.leaves, *stand_ins):
+            if isinstance(tensor, torch.Tensor):
+                self._require_no_new_attributes(tensor)
+        return writer.leaves, epilogue
+
+    def prologue(self, inputs: Sequence[str], dynamic: Container[str] = ()) -> Prologue:
+        """The guard. `inputs` are the paths of what the trace takes; `dynamic` tensors may have any sizes."""
+        settings = [*torch_state.MODES, *torch_state.OTHER, *self._listener.probes.values()]
+        if torch._C._is_any_autocast_enabled() or "get_autocast_dtype" in self._graph.names:
+            settings += torch_state.AUTOCAST
+        if torch_state.default_devices():
+            settings.append(torch_state.DEFAULT_DEVICE)
+        nodes = [self._graph.paths[path] for path in inputs]
+        writer = PrologueWriter(self._graph)
+        writer.settings(settings)
+        writer.arguments(self._root, self._count, self._keywords)
+        writer.state()
+        return writer.finish(nodes, self._context, self._used.union(nodes), dynamic)
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        self.pause()
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        finally:
+            self.resume()
+
+    def _refuse(self, reason: str) -> Unsupported:
+        self._listener.refusal = self._listener.refusal or Unsupported(reason)
+        return self._listener.refusal
+
+    def _require_no_new_attributes(self, fake: torch.Tensor) -> None:
+        node = self._graph.nodes.get(id(fake))
+        old = vars(node.value) if node else {}
+        for name in (self._listener.stored & vars(fake).keys()) - _FAKE_TENSOR_ATTRIBUTES:
+            if vars(fake)[name] is not old.get(name, MISSING):
+                raise Unsupported(f"setting the attribute {name!r} on a traced tensor cannot be replayed")
+
+    def _undo(self) -> None:
+        """Note what the run wrote, and put back what was there, real leaves included."""
+        for store in self._graph.stores:
+            if store.owner.sort is Sort.TUPLE and not store.access.by_name:
+                continue
+            current = store.current()
+            if not store.swapped and identical(current, store.before):
+                continue
+            changes = store.access.changes(store.baseline(), current)
+            kept = {key for key, value in changes if self._is_bookkeeping(store, key, value)}
+            store.written = [(key, value) for key, value in changes if key not in kept]
+            undo = store.access.changes(current, store.before)
+            store.access.write(store.owner.value, [(key, value) for key, value in undo if key not in kept])
+            if kept:
+                store.unguarded = kept
+
+    def _is_bookkeeping(self, store: Store, key: Any, value: Any) -> bool:
+        """Whether a write is Python's or a library's own, to be neither undone nor replayed."""
+        if store.library:
+            return key not in self._listener.stored
+        if not store.access.by_name:
+            return False
+        is_submodule = isinstance(value, types.ModuleType) and value.__name__.endswith(f".{key}")
+        return is_submodule or key in ("__warningregistry__", "__slotnames__", "__annotations__")
+
+
+def _holds(store: Store, contents: Contents) -> bool:
+    """Whether the store holds `contents`, but for stand-ins that have been put in since."""
+    current = store.current()
+    if identical(current, contents):
+        return True
+    changes = store.access.changes(contents, current)
+    return all(store.swapped.get(key, store) is value for key, value in changes)
