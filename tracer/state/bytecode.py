@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from types import CodeType
 
 _GLOBAL_OPS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
+_TEXT_AS_NAME = {"attrgetter", "methodcaller", "__getattribute__", "__setattr__", "__dict__"}
 _NAME_OPS = frozenset(dis.hasname)
 
 
@@ -37,7 +38,7 @@ def names_in(code: CodeType) -> Names:
             found["attributes"][name] = None
             if opname in ("STORE_ATTR", "DELETE_ATTR"):
                 found["stored"][name] = None
-    if {"attrgetter", "methodcaller", "__getattribute__", "__setattr__"}.intersection(code.co_names):
+    if _TEXT_AS_NAME.intersection(code.co_names):
         texts = [constant for constant in code.co_consts if isinstance(constant, str)]
         found["attributes"].update(dict.fromkeys(part for text in texts for part in text.split(".")))
     return Names(**{use: tuple(names) for use, names in found.items()})
