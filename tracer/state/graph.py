@@ -49,7 +49,7 @@ _IMPLICIT_NAMES = {
     *("__matmul__", "__rmatmul__", "__imatmul__", "__itruediv__", "__instancecheck__"),
 } - {"__doc__", "__class__", "__name__"}
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
-_CODE = (type, types.ModuleType, types.FunctionType, staticmethod, classmethod, property, LruCache)
+_CODE = (type, types.ModuleType, types.FunctionType, staticmethod, classmethod, LruCache)
 
 
 def make_tuple(cls: Any, items: Iterable[Any]) -> Any:

@@ -23,6 +23,7 @@ from tracefuse.tracer.torch_private import FakeTensor
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
 _WHOLESALE = {"vars", "dir", "__reduce_ex__", "__getstate__"}
 _TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_DEPRECATIONS = {"DeprecationWarning", "FutureWarning", "PendingDeprecationWarning"}
 _ENVIRON: Any = os.environ
 Frame = types.FrameType
 
@@ -71,7 +72,7 @@ class Listener:
         module = frame.f_globals.get("__name__")
         if origin is Origin.OURS:
             return None
-        if origin is Origin.TRACING:
+        if origin is Origin.TRACING or code.co_name == "_showwarnmsg":
             return self._ignore
         if code.co_name == "_find_and_load" or code in self._graph.cached:
             return self._run_once
@@ -178,6 +179,8 @@ class Listener:
                 self._reflect(frame, name)
         elif name in ("globals", "eval", "exec") and origin is Origin.USER:
             self._graph.open_globals(frame.f_globals)
+        elif name == "warn" and not _DEPRECATIONS.isdisjoint(frame.f_code.co_names):
+            return  # Said once, while recording, which is as often as Python's default filter shows it.
         elif name.startswith("_get_") and function.__module__ == "torch._C":
             self._probe_torch_flag(function)
         elif name.startswith("_set_") and function.__module__ == "torch._C":
