@@ -1,7 +1,10 @@
 """Guard the contents of many pinned objects with a few loops that run in C."""
 
 import collections
+import gc
 import operator
+import threading
+import types
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from itertools import chain, compress, repeat
@@ -20,6 +23,7 @@ from tracefuse.tracer.state.stores import (
 from tracefuse.tracer.state.values import MISSING, describe, is_python_class, same
 from tracefuse.tracer.torch_private import dict_version
 
+_IMMUTABLE = (property, staticmethod, classmethod, types.MethodType, types.BuiltinFunctionType)
 FETCHED: Any = object()  # an entry that the prologue fetches and guards by itself
 
 
@@ -90,7 +94,7 @@ class Expected:
 
 
 class Bulk:
-    """Each quick test notices any change; only then are values compared, and the test renewed if they hold."""
+    """Quick tests notice any change. Only then are values compared, and a test renewed if they hold."""
 
     def __init__(self, expected: list[Expected], instances: dict[str, Any]) -> None:
         self.expected = expected
@@ -110,11 +114,16 @@ class Bulk:
         self.instances = list(instances.values())
         self.types = list(map(type, self.instances))
         self._with_dicts = [obj for obj in self.instances if ATTRIBUTES in accesses(type(obj))]
+        self._referents: list[Any] = []
         self._namespaces = list(map(vars, self._with_dicts))
 
     def _add(self, entry: Expected) -> None:
         if entry.access in (ITEMS, ELEMENTS) and not entry.values and not is_python_class(type(entry.owner)):
             self.empties.append(entry.owner)
+        elif entry.access is ATTRIBUTES and type(entry.owner) is types.FunctionType and not vars(entry.owner):
+            self.empties.append(vars(entry.owner))
+        elif isinstance(entry.owner, _IMMUTABLE) and isinstance(entry.access, Fields):
+            return
         elif entry.access in (ATTRIBUTES, ITEMS):
             self.dicts.append(namespace(entry.owner) if entry.access is ATTRIBUTES else entry.owner)
             self._of_dicts.append(entry)
@@ -131,7 +140,7 @@ class Bulk:
             self._sequences.append(entry.owner)
 
     def conditions(self) -> Iterator[tuple[str, str]]:
-        """Expressions over `state`, this object, that hold while nothing has changed; each with its subject."""
+        """Expressions over `state`, this object, that hold while nothing has changed, and their subjects."""
         if self.empties:
             yield "not any(state.empties)", f"{len(self.empties)} empty containers, such as hook tables"
         if self.dicts:
@@ -153,8 +162,16 @@ class Bulk:
         return True
 
     def instances_hold(self) -> bool:
+        # What an instance refers to includes its class and its dict, and one call lists that for all.
+        referents = gc.get_referents(*self.instances)
+        if len(referents) == len(self._referents) and all(map(operator.is_, referents, self._referents)):
+            return True
         same_dicts = all(map(operator.is_, map(vars, self._with_dicts), self._namespaces))
-        return same_dicts and [*map(type, self.instances)] == self.types
+        if not same_dicts or [*map(type, self.instances)] != self.types:
+            return False
+        if not any(isinstance(instance, threading.local) for instance in self.instances):  # a dict per thread
+            self._referents = referents
+        return True
 
     def fields_hold(self) -> bool:
         return self._values_hold(map(getattr, self._owners, self._fields, repeat(MISSING)))

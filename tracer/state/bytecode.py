@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 from dataclasses import dataclass
 from types import CodeType
 
@@ -38,7 +39,7 @@ def names_in(code: CodeType) -> Names:
             found["attributes"][name] = None
             if opname in ("STORE_ATTR", "DELETE_ATTR"):
                 found["stored"][name] = None
-    if _TEXT_AS_NAME.intersection(code.co_names):
+    if _TEXT_AS_NAME.intersection(code.co_names) - ({"__setattr__"} if code.co_name == "__init__" else set()):
         texts = [constant for constant in code.co_consts if isinstance(constant, str)]
         found["attributes"].update(dict.fromkeys(part for text in texts for part in text.split(".")))
     return Names(**{use: tuple(names) for use, names in found.items()})
@@ -57,14 +58,14 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 
 
 @functools.lru_cache(maxsize=4096)
-def second_argument(code: CodeType, offset: int) -> dis.Instruction | None:
-    """The last instruction of the second argument of the call at `offset`, if there is only one candidate."""
+def call_argument(code: CodeType, offset: int, index: int) -> dis.Instruction | None:
+    """The last instruction of an argument of the call at `offset`, if there is only one candidate."""
     *earlier, call = [instruction for instruction in _instructions(code) if instruction.offset <= offset]
     if call.opname != "CALL" or call.arg is None or call.is_jump_target:
         return None
     if earlier[-1].opname == "PRECALL" and earlier.pop().is_jump_target:
         return None
-    above = call.arg - 2
+    above = call.arg - 1 - index
     for instruction in reversed(earlier):
         if above == 0 and instruction.opname != "EXTENDED_ARG":
             return instruction
@@ -72,6 +73,26 @@ def second_argument(code: CodeType, offset: int) -> dis.Instruction | None:
             return None
         above -= dis.stack_effect(instruction.opcode, instruction.arg)
     return None
+
+
+@functools.lru_cache(maxsize=1024)
+def dict_owners(code: CodeType) -> list[dis.Instruction | None]:
+    """For each `x.__dict__` in the code, the last instruction of `x`, if there is only one candidate."""
+    pairs = itertools.pairwise(_instructions(code))
+    return [None if use.is_jump_target else owner for owner, use in pairs if use.argval == "__dict__"]
+
+
+def variable_of(instruction: dis.Instruction | None) -> str | None:
+    """The local or closure variable that the instruction leaves on top of the stack."""
+    if instruction is None or not instruction.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+        return None
+    return instruction.argval if isinstance(instruction.argval, str) else instruction.argval[-1]
+
+
+@functools.lru_cache(maxsize=1024)
+def assigned_variables(code: CodeType) -> set[str]:
+    stores = [i.argval for i in _instructions(code) if i.opname.startswith(("STORE_FAST", "STORE_DEREF"))]
+    return {name for names in stores for name in ([names] if isinstance(names, str) else names)}
 
 
 def writes_nonlocal(code: CodeType) -> bool:

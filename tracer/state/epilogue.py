@@ -156,7 +156,8 @@ class EpilogueWriter:
         if cls is slice:
             return f"slice({', '.join(map(self._expression, (value.start, value.stop, value.step)))})"
         if cls is types.MethodType:
-            return f"{self._constant(cls)}({self._expression(value.__func__)}, {self._expression(value.__self__)})"
+            function, owner = self._expression(value.__func__), self._expression(value.__self__)
+            return f"{self._constant(cls)}({function}, {owner})"
         if isinstance(value, tuple):
             self._unfilled.append(value)
             items = f"({''.join(self._expression(item) + ', ' for item in ELEMENTS.read(value).values())})"

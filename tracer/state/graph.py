@@ -49,6 +49,7 @@ _IMPLICIT_NAMES = {
     *("__matmul__", "__rmatmul__", "__imatmul__", "__itruediv__", "__instancecheck__"),
 } - {"__doc__", "__class__", "__name__"}
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_METHOD_HOLDERS = (type, property, staticmethod, classmethod)
 _CODE = (type, types.ModuleType, types.FunctionType, staticmethod, classmethod, LruCache)
 
 
@@ -90,6 +91,8 @@ class Graph:
         self._module_tables: dict[Node, str] = {}
         self._todo: deque[Node] = deque()
         self._argument_data: set[int] = set()
+        self._methods: set[Node] = set()
+        self._placing = False
 
     def add_arguments(self, arguments: dict[str, Any]) -> Store:
         """Watch the arguments, given by path. The store's baseline is what the run should be given."""
@@ -103,6 +106,13 @@ class Graph:
         if sort_of(value) is not Sort.ATOM:
             self._node(value, path).pinned = True
             self._drain()
+
+    def place_stand_ins(self) -> None:
+        """Put the stand-ins into the objects that hold their leaves, from now on."""
+        self._placing = True
+        for store in self.stores:
+            for key in list(store.swapped):
+                self._place(store, key)
 
     def add_field(self, node: Node, name: str) -> Any:
         store = self._add_store(node, Fields(name), swap=False)
@@ -272,7 +282,7 @@ class Graph:
     def _expand_function(self, node: Node) -> None:
         code = node.value.__code__
         self.functions[code].append(node)
-        if file_origin(code.co_filename) is Origin.USER:
+        if file_origin(code.co_filename) is Origin.USER and node not in self._methods:
             self._add_store(node, ATTRIBUTES)
         if code in self._ran:
             self._enter_function(node)
@@ -281,6 +291,10 @@ class Graph:
         function = node.value
         defaults = [name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
         if file_origin(function.__code__.co_filename) is Origin.USER:
+            if (
+                not node.stores
+            ):  # Classes have many methods, so their attributes are watched only if they run.
+                self._add_store(node, ATTRIBUTES)
             self._add_store(node, Fields("__code__", *defaults), swap=False)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             self._node(cell, f"{name} (cell)")
@@ -288,7 +302,8 @@ class Graph:
     def _globals_store(self, globals_: dict[str, Any]) -> Store:
         if id(globals_) not in self._globals:
             module = globals_.get("__name__")
-            node = self._register(Node(globals_, str(module), Sort.ENTITY, pinned=True))
+            node = self._register(Node(globals_, f"vars({module})", Sort.ENTITY, pinned=True))
+            node.path = str(module)
             store = Store(node, ATTRIBUTES, dict(globals_), library=is_library(module), global_names=set())
             node.stores.append(store)
             self.stores.append(store)
@@ -329,6 +344,7 @@ class Graph:
             self._pin_key(key, store)
         elif isinstance(store.owner.value, set):
             self._pin_key(value, store)
+            swap = False
         child = self._child(store, key, is_global, swap)
         if child is None:
             return
@@ -339,10 +355,10 @@ class Graph:
             self._module_tables[child] = store.owner.path
         if swap and child.stand_in is not MISSING:
             store.swapped[key] = child.stand_in
-            if store.owner.sort is not Sort.TUPLE and (
-                (store.whole and not store.access.by_name) or store.current().get(key) is value
-            ):
-                self._put(store, key, child.stand_in)
+            if self._placing:
+                self._place(store, key)
+        if isinstance(store.owner.value, _METHOD_HOLDERS):
+            self._methods.add(child)
         if store.owner.sort is Sort.TENSOR and store.owner.stand_in is not MISSING and swap:
             vars(store.owner.stand_in).setdefault(key, store.swapped.get(key, value))
 
@@ -365,14 +381,16 @@ class Graph:
             return self.nodes[id(value)]
         return self._node(value, key if is_global else self.path(store, key))
 
-    def _put(self, store: Store, key: Any, stand_in: Any) -> None:
+    def _place(self, store: Store, key: Any) -> None:
+        if store.owner.sort is Sort.TUPLE:
+            return
+        if store.access.by_name and store.current().get(key) is not store.before[key]:
+            return  # The run has already written here.
         try:
-            store.access.write(store.owner.value, [(key, stand_in)])
-        except AttributeError:
-            del store.swapped[key]
-            if isinstance(stand_in, torch.Tensor | tuple):
-                return  # The real tensor stays, and is swapped when it reaches a torch call.
-            raise Unsupported(f"{self.path(store, key)} is read-only and cannot be symbolic") from None
+            store.access.write(store.owner.value, [(key, store.swapped[key])])
+        except AttributeError:  # A real tensor may stay: it is swapped when it reaches a torch call.
+            if not isinstance(store.swapped.pop(key), torch.Tensor | tuple):
+                raise Unsupported(f"{self.path(store, key)} is read-only and cannot be symbolic") from None
 
     def _pin_key(self, key: Any, store: Store) -> None:
         if sort_of(key) is Sort.ATOM:

@@ -1,5 +1,6 @@
 """The profile function: it tells the graph what each function about to run can name, and stops effects."""
 
+import dis
 import gc
 import logging
 import os
@@ -12,7 +13,13 @@ from typing import Any
 import torch
 
 from tracefuse.tracer.errors import Unsupported, user_line
-from tracefuse.tracer.state.bytecode import names_in, second_argument
+from tracefuse.tracer.state.bytecode import (
+    assigned_variables,
+    call_argument,
+    dict_owners,
+    names_in,
+    variable_of,
+)
 from tracefuse.tracer.state.effects import asked_by_user, effect_of, is_checkpointing, is_torch_effect
 from tracefuse.tracer.state.graph import Graph
 from tracefuse.tracer.state.stores import Store, identical, reachable
@@ -59,12 +66,35 @@ class Listener:
                     self.on_user_call(frame)
             elif event == "c_call":
                 self._c_call(frame, argument)
-        except Unsupported as refusal:
-            self.refusal = self.refusal or refusal
+        except BaseException as error:
+            self._survive(frame)
+            if isinstance(
+                error, Exception
+            ):  # It must not look like the user's error, which they could catch.
+                self.refusal = self.refusal or Unsupported(f"the program's state cannot be read: {error!r}")
+                raise self.refusal from error
+            if isinstance(error, Unsupported):
+                self.refusal = self.refusal or error
+                raise self.refusal from None
             raise
-        except Exception as error:  # It must not look like an error of the user's, which they could catch.
-            self.refusal = self.refusal or Unsupported(f"the program's state could not be read: {error!r}")
-            raise self.refusal from error
+
+    def _survive(self, frame: Frame) -> None:
+        """Python drops a profile function that raises, yet `finally` blocks and `__exit__` are still to run.
+
+        A trace function puts it back at the very next event, and then removes itself.
+        """
+        frames = [(f, f.f_trace) for f in (frame, frame.f_back) if f is not None]
+        outer = sys.gettrace()
+
+        def reinstall(*event: Any) -> None:
+            sys.settrace(outer)
+            for unwinding, trace in frames:
+                unwinding.f_trace = trace
+            sys.setprofile(self)
+
+        for unwinding, _ in frames:
+            unwinding.f_trace = reinstall
+        sys.settrace(reinstall)
 
     def _meet(self, frame: Frame) -> Callable[[Frame], None] | None:
         """Take in code that runs for the first time. Returns what to do on each of its calls."""
@@ -91,7 +121,7 @@ class Listener:
         self.stored.update(names.stored)
         self._find_function(code)
         self._note_imports(names.imports, frame.f_globals.get("__package__") or "")
-        return self._open if "__dict__" in names.attributes else None
+        return self._open_dicts if "__dict__" in names.attributes else None
 
     def _find_function(self, code: types.CodeType) -> None:
         """Watch a closure that was called from somewhere unwatched, such as a library's registry."""
@@ -125,7 +155,7 @@ class Listener:
             after(result)
 
     def _run_once(self, frame: Frame) -> None:
-        """An import or the filling of an `lru_cache` happens once in eager too, so its effects simply stay."""
+        """An import or the filling of an `lru_cache` happens once in eager too, so its effects stay."""
         cache = self._graph.cached.get(frame.f_code)
         if cache is not None and _holds_traced(list(frame.f_locals.values())):
             raise Unsupported(f"{frame.f_code.co_name} caches its results, and is given a traced value")
@@ -143,8 +173,19 @@ class Listener:
                     self._graph.adopt(store, dict(changes), current)
         self._watch_imports()
 
-    def _open(self, frame: Frame) -> None:
-        self._graph.open(list(frame.f_locals.values()), frame.f_code.co_names)
+    def _open(self, frame: Frame, source: dis.Instruction | None) -> None:
+        """Watch every attribute of the object that `source` loads, or else of all that the frame can name."""
+        if variable := variable_of(source):
+            self._graph.open([frame.f_locals.get(variable)], ())
+        elif source is not None and source.opname in ("LOAD_ATTR", "LOAD_GLOBAL"):
+            self._graph.open((), [source.argval])
+        else:
+            self._graph.open(list(frame.f_locals.values()), frame.f_code.co_names)
+
+    def _open_dicts(self, frame: Frame) -> None:
+        for source in dict_owners(frame.f_code):
+            # The frame is only starting, so a variable that it assigns does not have its value yet.
+            self._open(frame, None if variable_of(source) in assigned_variables(frame.f_code) else source)
 
     def _read_environment(self, frame: Frame) -> None:
         if frame.f_code.co_qualname == "_Environ.__getitem__":
@@ -207,14 +248,14 @@ class Listener:
 
     def _reflect(self, frame: Frame, function: str) -> None:
         """`getattr` and its kin: name the attribute if the bytecode shows it, or else all of them."""
-        argument = second_argument(frame.f_code, frame.f_lasti) if function in _BY_NAME else None
+        code, offset = frame.f_code, frame.f_lasti
+        argument = call_argument(code, offset, 1) if function in _BY_NAME else None
         if argument is not None and argument.opname == "LOAD_CONST":
             names = [argument.argval]
-        elif argument is not None and argument.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
-            variable = argument.argval if isinstance(argument.argval, str) else argument.argval[-1]
+        elif variable := variable_of(argument):
             names = [frame.f_locals.get(variable)]
         else:
-            self._open(frame)
+            self._open(frame, None if function.startswith("__") else call_argument(code, offset, 0))
             return
         names = [name for name in names if isinstance(name, str)]
         self._graph.name(names)

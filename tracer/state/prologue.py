@@ -21,7 +21,7 @@ from tracefuse.tracer.torch_private import FakeTensor, GlobalStateGuard, TensorG
 
 @dataclass(frozen=True)
 class Line:
-    """An assignment if `target` is set; otherwise a condition, which failed if `actual` is no longer `old`."""
+    """An assignment if `target` is set; otherwise a condition that `actual` is still `old`."""
 
     code: str
     path: str

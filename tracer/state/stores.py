@@ -112,7 +112,7 @@ class Fields(Access):
         contents = {}
         for name in self.names:
             try:
-                contents[name] = object.__getattribute__(owner, name)
+                contents[name] = (object.__getattribute__ if self.by_name else getattr)(owner, name)
             except (AttributeError, ValueError):  # an empty slot or cell
                 continue
         return contents

@@ -150,7 +150,7 @@ def sort_of(value: object) -> Sort:
 
 
 def same(a: Any, b: Any) -> bool:
-    """Whether no program could tell `a` from `b` except by `is`: 1 is not 1.0, 0.0 is not -0.0, NaN is NaN."""
+    """Whether only `is` could tell `a` from `b`: 1 is not 1.0, 0.0 is not -0.0, NaN is NaN."""
     if a is b:
         return True
     if type(a) is not type(b):

@@ -57,20 +57,21 @@ class Watcher:
         self._context: list[Node] = []
         self._pauses = 1
         self._count, self._keywords = len(args), list(kwargs)
-        try:
-            paths = _argument_paths(fn, args, kwargs)
-            self._root = self._graph.add_arguments(dict(zip(paths, [*args, *kwargs.values()])))
-            if isinstance(fn, types.MethodType):
-                self._graph.add(fn.__self__, "self")
-            self._graph.add(fn, fn.__name__ if inspect.isroutine(fn) else "self")
-        except BaseException:
-            self._undo()
-            raise
+        paths = _argument_paths(fn, args, kwargs)
+        self._root = self._graph.add_arguments(dict(zip(paths, [*args, *kwargs.values()])))
+        if isinstance(fn, types.MethodType):
+            self._graph.add(fn.__self__, "self")
+        self._graph.add(fn, fn.__name__ if inspect.isroutine(fn) else "self")
         given = list(self._root.baseline().values())
         self.args = tuple(given[: len(args)])
         self.kwargs = dict(zip(kwargs, given[len(args) :]))
 
     def __enter__(self) -> "Watcher":
+        try:
+            self._graph.place_stand_ins()
+        except BaseException:
+            self._undo()
+            raise
         self._settings = torch_state.read_settings()
         self._devices = torch_state.default_devices()
         self._outer_profiler: Any = sys.getprofile()
