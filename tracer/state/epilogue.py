@@ -172,4 +172,6 @@ class EpilogueWriter:
         if base not in _EMPTY_THEN_FILLED or sort_of(value) is Sort.FOREIGN:
             raise Unsupported(f"a {cls.__name__} that outlives the call cannot be rebuilt on later calls")
         self._unfilled.append(value)
-        return {list: "[]", dict: "{}"}.get(cls) or f"{self._constant(base)}.__new__({self._expression(cls)})"
+        if cls in (list, dict):
+            return "[]" if cls is list else "{}"
+        return f"{self._constant(base)}.__new__({self._expression(cls)})"

@@ -74,7 +74,7 @@ class Prologue:
             return []
         found = [Miss(s.name, "other", old, s.get()) for s, old in self._basic.items() if s.get() != old]
         found += self._bulk.misses()
-        scope = self._scope | {"args": args, "kwargs": kwargs}
+        scope: dict[str, Any] = self._scope | {"args": args, "kwargs": kwargs}
         unexplained = []
         for line in self._lines:
             # A line fails to run when one that it depends on has missed, and that one is reported.
@@ -182,7 +182,7 @@ class PrologueWriter:
             sizes.append([None] * tensor.ndim if is_dynamic else list(tensor.shape))
             strides.append([None] * tensor.ndim if is_dynamic else list(tensor.stride()))
         values = [node.value for node in nodes]
-        guards = TensorGuards(*values, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)  # type: ignore[call-arg]
+        guards = TensorGuards(*values, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)  # type: ignore[arg-type]
         call = f"{self.constant(guards.check, 'tensors_match')}({', '.join(map(self._variable, nodes))})"
         self.lines.append(Line(call, "the metadata and aliasing of the tensors"))
         if not self._names.isdisjoint(("is_leaf", "grad_fn")):

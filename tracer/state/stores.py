@@ -163,9 +163,13 @@ _BUILTIN_ACCESS: list[tuple[Any, Access]] = [
 ]
 
 
-@functools.lru_cache(maxsize=4096)
-def accesses(cls: type) -> tuple[Access, ...]:
+def accesses(cls: Any) -> tuple[Access, ...]:
     """Every way in which an instance of `cls` holds values."""
+    return _accesses(cls)
+
+
+@functools.lru_cache(maxsize=4096)
+def _accesses(cls: type) -> tuple[Access, ...]:
     found = [access for base, access in _BUILTIN_ACCESS if issubclass(cls, base)]
     has_dict = cls.__dictoffset__ or issubclass(cls, threading.local)
     if has_dict and cls not in (collections.OrderedDict, staticmethod, classmethod):

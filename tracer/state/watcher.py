@@ -189,6 +189,10 @@ class Watcher:
             settings += torch_state.AUTOCAST
         if torch_state.default_devices():
             settings.append(torch_state.DEFAULT_DEVICE)
+        for store in self._graph.stores:
+            if store.library:  # The recorder patches torch for the length of a run.
+                patched = store.access.changes(store.before, store.current())
+                store.unguarded = {*store.unguarded, *(key for key, _ in patched)}
         nodes = [self._graph.paths[path] for path in inputs]
         writer = PrologueWriter(self._graph)
         writer.settings(settings)
