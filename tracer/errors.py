@@ -4,6 +4,7 @@ import linecache
 import os
 import sys
 import sysconfig
+import traceback
 from dataclasses import dataclass
 from functools import cache
 from types import FrameType
@@ -44,6 +45,12 @@ def user_line(frame: FrameType | None = None) -> SourceLine | None:
             return SourceLine(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
+
+
+def line_of(error: BaseException) -> SourceLine | None:
+    """The innermost line of the user's code that `error` passed through."""
+    lines = [SourceLine(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
+    return next((line for line in reversed(lines) if is_user_file(line.file)), None)
 
 
 def located(message: str, at: SourceLine | None) -> str:

@@ -3,6 +3,7 @@
 from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards, dict_version
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -11,10 +12,20 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     UnsupportedOperatorException,
 )
+from torch.autograd.function import _SingleLevelFunction
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
+    "_SingleLevelFunction",
+    "ConstantSource",
+    "DimDynamic",
+    "FloorDiv",
+    "PythonPrinter",
+    "ShapeEnv",
     "DataDependentOutputException",
     "DynamicOutputShapeException",
     "FakeTensor",

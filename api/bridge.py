@@ -1,0 +1,128 @@
+"""Makes a compiled program one node of torch's autograd graph."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracefuse.tracer import expr, meanings
+from tracefuse.tracer.errors import TracefuseError
+from tracefuse.tracer.layout import Shape
+from tracefuse.tracer.trace import TensorType
+
+from .program import Program
+
+_MAX_BACKWARDS = 8  # specialised on the cotangents' strides; further ones are copied into the usual layout
+_autograd: Any = torch._C._autograd
+
+
+def run(program: Program, inputs: list[Tensor], scalars: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    """Call it with autocast off, and for a program that trains with gradients on."""
+    if program.trains:
+        return _apply(program, scalars, *inputs)
+    if not torch.is_grad_enabled() or not any(program.signature.requires_grad):
+        return program.forward(*inputs, *scalars)
+    with torch.no_grad():
+        return program.forward(*inputs, *scalars)
+
+
+class CompiledFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, program: Program, scalars: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
+        results = program.forward(*inputs, *scalars)
+        kept = program.outputs + len(program.draws)
+        # Autograd forbids writing to a view that a Function made; to the caller these are fresh tensors.
+        outputs = tuple([x.detach() if x._is_view() else x for x in results[: program.outputs]])
+        held = [*[inputs[position] for position in program.held], *results[program.outputs : kept]]
+        ctx.program, ctx.scalars, ctx.saved_count = program, scalars, len(results) - kept
+        if _autograd._top_saved_tensors_default_hooks(True) is None:
+            # Only a second derivative needs these, so a write to one must not make the first fail.
+            ctx.held = held, [0 if x.is_inference() else x._version for x in held]
+            ctx.save_for_backward(*results[kept:])
+        else:  # checkpointing or offloading: keep nothing that the hooks do not see
+            ctx.held = None
+            ctx.save_for_backward(*results[kept:], *held)
+        ctx.set_materialize_grads(False)
+        if not all(program.signature.differentiable):
+            ctx.mark_non_differentiable(*[x for x, flag in zip(outputs, program.signature.differentiable) if not flag])
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *arriving: Tensor | None) -> tuple[Tensor | None, ...]:
+        program: Program = ctx.program
+        cotangents = [g for g, flag in zip(arriving, program.signature.differentiable) if flag]
+        with torch._C._DisableAutocast():
+            found = iter((_second_order if torch.is_grad_enabled() else _first_order)(ctx, cotangents))
+        return None, None, *[next(found) if flag else None for flag in program.signature.requires_grad]
+
+
+# `Function.apply` only adds support for torch.func, under which nothing is compiled.
+_apply = super(torch.autograd.Function, CompiledFunction).apply  # type: ignore[misc]
+
+
+def _saved(ctx: Any) -> list[Tensor]:
+    try:
+        return list(ctx.saved_tensors)
+    except RuntimeError as error:
+        if "inplace operation" not in str(error) or not ctx.program.borrowed:
+            raise
+        raise TracefuseError(
+            f"a tensor that backward needs was changed in place. To save memory, tracefuse kept the input "
+            f"{', '.join(ctx.program.borrowed)} instead of a larger result of it, which eager keeps. Change it "
+            f"after backward, or pass save_inputs=False to jit. Torch said: {error}"
+        ) from None
+
+
+def _sizes(ctx: Any, shape: Shape) -> tuple[int, ...]:
+    if not ctx.scalars:
+        return shape  # type: ignore[return-value]
+    values = dict(zip(ctx.program.stages[-1].scalars, ctx.scalars))
+    return tuple(expr.evaluate(size, values.__getitem__) for size in shape)
+
+
+def _laid_out(ctx: Any, cotangent: Tensor, type: TensorType) -> Tensor:
+    return meanings.conform(cotangent, tuple(cotangent.shape), _sizes(ctx, type.strides), type.dtype)
+
+
+def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    program: Program = ctx.program
+    inputs = _saved(ctx)[: ctx.saved_count]
+    strides: list[Shape | None] = []
+    for cotangent, type in zip(cotangents, program.cotangents):
+        if cotangent is None:
+            strides.append(None)
+            continue
+        cotangent = _plain(cotangent)
+        actual = cotangent.stride()
+        if actual == type.strides or not any(actual) or (not ctx.scalars and program.backward_count < _MAX_BACKWARDS):
+            strides.append(actual)
+            inputs.append(cotangent)
+        else:
+            strides.append(type.strides)
+            inputs.append(_laid_out(ctx, cotangent, type))
+    run = program.backward(tuple(strides)).run
+    if not _autograd._get_current_graph_task_keep_graph():
+        ctx.maybe_clear_saved_tensors()
+        ctx.held = None
+    return run(inputs, *ctx.scalars)
+
+
+def _plain(cotangent: Tensor) -> Tensor:
+    """Kernels read memory as it lies."""
+    if type(cotangent) not in (Tensor, torch.nn.Parameter) or torch._C._functorch.is_functorch_wrapped_tensor(cotangent):
+        raise TracefuseError(f"a gradient of type {type(cotangent).__name__}, or a batched one, reached a compiled function")
+    if cotangent.layout != torch.strided:
+        return cotangent.to_dense()
+    return cotangent.clone() if cotangent._is_zerotensor() else cotangent.resolve_conj().resolve_neg()
+
+
+def _second_order(ctx: Any, cotangents: list[Tensor | None]) -> list[Tensor | None]:
+    """`create_graph=True`: saved intermediates have no graph, so the gradients are computed from the inputs again."""
+    program: Program = ctx.program
+    held, versions = ctx.held or (_saved(ctx)[ctx.saved_count :], ())
+    if any(not x.is_inference() and x._version != version for x, version in zip(held, versions)):
+        raise TracefuseError("create_graph=True needs the inputs of a compiled function, and one was changed in place")
+    gradients, exists = program.second_order(tuple(g is not None for g in cotangents))
+    given = [_laid_out(ctx, _plain(g), type) for g, type in zip(cotangents, program.cotangents) if g is not None]
+    found = iter(run(gradients, [*held, *given], ctx.scalars))
+    return [next(found) if flag else None for flag in exists]

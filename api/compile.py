@@ -1,0 +1,93 @@
+"""`jit`, and the functions that show what it did."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import nn
+
+from tracefuse.executors import Executor, resolve
+from tracefuse.tracer.state import Prologue
+from tracefuse.tracer.trace import Trace
+
+from .entry import Entry, Transform
+from .function import JitFunction, Settings
+from .module import JitModule
+
+
+def jit(
+    fn: Callable[..., Any] | None = None,
+    *,
+    executors: Iterable[str | Executor] | None = None,
+    transforms: Sequence[Transform] = (),
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    on_error: str = "fallback",
+    save_inputs: bool = True,
+) -> Any:
+    """Compile a function, method or module. It gives eager's results, and `.backward()` works as before.
+
+    executors: names or objects in priority order; by default "cuda", "cpu", "torch".
+    transforms: functions from trace to trace, applied before differentiation.
+    dynamic: True compiles for any sizes at once, False never, None once a size has changed.
+    fullgraph: raise if the program cannot be recorded as one trace.
+    on_error: when tracefuse itself fails, "fallback" warns and lets torch run that part; "raise" raises.
+    save_inputs: let backward keep a large input that eager would not keep, where that saves memory.
+    """
+    if on_error not in ("fallback", "raise"):
+        raise ValueError(f'on_error must be "fallback" or "raise", not {on_error!r}')
+    if dynamic not in (None, True, False):
+        raise ValueError(f"dynamic must be None, True or False, not {dynamic!r}")
+    settings = Settings(resolve(executors), tuple(transforms), dynamic, fullgraph, on_error, save_inputs)
+    return functools.partial(_wrap, settings=settings) if fn is None else _wrap(fn, settings)
+
+
+def _wrap(fn: Any, settings: Settings) -> Any:
+    if not callable(fn):
+        raise TypeError(f"jit takes a function or an nn.Module, not {type(fn).__name__}")
+    fn = fn.__wrapped__ if isinstance(fn, JitFunction | JitModule) else fn
+    return JitModule(fn, settings) if isinstance(fn, nn.Module) else JitFunction(fn, settings)
+
+
+def function_of(compiled: Any) -> JitFunction | None:
+    found = compiled._tracefuse if isinstance(compiled, JitModule) else getattr(compiled, "__func__", compiled)
+    return found if isinstance(found, JitFunction) else None
+
+
+def _function(compiled: Any) -> JitFunction:
+    function = function_of(compiled)
+    if function is None:
+        raise TypeError(f"expected what tracefuse.jit returned, not {type(compiled).__name__}")
+    return function
+
+
+def last_entries(compiled: Any) -> list[Entry]:
+    """The recordings that the last call ran."""
+    function = _function(compiled)
+    if function.last is None:
+        raise ValueError("this compiled function has not been called yet")
+    return [function.last] if isinstance(function.last, Entry) else []
+
+
+def last_traces(compiled: Any) -> list[Trace]:
+    """The last call's forward, one trace for each stage. The last of them is what ran."""
+    return [trace for entry in last_entries(compiled) for trace in entry.stages]
+
+
+def last_backward_traces(compiled: Any) -> list[Trace]:
+    """The same for its backward; empty if no output requires a gradient."""
+    programs = (entry.program for entry in last_entries(compiled) if entry.program.trains)
+    return [trace for program in programs for trace in (program.last_backward or program.backward()).stages]
+
+
+def last_prologue_traces(compiled: Any) -> list[Prologue]:
+    """The guards that let the last call use its recording. Each prints as Python."""
+    return [entry.capture.prologue for entry in last_entries(compiled)]
+
+
+def cache_hits(compiled: Any) -> int:
+    return _function(compiled).hits
+
+
+def cache_misses(compiled: Any) -> int:
+    return _function(compiled).misses

@@ -1,0 +1,80 @@
+"""One recording of a function, compiled: when it applies, and how a call runs through it."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracefuse.tracer.capture import Capture
+from tracefuse.tracer.decompositions import decompose
+from tracefuse.tracer.trace import Trace
+
+from . import bridge
+from .program import Compiler, Program, Signature
+
+Transform = Callable[[Trace], Trace]
+
+
+class Entry:
+    def __init__(self, capture: Capture, compiler: Compiler, transforms: Sequence[Transform]) -> None:
+        self.capture, self.compiler = capture, compiler
+        self.recorded = [capture.trace]
+        with compiler.stage("decompose"):
+            self.recorded.append(decompose(capture.trace))
+            for transform in transforms:
+                trace = transform(self.recorded[-1])
+                self.recorded.append(trace.after(getattr(transform, "__name__", type(transform).__name__), trace.ops))
+        self._tensors = len(capture.trace.inputs)
+        leaves = [p for p, flag in enumerate(capture.requires_grad) if flag and capture.inputs[p].is_leaf]
+        signature = Signature(capture.requires_grad, capture.differentiable, capture.saved_by_eager, leaves, capture.mutated)
+        self.program = Program(self.recorded[-1], signature, compiler, [x.type.strides for x in capture.trace.outputs])
+        self.check = capture.prologue.check
+        self.scalars = capture.scalars_function() if capture.symbols.env is not None else None
+        effects = capture.effects
+        plain = not effects.ops and effects.outputs == effects.inputs[self._tensors :]
+        self._effects = None if plain else effects.python_callable()
+        self._epilogue = capture.epilogue.run
+        # Both are guarded, so they are the same in every call that reaches this entry.
+        self._autocast = torch._C._is_any_autocast_enabled()
+        self._needs_grad_mode = self.program.trains and not torch.is_grad_enabled()
+
+    @property
+    def stages(self) -> list[Trace]:
+        return [*self.recorded, *self.program.stages]
+
+    def writes_shared_memory(self, inputs: list[Any]) -> bool:
+        """Whether an input that the program writes overlaps another. The trace takes them to be apart."""
+        tensors = inputs[: self._tensors]
+        sharing: dict[int, list[int]] = {}
+        for position, tensor in enumerate(tensors):
+            sharing.setdefault(tensor.untyped_storage().data_ptr(), []).append(position)
+        return len(sharing) < len(tensors) and any(
+            other != position and _overlap(tensors[position], tensors[other])
+            for position in self.capture.mutated
+            for other in sharing[tensors[position].untyped_storage().data_ptr()]
+        )
+
+    def compute(self, inputs: list[Any], scalars: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        """The pure part of a call: if it raises, nothing has changed."""
+        tensors = inputs if self.scalars is None else inputs[: self._tensors]
+        if not (self._autocast or self._needs_grad_mode):
+            return bridge.run(self.program, tensors, scalars)
+        with torch._C._DisableAutocast(), torch.set_grad_enabled(self.program.trains):
+            return bridge.run(self.program, tensors, scalars)
+
+    def finish(self, inputs: list[Any], scalars: tuple[Any, ...], outputs: tuple[Tensor, ...], context: Any) -> Any:
+        if self._effects is not None:
+            with torch.enable_grad() if self._needs_grad_mode else contextlib.nullcontext():
+                outputs = self._effects(*inputs[: self._tensors], *outputs, *scalars)
+        return self._epilogue(context, outputs)
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    def extent(x: Tensor) -> tuple[int, int]:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+        return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+    (a_start, a_end), (b_start, b_end) = extent(a), extent(b)
+    return a.numel() > 0 and b.numel() > 0 and a_start < b_end and b_start < a_end

@@ -1,0 +1,199 @@
+"""The pipeline: from a recorded trace to the functions that run its forward and its backward."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from tracefuse.executors import Executor, Options, claim, claimant, execute
+from tracefuse.tracer import prims
+from tracefuse.tracer.capture import recording_lock
+from tracefuse.tracer.decompositions.driver import without_hidden_values
+from tracefuse.tracer.errors import TracefuseError, located
+from tracefuse.tracer.layout import Shape, same_layout
+from tracefuse.tracer.symbolic import Symbols
+from tracefuse.tracer.trace import Builder, Op, Trace, Value, flatten, leaves, producers, viewed
+from tracefuse.transforms.cotangents import specialize
+from tracefuse.transforms.ownership import own_outputs
+from tracefuse.transforms.randomness import seed_once
+from tracefuse.transforms.simplify import dce, has_effect, needed_ops, simplify
+from tracefuse.transforms.split import split
+from tracefuse.transforms.vjp import vjp
+
+# An input that eager would not save is saved all the same only from this size, where a copy would hurt.
+WORTH_BORROWING = 2**20
+# Torch's random operators whose results have a gradient: their draws cannot be held apart from their arithmetic.
+_DIFFERENTIABLE_DRAWS = ("aten.native_dropout", "aten.rrelu", "rrelu", "aten._standard_gamma", "aten._sample_dirichlet")
+
+
+@dataclass
+class Compiler:
+    """What the programs of one recording share."""
+
+    executors: Sequence[Executor]
+    options: Options
+    symbols: Symbols
+    save_inputs: bool = True
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    def fuses(self, op: Op) -> bool:
+        executor = claimant(op, self.executors)
+        return executor is not None and executor.fuses(op)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        with recording_lock, self.symbols.active():
+            yield
+        self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What autograd would know about a trace's inputs and outputs in eager."""
+
+    requires_grad: Sequence[bool]
+    differentiable: Sequence[bool]
+    saved_by_eager: Sequence[bool]  # for each input, then each output
+    leaves: Sequence[int] = ()  # positions of inputs
+    mutated: Sequence[int] = ()
+
+
+@dataclass
+class Backward:
+    stages: list[Trace]
+    run: Callable[..., Any]
+
+
+class Program:
+    """`forward(*inputs, *scalars)` returns the outputs and, if any is differentiable, `draws` and the saved values."""
+
+    def __init__(self, trace: Trace, signature: Signature, compiler: Compiler, strides: Sequence[Shape] = ()) -> None:
+        self.signature, self.compiler = signature, compiler
+        self.stages: list[Trace] = []
+        self.outputs = len(trace.outputs)
+        self.trains = any(signature.differentiable)
+        self._backwards: dict[Any, Backward] = {}
+        self._second_orders: dict[Any, tuple[Program, list[bool]]] = {}
+        self.last_backward: Backward | None = None
+        with compiler.stage("transform"):
+            self._trace = self._then(seed_once(trace, compiler.fuses), unless=trace)
+            if self.trains:
+                forward, owners = self._split()
+            else:
+                forward, owners = self._then(simplify(self._then(claim(self._trace, compiler.executors)))), []
+            forward = self._then(own_outputs(forward, [*range(self.outputs), *owners], forward.inputs), unless=forward)
+            forward = self._then(_with_exact_strides(forward, strides), unless=forward)
+        with compiler.stage("generate and compile"):
+            self.stages += execute(forward, compiler.executors, compiler.options)
+            self.forward = self.stages[-1].python_callable()
+
+    def _then(self, trace: Trace, unless: Trace | None = None) -> Trace:
+        if trace is not unless:
+            self.stages.append(trace)
+        return trace
+
+    def _split(self) -> tuple[Trace, list[Any]]:
+        trace, signature, compiler = self._trace, self.signature, self.compiler
+        joint = self._then(vjp(trace, signature.requires_grad, signature.differentiable))
+        gradients = joint.outputs[self.outputs :]
+        self._gradient_owners = [None if value is None else id(value) for value in gradients]
+
+        # A second derivative starts again from the inputs, and from the random numbers that were drawn.
+        ops = list(flatten(joint.ops, keep=lambda op: op.symbol.random))
+        read = {value for op in needed_ops(ops, gradients, keep_effects=False) for value in op.inputs}
+        self.held = [position for position, value in enumerate(trace.inputs) if value in read]
+        self.draws = tuple(value for op in ops if op.symbol.random for value in op.outputs if value in read)
+        outputs = (*trace.outputs, *self.draws, *gradients)
+        joint = joint.after(joint.stage, without_hidden_values(list(joint.ops), outputs), outputs=outputs)
+
+        joint = self._then(simplify(self._then(claim(joint, compiler.executors))))
+        weights, shareable = self._saving_policy(joint)
+        kept = self.outputs + len(self.draws)
+        forward, self._backward = split(joint, len(trace.inputs), kept, compiler.fuses, weights)
+        saved = forward.outputs[kept:]
+        self.cotangents = [value.type for value in self._backward.inputs[len(saved) :]]
+        eager = {value for value, flag in zip(trace.inputs, signature.saved_by_eager) if flag}
+        self.borrowed = [value.name for value in saved if value in trace.inputs and shareable[value] and value not in eager]
+        owners = [None] * len(self.draws) + [None if shareable.get(value) else "saved" for value in saved]
+        return self._then(forward), owners
+
+    def _saving_policy(self, joint: Trace) -> tuple[dict[Value, float], dict[Value, bool]]:
+        """The weights for the cut, and whether backward may keep each input and output without a copy.
+
+        The caller may write to a tensor that eager would not have saved, and backward must still work.
+        """
+        signature, producer = self.signature, producers(joint.ops)
+        weights: dict[Value, float] = {}
+        shareable: dict[Value, bool] = {}
+        count = len(self._trace.inputs)
+        for value, eager in zip(joint.outputs[: self.outputs], signature.saved_by_eager[count:]):
+            base = viewed(value, producer)
+            shareable[base] = eager and shareable.get(base, True)
+            weights[base] = 1 if shareable[base] else 2
+        for position, (value, eager) in enumerate(zip(joint.inputs[:count], signature.saved_by_eager)):
+            large = self.compiler.save_inputs and value.type.nbytes >= WORTH_BORROWING
+            shareable[value] = position not in signature.mutated and (eager or large or not value.type.is_dense)
+            # The graph keeps a leaf alive anyway. Another input is borrowed only to save memory.
+            free = shareable[value] and (eager or (large and position in signature.leaves))
+            weights[value] = 1 if free else 2.01
+        return weights, shareable
+
+    def backward(self, strides: tuple[Shape | None, ...] | None = None) -> Backward:
+        """For cotangents with these strides, None where one is absent. By default all arrive, laid out densely."""
+        strides = tuple(type.strides for type in self.cotangents) if strides is None else strides
+        if strides not in self._backwards:
+            stages = [self._backward]
+            with self.compiler.stage("transform"):
+                stages.append(simplify(specialize(self._backward, strides)))
+                saved = stages[-1].inputs[: len(self._backward.inputs) - len(strides)]
+                last = own_outputs(stages[-1], self._gradient_owners, saved)
+            with self.compiler.stage("generate and compile"):
+                stages += execute(last.after(last.stage, last.ops, boxed=True), self.compiler.executors, self.compiler.options)
+                self._backwards[strides] = Backward(stages, stages[-1].python_callable())
+        self.last_backward = found = self._backwards[strides]
+        return found
+
+    @property
+    def backward_count(self) -> int:
+        return len(self._backwards)
+
+    def second_order(self, present: tuple[bool, ...]) -> tuple[Program, list[bool]]:
+        """The gradients as a differentiable program of `(*held, *draws, *cotangents)`, and which of them exist."""
+        if present not in self._second_orders:
+            with self.compiler.stage("transform"):
+                trace, exists = self._gradient_trace(present)
+            flags = [self.signature.requires_grad[position] for position in self.held]
+            flags += [False] * len(self.draws) + [True] * sum(present)
+            outputs = len(trace.outputs)
+            signature = Signature(flags, [True] * outputs, [True] * len(flags) + [False] * outputs)
+            self._second_orders[present] = Program(trace, signature, self.compiler), exists
+        return self._second_orders[present]
+
+    def _gradient_trace(self, present: tuple[bool, ...]) -> tuple[Trace, list[bool]]:
+        arriving = iter(present)
+        mask = [flag and next(arriving) for flag in self.signature.differentiable]
+        joint = vjp(self._trace, self.signature.requires_grad, mask)
+        gradients, cotangents = joint.outputs[self.outputs :], joint.inputs[len(self._trace.inputs) :]
+        ops = list(flatten(joint.ops, keep=lambda op: op.symbol.random or not has_effect(op)))
+        for op in ops:
+            if op.symbol.name.startswith(_DIFFERENTIABLE_DRAWS) and not set(op.outputs).isdisjoint(self.draws):
+                raise TracefuseError(located(f"{op.symbol} cannot be differentiated twice under jit", op.line))
+        inputs = (*(joint.inputs[position] for position in self.held), *self.draws, *cotangents)
+        ops = [op for op in ops if not op.symbol.random]
+        trace = joint.after("second order", ops, inputs=inputs, outputs=tuple(leaves(gradients, Value)))
+        return dce(trace, keep_effects=False), [value is not None for value in gradients]
+
+
+def _with_exact_strides(trace: Trace, strides: Sequence[Shape]) -> Trace:
+    """Give the outputs eager's strides in the dims of size 1 too, which passes treat as free."""
+    outputs = list(trace.outputs)
+    with Builder(list(trace.ops)) as builder:
+        for position, (value, wanted) in enumerate(zip(trace.outputs, strides)):
+            if value.type.strides != wanted and same_layout(value.shape, value.type.strides, wanted):
+                outputs[position] = prims.conform(value, value.shape, wanted, value.dtype)
+    changed = len(builder.ops) > len(trace.ops)
+    return trace.after("exact strides", builder.ops, outputs=tuple(outputs)) if changed else trace

@@ -1,0 +1,55 @@
+"""The "cpu" executor."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...tracer.errors import KernelFault
+from ...tracer.trace import Float
+from .. import toolchain
+from ..fusion.loops import Kernel
+from ..fusion.region import FusionExecutor
+from ..fusion.writer import Rendered
+from . import build, render
+
+
+class CpuExecutor(FusionExecutor):
+    name = "cpu"
+    machine = render.MACHINE
+    prelude = build.PRELUDE
+
+    def runs_on(self, device: torch.device) -> bool:
+        return device.type == "cpu"
+
+    def missing(self) -> str | None:
+        if toolchain.compiler() is None:
+            return "no C++ compiler was found: install g++ or clang++, or set CXX"
+        return None
+
+    def render(self, kernel: Kernel) -> Rendered:
+        return render.render(kernel)
+
+    def load(self, kernels: Sequence[Rendered], device: torch.device) -> list[Any]:
+        loaded = []
+        for rendered, library in zip(kernels, build.load([rendered.body for rendered in kernels])):
+            kernel = rendered.kernel
+            slots = "P" * (len(kernel.reads) + len(kernel.writes))
+            slots += "".join("d" if isinstance(scalar, Float) else "q" for scalar in kernel.scalars)
+            function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)((rendered.name, library))
+            function.pack = struct.Struct(slots + "q").pack  # type: ignore[attr-defined]
+            loaded.append(function)
+        return loaded
+
+    def launch(self, kernel: Rendered, tensors: Sequence[str], scalars: Sequence[str]) -> list[str]:
+        arguments = ", ".join([*(f"{tensor}.data_ptr()" for tensor in tensors), *scalars, "threads()"])
+        return [f"if {kernel.name}({kernel.name}.pack({arguments})):", f"    raise fault({kernel.name!r})"]
+
+    def namespace(self) -> dict[str, Any]:
+        return super().namespace() | {"threads": torch.get_num_threads, "fault": _fault}
+
+
+def _fault(name: str) -> KernelFault:
+    return KernelFault(f"{name} met an index out of range, or an integer division by zero")

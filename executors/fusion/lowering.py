@@ -1,0 +1,185 @@
+"""From primitives to scalar expressions: views, pads, cats and gathers become index arithmetic."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from ...tracer import expr, meanings, prims
+from ...tracer.expr import Expr, Size
+from ...tracer.layout import Shape, dense_strides, inverse, replaced
+from ...tracer.ops import HALVES, compute_dtype
+from ...tracer.trace import Float, Op, Operand, Symbol, Value
+from .loops import FALSE, TRUE, Node, as_index, both, const, holds, load, make, size
+
+Point = tuple[Size, ...]  # an element's coordinates
+
+# These give one of their operands, or its negation, so a half type needs no rounding after them.
+_EXACT = {prims.neg, prims.abs, prims.maximum, prims.minimum, prims.where, prims.check, prims.copysign}
+
+
+class CannotFuse(Exception):
+    """A value that the kernel computes is wanted at another point than the one where it is computed."""
+
+
+def offset(buffer: Value, point: Point) -> Size:
+    return sum(index * stride for index, stride in zip(point, buffer.type.strides))
+
+
+class Lowering:
+    """`inlined` maps the values that are computed where they are used to their ops.
+
+    `computed` has the values that this kernel makes at one point only. All others are loaded.
+    """
+
+    def __init__(self, inlined: Mapping[Value, Op], computed: Mapping[Value, tuple[Point, Node]]) -> None:
+        self.inlined, self.computed = inlined, computed
+        self._known: dict[tuple[Value, Point, Node], Node] = {}
+
+    def at(self, value: Value, point: Point, mask: Node = TRUE) -> Node:
+        """The element of `value` at `point`, which need only be in range where `mask` holds."""
+        if mask is FALSE:
+            return scalar(0, value.dtype)
+        key = value, point, mask
+        if key not in self._known:
+            if value in self.computed:
+                own_point, node = self.computed[value]
+                if point != own_point:
+                    raise CannotFuse
+            elif value in self.inlined:
+                node = self.apply(self.inlined[value], point, mask)
+            else:
+                node = load(value, offset(value, point), mask)
+            self._known[key] = node
+        return self._known[key]
+
+    def apply(self, op: Op, point: Point, mask: Node = TRUE) -> Node:
+        if op.symbol in _RULES:
+            return _RULES[op.symbol](self, point, mask, op.result, *op.args)
+        dtype = op.inputs[-1].dtype if op.symbol is not prims.where else op.result.dtype
+        args = [self.at(x, point, mask) if isinstance(x, Value) else scalar(x, dtype) for x in op.args]
+        node = make(op.symbol.name.removeprefix("prims."), compute_dtype(op.result.dtype), args)
+        return node if op.symbol in _EXACT else converted(node, op.result.dtype)
+
+    def index(self, indices: Value, point: Point, mask: Node, extent: Size) -> Size:
+        """An entry of an index tensor as a coordinate. Out of range it is a fault, and reads as 0."""
+        node = self.at(indices, point, mask)
+        known = as_index(node)
+        if known is not None and expr.is_within(known, extent):
+            return known
+        in_range = both(make("le", torch.bool, (size(0), node)), make("lt", torch.bool, (node, size(extent))))
+        return make("clamp", torch.int64, (_checked(node, in_range, mask),), extent).variable.expr
+
+
+def _checked(node: Node, ok: Node, mask: Node) -> Node:
+    unasked = make("bitwise_not", torch.bool, (mask,))
+    return make("check", node.dtype, (node, make("bitwise_or", torch.bool, (ok, unasked))))
+
+
+def converted(node: Node, dtype: torch.dtype) -> Node:
+    if node.dtype != compute_dtype(dtype):
+        node = make("convert", compute_dtype(dtype), (node,))
+    return make("narrow", torch.float32, (node,), attr=dtype) if dtype in HALVES else node
+
+
+@lru_cache(maxsize=1024)
+def _rounded(number: Any, text: str, dtype: torch.dtype) -> Any:
+    return meanings.full((), number, dtype, torch.device("cpu")).item()
+
+
+def scalar(number: Operand, dtype: torch.dtype) -> Node:
+    if isinstance(number, Expr | Float):
+        return converted(size(number) if isinstance(number, Expr) else make("float", torch.float64, attr=number), dtype)
+    return const(_rounded(number, repr(number), dtype), compute_dtype(dtype))
+
+
+# A rule takes the lowering, the point and mask, the op's result, and the op's arguments.
+_RULES: dict[Symbol, Callable[..., Node]] = {
+    prims.full: lambda low, point, mask, out, shape, fill, dtype, device: scalar(fill, dtype),
+    prims.iota: lambda low, point, mask, out, *_: size(point[0]),
+    prims.copy: lambda low, point, mask, out, x, strides: low.at(x, point, mask),
+    prims.convert: lambda low, point, mask, out, x, dtype: converted(low.at(x, point, mask), dtype),
+    prims.check: lambda low, point, mask, out, x, ok: _checked(low.at(x, point, mask), low.at(ok, point, mask), mask),
+    prims.philox: lambda low, point, mask, out, seed, stream, position: make(
+        "uniform", torch.float32, (low.at(seed, point, mask), size(stream), low.at(position, point, mask))
+    ),
+}
+
+
+def moves(symbol: Symbol) -> Callable[[Callable[..., Point]], Callable[..., Point]]:
+    """Register an op that only reads its first argument somewhere else: `source(point, x, *rest)` says where."""
+
+    def register(source: Callable[..., Point]) -> Callable[..., Point]:
+        _RULES[symbol] = lambda low, point, mask, out, x, *rest: low.at(x, source(point, x, *rest), mask)
+        return source
+
+    return register
+
+
+moves(prims.broadcast)(lambda point, x, shape: tuple(0 if size == 1 else i for i, size in zip(point, x.shape)))
+moves(prims.permute)(lambda point, x, dims: tuple(point[dim] for dim in inverse(dims)))
+moves(prims.narrow)(lambda point, x, dim, start, length, step: replaced(point, dim, start + point[dim] * step))
+moves(prims.flip)(lambda point, x, dims: tuple(x.shape[d] - 1 - i if d in dims else i for d, i in enumerate(point)))
+
+
+@moves(prims.reshape)
+def _reshaped(point: Point, x: Value, shape: Shape) -> Point:
+    source: list[Size] = [0] * x.rank
+    for old, new in _matching_runs(x.shape, shape):
+        place = sum(point[dim] * stride for dim, stride in zip(new, dense_strides(tuple(shape[d] for d in new))))
+        for dim in reversed(old[1:]):
+            place, source[dim] = place // x.shape[dim], place % x.shape[dim]
+        source[old[0]] = place
+    return tuple(source)
+
+
+@lru_cache(maxsize=1024)
+def _matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of dims that hold the same elements before and after a reshape."""
+    olds, news = ([dim for dim, size in enumerate(shape) if size != 1] for shape in (old, new))
+    runs = []
+    while olds:
+        pairs = ((i, j) for i in range(1, len(olds)) for j in range(1, len(news)))
+        matches = (p for p in pairs if math.prod(old[d] for d in olds[: p[0]]) == math.prod(new[d] for d in news[: p[1]]))
+        i, j = next(matches, (len(olds), len(news)))
+        runs.append((olds[:i], news[:j]))
+        olds, news = olds[i:], news[j:]
+    return runs
+
+
+def _placed(low: Lowering, point: Point, mask: Node, patch: Value, dim: int, start: Size, step: Size) -> tuple[Node, Node]:
+    """Whether `point` lies on a patch that begins at `start`, and the patch's element if so."""
+    distance = point[dim] - start
+    inside = both(holds(distance), holds((patch.shape[dim] - 1) * step - distance))
+    inside = both(inside, holds(-(distance % step)))
+    index = 0 if patch.shape[dim] == 1 else distance // step
+    return inside, low.at(patch, replaced(point, dim, index), both(mask, inside))
+
+
+def _overlay(low: Lowering, point: Point, mask: Node, out: Value, x: Value, patch: Value, *window: Any) -> Node:
+    inside, element = _placed(low, point, mask, patch, *window)
+    return element if inside is TRUE else make("where", element.dtype, (inside, element, low.at(x, point, mask)))
+
+
+def _cat(low: Lowering, point: Point, mask: Node, out: Value, parts: Sequence[Value], dim: int) -> Node:
+    result: Node | None = None
+    start: Size = 0
+    for part in parts:
+        _, element = _placed(low, point, mask, part, dim, start, 1)
+        result = element if result is None else make("where", element.dtype, (holds(point[dim] - start), element, result))
+        start = start + part.shape[dim]
+    assert result is not None
+    return result
+
+
+def indexed(low: Lowering, point: Point, mask: Node, x: Value, indices: Sequence[Value]) -> Point:
+    """Where in `x` the element at `point` of `x[indices]` lies."""
+    rank = indices[0].rank
+    return (*(low.index(index, point[:rank], mask, extent) for index, extent in zip(indices, x.shape)), *point[rank:])
+
+
+_RULES[prims.overlay] = _overlay
+_RULES[prims.cat] = _cat
+_RULES[prims.take] = lambda low, point, mask, out, x, indices: low.at(x, indexed(low, point, mask, x, indices), mask)

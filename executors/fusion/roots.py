@@ -1,0 +1,93 @@
+"""Chooses the *roots*: the values that get a place in a loop nest. All others are computed where they are used."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...tracer import prims
+from ...tracer.expr import hint
+from ...tracer.trace import Kind, Op, Value
+
+_LOOPS = (Kind.REDUCTION, Kind.SCAN, Kind.SCATTER)
+_SAME_POINT = {prims.permute, prims.reshape, prims.broadcast}
+COSTLY = frozenset(
+    """exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc
+    lgamma pow atan2 hypot philox uniform""".split()
+)
+_MAX_OPS = 120  # in one expression: bounds recursion, and the work that is repeated
+_MAX_SHARED_OPS = 40  # in an expression that several loop nests each compute
+_MAX_POINTS = 6  # at which one loop nest computes a value, as a chain of shifts would
+
+
+@dataclass
+class Roots:
+    inlined: dict[Value, Op]
+    stored: set[Value]  # needed in memory by torch or the caller
+    reads: dict[Op, dict[Value, None]]  # for each op, the values in memory or the roots that it needs
+
+
+def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container[Op]) -> Roots:
+    stored = set(outputs)
+    roots: set[Value] = set()
+    users: dict[Value, list[Op]] = {}
+    paths: dict[Value, set[Any]] = {}  # the (loop nest, way there) pairs that want the value
+    stretched: set[Value] = set()  # computed again for each element of a broadcast
+    for op in reversed(ops):
+        kind, result = op.symbol.kind, op.result
+        if op not in claimed or (kind is Kind.VIEW and result in stored):
+            stored.update(op.inputs)
+        if op not in claimed:
+            continue
+        wanted = paths.get(result, set())
+        if kind is not Kind.VIEW and (result in stored or kind in _LOOPS or _too_many_points(wanted)):
+            roots.add(result)
+            wanted = {(op, None)}
+        if kind is not Kind.ELEMENTWISE and op.symbol not in _SAME_POINT:
+            wanted = {(nest, hash((way, op))) for nest, way in wanted}
+        stretches = op.symbol is prims.broadcast and hint(result.numel) >= 8 * hint(op.inputs[0].numel)
+        for value in op.inputs:
+            users.setdefault(value, []).append(op)
+            known = paths.setdefault(value, set())
+            known.update(wanted if len(known) < 4 * _MAX_POINTS else ())
+            if stretches or (kind is Kind.VIEW and result in stretched):
+                stretched.add(value)
+
+    inlined: dict[Value, Op] = {}
+    reads: dict[Op, dict[Value, None]] = {}
+    work: dict[Value, frozenset[Op]] = {}
+    for op in ops:
+        reads[op] = {}
+        for value in op.inputs:
+            reads[op].update(reads[inlined[value]] if op in claimed and value in inlined else {value: None})
+        if op not in claimed or op.result in roots:
+            continue
+        value = op.result
+        behind = frozenset([op]).union(*(work.get(v, ()) for v in op.inputs))
+        if op.symbol.kind is not Kind.VIEW:
+            nests = {nest for nest, _ in paths.get(value, ())}
+            shared = len(nests) > 1 and _branches(value, users)
+            traffic = sum(min(v.type.nbytes, _elements(value) * v.dtype.itemsize) for v in reads[op])
+            costly = any(o.symbol.name.removeprefix("prims.") in COSTLY for o in behind)
+            if (
+                len(behind) > _MAX_OPS
+                or (shared and (traffic > 1.4 * value.type.nbytes or len(behind) > _MAX_SHARED_OPS))
+                or (costly and value in stretched)
+            ):
+                continue
+        inlined[value], work[value] = op, behind
+    return Roots(inlined, stored, reads)
+
+
+def _elements(value: Value) -> int:
+    return hint(value.numel)
+
+
+def _too_many_points(paths: set[Any]) -> bool:
+    return len(paths) > _MAX_POINTS * len({nest for nest, _ in paths})
+
+
+def _branches(value: Value, users: dict[Value, list[Op]]) -> bool:
+    """Whether several ops use `value`, directly or through views."""
+    while len(found := users.get(value, ())) == 1 and found[0].symbol.kind is Kind.VIEW:
+        value = found[0].result
+    return len(found) > 1

@@ -1,0 +1,132 @@
+"""From a loop nest to kernels: which axes run in parallel, and where a reduction needs a second kernel."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from ...tracer import expr
+from ...tracer.expr import Size, ceil_divide, hint
+from ...tracer.trace import Kind, Op, TensorType, Value
+from .loops import Axis, Fold, Kernel, Node, Rewriter, Store, axes_of, count, linear, load, make, ordered
+from .lowering import TRUE, Lowering, indexed, offset
+from .machine import Machine
+from .nest import Domain
+
+
+def schedule(axes: Sequence[Axis], stores: Sequence[Store], machine: Machine) -> list[Kernel]:
+    """Kernels that make `stores`, which are expressions over `axes` that a `LoopNest` accepted."""
+    nodes = ordered(root for store in stores for root in store.roots)
+    folds = [node.attr for node in nodes if node.op == "reduce"]
+    used = frozenset().union(*(axes_of(store.offset) for store in stores), *(fold.over for fold in folds))
+    shapes = {used, *(frozenset(fold.kept) for fold in folds)}
+    for stray in (axes_of(s.offset) for s in stores if axes_of(s.offset) not in shapes):
+        # The reduction that gave this shape its place in the nest turned out to be unused.
+        parts = ([s for s in stores if (axes_of(s.offset) == stray) is side] for side in (True, False))
+        return [kernel for part in parts for kernel in schedule(axes, part, machine)]
+    axes = [axis for axis in axes if axis in used]
+    row = next((fold.over for fold in folds if axes[-1] in fold.over), None)
+    columns = [fold.over for fold in folds if fold.over != row]
+    serial = tuple(axis for axis in axes if columns and all(axis in column for column in columns))
+    inner = row or tuple(axes[max((axes.index(c[-1]) + 1 for c in columns), default=0) :])
+    outer = tuple(axis for axis in axes if axis not in serial and axis not in inner)
+    kernel = _merged(Kernel(outer, serial, inner, tuple(stores)))
+    tasks, width = hint(count(outer)), hint(count(inner))
+    if columns:
+        tasks = tasks if row else ceil_divide(tasks * width, machine.columns_per_task)  # type: ignore[assignment]
+        chunk = machine.column_chunk(tasks, width if row else min(width, machine.columns_per_task), hint(count(serial)))
+        return _in_two_steps(kernel, kernel.serial, chunk, machine)
+    if row and (chunk := machine.row_chunk(tasks, width)) and _rows_end_late(kernel):
+        return _in_two_steps(kernel, kernel.inner, chunk, machine)
+    return [kernel]
+
+
+def _rows_end_late(kernel: Kernel) -> bool:
+    full = [store.value for store in kernel.stores_over(serial=True, inner=True)]
+    return not any(node.awaits for node in (*full, *(row.args[0] for row in kernel.rows)))
+
+
+def _merged(kernel: Kernel) -> Kernel:
+    """Join neighbouring axes that every expression walks as one."""
+    for group in ("outer", "serial", "inner"):
+        position = 1
+        while position < len(axes := getattr(kernel, group)):
+            slow, fast = axes[position - 1 : position + 1]
+            as_one = {slow: 0, fast: linear([slow, fast])}
+            folds = [node.attr for node in kernel.nodes if isinstance(node.attr, Fold)]
+            if all((slow in fold.over) == (fast in fold.over) for fold in folds) and all(
+                expr.substitute(index, as_one) == index for index in kernel.indices
+            ):
+                joined = Axis(slow.extent * fast.extent)
+                stores = tuple(map(Rewriter({slow: 0, fast: joined.expr}).store, kernel.stores))
+                kernel = replace(kernel, stores=stores, **{group: (*axes[: position - 1], joined, *axes[position + 1 :])})
+            else:
+                position += 1
+    return kernel
+
+
+def _chunked(kernel: Kernel, group: tuple[Axis, ...], chunk: int) -> Kernel:
+    """Cut the longest axis of `group` into pieces that run in parallel, each with about `chunk` of its points."""
+    axis = max(group, key=lambda a: hint(a.extent))
+    length = max(1, chunk * hint(axis.extent) // hint(count(group)))
+    length = length - length % 16 if length > 16 else length  # keeps vectors aligned
+    if length >= hint(axis.extent):
+        return kernel
+    pieces, within = Axis(ceil_divide(axis.extent, length)), Axis(length)
+    stores = tuple(map(Rewriter({axis: linear([pieces, within])}).store, kernel.stores))
+    limit = None if pieces.extent * length == axis.extent else (within, axis.extent - pieces.expr * length)
+    serial, inner = (tuple(within if a is axis else a for a in axes) for axes in (kernel.serial, kernel.inner))
+    return Kernel((*kernel.outer, pieces), serial, inner, stores, limit)
+
+
+def _in_two_steps(kernel: Kernel, group: tuple[Axis, ...], chunk: int | None, machine: Machine) -> list[Kernel]:
+    """Have each task store its part of the reductions that span tasks, and combine the parts in order."""
+    if chunk is not None:
+        kernel = _chunked(kernel, group, chunk)
+    spanning = [n for n in kernel.nodes if n.op == "reduce" and set(n.attr.over) & set(kernel.outer)]
+    if not spanning:
+        return [kernel]
+    device = kernel.stores[0].buffer.device
+    # A store that needs one spanning reduction waits for the second step with all that it reads.
+    late = [store for store in kernel.stores if not store.value.awaits.isdisjoint(spanning)]
+    early = [store for store in kernel.stores if store not in late]
+    finished: dict[Node, Node] = {}
+    for node in spanning:
+        fold = node.attr
+        across = tuple(axis for axis in kernel.outer if axis in fold.over)
+        # The fastest axis stays the fastest: parts of rows lie side by side, parts of columns one below another.
+        layout = (*fold.kept, *across) if node in kernel.rows else (*across, *fold.kept)
+        parts = Value(TensorType((count(layout),), node.dtype, device, (1,)), "parts")
+        own = Fold(fold.combine, tuple(axis for axis in fold.over if axis not in across), layout)
+        early.append(Store(parts, linear(layout), make("reduce", node.dtype, node.args, attr=own)))
+        whole = Fold(fold.combine, across, fold.kept)
+        finished[node] = make("reduce", node.dtype, (load(parts, linear(layout)),), attr=whole)
+    kernels = [replace(kernel, stores=tuple(early))]
+    rewriter = Rewriter({}, finished)
+    by_shape: dict[tuple[Axis, ...], list[Store]] = {}
+    for store in late:
+        node = next(node for node in spanning if node in store.value.awaits)
+        across, kept = finished[node].attr.over, node.attr.kept
+        by_shape.setdefault((*kept, *across) if node in kernel.rows else (*across, *kept), []).append(rewriter.store(store))
+    return kernels + [second for axes, stores in by_shape.items() for second in schedule(axes, stores, machine)]
+
+
+def schedule_alone(op: Op, inlined: Mapping[Value, Op], machine: Machine) -> list[Kernel]:
+    """The kernels of a scan or a scatter, which share their loops with no other root."""
+    lowering, result = Lowering(inlined, {}), op.result
+    axes, point = Domain.of(op).open()
+    start = lowering.at(op.args[0], point)
+    if op.symbol.kind is Kind.SCAN:
+        _, dim, combine = op.args
+        at = axes.index(next(iter(axes_of(point[dim]))))
+        node = make("scan", start.dtype, (start,), attr=Fold(combine, (axes[at],), (*axes[:at], *axes[at + 1 :])))
+        stores = (Store(result, offset(result, point), node),)
+        return [_merged(Kernel(tuple(axes[:at]), (axes[at],), tuple(axes[at + 1 :]), stores))]
+    filling = schedule(axes, [Store(result, offset(result, point), start)], machine)
+    _, indices, updates, combine = op.args
+    axes, point = Domain(updates.shape, updates.type.order).open()
+    target: Iterable[Size] = indexed(lowering, point, TRUE, result, indices)
+    store = Store(result, offset(result, tuple(target)), lowering.at(updates, point), combine)
+    # Points that differ in an axis which is itself a coordinate of the target never meet.
+    apart = [axis for axis in axes if axis.expr in target]
+    inner = tuple(axis for axis in axes[-1:] if axis in apart)
+    outer = tuple(axis for axis in apart if axis not in inner)
+    return [*filling, _merged(Kernel(outer, tuple(axis for axis in axes if axis not in apart), inner, (store,)))]

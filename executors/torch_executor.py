@@ -1,0 +1,61 @@
+"""The last resort: torch runs whatever is left, library calls such as matrix products among it."""
+
+from ..tracer import prims, torch_calls
+from ..tracer.torch_private import OpOverload
+from ..tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, leaves, substituted
+from .base import Executor, Options
+from .fusion.region import is_region
+
+aten = torch_calls.aten
+_AS_ANNOUNCED = {aten.mm.default, aten.addmm.default, aten.bmm.default}  # their results are always contiguous
+
+free = Symbol("del", Kind.OPAQUE, lambda *values: None)
+
+
+class TorchExecutor(Executor):
+    name = "torch"
+
+    def claims(self, op: Op) -> bool:
+        if not op.children:
+            return True
+        # What a torch function does depends on settings, and what a view does on strides: both may differ by now.
+        is_function = op.symbol.name.startswith("torch.") and not isinstance(op.symbol.run, OpOverload)
+        return not is_function and op.symbol.kind is not Kind.VIEW and not _holds_views(op)
+
+    def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
+        return _freeing(_conforming(trace))
+
+
+def _holds_views(op: Op) -> bool:
+    """Whether a result is a view by the op's decomposition. Later passes count on knowing what shares memory."""
+    return op.symbol.decompose is not None and all(child.symbol.kind is Kind.VIEW for child in op.children)
+
+
+def _conforming(trace: Trace) -> Trace:
+    """Kernels and callers count on the strides in a value's type; torch's operators do not promise them."""
+    counted_on = set(leaves(trace.outputs, Value))
+    for op in reversed(trace.ops):
+        is_view = op.symbol.kind is Kind.VIEW
+        if is_region(op) or (is_view and (op.symbol.infer is None or not counted_on.isdisjoint(op.outputs))):
+            counted_on.update(op.inputs)
+    values: dict[Value, Value] = {}
+    with Builder() as builder:
+        for op in trace.ops:
+            builder.append(op.reading(values))
+            builder.line = op.line
+            exact = is_region(op) or op.symbol.run in _AS_ANNOUNCED or (op.symbol.kind is Kind.VIEW and op.symbol.infer)
+            for value in () if exact else (v for v in op.outputs if v in counted_on):
+                values[value] = prims.conform(value, value.shape, value.type.strides, value.dtype)
+    return trace.after("torch", builder.ops, outputs=substituted(trace.outputs, values))
+
+
+def _freeing(trace: Trace) -> Trace:
+    """Drop each value after its last use."""
+    alive = {*leaves(trace.outputs, Value)}
+    ops: list[Op] = []
+    for op in reversed(trace.ops):
+        if dead := tuple(dict.fromkeys(value for value in (*op.inputs, *op.outputs) if value not in alive)):
+            ops.append(Op(free, dead, {}, None))
+        alive.update(op.inputs)
+        ops.append(op)
+    return trace.after("torch", reversed(ops))

@@ -1,0 +1,154 @@
+"""Views and in-place writes, made functional.
+
+Each storage has one current value. A view is the chain of steps that leads to it from there: reading
+replays the chain, and writing goes back up it to give the storage a new value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from . import indexing, ops, prims
+from .errors import Unsupported
+from .layout import dense_strides, inverse
+from .torch_calls import aten, operator
+from .trace import Symbol, TensorType, Value, builder
+
+
+@dataclass(eq=False)
+class Storage:
+    value: Value
+    is_input: bool = False
+    version: int = 0
+    tracked: bool = False  # autograd saw a write
+    sealed: str | None = None  # why it may not be written
+
+
+@dataclass(frozen=True)
+class Step:
+    symbol: Symbol
+    args: tuple[Any, ...] = ()
+    tracked: bool = True  # autograd links the view to its parent
+
+    def apply(self, parent: Value, type: TensorType) -> Value:
+        if self.symbol.run in (aten.detach.default, aten.alias.default):
+            return parent
+        return builder().add(self.symbol, (parent, *self.args), {}, Value(type))
+
+
+@dataclass(eq=False)
+class Alias:
+    """A tensor: a whole storage, or one step from another tensor."""
+
+    storage: Storage
+    type: TensorType
+    parent: Alias | None = None
+    step: Step | None = None
+    value: Value | None = None
+    version: int = -1  # of the storage, when `value` was made
+    unreadable: str | None = None
+
+    @staticmethod
+    def fresh(value: Value, is_input: bool = False) -> Alias:
+        return Alias(Storage(value, is_input), value.type)
+
+    def view(self, step: Step, type: TensorType) -> Alias:
+        return Alias(self.storage, type, self, step)
+
+    def chain(self) -> Iterator[tuple[Alias, Step, Alias]]:
+        """(view, step, parent) for each step from here up to the storage."""
+        alias = self
+        while alias.parent is not None and alias.step is not None:
+            yield alias, alias.step, alias.parent
+            alias = alias.parent
+
+    @property
+    def root(self) -> Alias:
+        return [self, *(parent for _, _, parent in self.chain())][-1]
+
+    def read(self) -> Value:
+        value, stale = self.storage.value, []
+        for alias, step, _ in self.chain():
+            if alias.version == self.storage.version and alias.value is not None:
+                value = alias.value
+                break
+            stale.append((alias, step))
+        for alias, step in reversed(stale):
+            if alias.unreadable:
+                raise Unsupported(alias.unreadable)
+            value = alias.value = step.apply(value, alias.type)
+            alias.version = self.storage.version
+        return value
+
+    def write(self, value: Value, keep_gradient: bool = False) -> None:
+        if self.storage.sealed:
+            raise Unsupported(self.storage.sealed)
+        for alias, step, parent in self.chain():
+            value = _WRITE_BACK.get(step.symbol.run, _scatter_back)(value, step, parent)
+        old = self.storage.value
+        if old.type.is_dense and (self.parent is not None or value.type != old.type):
+            value = prims.copy(value, old.type.strides)
+        self.storage.value = prims.keep_gradient(value, old) if keep_gradient else value
+        self.storage.version += 1
+
+
+# How a view's new value becomes its parent's new value.
+
+
+def _call(op: Any, value: Value, args: tuple[Any, ...], type: TensorType) -> Value:
+    return Step(operator(op), args).apply(value, type)
+
+
+def _reshape_back(value: Value, step: Step, parent: Alias) -> Value:
+    return _call(aten.reshape.default, value, (parent.type.shape,), parent.type)
+
+
+def _undone_by(op: Any, args: Callable[[Step, TensorType], tuple[Any, ...]]) -> Callable[..., Value]:
+    def write_back(value: Value, step: Step, parent: Alias) -> Value:
+        if op in (aten.view.dtype, aten.view_as_complex.default):  # these read memory as it lies
+            value = prims.copy(value, dense_strides(value.shape))
+        return _call(op, value, args(step, parent.type), parent.type)
+
+    return write_back
+
+
+def assign(target: Value, index: tuple[Any, ...], value: Any) -> Value:
+    return builder().add(indexing.copy_with_setitem, (target, index, value), {}, Value(target.type.dense()))
+
+
+def _slice_back(value: Value, step: Step, parent: Alias) -> Value:
+    dim, *where = step.args
+    item = slice(*where) if step.symbol.run is aten.slice.Tensor else where[0]
+    return assign(parent.read(), (*[slice(None)] * (dim % len(parent.type.shape)), item), value)
+
+
+def _scatter_back(value: Value, step: Step, parent: Alias) -> Value:
+    """Any view: apply it to the elements' own numbers to learn where it points."""
+    old = parent.read()
+    numbers = prims.copy(ops.numbered(old.shape, old.device), old.type.dense().strides)
+    places = step.apply(numbers, value.type.dense(dtype=torch.int64))
+    flat = _call(aten.reshape.default, old, ((old.numel,),), replace(old.type, shape=(old.numel,), strides=(1,)))
+    return _reshape_back(assign(flat, (places,), value), step, parent)
+
+
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default, aten.unsqueeze.default)
+_SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+_WRITE_BACK: dict[Any, Callable[[Value, Step, Alias], Value]] = {
+    **dict.fromkeys((*_RESHAPES, *_SQUEEZES), _reshape_back),
+    **dict.fromkeys((aten.detach.default, aten.alias.default), lambda value, step, parent: value),
+    **dict.fromkeys((aten.slice.Tensor, aten.select.int), _slice_back),
+    **{
+        op: _undone_by(op, lambda step, type: step.args)
+        for op in (aten.t.default, aten.transpose.int, aten._conj.default)
+    },
+    aten.permute.default: _undone_by(
+        aten.permute.default, lambda step, type: (inverse([dim % len(type.shape) for dim in step.args[0]]),)
+    ),
+    aten.view.dtype: _undone_by(aten.view.dtype, lambda step, type: (type.dtype,)),
+    aten.view_as_real.default: _undone_by(aten.view_as_complex.default, lambda step, type: ()),
+    aten.view_as_complex.default: _undone_by(aten.view_as_real.default, lambda step, type: ()),
+}

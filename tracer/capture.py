@@ -1,0 +1,172 @@
+"""Runs a function once on fake tensors, and gives a pure trace with all that must happen around it."""
+
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import custom_functions, torch_calls
+from .aliasing import Alias, Storage
+from .decompositions.driver import without_hidden_values
+from .errors import Unsupported
+from .printing import define
+from .recorder import Input, Recorder
+from .state import Epilogue, Prologue, Watcher
+from .symbolic import SYMBOLIC, Symbols, Varying, python_text
+from .torch_calls import aten, operator
+from .torch_private import FakeTensor
+from .trace import Builder, Trace, Value, leaves
+
+# A recording changes the user's objects and one class of torch's until it ends.
+recording_lock = threading.RLock()
+
+
+@dataclass
+class Capture:
+    """A call runs `prologue`, then `trace`, `effects` and `epilogue`.
+
+    `effects` takes the inputs and outputs of `trace`. Under torch's own autograd it writes changed
+    inputs back and takes the views that the caller gets, so that these alias as they do in eager.
+    """
+
+    trace: Trace
+    effects: Trace
+    prologue: Prologue
+    epilogue: Epilogue
+    symbols: Symbols
+    inputs: list[Input]  # what the prologue returns; the trace takes the first of them
+    differentiable: tuple[bool, ...]  # for each output
+    requires_grad: tuple[bool, ...]  # for each input
+    mutated: tuple[int, ...]  # positions of the inputs that are written
+    saved_by_eager: tuple[bool, ...]  # for each input, then each output
+
+    def scalars_function(self) -> Callable[..., tuple[Any, ...] | None]:
+        """From the inputs to the trace's scalars, or None if they break what was assumed of their sizes."""
+        lines, bound = [], set()
+        checks: list[str] = []
+        for position, item in enumerate(self.inputs):
+            name = f"input{position}"
+            texts = [name]
+            if isinstance(item.fake, Tensor):
+                texts = [f"{name}.{of}({dim})" for of in ("size", "stride") for dim in range(item.fake.ndim)]
+            for text, formula in zip(texts, item.formulas):
+                if formula.is_Symbol and formula not in bound:
+                    bound.add(formula)
+                    lines.append(f"{formula} = {text}")
+                else:
+                    checks.append(f"{text} == {python_text(formula)}")
+        lines += [f"if not ({check}): return None" for check in (*checks, *self.symbols.conditions())]
+        lines.append(f"return ({''.join(f'{python_text(formula)}, ' for formula in self.symbols.scalars)})")
+        parameters = ", ".join(f"input{position}" for position in range(len(self.inputs)))
+        source = "\n    ".join([f"def scalars({parameters}):", *lines]) + "\n"
+        return define(source, "scalars", {"math": math, "torch": torch})
+
+
+def capture(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    varying: Varying,
+    meta_device: str = "meta",
+) -> Capture:
+    """Record `fn(*args, **kwargs)`, leaving every real object as it was.
+
+    Tensors on the meta device are taken to be on `meta_device`. Raises `Unsupported` where it cannot follow the program.
+    """
+    symbols = Symbols(varying=bool(varying))
+    recorder = Recorder(symbols, varying)
+    recorder.meta_device = torch.device(meta_device)
+    with recording_lock, symbols.active():
+        watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
+        with custom_functions.intercepted(recorder), recorder.listening(), watcher:
+            result = fn(*watcher.args, **watcher.kwargs)
+        results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
+        name = getattr(fn, "__name__", type(fn).__name__)
+        return _Ending(recorder).capture(name, results, epilogue)
+
+
+class _Ending:
+    """Decides what the trace returns, and how the caller's tensors are made from that."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.operators = recorder, recorder.operators
+        self.effects = Builder()
+        self.outputs: list[tuple[Value, Value, bool, Storage]] = []  # in the trace, in the effects, ...
+        self.real: dict[Alias, Value] = {}
+
+    def _output(self, value: Value, differentiable: bool, storage: Storage) -> Value:
+        self.outputs.append((value, Value(value.type, "output"), differentiable, storage))
+        return self.outputs[-1][1]
+
+    def _has_history(self, fake: Tensor) -> bool:
+        if fake.requires_grad and id(fake) not in self.operators.inputs:
+            if fake.is_leaf or self.operators.alias(fake).storage.value not in self.operators.varying:
+                raise Unsupported("the result requires a gradient of a tensor that the function made itself")
+            return True
+        return fake.requires_grad
+
+    def _write_back(self, item: Input) -> None:
+        storage = self.operators.alias(item.fake).storage
+        tracked = storage.tracked and item.fake.requires_grad
+        new = self._output(storage.value, tracked and storage.value in self.operators.varying, storage)
+        counted = item.fake.is_inference() or item.fake._version > 0
+        self.effects.add(torch_calls.update, (self.operators.inputs[id(item.fake)], new, tracked, counted), {}, None)
+
+    def _tensor(self, fake: Tensor, siblings: list[Tensor]) -> Value:
+        alias = self.operators.alias(fake)
+        storage, root = alias.storage, alias.root
+        if not storage.is_input and len(siblings) == 1 and alias.type.is_dense:
+            return self._output(self.operators.read(fake), self._has_history(fake), storage)
+        if root not in self.real:
+            self.real[root] = self._output(storage.value, any(map(self._has_history, siblings)), storage)
+        for view, step, parent in reversed(list(alias.chain())):
+            if view.unreadable:
+                raise Unsupported(view.unreadable)
+            if view not in self.real:
+                symbol = operator(aten.alias.default) if step.symbol.run is aten.detach.default else step.symbol
+                self.real[view] = self.effects.add(symbol, (self.real[parent], *step.args), {}, Value(view.type))
+        if storage.value in self.operators.varying and not fake.requires_grad:
+            return self.effects.add(operator(aten.detach.default), (self.real[alias],), {}, Value(alias.type))
+        return self.real[alias]
+
+    def capture(self, name: str, results: list[Any], epilogue: Epilogue) -> Capture:
+        recorder, operators = self.recorder, self.operators
+        tensors = {operators.inputs[id(i.fake)]: i for i in recorder.inputs.values() if isinstance(i.fake, Tensor)}
+        storages = {value: operators.alias(item.fake).storage for value, item in tensors.items()}
+        for value, item in tensors.items():
+            self.real[operators.alias(item.fake)] = value
+            if storages[value].version:
+                self._write_back(item)
+        siblings: dict[Storage, list[Tensor]] = {}
+        for fake in leaves(results, Tensor):
+            siblings.setdefault(operators.alias(fake).storage, []).append(fake)
+        returned = tuple(
+            self._tensor(leaf, siblings[operators.alias(leaf).storage])
+            if isinstance(leaf, Tensor)
+            else recorder.symbols.for_trace(leaf)
+            for leaf in results
+        )
+        outputs, received, differentiable, stored = zip(*self.outputs) if self.outputs else ((), (), (), ())
+        ops = without_hidden_values(recorder.builder.ops, outputs)
+        used = {*leaves((outputs, returned), Value), *(v for op in (*ops, *self.effects.ops) for v in op.inputs)}
+        inputs = tuple(value for value in tensors if value in used)
+        taken = [tensors[value] for value in inputs]
+        taken += [item for item in recorder.inputs.values() if item.formulas and not any(item is t for t in taken)]
+        dynamic = {item.path for item in taken if item.formulas}
+        scalars = tuple(recorder.symbols.scalars.values())
+        return Capture(
+            trace=Trace(name, inputs, tuple(ops), outputs, scalars),
+            effects=Trace("effects", (*inputs, *received), tuple(self.effects.ops), returned, scalars),
+            prologue=recorder.watcher.prologue([item.path for item in taken], dynamic),
+            epilogue=epilogue,
+            symbols=recorder.symbols,
+            inputs=taken,
+            differentiable=differentiable,
+            requires_grad=tuple(value in operators.varying for value in inputs),
+            mutated=tuple(position for position, value in enumerate(inputs) if storages[value].version),
+            saved_by_eager=tuple(s in recorder.saved for s in (*(storages[value] for value in inputs), *stored)),
+        )

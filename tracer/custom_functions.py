@@ -1,0 +1,120 @@
+"""`torch.autograd.Function`: neither recorder sees `apply`, so it is intercepted and its backward recorded."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import prims
+from .aliasing import Alias
+from .errors import Unsupported
+from .recorder import Recorder
+from .torch_private import _SingleLevelFunction
+from .trace import Trace, Value, flatten
+
+
+@contextmanager
+def intercepted(recorder: Recorder) -> Iterator[None]:
+    """`Function.apply` ends in `super().apply`, so a method put on its base sees even aliased calls."""
+    thread = threading.get_ident()
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        original = super(_SingleLevelFunction, cls).apply
+        if threading.get_ident() != thread:
+            return original(*args, **kwargs)
+        with _quietly(recorder):
+            args = recorder.swapped(args)
+            tracking = torch.is_grad_enabled()
+            inputs = {
+                position: recorder.operators.read(arg)
+                for position, arg in enumerate(args)
+                if isinstance(arg, Tensor) and arg.requires_grad and tracking
+            }
+        result = original(*args, **kwargs)
+        if inputs:
+            _attach_backward(recorder, inputs, result if isinstance(result, tuple) else (result,))
+        return result
+
+    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _quietly(recorder: Recorder) -> Iterator[None]:
+    recorder.watcher.pause()
+    try:
+        with torch._C.DisableTorchFunction():
+            yield
+    finally:
+        recorder.watcher.resume()
+
+
+def _attach_backward(recorder: Recorder, inputs: dict[int, Value], results: tuple[Any, ...]) -> None:
+    operators, builder = recorder.operators, recorder.builder
+    with _quietly(recorder):
+        outputs = [x for x in results if isinstance(x, Tensor) and x.requires_grad]
+        if not outputs:
+            return
+        node = outputs[0].grad_fn
+        if not isinstance(node, torch.autograd.function.BackwardCFunction):
+            raise Unsupported("an autograd.Function changes a view in place")
+        raw = tuple(operators.read(fake, with_gradient=False) for fake in outputs)
+        linked = tuple(Value(value.type) for value in raw)
+        for fake, value in zip(outputs, linked):
+            _rebind(recorder, fake, value)
+        cotangents = [Value(value.type.dense(), "cotangent") for value in raw]
+    with builder.nested() as body, _ahead_of_time(recorder):
+        with _quietly(recorder):
+            given = iter(cotangents)
+            fakes = [torch.zeros_like(x) if isinstance(x, Tensor) else None for x in results]
+            for result, fake in zip(results, fakes):
+                if fake is not None and result.requires_grad:
+                    operators.bind(fake, Alias.fresh(next(given)))
+        gradients = node.apply(*fakes)
+        with _quietly(recorder):
+            gradients = recorder.swapped(gradients if isinstance(gradients, tuple) else (gradients,))
+            returned = tuple(None if gradients[i] is None else operators.read(gradients[i]) for i in inputs)
+    defined = {*cotangents, *linked, *(value for op in flatten(body) for value in op.outputs)}
+    used = (*(value for op in flatten(body) for value in op.inputs), *filter(None, returned))
+    residuals = tuple(dict.fromkeys(value for value in used if value not in defined))
+    backward = Trace("backward", (*cotangents, *linked, *residuals), tuple(flatten(body)), returned)
+    builder.add(prims.custom_gradient, (raw, tuple(inputs.values()), residuals, backward), {}, linked)
+
+
+def _rebind(recorder: Recorder, fake: Tensor, value: Value) -> None:
+    alias = recorder.operators.alias(fake)
+    if alias.parent is None:
+        alias.storage.value = value
+        alias.storage.version += 1
+    else:
+        fresh = Alias.fresh(value)
+        fresh.storage.sealed = alias.storage.sealed = "a view that an autograd.Function returned is changed later"
+        recorder.operators.bind(fake, fresh)
+    recorder.operators.varying.add(value)
+
+
+@contextmanager
+def _ahead_of_time(recorder: Recorder) -> Iterator[None]:
+    """Record code that eager runs later, and only perhaps: it may change nothing that exists now."""
+    operators = recorder.operators
+    aliases = [alias for _, alias in operators.aliases.values()]
+    views = [(alias, alias.value, alias.version) for alias in aliases]
+    seals = {alias.storage: alias.storage.sealed for alias in aliases}
+    for storage in seals:
+        storage.sealed = "the backward of an autograd.Function changes a tensor in place"
+    follows, operators.follows_autograd = operators.follows_autograd, False
+    try:
+        with recorder.watcher.sealed(), torch.no_grad(), torch._C._DisableAutocast():
+            yield
+    finally:
+        operators.follows_autograd = follows
+        for storage, seal in seals.items():
+            storage.sealed = seal
+        for alias, value, version in views:
+            alias.value, alias.version = value, version

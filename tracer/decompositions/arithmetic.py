@@ -1,0 +1,203 @@
+"""Pointwise operators."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from .. import composites, ops, prims
+from ..expr import Expr
+from ..torch_calls import aten
+from ..trace import Float, Operand, TensorType, Value
+from .table import decomposes
+
+
+def promoted(x: Any, dtype: torch.dtype) -> Any:
+    """An operand as eager's arithmetic sees it: cast to `dtype`, then widened if that is a half type."""
+    if isinstance(x, Value):
+        is_scalar = x.rank == 0 and x.dtype.is_floating_point
+        return ops.convert(x if is_scalar else ops.convert(x, dtype), ops.compute_dtype(dtype))
+    if x is None or isinstance(x, Expr | Float):
+        return x
+    return float(x) if dtype.is_floating_point else bool(x) if dtype == torch.bool else x
+
+
+def as_tensor(x: Operand, out: TensorType) -> Value:
+    return x if isinstance(x, Value) else ops.full((), x, ops.compute_dtype(out.dtype), out.device)
+
+
+def pointwise(*operators: Any, **options: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register a formula over operands that have been promoted and broadcast."""
+
+    def register(formula: Callable[..., Any]) -> Callable[..., Any]:
+        def rule(out: TensorType, x: Operand, *operands: Any, **settings: Any) -> Any:
+            given = [promoted(operand, out.dtype) for operand in (x, *operands)]
+            if not any(isinstance(operand, Value) for operand in given):
+                given[0] = as_tensor(given[0], out)
+            return formula(*ops.broadcast(*given), **settings)
+
+        decomposes(*operators, **options)(rule)
+        return formula
+
+    return register
+
+
+for _name in """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh
+    atanh erf erfc neg abs bitwise_not bitwise_and bitwise_or bitwise_xor mul maximum minimum atan2 hypot
+    copysign""".split():
+    pointwise(getattr(aten, _name))(getattr(prims, _name))
+pointwise(aten.lgamma, torch_gradient=True)(prims.lgamma)
+pointwise(aten.bitwise_left_shift, aten.__lshift__)(prims.shift_left)
+pointwise(aten.bitwise_right_shift, aten.__rshift__)(prims.shift_right)
+pointwise(aten.reciprocal)(lambda x: 1.0 / x)
+pointwise(aten.frac)(lambda x: x - prims.trunc(x))
+pointwise(aten.sigmoid)(composites.sigmoid)
+pointwise(aten.relu)(composites.relu)
+pointwise(aten.silu)(composites.silu)
+pointwise(aten.gelu)(lambda x, approximate="none": (composites.gelu if approximate == "none" else composites.gelu_tanh)(x))
+pointwise(aten.sign, aten.sgn, torch_gradient=True)(lambda x: x if x.dtype == torch.bool else ops.sign(x))
+
+
+def _rounding(primitive: Any) -> Callable[[Value], Value]:
+    return lambda x: primitive(x) if x.dtype.is_floating_point else x
+
+
+pointwise(aten.floor)(_rounding(prims.floor))
+pointwise(aten.ceil)(_rounding(prims.ceil))
+pointwise(aten.trunc)(_rounding(prims.trunc))
+pointwise(aten.round.default)(_rounding(prims.round))
+
+
+def _scaled_sum(combine: Callable[..., Value], swap: bool = False) -> Callable[..., Value]:
+    def rule(out: TensorType, x: Operand, y: Operand, alpha: Any = 1) -> Value:
+        x, y = (y, x) if swap else (x, y)
+        if alpha == 1 and all(isinstance(v, Value) and v.dtype == out.dtype for v in (x, y)):
+            return combine(x, y)  # in the operands' own dtype, so that a gradient passes through untouched
+        x, y = promoted(x, out.dtype), promoted(y, out.dtype)
+        if alpha != 1 or not isinstance(x, Value):
+            y = as_tensor(y, out)
+        return combine(x, y if alpha == 1 else y * promoted(alpha, out.dtype))
+
+    return rule
+
+
+decomposes(aten.add)(_scaled_sum(ops.add))
+decomposes(aten.sub)(_scaled_sum(ops.sub))
+decomposes(aten.rsub)(_scaled_sum(ops.sub, swap=True))
+pointwise(aten.addcmul)(lambda x, a, b, value=1: x + (a if value == 1 else a * promoted(value, x.dtype)) * b)
+pointwise(aten.addcdiv)(lambda x, a, b, value=1: x + (a if value == 1 else a * promoted(value, x.dtype)) / b)
+
+
+def _dividing(primitive: Any, x: Operand, y: Operand) -> Any:
+    """Eager raises on the CPU when an integer is divided by zero."""
+    like = x if isinstance(x, Value) else y
+    assert isinstance(like, Value)
+    if not like.dtype.is_floating_point and like.device.type == "cpu" and (y == 0 or not isinstance(y, int)):
+        y = ops.tensor(y, like.dtype, like.device)
+        y = ops.check(y, ops.ne(y, 0))
+    return primitive(*ops.broadcast(x, y))
+
+
+@pointwise(aten.div)
+def div(x: Operand, y: Operand, rounding_mode: str | None = None) -> Any:
+    if rounding_mode == "floor":
+        return _dividing(prims.floor_div, x, y)
+    if not any(isinstance(v, Value) and v.dtype.is_floating_point for v in (x, y)):
+        return _dividing(prims.trunc_div, x, y)
+    return prims.div(x, y) if rounding_mode is None else prims.trunc(prims.div(x, y))
+
+
+pointwise(aten.floor_divide)(lambda x, y: _dividing(prims.floor_div, x, y))
+pointwise(aten.remainder)(lambda x, y: _dividing(prims.remainder, x, y))
+pointwise(aten.fmod)(lambda x, y: _dividing(prims.fmod, x, y))
+
+# The exponents that eager also treats specially.
+_POWERS: dict[float, Callable[[Value], Value]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: prims.sqrt,
+    -0.5: prims.rsqrt,
+    -1: lambda x: 1.0 / x,
+    -2: lambda x: 1.0 / (x * x),
+}
+
+
+@pointwise(aten.pow)
+def power(x: Any, exponent: Any) -> Any:
+    like = x if isinstance(x, Value) else exponent
+    if like.dtype == torch.bool or (isinstance(exponent, int | Expr) and not like.dtype.is_floating_point and exponent < 0):
+        return NotImplemented
+    return _POWERS[exponent](x) if exponent in _POWERS else prims.pow(x, exponent)
+
+
+@pointwise(aten.clamp, torch_gradient=True)
+def clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
+    x = x if low is None else prims.maximum(x, low)
+    return x if high is None else prims.minimum(x, high)
+
+
+pointwise(aten.clamp_min, torch_gradient=True)(prims.maximum)
+pointwise(aten.clamp_max, torch_gradient=True)(prims.minimum)
+
+
+# Comparisons and logic
+
+
+@cache
+def _result_type(*kinds: Any) -> torch.dtype:
+    return torch.result_type(*(torch.empty([1] * k[1], dtype=k[0], device="meta") if isinstance(k, tuple) else k() for k in kinds))
+
+
+def _comparison(compare: Callable[..., Value]) -> Callable[..., Value]:
+    def kind(x: Operand) -> Any:
+        return (x.dtype, min(x.rank, 1)) if isinstance(x, Value) else {Expr: int, Float: float}.get(type(x), type(x))
+
+    def rule(out: TensorType, x: Operand, y: Operand) -> Value:
+        dtype = _result_type(kind(x), kind(y))
+        return compare(*(ops.convert(v, dtype) if isinstance(v, Value) else promoted(v, dtype) for v in (x, y)))
+
+    return rule
+
+
+decomposes(aten.eq)(_comparison(ops.eq))
+decomposes(aten.ne)(_comparison(ops.ne))
+decomposes(aten.lt)(_comparison(ops.lt))
+decomposes(aten.le)(_comparison(ops.le))
+decomposes(aten.gt)(_comparison(lambda x, y: ops.lt(y, x)))
+decomposes(aten.ge)(_comparison(lambda x, y: ops.le(y, x)))
+pointwise(aten.logical_not)(prims.bitwise_not)
+pointwise(aten.logical_and)(prims.bitwise_and)
+pointwise(aten.logical_or)(prims.bitwise_or)
+pointwise(aten.logical_xor)(prims.bitwise_xor)
+decomposes(aten.isnan)(lambda out, x: ops.is_nan(x))
+decomposes(aten.signbit)(lambda out, x: prims.signbit(x) if x.dtype.is_floating_point else x < 0)
+
+
+def _infinity_test(test: Callable[[Value], Value]) -> Callable[..., Value]:
+    return lambda out, x: test(x) if x.dtype.is_floating_point else ops.full((), False, torch.bool, x.device)
+
+
+decomposes(aten.isinf)(_infinity_test(lambda x: ops.eq(prims.abs(x), math.inf)))
+decomposes(aten.isposinf)(_infinity_test(lambda x: ops.eq(x, math.inf)))
+decomposes(aten.isneginf)(_infinity_test(lambda x: ops.eq(x, -math.inf)))
+
+
+@decomposes(aten.where.self)
+def where(out: TensorType, condition: Value, a: Value, b: Value) -> Value:
+    return ops.where(ops.convert(condition, torch.bool), ops.convert(a, out.dtype), ops.convert(b, out.dtype))
+
+
+@decomposes(aten.masked_fill)
+def masked_fill(out: TensorType, x: Value, mask: Value, fill: Operand) -> Any:
+    return ops.where(mask, ops.tensor(fill, out.dtype, out.device), x) if fits(fill, out.dtype) else NotImplemented
+
+
+def fits(fill: Operand, dtype: torch.dtype) -> bool:
+    """False where eager may refuse to store this number in `dtype`."""
+    if not isinstance(fill, int | float) or dtype == torch.bool:
+        return True
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return limits.min <= fill <= limits.max or (dtype.is_floating_point and not math.isfinite(fill))

@@ -1,0 +1,168 @@
+"""Applies the decompositions to a recorded trace."""
+
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import indexing, ops, prims
+from ..operators import OperatorRecorder
+from ..symbolic import active_symbols
+from ..torch_private import decomposition_table
+from ..trace import (
+    Builder,
+    Kind,
+    Op,
+    TensorType,
+    Trace,
+    Value,
+    builder,
+    flatten,
+    inline,
+    leaves,
+    map_leaves,
+    substituted,
+)
+from .borrowed import BORROWED
+from .table import FUSIBLE_DTYPES, rule_for
+
+_borrowing: ContextVar[tuple[Any, ...]] = ContextVar("borrowing", default=())
+
+
+def decompose(trace: Trace) -> Trace:
+    """Give each op that has a decomposition its children, down to primitives."""
+    symbols = active_symbols()
+    values: dict[Value, Value] = {}
+    if symbols.env is not None:
+        values = {value: Value(_settled(value.type), value.name) for value in trace.inputs}
+    with Builder() as target:
+        for op in trace.ops:
+            _expand(op, values)
+    inputs, outputs = substituted((trace.inputs, trace.outputs), values)
+    return trace.after("decompose", without_hidden_values(target.ops, outputs), inputs=inputs, outputs=outputs)
+
+
+def without_hidden_values(ops: list[Op], outputs: Any) -> list[Op]:
+    """Open up each op whose children define a value that is used outside of it."""
+    used = set(leaves(outputs, Value))
+    kept: list[Op] = []
+    pending = list(ops)
+    while pending:
+        op = pending.pop()
+        if any(v in used and v not in op.outputs for child in flatten(op.children) for v in child.outputs):
+            pending += op.children
+        else:
+            kept.append(op)
+            used.update(op.inputs)
+    return kept[::-1]
+
+
+def _settled(type: TensorType) -> TensorType:
+    shape, strides = active_symbols().settled((type.shape, type.strides))
+    return replace(type, shape=shape, strides=strides)
+
+
+def _expand(op: Op, values: dict[Value, Value]) -> None:
+    target, symbols = builder(), active_symbols()
+    args, kwargs = substituted((op.args, op.kwargs), values)
+    recorded = op.result
+    if symbols.env is not None:
+        args, kwargs = symbols.settled((args, kwargs))
+        recorded = map_leaves(recorded, Value, lambda value: Value(_settled(value.type)))
+    target.line = op.line
+    if op.children:
+        with target.nested() as children:
+            for child in op.children:
+                _expand(child, values)
+        target.group(op.symbol, args, kwargs, substituted(op.result, values), children)
+        return
+    if op.symbol is prims.reshape:
+        result = ops.reshape(*args)
+    elif op.symbol.infer or op.symbol.decompose:
+        result = op.symbol(*map_leaves(args, Trace, decompose))
+    else:
+        result = _apply_rule(Op(op.symbol, args, kwargs, recorded, op.line))
+    values.update(zip(op.outputs, leaves(result, Value), strict=True))
+
+
+def _apply_rule(op: Op) -> Any:
+    target, decomposition = builder(), rule_for(op.symbol)
+    result = NotImplemented
+    with target.nested() as children:
+        if decomposition is not None and (decomposition.any_tensor or _is_ordinary(op)):
+            out = map_leaves(op.result, Value, lambda value: value.type)
+            result = decomposition.rule(out, *op.args, **op.kwargs)
+        elif getattr(op.symbol.run, "overloadpacket", None) in BORROWED and _is_ordinary(op):
+            result = _borrow(op)
+        if result is not NotImplemented:
+            fitted = map(_fit, leaves(result, Value), op.outputs, [op.symbol.kind] * len(op.outputs))
+            result = map_leaves(op.result, Value, lambda _: next(fitted))
+    if result is NotImplemented:
+        return target.append(op)
+    return target.group(op.symbol, op.args, op.kwargs, result, children)
+
+
+def _is_ordinary(op: Op) -> bool:
+    tensors = (*op.inputs, *op.outputs)
+    if any(True for _ in leaves((op.args, op.kwargs), complex | torch.Generator)):
+        return False
+    # Some operators return empty placeholders beside their real result.
+    empty = any(0 in x.shape for x in (*op.inputs, *op.outputs[:1]))
+    return not empty and all(x.dtype in FUSIBLE_DTYPES and x.device == tensors[0].device for x in tensors)
+
+
+def _fit(value: Value, recorded: Value, kind: Kind) -> Value:
+    value = ops.convert(value, recorded.dtype)
+    if value.shape != recorded.shape:
+        value = (ops.reshape if value.numel == recorded.numel else ops.expand)(value, recorded.shape)
+    if kind is Kind.VIEW:
+        return value
+    return ops.with_strides(value, (recorded.type if recorded.type.is_dense else recorded.type.dense()).strides)
+
+
+def signature(tree: Any) -> Hashable:
+    """What two calls share if they record alike. Unlike `==`, it tells 1 from 1.0 and 0.0 from -0.0."""
+    if isinstance(tree, tuple | list):
+        return tuple(map(signature, tree))
+    if isinstance(tree, dict | slice):
+        return signature(list(tree.items()) if isinstance(tree, dict) else (slice, tree.start, tree.stop, tree.step))
+    return tree.type if isinstance(tree, Value) else repr(tree) if isinstance(tree, bool | float | complex) else tree
+
+
+def record_call(function: Callable[..., Any], types: list[TensorType], requires_grad: list[bool]) -> Trace:
+    """Record `function(recorder, *fakes)` on fresh fake tensors of these types."""
+    symbols = active_symbols()
+    recorder = OperatorRecorder(symbols)
+    recorder.follows_autograd = False
+    with torch.inference_mode(False), torch._C._DisableAutocast():
+        fakes = [symbols.fake_of(type).requires_grad_(flag) for type, flag in zip(types, requires_grad)]
+        inputs = tuple(recorder.add_input(fake, Value(type)) for fake, type in zip(fakes, types))
+        with recorder.listening():
+            outputs = map_leaves(function(recorder, *fakes), Tensor, recorder.read)
+    return Trace("call", inputs, tuple(recorder.builder.ops), tuple(outputs))
+
+
+def _borrow(op: Op) -> Any:
+    """Torch's own decomposition of `op`, if all of it can be fused."""
+    operator, symbols = op.symbol.run, active_symbols()
+    if operator in _borrowing.get() or operator not in decomposition_table:
+        return NotImplemented
+
+    def call(recorder: OperatorRecorder, *fakes: Tensor) -> list[Tensor]:
+        given = iter(fakes)
+        args, kwargs = symbols.for_torch(map_leaves((op.args, op.kwargs), Value, lambda _: next(given)))
+        return list(leaves(decomposition_table[operator](*args, **kwargs), Tensor))
+
+    key = operator, signature((op.args, op.kwargs))
+    if key not in symbols.recorded:
+        token = _borrowing.set((*_borrowing.get(), operator))
+        try:
+            symbols.recorded[key] = decompose(record_call(call, [x.type for x in op.inputs], [False] * len(op.inputs)))
+        finally:
+            _borrowing.reset(token)
+    trace = symbols.recorded[key]
+    fusible = all(leaf.symbol.infer and leaf.symbol is not indexing.masked_assign for leaf in flatten(trace.ops))
+    return inline(trace, op.inputs) if fusible and len(trace.outputs) == len(op.outputs) else NotImplemented

@@ -1,0 +1,138 @@
+"""Reductions and scans."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import composites, ops, prims
+from ..torch_calls import aten
+from ..trace import Symbol, TensorType, Value
+from .table import decomposes
+
+Dims = Sequence[int] | int | None
+
+
+def dims_of(x: Value, dims: Dims) -> tuple[int, ...]:
+    """None and the empty list both mean every dim."""
+    listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    return tuple(sorted(dim % x.rank for dim in listed)) if x.rank else ()
+
+
+def _accumulated(x: Value, out: TensorType) -> Value:
+    return ops.widen(ops.convert(x, out.dtype))
+
+
+def _reducing(primitive: Symbol) -> Any:
+    def rule(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+        return ops.reduce(primitive, _accumulated(x, out), dims_of(x, dims))
+
+    return rule
+
+
+decomposes(aten.sum)(_reducing(prims.sum))
+decomposes(aten.prod, torch_gradient=True)(_reducing(prims.prod))
+decomposes(aten.amax)(_reducing(prims.amax))
+decomposes(aten.amin)(_reducing(prims.amin))
+decomposes(aten.max.default, torch_gradient=True)(_reducing(prims.amax))
+decomposes(aten.min.default, torch_gradient=True)(_reducing(prims.amin))
+
+
+@decomposes(aten.mean)
+def mean(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return ops.mean(ops.convert(x, ops.compute_dtype(out.dtype)), dims_of(x, dims))
+
+
+def _logical(primitive: Symbol) -> Any:
+    def rule(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+        return ops.reduce(primitive, ops.convert(x, torch.bool), () if dims == [] else dims_of(x, dims))
+
+    return rule
+
+
+decomposes(aten.any)(_logical(prims.amax))
+decomposes(aten.all)(_logical(prims.amin))
+
+
+def _extreme(primitive: Symbol, x: Value, dim: int | None) -> tuple[Value, Value]:
+    """The extreme value, and the first place that holds it. NaN beats every number."""
+    if dim is None or x.rank == 0:
+        x, dim = ops.reshape(x, (x.numel,)), 0
+    x, dim = ops.widen(x), dim % x.rank
+    best = ops.reduce(primitive, x, [dim], keepdim=True)
+    found = ops.eq(x, best) | ops.is_nan(x) if x.dtype.is_floating_point else ops.eq(x, best)
+    places = ops.where(found, ops.positions(x.shape, dim, x.device), x.shape[dim])
+    return best, ops.reduce(prims.amin, places, [dim])
+
+
+decomposes(aten.argmax)(lambda out, x, dim=None, keepdim=False: _extreme(prims.amax, x, dim)[1])
+decomposes(aten.argmin)(lambda out, x, dim=None, keepdim=False: _extreme(prims.amin, x, dim)[1])
+decomposes(aten.max.dim, torch_gradient=True)(lambda out, x, dim, keepdim=False: _extreme(prims.amax, x, dim))
+decomposes(aten.min.dim, torch_gradient=True)(lambda out, x, dim, keepdim=False: _extreme(prims.amin, x, dim))
+
+
+def _variance(root: bool, with_mean: bool) -> Any:
+    def rule(out: Any, x: Value, dims: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+        dims, correction = dims_of(x, dims), 1 if correction is None else correction
+        count = math.prod(x.shape[dim] for dim in dims)
+        if not isinstance(correction, int) or count <= correction:
+            return NotImplemented  # eager warns
+        mean = ops.mean(ops.widen(x), dims, keepdim=True)
+        centred = ops.widen(x) - mean
+        spread = ops.sum(centred * centred, dims) / (count - correction)
+        spread = prims.sqrt(spread) if root else spread
+        return (spread, mean) if with_mean else spread
+
+    return rule
+
+
+decomposes(aten.var.correction, torch_gradient=True)(_variance(root=False, with_mean=False))
+decomposes(aten.std.correction, torch_gradient=True)(_variance(root=True, with_mean=False))
+decomposes(aten.var_mean.correction, torch_gradient=True)(_variance(root=False, with_mean=True))
+decomposes(aten.std_mean.correction, torch_gradient=True)(_variance(root=True, with_mean=True))
+
+
+@decomposes(aten.logsumexp.default, torch_gradient=True)
+def logsumexp(out: TensorType, x: Value, dims: Dims, keepdim: bool = False) -> Value:
+    x, dims = _accumulated(x, out), dims_of(x, dims)
+    peak = ops.reduce(prims.amax, x, dims, keepdim=True)
+    peak = ops.where(ops.eq(prims.abs(peak), math.inf), 0, peak)
+    return prims.log(ops.sum(prims.exp(x - peak), dims, keepdim=True)) + peak
+
+
+@decomposes(aten.linalg_vector_norm, torch_gradient=True)
+def vector_norm(
+    out: TensorType, x: Value, order: Any = 2, dims: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Any:
+    x, dims = prims.abs(_accumulated(x, out)), dims_of(x, dims)
+    if order in (math.inf, -math.inf):
+        return ops.reduce(prims.amax if order > 0 else prims.amin, x, dims)
+    if order in (1, 2):
+        return ops.sum(x, dims) if order == 1 else prims.sqrt(ops.sum(x * x, dims))
+    return NotImplemented
+
+
+def _scanning(combine: str) -> Any:
+    def rule(out: TensorType, x: Value, dim: int, dtype: Any = None) -> Value:
+        x = _accumulated(x, out)
+        return x if x.rank == 0 or x.shape[dim] == 1 else prims.scan(x, dim % x.rank, combine)
+
+    return rule
+
+
+decomposes(aten.cumsum)(_scanning("sum"))
+decomposes(aten.cumprod, torch_gradient=True)(_scanning("prod"))
+
+
+def _normalizing(function: Any) -> Any:
+    def rule(out: TensorType, x: Value, dim: int, _: Any = None) -> Value:
+        x = _accumulated(x, out)
+        return function(ops.reshape(x, x.shape or (1,)), dim % max(x.rank, 1))
+
+    return rule
+
+
+decomposes(aten._softmax)(_normalizing(lambda x, dim: composites.softmax(x, dim, False)))
+decomposes(aten._safe_softmax)(_normalizing(lambda x, dim: composites.softmax(x, dim, True)))
+decomposes(aten._log_softmax)(_normalizing(composites.log_softmax))

@@ -1,0 +1,55 @@
+"""The table of decompositions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..torch_private import OpOverloadPacket
+from ..trace import Symbol
+
+FUSIBLE_DTYPES = frozenset(
+    [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+    + [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """`rule(out, *args, **kwargs)` builds an operator's result from primitives, or returns NotImplemented.
+
+    `out` is the type that eager gives the result (a tuple of them for several). The driver casts,
+    broadcasts and lays out what the rule returns to match it, so a rule works in the precision it likes.
+    """
+
+    rule: Callable[..., Any]
+    torch_gradient: bool = False  # differentiate by torch's formula: the rule's own would differ at edges
+    any_tensor: bool = False  # the rule is right for empty tensors, and for dtypes that no kernel knows
+
+
+_table: dict[Any, Decomposition] = {}
+
+
+def decomposes(*operators: Any, **options: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register a rule for some overloads, or for all overloads of an operator."""
+
+    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
+        _table.update(dict.fromkeys(operators, Decomposition(rule, **options)))
+        return rule
+
+    return register
+
+
+def rule_for(symbol: Symbol) -> Decomposition | None:
+    # The pure form of a mutating operator is listed under that operator.
+    operator = getattr(symbol.run, "operator", symbol.run)
+    if operator is not symbol.run:
+        return _table.get(("on copies", operator))
+    packet = getattr(operator, "overloadpacket", None)
+    return _table.get(operator) or (_table.get(packet) if isinstance(packet, OpOverloadPacket) else None)
+
+
+def on_copies(operator: Any) -> tuple[str, Any]:
+    """The key for a mutating operator's rule, which returns what `torch_calls.on_copies` does."""
+    return "on copies", operator

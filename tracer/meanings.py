@@ -1,0 +1,101 @@
+"""What the primitives do on real tensors, where that is more than one torch call."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .errors import KernelFault
+from .layout import dense_strides, same_layout
+
+
+def full(shape: Sequence[int], fill: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    # Through a cast, so that a number out of the dtype's range wraps or overflows as in arithmetic.
+    wide = torch.tensor(fill, dtype=torch.float64 if isinstance(fill, float) else None, device="cpu")
+    return torch.full(shape, wide.to(dtype).item(), dtype=dtype, device=device)
+
+
+def on_tensors(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def run(*operands: Any) -> Tensor:
+        like = next(x for x in operands if isinstance(x, Tensor))
+        return function(*(x if isinstance(x, Tensor) else full((), x, like.dtype, like.device) for x in operands))
+
+    return run
+
+
+def where(condition: Tensor, a: Any, b: Any) -> Tensor:
+    return on_tensors(lambda a, b: torch.where(condition, a, b))(a, b)
+
+
+def check(x: Tensor, ok: Tensor) -> Tensor:
+    if not ok.all():
+        raise KernelFault("an index is out of range, or an integer was divided by zero")
+    return x.clone()
+
+
+def narrow(x: Tensor, dim: int, start: int, length: int, step: int) -> Tensor:
+    return torch.ops.aten.slice.Tensor(x, dim, start, start + length * step, step)
+
+
+def conform(x: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    if x.shape != shape:
+        raise KernelFault(f"torch gave a result of shape {list(x.shape)} where it had announced {list(shape)}")
+    if x.dtype is not dtype:
+        x = x.to(dtype)
+    if x.stride() == strides:
+        return x
+    if same_layout(x.shape, x.stride(), strides):
+        return x.as_strided(x.shape, strides)
+    # `strides` may repeat elements; such a dim is written once.
+    single = x[tuple(slice(1) if stride == 0 else slice(None) for stride in strides)]
+    result = x.new_empty_strided(x.shape, strides)
+    result.as_strided(single.shape, strides).copy_(single)
+    return result
+
+
+def overlay(x: Tensor, patch: Tensor, dim: int, start: int, step: int) -> Tensor:
+    result = x.clone()
+    narrow(result, dim, start, patch.shape[dim], step).copy_(patch)
+    return result
+
+
+def _in_range(x: Tensor, indices: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(check(index, (index >= 0) & (index < size)) for index, size in zip(indices, x.shape))
+
+
+def take(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    return torch.ops.aten.index.Tensor(x, _in_range(x, indices)).clone()
+
+
+def put(x: Tensor, indices: Sequence[Tensor], updates: Tensor, combine: str) -> Tensor:
+    indexed, rest = x.shape[: len(indices)], x.shape[len(indices) :]
+    rows: Any = sum(index * stride for index, stride in zip(_in_range(x, indices), dense_strides(indexed)))
+    updates = updates.reshape(rows.numel(), math.prod(rest))
+    flat = x.reshape(math.prod(indexed), math.prod(rest))
+    return flat.scatter_reduce(0, rows.reshape(-1, 1).expand_as(updates), updates, combine).reshape(x.shape)
+
+
+def reduce(name: str, x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    if name == "prod":
+        for dim in reversed(dims):
+            x = x.prod(dim, dtype=x.dtype)
+        return x
+    return x.sum(dims, dtype=x.dtype) if name == "sum" else getattr(x, name)(dims)
+
+
+def scan(x: Tensor, dim: int, combine: str) -> Tensor:
+    return getattr(x, f"cum{combine}")(dim, dtype=x.dtype)
+
+
+def philox(seed: Tensor, stream: int, position: Tensor) -> Tensor:
+    """Philox2x32-10, bit for bit as `tf::uniform` in the kernels."""
+    word = 0xFFFFFFFF
+    low, high = position & word, ((position >> 32) + (seed >> 32)) & word
+    key = seed + stream * 0x85EBCA6B
+    for _ in range(10):
+        product = low * 0xD256D193
+        low, high = ((product >> 32) ^ key ^ high) & word, product & word
+        key = key + 0x9E3779B9
+    return (low >> 8).float() * 2.0**-24

@@ -1,0 +1,300 @@
+"""Listens below autograd, and turns the operators that run on fake tensors into functional ops."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import indexing, prims, torch_calls
+from .aliasing import Alias, Step
+from .errors import Unsupported
+from .expr import Size, same
+from .symbolic import Symbols
+from .torch_calls import aten, operator
+from .torch_private import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    OpOverload,
+    TorchDispatchMode,
+    UnsupportedOperatorException,
+    _disable_current_modes,
+    enable_python_dispatcher,
+)
+from .trace import Builder, Value, leaves, map_leaves, running
+
+_UNRECORDED = {
+    torch.ops.prim.device.default,
+    torch.ops.profiler._record_function_enter_new.default,
+    torch.ops.profiler._record_function_exit._RecordFunction,
+}
+
+
+class OperatorRecorder(TorchDispatchMode):
+    """Knows the value behind each fake tensor, and adds an op to `builder` for each operator."""
+
+    def __init__(self, symbols: Symbols) -> None:
+        super().__init__()
+        self.symbols = symbols
+        self.builder = Builder()
+        self.aliases: dict[int, tuple[Tensor, Alias]] = {}
+        self.inputs: dict[int, Value] = {}
+        self.varying: set[Value] = set()  # values that a gradient can flow through
+        self.follows_autograd = True  # mark where autograd stops gradients
+        self.muted = False
+        self.failure: Unsupported | None = None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Dynamo never traces a recording, and wrapping every call for it costs time
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(running())
+            if self.symbols.env is not None:
+                stack.enter_context(enable_python_dispatcher())
+            stack.enter_context(self.symbols.mode)
+            stack.enter_context(self)
+            yield
+        if self.failure is not None:
+            raise self.failure
+
+    @contextmanager
+    def muting(self) -> Iterator[None]:
+        was, self.muted = self.muted, True
+        try:
+            yield
+        finally:
+            self.muted = was
+
+    # Fake tensors and their values
+
+    def add_input(self, fake: Tensor, value: Value) -> Value:
+        self.inputs[id(fake)] = value
+        self.bind(fake, Alias.fresh(value, is_input=True))
+        if fake.requires_grad:
+            self.varying.add(value)
+        return value
+
+    def bind(self, fake: Tensor, alias: Alias) -> None:
+        self.aliases[id(fake)] = fake, alias
+
+    def alias(self, fake: Tensor) -> Alias:
+        if id(fake) not in self.aliases:
+            raise Unsupported("a tensor comes from a place that the recorder cannot see")
+        return self.aliases[id(fake)][1]
+
+    def read(self, fake: Tensor, with_gradient: bool = True) -> Value:
+        """The current value of `fake`, cut off from gradients wherever autograd cuts it off."""
+        alias = self.alias(fake)
+        with self.builder:
+            value = alias.read()
+            if alias.storage.value not in self.varying or not self.follows_autograd:
+                return value
+            if with_gradient and fake.requires_grad and (id(fake) in self.inputs or not fake.is_leaf):
+                self.varying.add(value)
+                return value
+            return prims.stop_gradient(value)
+
+    def operands(self, tree: Any) -> Any:
+        tracking = torch.is_grad_enabled()
+        return self.symbols.for_trace(map_leaves(tree, Tensor, lambda fake: self.read(fake, tracking)))
+
+    def write(self, fake: Tensor, value: Value) -> None:
+        alias = self.alias(fake)
+        varied = alias.storage.value in self.varying
+        detached = not all(step.tracked for _, step, _ in alias.chain())
+        unseen = not torch.is_grad_enabled() or (detached and varied)
+        if unseen and value in self.varying and self.follows_autograd:
+            raise Unsupported("a detached tensor is given a gradient history of its own by an in-place op")
+        with self.builder:
+            alias.write(value, keep_gradient=unseen and varied and self.follows_autograd)
+        alias.storage.tracked |= not unseen
+        if varied or value in self.varying:
+            self.varying.add(alias.storage.value)
+
+    def propagate(self, inputs: Any, outputs: Any) -> None:
+        if not self.varying.isdisjoint(leaves(inputs, Value)):
+            self.varying.update(v for v in leaves(outputs, Value) if v.dtype.is_floating_point or v.dtype.is_complex)
+
+    def _add(self, symbol: Any, args: Any, kwargs: Any, fakes: Any) -> Any:
+        result = self.builder.add(symbol, args, kwargs, map_leaves(fakes, Tensor, self._value_like))
+        self.propagate((args, kwargs), result)
+        return result
+
+    def _value_like(self, fake: Tensor) -> Value:
+        if fake.layout != torch.strided or fake.is_nested or fake.is_quantized or fake.is_neg():
+            raise Unsupported("sparse, nested, quantized and lazily negated tensors are not recorded")
+        return Value(self.symbols.type_of(fake))
+
+    def _bind_fresh(self, fakes: Any, values: Any) -> None:
+        for fake, value in zip(leaves(fakes, Tensor), leaves(values, Value)):
+            self.bind(fake, Alias.fresh(value))
+
+    # Operators
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.muted or func in _UNRECORDED:
+            return func(*args, **kwargs)
+        try:
+            return self._dispatch(func, args, kwargs)
+        except (DataDependentOutputException, DynamicOutputShapeException):
+            self.failure = Unsupported(f"the program depends on the values in a tensor ({func})")
+        except UnsupportedOperatorException:
+            self.failure = Unsupported(f"{func} has no fake implementation")
+        except Unsupported as failure:
+            self.failure = failure
+        raise self.failure
+
+    def _dispatch(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+            return self._constant(args[0])
+        for tensor in leaves((args, kwargs), Tensor):
+            self.alias(tensor)
+        if func.namespace == "prims" or torch.is_inference_mode_enabled():
+            # Torch's reference primitives, and the composites that autograd would have taken apart.
+            with self:
+                result = getattr(func, "impl_aten", func.decompose)(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if torch.Tag.inplace_view in func.tags:
+            return self._view_in_place(func, args, kwargs)
+        if torch_calls.is_view(func):
+            return self._view(func, args, kwargs)
+        operands, options = self.operands((args, kwargs))
+        if slots := torch_calls.written_slots(func, args, kwargs):
+            return self._mutation(func, args, kwargs, slots, operands, options)
+        result = func(*args, **kwargs)
+        if result is None or any(True for _ in leaves(result, Tensor)):
+            if any(id(fake) in self.aliases for fake in leaves(result, Tensor)):
+                raise Unsupported(f"{func} returns one of its arguments without saying so")
+            self._bind_fresh(result, self._add(operator(func), operands, options, result))
+        return result
+
+    def _constant(self, real: Tensor) -> Tensor:
+        with _disable_current_modes():
+            data = real.clone()
+            fill = data.item() if data.numel() == 1 else None
+        fake = aten.lift_fresh.default(real)
+        if fill is None:
+            value = self._add(torch_calls.constant, (data,), {}, fake)
+        else:
+            value = self._add(prims.full, (tuple(data.shape), fill, data.dtype, data.device), {}, fake)
+        self._bind_fresh(fake, value)
+        return fake
+
+    def _mutation(self, func: Any, args: Any, kwargs: Any, slots: Any, operands: Any, options: Any) -> Any:
+        targets = tuple(args[slot] if isinstance(slot, int) else kwargs[slot] for slot in slots)
+        written = list(leaves(targets, Tensor))
+        self.refuse_partial_overlap(written, leaves((args, kwargs), Tensor))
+        result = func(*args, **kwargs)
+        for fake in written:
+            if self.symbols.type_of(fake).shape != self.symbols.settled(self.alias(fake).type.shape):
+                raise Unsupported(f"{func} resizes its output")
+        pure = torch_calls.out_of_place(func)
+        if pure is None or len(written) != len(slots):
+            fresh = torch_calls.fresh_results(func, result)
+            new, others = self._add(torch_calls.on_copies(func, slots), operands, options, (self._dense(targets), fresh))
+            self._bind_fresh(fresh, others)
+        else:
+            kwargs, options = ({k: v for k, v in d.items() if k not in slots} for d in (kwargs, options))
+            new = self._add(operator(pure), operands, options, pure(*args, **kwargs))
+        for fake, value in zip(written, leaves(new, Value)):
+            if value.dtype != fake.dtype:
+                with self.builder:
+                    value, wider = prims.convert(value, fake.dtype), value
+                self.propagate(wider, value)
+            self.write(fake, value)
+        return result
+
+    def _dense(self, fakes: Any) -> Any:
+        return map_leaves(fakes, Tensor, lambda fake: self.symbols.fake_of(self.symbols.type_of(fake).dense()))
+
+    def refuse_partial_overlap(self, written: Sequence[Tensor], arguments: Iterator[Tensor]) -> None:
+        """Eager raises, or gives a result that depends on its loop order: leave that to eager."""
+        others = list(arguments)
+        for fake in written:
+            alias = self.alias(fake)
+            if any(stride == 0 and size not in (0, 1) for size, stride in zip(alias.type.shape, alias.type.strides)):
+                raise Unsupported("an in-place op writes to an expanded tensor")
+            for other in others:
+                if other is not fake and self.alias(other).storage is alias.storage and _clash(fake, other):
+                    raise Unsupported("an in-place op reads memory that it partly overwrites")
+
+    def _view(self, func: Any, args: Any, kwargs: Any) -> Any:
+        parent, result = self.alias(args[0]), func(*args, **kwargs)
+        if isinstance(result, Tensor):
+            if result is not args[0]:
+                self.bind(result, self._stepped(parent, func, args, kwargs, result))
+            return result
+        with self.builder:
+            whole = parent.read()
+        values = self._add(operator(func), (whole, *self.symbols.for_trace(args[1:])), kwargs, result)
+        dim = _positional(func, args, kwargs)[-1]
+        start: Size = 0
+        for position, (fake, value) in enumerate(zip(result, values)):
+            if func is aten.unbind.int:
+                step = Step(operator(aten.select.int), (dim, position), torch.is_grad_enabled())
+            else:
+                end = start + value.shape[dim]
+                step, start = Step(operator(aten.slice.Tensor), (dim, start, end, 1), torch.is_grad_enabled()), end
+            self.bind(fake, Alias(parent.storage, value.type, parent, step, value, parent.storage.version))
+        return result
+
+    def _stepped(self, parent: Alias, func: Any, args: Any, kwargs: Any, result: Tensor) -> Alias:
+        type = self._value_like(result).type
+        tracked = torch.is_grad_enabled() and func is not aten.detach.default
+        arguments = self.symbols.for_trace(_positional(func, args, kwargs)[1:])
+        if func is not aten.as_strided.default:
+            return parent.view(Step(operator(func), arguments, tracked), type)
+        root, offset = parent.root, self.symbols.for_trace(result.storage_offset())
+        tracked = tracked and all(step.tracked for _, step, _ in parent.chain())
+        alias = root.view(Step(indexing.strided, (type.shape, type.strides, offset), tracked), type)
+        last = offset + sum((size - 1) * stride for size, stride in zip(type.shape, type.strides))
+        known = root.type.is_dense and root.type.dtype == type.dtype and last < root.storage.value.numel
+        if not known or (root.storage.is_input and arguments[-1] is not None):
+            alias.unreadable = "as_strided may reach memory outside of its argument"
+        return alias
+
+    def _view_in_place(self, func: Any, args: Any, kwargs: Any) -> Any:
+        pure = torch_calls.out_of_place(func)
+        if pure is None or not torch_calls.is_view(pure) or id(args[0]) in self.inputs:
+            raise Unsupported(f"{func} changes the shape or storage of a tensor in place")
+        parent, result = self.alias(args[0]), func(*args, **kwargs)
+        self.bind(args[0], self._stepped(parent, pure, args, kwargs, result))
+        return result
+
+
+def _positional(func: OpOverload, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    rest = [a for a in func._schema.arguments[len(args) :] if not a.kwarg_only]
+    return (*args, *(kwargs.get(a.name, a.default_value) for a in rest))
+
+
+def _clash(a: Any, b: Any) -> bool:
+    """Whether two views of one storage share some element without being the same view."""
+    geometry: Callable[[Any], Any] = lambda t: (tuple(t.shape), t.stride(), t.storage_offset(), t.dtype)  # noqa: E731
+    if geometry(a) == geometry(b) or 0 in a.shape or 0 in b.shape:
+        return False
+    if a.dtype != b.dtype:
+        return True
+    # Write the distance between the views in the strides that they use; some dim must keep them apart.
+    spans: dict[int, list[Any]] = {}
+    for side, tensor in enumerate((a, b)):
+        for size, stride in zip(tensor.shape, tensor.stride()):
+            if size != 1 and stride != 0:
+                spans.setdefault(int(stride), [0, 0])[side] += size - 1
+    return _reachable(b.storage_offset() - a.storage_offset(), sorted(spans.items(), reverse=True))
+
+
+def _reachable(distance: Any, spans: list[tuple[int, list[Any]]]) -> bool:
+    """Whether `distance` is a sum of `k * stride` with each `k` between `-below` and `above`."""
+    if not spans:
+        return same(int(distance), 0)
+    (stride, (above, below)), rest = spans[0], spans[1:]
+    most, least = (sum(s * span[side] for s, span in rest) for side in (0, 1))
+    steps = range(max(-below, -((most - distance) // stride)), min(above, (distance + least) // stride) + 1)
+    return len(steps) > 64 or any(_reachable(distance - k * stride, rest) for k in steps)

@@ -1,0 +1,157 @@
+"""Traces as Python source."""
+
+import builtins
+import hashlib
+import keyword
+import linecache
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from .expr import Expr
+from .layout import dense_strides, same_layout
+from .trace import Float, Op, TensorType, Trace, Value
+
+_IMPORTS = {
+    "torch": "import torch",
+    "aten": "aten = torch.ops.aten",
+    **{name: f"from tracefuse.tracer import {name}" for name in ("composites", "indexing", "prims", "torch_calls")},
+}
+_printed: WeakValueDictionary[int, Trace] = WeakValueDictionary()
+_LITERALS = (bool, int, str, type(None), type(...), Expr)
+_TORCH_NAMES = (torch.dtype, torch.layout, torch.memory_format)
+
+
+def is_printable(item: Any) -> bool:
+    if type(item) in (tuple, list):
+        return all(map(is_printable, item))
+    return type(item) in (*_LITERALS, *_TORCH_NAMES, float, complex, slice, torch.device, Value, Float)
+
+
+def type_text(type: TensorType) -> str:
+    """Such as `f32[4, 8]`, with the device unless it is the CPU and strides unless contiguous."""
+    dtype = str(type.dtype).removeprefix("torch.")
+    for long, short in (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c")):
+        dtype = dtype.replace(long, short)
+    text = f"{dtype}{list(type.shape)}"
+    if not same_layout(type.shape, type.strides, dense_strides(type.shape)):
+        text += f" strides {list(type.strides)}"
+    return text if type.device.type == "cpu" else f"{type.device} {text}"
+
+
+def identifier(text: str) -> str:
+    """A plain ASCII name made from the user's text, which can then be nothing but a name."""
+    name = re.sub(r"[^0-9A-Za-z]+", "_", text).strip("_")[-60:]
+    return name if name[:1].isalpha() and not keyword.iskeyword(name) else f"v_{name}"
+
+
+class Printer:
+    """Names a trace's values and writes its ops. What has no literal form goes into `bound`."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.bound: dict[str, Any] = {}
+        self._names: dict[Any, str] = {}
+        self._taken = {"bound", "inputs", *_IMPORTS, *vars(builtins), *(scalar.name for scalar in trace.scalars)}
+        self._counts: dict[str, int] = {}
+        self._modules = {"torch"}
+
+    def _name(self, key: Any, wish: str) -> str:
+        if key not in self._names:
+            stem = name = identifier(wish or "t")
+            while name in self._taken or name == "t":
+                self._counts[stem] = self._counts.get(stem, -1) + 1
+                name = f"{stem}{'' if stem == 't' else '_'}{self._counts[stem]}"
+            self._taken.add(name)
+            self._names[key] = name
+        return self._names[key]
+
+    def _bind(self, item: Any, wish: str) -> str:
+        name = self._name(id(item), wish)
+        self.bound[name] = item
+        return name
+
+    def text(self, item: Any) -> str:
+        kind = type(item)
+        if kind is Value:
+            return self._name(item, item.name)
+        if kind is Float:
+            return item.name
+        if kind in (tuple, list):
+            inner = ", ".join(map(self.text, item))
+            return f"[{inner}]" if kind is list else f"({inner}{',' * (len(item) == 1)})"
+        if kind is float:
+            return repr(item) if math.isfinite(item) else f"float('{item}')"
+        if kind is complex:
+            return f"complex{self.text((item.real, item.imag))}"
+        if kind is slice:
+            return f"slice{self.text((item.start, item.stop, item.step))}"
+        if kind is torch.device:
+            return f"torch.device('{item}')"
+        return repr(item) if kind in _LITERALS + _TORCH_NAMES else self._bind(item, kind.__name__.lower())
+
+    def _call(self, op: Op) -> str:
+        module, dot, _ = op.symbol.name.partition(".")
+        if dot:
+            self._modules.add(module)
+        callee = op.symbol.name if dot else self._bind(op.symbol.run, op.symbol.name)
+        arguments = [*map(self.text, op.args), *(f"{key}={self.text(v)}" for key, v in op.kwargs.items())]
+        return f"{callee}({', '.join(arguments)})"
+
+    def _target(self, result: Any) -> str:
+        if isinstance(result, tuple | list):
+            return f"({', '.join(map(self._target, result))}{',' * (len(result) == 1)})"
+        return self.text(result) if isinstance(result, Value) else "_"
+
+    def _lines(self, op: Op, depth: int) -> Iterator[str]:
+        if op.symbol.name == "del":
+            yield f"del {', '.join(map(self.text, op.args))}"
+            return
+        call = self._call(op)
+        notes = [type_text(value.type) for value in op.outputs] + ([str(op.line)] if op.line else [])
+        comment = "  # " + ascii(", ".join(notes))[1:-1] if notes else ""
+        yield f"{self._target(op.result)} = {call}{comment}" if op.outputs else call + comment
+        for child in op.children if depth else ():
+            yield from (f"#   {line.removeprefix('# ')}" for line in self._lines(child, depth - 1))
+
+    def source(self, depth: int = 0) -> str:
+        trace = self.trace
+        name = self._name(trace, trace.name)
+        parameters = [f'{self.text(value)}: "{type_text(value.type)}"' for value in trace.inputs]
+        body = []
+        if trace.boxed:
+            parameters, body = ["inputs: list"], [f"{self._target(trace.inputs)} = inputs", "inputs.clear()"]
+        parameters += [f"{s.name}: {'float' if isinstance(s, Float) else 'int'}" for s in trace.scalars]
+        signature = ", ".join(parameters)
+        if len(signature) > 90:
+            signature = "".join(f"\n    {parameter}," for parameter in parameters) + "\n"
+        body += [line for op in trace.ops for line in self._lines(op, depth)]
+        body.append(f"return {self.text(trace.outputs)}")
+        header = [f"# {name}, after {trace.stage!a}"]
+        header += [line for module, line in _IMPORTS.items() if module in self._modules]
+        if self.bound:
+            _printed[id(trace)] = trace
+            header += ["from tracefuse.tracer.printing import bound", f"globals().update(bound({id(trace)}))"]
+        return "\n".join([*header, "", f"def {name}({signature}):", *(f"    {line}" for line in body), ""])
+
+    def function(self) -> Callable[..., Any]:
+        return define(self.source(), self._names[self.trace], {})
+
+
+def bound(key: int) -> dict[str, Any]:
+    """The kernels and other objects that a printed trace uses. They live as long as the trace."""
+    printer = Printer(_printed[key])
+    printer.source()
+    return printer.bound
+
+
+def define(source: str, name: str, namespace: dict[str, Any]) -> Callable[..., Any]:
+    """Run generated `source` and return its function `name`. Tracebacks show its lines."""
+    file = f"<tracefuse {name} {hashlib.sha1(source.encode()).hexdigest()[:8]}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    exec(compile(source, file, "exec"), namespace)
+    return namespace[name]

@@ -1,0 +1,190 @@
+"""Listens above autograd: sees torch calls as the user wrote them, and puts fakes in place of real tensors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from . import aliasing, torch_calls
+from .errors import Unsupported, user_line
+from .operators import OperatorRecorder
+from .printing import is_printable
+from .state import Watcher
+from .symbolic import Symbols, Varying
+from .torch_private import HigherOrderOperator, _disable_current_modes, pytree
+from .trace import Value, leaves, map_leaves
+
+_REFUSED = {
+    reason: names.split()
+    for reason, names in {
+        "reads the values in a tensor": "tolist numpy __array__ __dlpack__ __repr__ __format__ __deepcopy__",
+        "looks at a tensor's memory": "data_ptr untyped_storage storage _typed_storage is_set_to share_memory_",
+        "runs the autograd engine": "backward grad",
+        "changes what autograd does": "register_hook retain_grad register_post_accumulate_grad_hook",
+    }.items()
+}
+_REFUSED_CALLS = {name: reason for reason, names in _REFUSED.items() for name in names}
+# The fake of an input cannot answer these as the real tensor would, and no guard covers them.
+_UNGUARDED = {"is_leaf", "grad_fn", "_base", "_is_view", "_version", "storage_offset", "retains_grad"}
+
+
+@dataclass
+class Input:
+    path: str
+    fake: Any  # a tensor, or a number that varies
+    shape: tuple[int, ...]  # in the recorded call
+    is_leaf: bool
+    formulas: list[Any]  # its sizes and strides, or its value, in torch's symbols
+
+
+class Recorder(TorchFunctionMode):
+    """Hands out the fakes for a run's inputs, and groups operators under the call that ran them."""
+
+    watcher: Watcher
+    meta_device = torch.device("meta")  # where tensors on the meta device are taken to be
+
+    def __init__(self, symbols: Symbols, varying: Varying) -> None:
+        super().__init__()
+        self.symbols, self.varying = symbols, varying
+        self.operators = OperatorRecorder(symbols)
+        self.builder = self.operators.builder
+        self.inputs: dict[str, Input] = {}
+        self.saved: set[aliasing.Storage] = set()  # what eager would keep for backward
+
+    def stand_in(self, real: Any, path: str, is_argument: bool = True) -> Any:
+        """The fake that takes the place of an input."""
+        if path in self.inputs:
+            return self.inputs[path].fake
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            fake = self._fake(real, path, is_argument) if isinstance(real, Tensor) else self.symbols.number(real)
+            shape, is_leaf = (tuple(real.shape), real.is_leaf) if isinstance(real, Tensor) else ((), False)
+            self.inputs[path] = Input(path, fake, shape, is_leaf, self.symbols.formulas(fake))
+        return fake
+
+    def _fake(self, real: Tensor, path: str, is_argument: bool) -> Tensor:
+        if real.is_conj() or real.is_neg():
+            raise Unsupported(f"{path} is lazily conjugated or negated")
+        everywhere = self.varying.all_arguments and is_argument and not isinstance(real, torch.nn.Parameter)
+        geometry = self.symbols.geometry(real, range(real.ndim) if everywhere else self.varying.dims.get(path, ()))
+        fake = self.symbols.fake(*geometry, real.dtype, self.meta_device if real.is_meta else real.device)
+        fake.requires_grad_(real.requires_grad)
+        if not real.is_leaf:
+            with torch.enable_grad():
+                fake = torch._C._functions.DelayedError("", 1)(fake)  # type: ignore[attr-defined]
+        if isinstance(real, torch.nn.Parameter):
+            fake._is_param = True  # type: ignore[attr-defined]
+        self.operators.add_input(fake, Value(self.symbols.type_of(fake), path.removeprefix("self.")))
+        return fake
+
+    def swapped(self, tree: Any) -> Any:
+        def swap(tensor: Tensor) -> Tensor:
+            if id(tensor) in self.operators.aliases:
+                return tensor
+            return self.stand_in(tensor, self.watcher.path_of(tensor), is_argument=False)
+
+        if all(id(tensor) in self.operators.aliases for tensor in leaves(tree, Tensor)):
+            return tree
+        return pytree.tree_map_only(Tensor, swap, tree)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, lambda fake: fake)
+        with self.operators.listening(), hooks, self:
+            yield
+
+    def _pack(self, fake: Tensor) -> Tensor:
+        if id(fake) not in self.operators.aliases:  # a Python number that torch wrapped
+            return fake
+        self.saved.add(self.operators.alias(fake).storage)
+        with torch._C.DisableTorchFunction():
+            return fake.detach()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.watcher.pause()
+        try:
+            return self._call(func, args, kwargs or {})
+        except Unsupported as failure:
+            self.operators.failure = failure
+            raise
+        finally:
+            self.watcher.resume()
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(func, "__name__", "")
+        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+            raise Unsupported("a torch.func transform or forward-mode AD is in use")
+        if name in _REFUSED_CALLS or isinstance(func, HigherOrderOperator):
+            raise Unsupported(f"{name} {_REFUSED_CALLS.get(name, 'is a higher-order operator')}")
+        args, kwargs = self.swapped((args, kwargs))
+        if name in ("__get__", "__set__", "requires_grad_") or name in _UNGUARDED:
+            attribute = func.__self__.__name__ if name.startswith("__") else name
+            if attribute == "grad" and name == "__get__":
+                return self._gradient_of(args[0])
+            if attribute in _UNGUARDED and self.operators.alias(args[0]).storage.is_input:
+                raise Unsupported(f"the program reads `{attribute}` of an input")
+            if name in ("__set__", "requires_grad_"):
+                wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+                if not attribute.startswith("requires_grad") or wanted != args[0].requires_grad:
+                    raise Unsupported(f"the program sets `{attribute.rstrip('_')}` of a tensor")
+        self.builder.line = user_line()
+        if name == "__setitem__" and _is_plain_assignment(*args):
+            return self._setitem(*args)
+        return self._grouped(func, args, kwargs)
+
+    def _gradient_of(self, fake: Tensor) -> Tensor | None:
+        path = next((item.path for item in self.inputs.values() if item.fake is fake), None)
+        real, path = (None, "") if path is None else self.watcher.grad_of(path)
+        return None if real is None else self.stand_in(real, path, is_argument=False)
+
+    def _grouped(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Make the call, and record it as one op over the operators that it ran."""
+        current = lambda fake: self.operators.alias(fake).read()  # noqa: E731
+        with self.builder:
+            operands, options = self.symbols.for_trace(map_leaves((args, kwargs), Tensor, current))
+        versions = [(a.storage, a.storage.version) for a in map(self.operators.alias, leaves(args, Tensor))]
+        children: list[Any] = []
+        try:
+            with self.builder.nested() as children:
+                result = func(*args, **kwargs)
+                with self.builder:
+                    values = map_leaves(result, Tensor, current)
+        except Exception:  # the user's code may catch this and go on
+            self.builder.ops += children
+            raise
+        symbol = torch_calls.function(func) if children else None
+        pure = all(storage.version == version for storage, version in versions) and "out" not in kwargs
+        # Under autocast the same call, printed and run elsewhere, would mean something else.
+        if symbol and pure and not torch._C._is_any_autocast_enabled() and is_printable((operands, [*options.values()])):
+            self.builder.group(symbol, operands, options, values, children)
+        else:
+            self.builder.ops += children
+        return result
+
+    def _setitem(self, target: Tensor, index: Any, value: Any) -> None:
+        if isinstance(value, Tensor) and self.operators.alias(value).storage is self.operators.alias(target).storage:
+            return self._grouped(Tensor.__setitem__, (target, index, value), {})
+        self.operators.refuse_partial_overlap([target], leaves(index, Tensor))
+        operands = self.operators.operands((target, index if isinstance(index, tuple) else (index,), value))
+        with self.operators.muting():
+            target[index] = value
+        with self.builder:
+            new = aliasing.assign(*operands)
+        self.operators.propagate(operands, new)
+        self.operators.write(target, new)
+
+
+def _is_plain_assignment(target: Tensor, index: Any, value: Any) -> bool:
+    """Whether `copy_with_setitem` can take this as written. Torch takes the other forms apart first."""
+
+    def is_plain(item: Any) -> bool:
+        if isinstance(item, Tensor):
+            return item.ndim > 0 and item.device == target.device
+        parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
+        return all(type(part) in (int, torch.SymInt, type(None), type(...)) for part in parts)
+
+    plain_value = value.device == target.device if isinstance(value, Tensor) else type(value) in (bool, int, float)
+    return plain_value and all(map(is_plain, index if isinstance(index, tuple) else (index,)))

@@ -1,0 +1,176 @@
+"""Sizes and scalars that vary between calls: torch's symbols while recording, ours in the trace."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import sympy
+import torch
+from torch import SymBool, SymFloat, SymInt, Tensor
+
+from .expr import Expr, Size, Variable, to_symint
+from .layout import memory_order
+from .torch_private import ConstantSource, DimDynamic, FakeTensor, FakeTensorMode, FloorDiv, PythonPrinter, ShapeEnv
+from .trace import Float, TensorType, Trace, map_leaves
+
+SYMBOLIC = (SymInt, SymFloat, SymBool)
+
+
+@dataclass
+class Varying:
+    """The inputs that a recording is to be generic in, by their paths."""
+
+    dims: dict[str, set[int]] = field(default_factory=dict)
+    numbers: set[str] = field(default_factory=set)
+    all_arguments: bool = False  # every dim of every tensor among the arguments
+
+    def __bool__(self) -> bool:
+        return bool(self.dims or self.numbers or self.all_arguments)
+
+
+class Symbols:
+    """The fake tensors and symbols of one compilation. With `varying=False`, everything is constant."""
+
+    def __init__(self, varying: bool = False) -> None:
+        options = {"allow_scalar_outputs": False, "allow_dynamic_output_shape_ops": False}
+        self.env = ShapeEnv(specialize_zero_one=True, duck_shape=True, **options) if varying else None
+        self.scalars: dict[Any, Variable | Float] = {}  # by sympy expression
+        self.recorded: dict[Any, Trace] = {}  # what torch did for a call, so that equal layers record once
+
+    @cached_property
+    def mode(self) -> FakeTensorMode:
+        return FakeTensorMode(shape_env=self.env, allow_fallback_kernels=False)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+    # From real things to fake ones
+
+    def size(self, value: int) -> Any:
+        """A symbol for a size or stride, shared with any other of the same value. 0 and 1 stay as they are."""
+        assert self.env is not None
+        source = ConstantSource(f"size{len(self.env.var_to_range)}")
+        symbol = self.env.create_symbol(value, source, DimDynamic.DUCK)
+        return self.env.create_symintnode(symbol, hint=value)
+
+    def number(self, value: float) -> Any:
+        assert self.env is not None
+        source = ConstantSource(f"number{len(self.env.var_to_range)}")
+        symbol = self.env.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
+        create = self.env.create_symintnode if isinstance(value, int) else self.env.create_symfloatnode
+        return create(symbol, hint=value)
+
+    def geometry(self, real: Tensor, varying: Collection[int]) -> tuple[list[Any], list[Any]]:
+        """Sizes and strides like those of `real`, with a symbol for each dim in `varying`."""
+        shape = [self.size(size) if dim in varying else size for dim, size in enumerate(real.shape)]
+        strides: list[Any] = list(real.stride())
+        if not varying:
+            return shape, strides
+        packed, step = 1, 1  # the stride that would leave no gap: its value, and in symbols
+        for dim in reversed(memory_order(tuple(real.shape), real.stride())):
+            if real.stride(dim) == packed:
+                strides[dim] = step
+            elif real.stride(dim):
+                strides[dim] = self.size(real.stride(dim))
+            if real.stride(dim) and real.shape[dim] > 1:
+                packed, step = real.stride(dim) * real.shape[dim], strides[dim] * shape[dim]
+        return shape, strides
+
+    def fake(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return FakeTensor(self.mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device)
+
+    def fake_of(self, type: TensorType) -> Tensor:
+        return self.fake(self.for_torch(type.shape), self.for_torch(type.strides), type.dtype, type.device)
+
+    def for_torch(self, tree: Any) -> Any:
+        return map_leaves(tree, Expr | Float, lambda x: x.symfloat if isinstance(x, Float) else to_symint(x))
+
+    def formulas(self, fake: Any) -> list[Any]:
+        """The sympy expressions of a fake tensor's sizes and strides, or of a number; none if all are constant."""
+        numbers = [*fake.shape, *fake.stride()] if isinstance(fake, Tensor) else [fake]
+        if all(isinstance(number, int) for number in numbers):
+            return []
+        return [sympy.Integer(n) if isinstance(n, int) else n.node._expr for n in numbers]
+
+    # From fake things to the trace
+
+    def type_of(self, fake: Tensor) -> TensorType:
+        shape, strides = tuple(fake.shape), fake.stride()
+        if self.env is not None:
+            shape, strides = self.for_trace((shape, strides))
+        return TensorType(shape, fake.dtype, fake.device, strides)
+
+    def for_trace(self, tree: Any) -> Any:
+        return map_leaves(tree, SYMBOLIC, self._scalar)
+
+    def _scalar(self, number: Any) -> Any:
+        expression = number.node.expr
+        if isinstance(number, SymBool):
+            return bool(number)
+        if isinstance(number, SymInt):
+            return self._size(expression)
+        if expression.is_number:
+            return float(expression)
+        return self.scalars.setdefault(expression, Float(f"f{len(self.scalars)}", number))
+
+    def _size(self, expression: Any) -> Size:
+        assert self.env is not None
+        if expression.is_Integer:
+            return int(expression)
+        if expression.is_Add or expression.is_Mul:
+            if all(part.is_integer for part in expression.args):
+                return (sum if expression.is_Add else math.prod)(map(self._size, expression.args))
+        elif expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
+            return math.prod([self._size(expression.base)] * int(expression.exp))
+        elif isinstance(expression, FloorDiv) and self.env.bound_sympy(expression.args[1]).lower > 0:
+            return self._size(expression.args[0]) // self._size(expression.args[1])
+        elif isinstance(expression, sympy.Max | sympy.Min) or expression.func.__name__ in ("Max", "Min"):
+            # Torch writes max(1, size) into strides. Choosing a side, under a guard, keeps them comparable.
+            return (max if expression.func.__name__ == "Max" else min)(map(self._size, expression.args))
+        if expression not in self.scalars:  # a symbol, or a formula that the prologue will work out
+            value = int(self.env.size_hint(expression))
+            least = self.env.bound_sympy(expression).lower
+            symint = self.env.create_symintnode(expression, hint=value)
+            name = f"s{len(self.scalars)}"
+            self.scalars[expression] = Variable(name, value, int(least) if least >= 0 else None, symint)
+        return self.scalars[expression].expr  # type: ignore[union-attr]
+
+    def settled(self, tree: Any) -> Any:
+        """`tree` in view of the equalities between symbols that have been found since it was recorded."""
+        return map_leaves(tree, Expr | Float, lambda x: self.for_trace(self.for_torch(x)))
+
+    def conditions(self) -> list[str]:
+        """All that the compilation assumed about its symbols, as Python over torch's names for them."""
+        if self.env is None:
+            return []
+        relations = [guard.expr for guard in self.env.guards]
+        relations += [sympy.Eq(symbol, value, evaluate=False) for symbol, value in self.env.replacements.items()]
+        ranges = [
+            f"{symbol} {relation} {bound}"
+            for symbol, known in self.env.var_to_range.items()
+            for relation, bound in ((">=", known.lower), ("<=", known.upper))
+            if isinstance(bound, sympy.Integer)
+        ]
+        return list(dict.fromkeys([*ranges, *map(python_text, relations)]))
+
+
+def python_text(expression: Any) -> str:
+    return PythonPrinter().doprint(expression)
+
+
+_active: ContextVar[Symbols | None] = ContextVar("symbols", default=None)
+
+
+def active_symbols() -> Symbols:
+    return _active.get() or Symbols()

@@ -1,0 +1,146 @@
+"""Splits a joint trace into forward and backward, choosing by a minimum cut what to save and what to recompute."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import networkx
+
+from ..tracer.trace import Kind, Op, Trace, Value, leaves, producers, viewed
+from .simplify import needed_ops
+
+_RECOMPUTABLE = (Kind.ELEMENTWISE, Kind.VIEW, Kind.MOVEMENT)
+_TENSOR_OVERHEAD = 1024  # bytes that one more saved tensor is counted as, so that ties go to fewer
+
+
+def split(
+    joint: Trace, inputs: int, outputs: int, is_fused: Callable[[Op], bool], weights: Mapping[Value, float]
+) -> tuple[Trace, Trace]:
+    """Forward, `inputs -> (*outputs, *saved)`, and backward, `(*saved, *cotangents) -> gradients`.
+
+    `inputs` and `outputs` count the forward's share of the joint trace's. Saving a value costs its
+    bytes once if it is in memory anyway, and twice if it must be written first; `weights` overrides
+    that factor for the values whose owner the caller knows.
+    """
+    results, gradients = joint.outputs[:outputs], joint.outputs[outputs:]
+    later = set(joint.inputs[inputs:])
+    for op in joint.ops:
+        if not later.isdisjoint(op.inputs):
+            later.update(op.outputs)
+    forward = needed_ops([op for op in joint.ops if later.isdisjoint(op.inputs)], results)
+    producer, in_forward = producers(forward), set(forward)
+    backward = needed_ops([op for op in joint.ops if op not in in_forward], gradients)
+    available = {*joint.inputs[:inputs], *producer}
+    wanted = [v for v in (*(v for op in backward for v in op.inputs), *leaves(gradients, Value)) if v in available]
+
+    # What torch's kernels read must be in memory, so recomputing it would save nothing.
+    everywhere = producers(joint.ops)
+    fixed = {viewed(v, everywhere) for v in _read_by_torch(backward, is_fused)} | _outliving(forward, is_fused)
+    stored = {viewed(v, producer) for v in (*_read_by_torch(forward, is_fused), *leaves(results, Value))} | fixed
+
+    def recipe(value: Value) -> Op | None:
+        op = producer.get(value)
+        cheap = op is not None and (op.symbol.kind is Kind.VIEW or (op.symbol.kind in _RECOMPUTABLE and is_fused(op)))
+        return op if cheap and value not in fixed else None
+
+    def cost(value: Value) -> int | None:
+        op = producer.get(value)
+        if op is not None and op.symbol.kind is Kind.VIEW:
+            return None
+        in_memory = op is None or value in stored or not is_fused(op)
+        return int(value.type.nbytes * weights.get(value, 1 if in_memory else 2)) + _TENSOR_OVERHEAD
+
+    cut = _minimum_cut(wanted, recipe, cost)
+    ordered, saved = _in_order_of_need(backward, gradients, producer, available, cut)
+    return (
+        joint.after("split", forward, inputs=joint.inputs[:inputs], outputs=(*results, *saved)),
+        joint.after(
+            "split", ordered, name=f"{joint.name}_backward", inputs=(*saved, *joint.inputs[inputs:]), outputs=gradients
+        ),
+    )
+
+
+def _read_by_torch(ops: list[Op], is_fused: Callable[[Op], bool]) -> Iterable[Value]:
+    return (v for op in ops if op.symbol.kind is not Kind.VIEW and not is_fused(op) for v in op.inputs)
+
+
+def _outliving(forward: list[Op], is_fused: Callable[[Op], bool]) -> set[Value]:
+    """Values made from several tensors and used again after a library call, like a residual stream.
+
+    The forward stores them anyway. Recomputing one would reach back through every earlier layer.
+    """
+    depth: dict[Value, int] = {}  # library calls on the longest path to the value
+    sources: dict[Value, frozenset[Value]] = {}
+    producer, found = producers(forward), set()
+    for op in forward:
+        level = max((depth.get(v, 0) for v in op.inputs), default=0)
+        inlined = op.symbol.kind is Kind.VIEW or (op.symbol.kind in _RECOMPUTABLE and is_fused(op))
+        read: set[Value] = set()
+        for value in (viewed(v, producer) for v in op.inputs):
+            behind = sources.get(value, frozenset([value]))
+            costly = sum(v.type.nbytes for v in behind) > 1.5 * value.type.nbytes or len(behind) > 16
+            if costly and (depth.get(value, 0) < level or len(behind) > 16):
+                found.add(value)
+            read |= {value} if value in found else behind
+        for output in op.outputs:
+            depth[output] = level + (not inlined and not is_fused(op))
+            if inlined:
+                sources[output] = frozenset(read)
+    return found
+
+
+def _minimum_cut(wanted: list[Value], recipe: Callable[[Value], Op | None], cost: Callable[[Value], int | None]) -> set[Value]:
+    """The cheapest set of values from which all `wanted` ones can be recomputed."""
+    flow: Any = networkx.DiGraph()
+    pending, number = list(wanted), {}
+    while pending:
+        value = pending.pop()
+        if value not in number:
+            number[value] = 2 * len(number)  # the edge from this node to the next stands for saving it
+            pending += op.inputs if (op := recipe(value)) else ()
+    values = {node: value for value, node in number.items()}
+    for value, node in number.items():
+        capacity = cost(value)
+        flow.add_edge(node, node + 1, **({} if capacity is None else {"capacity": capacity}))
+        if op := recipe(value):
+            flow.add_edges_from((number[v] + 1, node) for v in op.inputs)
+    sinks, cut = {number[value] + 1 for value in wanted}, set()
+    for nodes in networkx.weakly_connected_components(flow):
+        starts = [node for node in sorted(nodes) if node in values and recipe(values[node]) is None]
+        if len(starts) == 1 and starts[0] + 1 in sinks:
+            cut.add(values[starts[0]])
+        elif starts:
+            part = networkx.DiGraph()
+            part.add_edges_from(flow.edges(sorted(nodes), data=True))
+            part.add_edges_from([*((-1, node) for node in starts), *((node, -2) for node in sorted(nodes & sinks))])
+            _, (near, far) = networkx.minimum_cut(part, -1, -2, flow_func=networkx.flow.boykov_kolmogorov)
+            cut.update(values[node] for node in near if node in values and node + 1 in far)
+    return cut
+
+
+def _in_order_of_need(
+    backward: list[Op], gradients: Any, producer: Mapping[Value, Op], available: set[Value], cut: set[Value]
+) -> tuple[list[Op], list[Value]]:
+    """The backward ops, with each recomputed op just before its first use, and the saved values that they read."""
+    ordered: list[Op] = []
+    saved: list[Value] = []
+    done: set[Value] = set()
+
+    def provide(values: Iterable[Value]) -> None:
+        stack = [value for value in values if value in available]
+        while stack:
+            value = stack[-1]
+            missing = [] if value in done or value in cut else [v for v in producer[value].inputs if v not in done]
+            if missing:
+                stack += missing
+            elif stack.pop() not in done:
+                if value in cut:
+                    saved.append(value)
+                else:
+                    ordered.append(producer[value])
+                done.update([value] if value in cut else producer[value].outputs)
+
+    for op in backward:
+        provide(op.inputs)
+        ordered.append(op)
+    provide(leaves(gradients, Value))
+    return ordered, saved
