@@ -4,7 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .compile import cache_hits, cache_misses, jit, last_backward_traces, last_prologue_traces, last_traces
+    from .compile import (
+        cache_hits,
+        cache_misses,
+        jit,
+        last_backward_traces,
+        last_prologue_traces,
+        last_traces,
+    )
     from .report import explain
     from .tracer.errors import CompileError, GraphBreakError, TracefuseError, TracefuseWarning
 

@@ -44,7 +44,9 @@ class CompiledFunction(torch.autograd.Function):
             ctx.save_for_backward(*results[kept:], *held)
         ctx.set_materialize_grads(False)
         if not all(program.signature.differentiable):
-            ctx.mark_non_differentiable(*[x for x, flag in zip(outputs, program.signature.differentiable) if not flag])
+            ctx.mark_non_differentiable(
+                *[x for x, flag in zip(outputs, program.signature.differentiable) if not flag]
+            )
         return outputs
 
     @staticmethod
@@ -94,7 +96,11 @@ def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Tensor | No
             continue
         cotangent = _plain(cotangent)
         actual = cotangent.stride()
-        if actual == type.strides or not any(actual) or (not ctx.scalars and program.backward_count < _MAX_BACKWARDS):
+        if (
+            actual == type.strides
+            or not any(actual)
+            or (not ctx.scalars and program.backward_count < _MAX_BACKWARDS)
+        ):
             strides.append(actual)
             inputs.append(cotangent)
         else:
@@ -109,8 +115,12 @@ def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Tensor | No
 
 def _plain(cotangent: Tensor) -> Tensor:
     """Kernels read memory as it lies."""
-    if type(cotangent) not in (Tensor, torch.nn.Parameter) or torch._C._functorch.is_functorch_wrapped_tensor(cotangent):
-        raise TracefuseError(f"a gradient of type {type(cotangent).__name__}, or a batched one, reached a compiled function")
+    if type(cotangent) not in (Tensor, torch.nn.Parameter) or torch._C._functorch.is_functorch_wrapped_tensor(
+        cotangent
+    ):
+        raise TracefuseError(
+            f"a gradient of type {type(cotangent).__name__}, or a batched one, reached a compiled function"
+        )
     if cotangent.layout != torch.strided:
         return cotangent.to_dense()
     return cotangent.clone() if cotangent._is_zerotensor() else cotangent.resolve_conj().resolve_neg()
@@ -121,8 +131,12 @@ def _second_order(ctx: Any, cotangents: list[Tensor | None]) -> list[Tensor | No
     program: Program = ctx.program
     held, versions = ctx.held or (_saved(ctx)[ctx.saved_count :], ())
     if any(not x.is_inference() and x._version != version for x, version in zip(held, versions)):
-        raise TracefuseError("create_graph=True needs the inputs of a compiled function, and one was changed in place")
+        raise TracefuseError(
+            "create_graph=True needs the inputs of a compiled function, and one was changed in place"
+        )
     gradients, exists = program.second_order(tuple(g is not None for g in cotangents))
-    given = [_laid_out(ctx, _plain(g), type) for g, type in zip(cotangents, program.cotangents) if g is not None]
+    given = [
+        _laid_out(ctx, _plain(g), type) for g, type in zip(cotangents, program.cotangents) if g is not None
+    ]
     found = iter(run(gradients, [*held, *given], ctx.scalars))
     return [next(found) if flag else None for flag in exists]

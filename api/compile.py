@@ -50,7 +50,9 @@ def _wrap(fn: Any, settings: Settings) -> Any:
 
 
 def function_of(compiled: Any) -> JitFunction | None:
-    found = compiled._tracefuse if isinstance(compiled, JitModule) else getattr(compiled, "__func__", compiled)
+    found = (
+        compiled._tracefuse if isinstance(compiled, JitModule) else getattr(compiled, "__func__", compiled)
+    )
     return found if isinstance(found, JitFunction) else None
 
 

@@ -25,11 +25,17 @@ class Entry:
             self.recorded.append(decompose(capture.trace))
             for transform in transforms:
                 trace = transform(self.recorded[-1])
-                self.recorded.append(trace.after(getattr(transform, "__name__", type(transform).__name__), trace.ops))
+                self.recorded.append(
+                    trace.after(getattr(transform, "__name__", type(transform).__name__), trace.ops)
+                )
         self._tensors = len(capture.trace.inputs)
         leaves = [p for p, flag in enumerate(capture.requires_grad) if flag and capture.inputs[p].is_leaf]
-        signature = Signature(capture.requires_grad, capture.differentiable, capture.saved_by_eager, leaves, capture.mutated)
-        self.program = Program(self.recorded[-1], signature, compiler, [x.type.strides for x in capture.trace.outputs])
+        signature = Signature(
+            capture.requires_grad, capture.differentiable, capture.saved_by_eager, leaves, capture.mutated
+        )
+        self.program = Program(
+            self.recorded[-1], signature, compiler, [x.type.strides for x in capture.trace.outputs]
+        )
         self.check = capture.prologue.check
         self.scalars = capture.scalars_function() if capture.symbols.env is not None else None
         effects = capture.effects
@@ -64,7 +70,9 @@ class Entry:
         with torch._C._DisableAutocast(), torch.set_grad_enabled(self.program.trains):
             return bridge.run(self.program, tensors, scalars)
 
-    def finish(self, inputs: list[Any], scalars: tuple[Any, ...], outputs: tuple[Tensor, ...], context: Any) -> Any:
+    def finish(
+        self, inputs: list[Any], scalars: tuple[Any, ...], outputs: tuple[Tensor, ...], context: Any
+    ) -> Any:
         if self._effects is not None:
             with torch.enable_grad() if self._needs_grad_mode else contextlib.nullcontext():
                 outputs = self._effects(*inputs[: self._tensors], *outputs, *scalars)

@@ -90,14 +90,21 @@ class JitFunction:
             return self.__wrapped__(*args, **kwargs)
         for entry in self.entries:
             found = entry.check(args, kwargs)
-            if found is not None and (scalars := entry.scalars(*found[0]) if entry.scalars else ()) is not None:
+            if (
+                found is not None
+                and (scalars := entry.scalars(*found[0]) if entry.scalars else ()) is not None
+            ):
                 self.hits += 1
                 return self._run(entry, *found, scalars, args, kwargs)
         return self._miss(args, kwargs)
 
-    def _run(self, entry: Entry, inputs: list[Any], context: Any, scalars: Any, args: Any, kwargs: Any) -> Any:
+    def _run(
+        self, entry: Entry, inputs: list[Any], context: Any, scalars: Any, args: Any, kwargs: Any
+    ) -> Any:
         if entry.capture.mutated and entry.writes_shared_memory(inputs):
-            return self._unrecorded(Unsupported("an input that is changed in place overlaps another"), args, kwargs)
+            return self._unrecorded(
+                Unsupported("an input that is changed in place overlaps another"), args, kwargs
+            )
         self.last = entry
         try:
             outputs = entry.compute(inputs, scalars)
@@ -123,7 +130,9 @@ class JitFunction:
         if len(self.entries) + len(self.refusals) >= RECOMPILE_LIMIT:
             reason = f"it was compiled {RECOMPILE_LIMIT} times, and a guard keeps failing: {self.last_miss}"
             self.last = Unsupported(reason)
-            self._warn("limit", f"{self._name} runs eagerly from now on where no compilation fits: {self.last}")
+            self._warn(
+                "limit", f"{self._name} runs eagerly from now on where no compilation fits: {self.last}"
+            )
             return self.__wrapped__(*args, **kwargs)
         try:
             entry = self._compile(args, kwargs)
@@ -137,7 +146,9 @@ class JitFunction:
             self.entries = [entry, *self.entries]
             if found is not None and scalars is not None:
                 return self._run(entry, *found, scalars, args, kwargs)
-            return self.__wrapped__(*args, **kwargs)  # recording filled some cache, or another thread changed state
+            return self.__wrapped__(
+                *args, **kwargs
+            )  # recording filled some cache, or another thread changed state
         if isinstance(outcome, Unsupported):
             self.refusals[kind] = outcome
             return self._unrecorded(outcome, args, kwargs)
@@ -156,13 +167,22 @@ class JitFunction:
         for age, entry in enumerate(self.entries):
             misses = entry.capture.prologue.misses(args, kwargs)
             if age == 0:
-                self.last_miss = str(misses[0]) if misses else "a size is outside of what the compiled code assumes"
+                self.last_miss = (
+                    str(misses[0]) if misses else "a size is outside of what the compiled code assumes"
+                )
             shapes = [(miss.path, miss.old, miss.new) for miss in misses if miss.kind == "shape"]
             if not misses and (found := entry.check(args, kwargs)) is not None:
-                shapes = [(i.path, i.shape, getattr(now, "shape", ())) for i, now in zip(entry.capture.inputs, found[0])]
-            if all(miss.kind != "other" for miss in misses) and all(len(old) == len(new) for _, old, new in shapes):
+                shapes = [
+                    (i.path, i.shape, getattr(now, "shape", ()))
+                    for i, now in zip(entry.capture.inputs, found[0])
+                ]
+            if all(miss.kind != "other" for miss in misses) and all(
+                len(old) == len(new) for _, old, new in shapes
+            ):
                 numbers = (miss for miss in misses if miss.kind == "number")
-                self._varying.numbers.update(m.path for m in numbers if sizes_may_vary or isinstance(m.new, float))
+                self._varying.numbers.update(
+                    m.path for m in numbers if sizes_may_vary or isinstance(m.new, float)
+                )
                 for path, old, new in shapes if sizes_may_vary else ():
                     if changed := {dim for dim in range(len(old)) if old[dim] != new[dim]}:
                         self._varying.dims.setdefault(path, set()).update(changed)
@@ -183,7 +203,12 @@ class JitFunction:
         with recording():
             recorded = capture(self.__wrapped__, args, kwargs, varying)
         settings = self.settings
-        compiler = Compiler(_usable(settings.executors, recorded.trace), Options(self._failed), recorded.symbols, settings.save_inputs)
+        compiler = Compiler(
+            _usable(settings.executors, recorded.trace),
+            Options(self._failed),
+            recorded.symbols,
+            settings.save_inputs,
+        )
         compiler.seconds["record"] = time.perf_counter() - start
         try:
             return Entry(recorded, compiler, settings.transforms)
@@ -214,7 +239,9 @@ class JitFunction:
             raise CompileError(located(summary, at)) from error
         if "failure" not in self._warned:
             script = write_repro(trace, [executor.name for executor in self.settings.executors], error)
-            self._warn("failure", located(f"{summary}; torch runs that part. To reproduce: python {script}", at))
+            self._warn(
+                "failure", located(f"{summary}; torch runs that part. To reproduce: python {script}", at)
+            )
 
     def _warn(self, key: Hashable, message: str) -> None:
         if key not in self._warned:
@@ -228,7 +255,9 @@ class JitFunction:
 
 def _warn(message: str) -> None:
     at = user_line()
-    warnings.warn_explicit(f"tracefuse: {message}", TracefuseWarning, at.file if at else "", at.number if at else 0)
+    warnings.warn_explicit(
+        f"tracefuse: {message}", TracefuseWarning, at.file if at else "", at.number if at else 0
+    )
 
 
 def _usable(executors: Sequence[Executor], trace: Trace) -> list[Executor]:
@@ -252,7 +281,13 @@ def _kind_of_call(fn: Any, args: Any, kwargs: Any) -> Hashable:
     def kind(item: Any) -> Hashable:
         if isinstance(item, Tensor):
             return type(item), item.dtype, item.layout, item.ndim
-        return item if item is None or isinstance(item, bool) else (type(item), getattr(item, "training", None))
+        return (
+            item if item is None or isinstance(item, bool) else (type(item), getattr(item, "training", None))
+        )
 
-    modes = torch.is_grad_enabled(), torch._C._are_functorch_transforms_active(), torch._C._len_torch_dispatch_stack()
+    modes = (
+        torch.is_grad_enabled(),
+        torch._C._are_functorch_transforms_active(),
+        torch._C._len_torch_dispatch_stack(),
+    )
     return *map(kind, (fn, *args, *kwargs.values())), *kwargs, *modes, torch._C._len_torch_function_stack()

@@ -26,7 +26,13 @@ from tracefuse.transforms.vjp import vjp
 # An input that eager would not save is saved all the same only from this size, where a copy would hurt.
 WORTH_BORROWING = 2**20
 # Torch's random operators whose results have a gradient: their draws cannot be held apart from their arithmetic.
-_DIFFERENTIABLE_DRAWS = ("aten.native_dropout", "aten.rrelu", "rrelu", "aten._standard_gamma", "aten._sample_dirichlet")
+_DIFFERENTIABLE_DRAWS = (
+    "aten.native_dropout",
+    "aten.rrelu",
+    "rrelu",
+    "aten._standard_gamma",
+    "aten._sample_dirichlet",
+)
 
 
 @dataclass
@@ -71,7 +77,9 @@ class Backward:
 class Program:
     """`forward(*inputs, *scalars)` returns the outputs and, if any is differentiable, `draws` and the saved values."""
 
-    def __init__(self, trace: Trace, signature: Signature, compiler: Compiler, strides: Sequence[Shape] = ()) -> None:
+    def __init__(
+        self, trace: Trace, signature: Signature, compiler: Compiler, strides: Sequence[Shape] = ()
+    ) -> None:
         self.signature, self.compiler = signature, compiler
         self.stages: list[Trace] = []
         self.outputs = len(trace.outputs)
@@ -85,7 +93,9 @@ class Program:
                 forward, owners = self._split()
             else:
                 forward, owners = self._then(simplify(self._then(claim(self._trace, compiler.executors)))), []
-            forward = self._then(own_outputs(forward, [*range(self.outputs), *owners], forward.inputs), unless=forward)
+            forward = self._then(
+                own_outputs(forward, [*range(self.outputs), *owners], forward.inputs), unless=forward
+            )
             forward = self._then(_with_exact_strides(forward, strides), unless=forward)
         with compiler.stage("generate and compile"):
             self.stages += execute(forward, compiler.executors, compiler.options)
@@ -117,7 +127,9 @@ class Program:
         saved = forward.outputs[kept:]
         self.cotangents = [value.type for value in self._backward.inputs[len(saved) :]]
         eager = {value for value, flag in zip(trace.inputs, signature.saved_by_eager) if flag}
-        self.borrowed = [value.name for value in saved if value in trace.inputs and shareable[value] and value not in eager]
+        self.borrowed = [
+            value.name for value in saved if value in trace.inputs and shareable[value] and value not in eager
+        ]
         owners = [None] * len(self.draws) + [None if shareable.get(value) else "saved" for value in saved]
         return self._then(forward), owners
 
@@ -136,7 +148,9 @@ class Program:
             weights[base] = 1 if shareable[base] else 2
         for position, (value, eager) in enumerate(zip(joint.inputs[:count], signature.saved_by_eager)):
             large = self.compiler.save_inputs and value.type.nbytes >= WORTH_BORROWING
-            shareable[value] = position not in signature.mutated and (eager or large or not value.type.is_dense)
+            shareable[value] = position not in signature.mutated and (
+                eager or large or not value.type.is_dense
+            )
             # The graph keeps a leaf alive anyway. Another input is borrowed only to save memory.
             free = shareable[value] and (eager or (large and position in signature.leaves))
             weights[value] = 1 if free else 2.01
@@ -152,7 +166,11 @@ class Program:
                 saved = stages[-1].inputs[: len(self._backward.inputs) - len(strides)]
                 last = own_outputs(stages[-1], self._gradient_owners, saved)
             with self.compiler.stage("generate and compile"):
-                stages += execute(last.after(last.stage, last.ops, boxed=True), self.compiler.executors, self.compiler.options)
+                stages += execute(
+                    last.after(last.stage, last.ops, boxed=True),
+                    self.compiler.executors,
+                    self.compiler.options,
+                )
                 self._backwards[strides] = Backward(stages, stages[-1].python_callable())
         self.last_backward = found = self._backwards[strides]
         return found
@@ -180,8 +198,12 @@ class Program:
         gradients, cotangents = joint.outputs[self.outputs :], joint.inputs[len(self._trace.inputs) :]
         ops = list(flatten(joint.ops, keep=lambda op: op.symbol.random or not has_effect(op)))
         for op in ops:
-            if op.symbol.name.startswith(_DIFFERENTIABLE_DRAWS) and not set(op.outputs).isdisjoint(self.draws):
-                raise TracefuseError(located(f"{op.symbol} cannot be differentiated twice under jit", op.line))
+            if op.symbol.name.startswith(_DIFFERENTIABLE_DRAWS) and not set(op.outputs).isdisjoint(
+                self.draws
+            ):
+                raise TracefuseError(
+                    located(f"{op.symbol} cannot be differentiated twice under jit", op.line)
+                )
         inputs = (*(joint.inputs[position] for position in self.held), *self.draws, *cotangents)
         ops = [op for op in ops if not op.symbol.random]
         trace = joint.after("second order", ops, inputs=inputs, outputs=tuple(leaves(gradients, Value)))

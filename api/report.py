@@ -52,9 +52,13 @@ class Report:
     seconds: dict[str, float] = field(default_factory=dict)  # compile time by stage
 
     def __str__(self) -> str:
-        lines = [f"{self.graphs} graph(s), {len(self.kernels)} kernel(s), {len(self.fallbacks)} op(s) left to torch"]
+        lines = [
+            f"{self.graphs} graph(s), {len(self.kernels)} kernel(s), {len(self.fallbacks)} op(s) left to torch"
+        ]
         for k in self.kernels:
-            lines.append(f"  {k.phase:8} {k.executor:8} {k.name:48} {k.bytes:>14,} B  {', '.join(map(str, k.lines[:3]))}")
+            lines.append(
+                f"  {k.phase:8} {k.executor:8} {k.name:48} {k.bytes:>14,} B  {', '.join(map(str, k.lines[:3]))}"
+            )
         lines += [f"  {f.phase:8} {'torch':8} {f.op:48} {f.reason}  {f.line or ''}" for f in self.fallbacks]
         return "\n".join(lines)
 
@@ -104,7 +108,9 @@ def _original(fn: Any) -> Any:
 
 def _compile_only(fn: Any, args: Any, kwargs: Any, settings: Settings, target: str | None) -> Entry:
     if target is not None and not re.fullmatch(r"sm_(8\d|9\d|1\d\d)[af]?", target):
-        raise ValueError(f'target must name a GPU architecture from "sm_80" on, such as "sm_90", not {target!r}')
+        raise ValueError(
+            f'target must name a GPU architecture from "sm_80" on, such as "sm_90", not {target!r}'
+        )
 
     def fail(error: Exception, trace: Trace) -> None:
         raise error
@@ -112,16 +118,24 @@ def _compile_only(fn: Any, args: Any, kwargs: Any, settings: Settings, target: s
     with recording():
         recorded = capture(fn, args, kwargs, Varying(all_arguments=bool(settings.dynamic)), meta_device="cpu")
     executors = (_Planned(), BUILT_IN["torch"]) if target else settings.executors
-    return Entry(recorded, Compiler(executors, Options(fail, load=False), recorded.symbols, settings.save_inputs), settings.transforms)
+    return Entry(
+        recorded,
+        Compiler(executors, Options(fail, load=False), recorded.symbols, settings.save_inputs),
+        settings.transforms,
+    )
 
 
 def _add(report: Report, trace: Trace, phase: str) -> None:
     for op in trace.ops:
         symbol = op.symbol
         if isinstance(symbol, Fusion):
-            executor, lines = symbol.executor, tuple(dict.fromkeys(child.line for child in op.children if child.line))
+            executor, lines = (
+                symbol.executor,
+                tuple(dict.fromkeys(child.line for child in op.children if child.line)),
+            )
             report.kernels += [
-                Kernel(k.name, executor.name, phase, executor.prelude + k.body, k.bytes, k.body, lines) for k in symbol.kernels
+                Kernel(k.name, executor.name, phase, executor.prelude + k.body, k.bytes, k.body, lines)
+                for k in symbol.kernels
             ]
         elif symbol.kind is not Kind.VIEW and symbol not in (free, torch_calls.constant):
             report.fallbacks.append(Fallback(symbol.name, _why(op), op.line, phase))
@@ -137,7 +151,11 @@ def _why(op: Op) -> str:
     if _LIBRARY.match(op.symbol.name):
         return "a library call"
     if op.symbol.random and not op.children:
-        return "seeds the kernels' random numbers" if op.symbol is prims.seed else "draws from torch's generator"
+        return (
+            "seeds the kernels' random numbers" if op.symbol is prims.seed else "draws from torch's generator"
+        )
     if any(0 in value.shape for value in (*op.inputs, *op.outputs)):
         return "a tensor is empty"
-    return "no generating executor claims it" if op.children or op.symbol.infer else "no decomposition applies"
+    return (
+        "no generating executor claims it" if op.children or op.symbol.infer else "no decomposition applies"
+    )

@@ -8,7 +8,8 @@ from .cuda.executor import CudaExecutor, SimulatedCudaExecutor
 from .torch_executor import TorchExecutor
 
 BUILT_IN: dict[str, Executor] = {
-    executor.name: executor for executor in (CudaExecutor(), CpuExecutor(), SimulatedCudaExecutor(), TorchExecutor())
+    executor.name: executor
+    for executor in (CudaExecutor(), CpuExecutor(), SimulatedCudaExecutor(), TorchExecutor())
 }
 DEFAULT = ("cuda", "cpu", "torch")
 
@@ -18,7 +19,9 @@ def resolve(executors: Iterable[str | Executor] | None) -> tuple[Executor, ...]:
     chosen = []
     for item in DEFAULT if executors is None else [executors] if isinstance(executors, str) else executors:
         if not isinstance(item, Executor) and item not in BUILT_IN:
-            raise ValueError(f"unknown executor {item!r}; the built-in ones are {', '.join(map(repr, BUILT_IN))}")
+            raise ValueError(
+                f"unknown executor {item!r}; the built-in ones are {', '.join(map(repr, BUILT_IN))}"
+            )
         chosen.append(item if isinstance(item, Executor) else BUILT_IN[item])
     last = BUILT_IN["torch"]
     return (*dict.fromkeys(chosen[: chosen.index(last)] if last in chosen else chosen), last)

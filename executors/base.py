@@ -42,7 +42,9 @@ class Executor:
     def __reduce_ex__(self, protocol: Any) -> Any:
         from . import BUILT_IN
 
-        return (_built_in, (self.name,)) if BUILT_IN.get(self.name) is self else super().__reduce_ex__(protocol)
+        return (
+            (_built_in, (self.name,)) if BUILT_IN.get(self.name) is self else super().__reduce_ex__(protocol)
+        )
 
     def __repr__(self) -> str:
         return f"<executor {self.name}>"

@@ -43,7 +43,11 @@ def _conforming(trace: Trace) -> Trace:
         for op in trace.ops:
             builder.append(op.reading(values))
             builder.line = op.line
-            exact = is_region(op) or op.symbol.run in _AS_ANNOUNCED or (op.symbol.kind is Kind.VIEW and op.symbol.infer)
+            exact = (
+                is_region(op)
+                or op.symbol.run in _AS_ANNOUNCED
+                or (op.symbol.kind is Kind.VIEW and op.symbol.infer)
+            )
             for value in () if exact else (v for v in op.outputs if v in counted_on):
                 values[value] = prims.conform(value, value.shape, value.type.strides, value.dtype)
     return trace.after("torch", builder.ops, outputs=substituted(trace.outputs, values))

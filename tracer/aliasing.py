@@ -131,11 +131,18 @@ def _scatter_back(value: Value, step: Step, parent: Alias) -> Value:
     old = parent.read()
     numbers = prims.copy(ops.numbered(old.shape, old.device), old.type.dense().strides)
     places = step.apply(numbers, value.type.dense(dtype=torch.int64))
-    flat = _call(aten.reshape.default, old, ((old.numel,),), replace(old.type, shape=(old.numel,), strides=(1,)))
+    flat = _call(
+        aten.reshape.default, old, ((old.numel,),), replace(old.type, shape=(old.numel,), strides=(1,))
+    )
     return _reshape_back(assign(flat, (places,), value), step, parent)
 
 
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default, aten.unsqueeze.default)
+_RESHAPES = (
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten._reshape_alias.default,
+    aten.unsqueeze.default,
+)
 _SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 _WRITE_BACK: dict[Any, Callable[[Value, Step, Alias], Value]] = {
     **dict.fromkeys((*_RESHAPES, *_SQUEEZES), _reshape_back),

@@ -114,7 +114,9 @@ class _Ending:
         tracked = storage.tracked and item.fake.requires_grad
         new = self._output(storage.value, tracked and storage.value in self.operators.varying, storage)
         counted = item.fake.is_inference() or item.fake._version > 0
-        self.effects.add(torch_calls.update, (self.operators.inputs[id(item.fake)], new, tracked, counted), {}, None)
+        self.effects.add(
+            torch_calls.update, (self.operators.inputs[id(item.fake)], new, tracked, counted), {}, None
+        )
 
     def _tensor(self, fake: Tensor, siblings: list[Tensor]) -> Value:
         alias = self.operators.alias(fake)
@@ -127,15 +129,21 @@ class _Ending:
             if view.unreadable:
                 raise Unsupported(view.unreadable)
             if view not in self.real:
-                symbol = operator(aten.alias.default) if step.symbol.run is aten.detach.default else step.symbol
-                self.real[view] = self.effects.add(symbol, (self.real[parent], *step.args), {}, Value(view.type))
+                symbol = (
+                    operator(aten.alias.default) if step.symbol.run is aten.detach.default else step.symbol
+                )
+                self.real[view] = self.effects.add(
+                    symbol, (self.real[parent], *step.args), {}, Value(view.type)
+                )
         if storage.value in self.operators.varying and not fake.requires_grad:
             return self.effects.add(operator(aten.detach.default), (self.real[alias],), {}, Value(alias.type))
         return self.real[alias]
 
     def capture(self, name: str, results: list[Any], epilogue: Epilogue) -> Capture:
         recorder, operators = self.recorder, self.operators
-        tensors = {operators.inputs[id(i.fake)]: i for i in recorder.inputs.values() if isinstance(i.fake, Tensor)}
+        tensors = {
+            operators.inputs[id(i.fake)]: i for i in recorder.inputs.values() if isinstance(i.fake, Tensor)
+        }
         storages = {value: operators.alias(item.fake).storage for value, item in tensors.items()}
         for value, item in tensors.items():
             self.real[operators.alias(item.fake)] = value
@@ -152,10 +160,15 @@ class _Ending:
         )
         outputs, received, differentiable, stored = zip(*self.outputs) if self.outputs else ((), (), (), ())
         ops = without_hidden_values(recorder.builder.ops, outputs)
-        used = {*leaves((outputs, returned), Value), *(v for op in (*ops, *self.effects.ops) for v in op.inputs)}
+        used = {
+            *leaves((outputs, returned), Value),
+            *(v for op in (*ops, *self.effects.ops) for v in op.inputs),
+        }
         inputs = tuple(value for value in tensors if value in used)
         taken = [tensors[value] for value in inputs]
-        taken += [item for item in recorder.inputs.values() if item.formulas and not any(item is t for t in taken)]
+        taken += [
+            item for item in recorder.inputs.values() if item.formulas and not any(item is t for t in taken)
+        ]
         dynamic = {item.path for item in taken if item.formulas}
         scalars = tuple(recorder.symbols.scalars.values())
         return Capture(
@@ -168,5 +181,7 @@ class _Ending:
             differentiable=differentiable,
             requires_grad=tuple(value in operators.varying for value in inputs),
             mutated=tuple(position for position, value in enumerate(inputs) if storages[value].version),
-            saved_by_eager=tuple(s in recorder.saved for s in (*(storages[value] for value in inputs), *stored)),
+            saved_by_eager=tuple(
+                s in recorder.saved for s in (*(storages[value] for value in inputs), *stored)
+            ),
         )

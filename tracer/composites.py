@@ -79,7 +79,9 @@ def moments(x: Value, dims: tuple[int, ...]) -> tuple[Value, Value]:
     return mean, ops.mean(centred * centred, dims, keepdim=True)
 
 
-@composite(lambda x, dims, eps: (x - x.mean(dims, True)) * (x.var(dims, correction=0, keepdim=True) + eps).rsqrt())
+@composite(
+    lambda x, dims, eps: (x - x.mean(dims, True)) * (x.var(dims, correction=0, keepdim=True) + eps).rsqrt()
+)
 def standardize(x: Value, dims: tuple[int, ...], eps: Scalar) -> Value:
     """The core of layer, batch and group norm."""
     mean, variance = moments(x, dims)

@@ -94,7 +94,9 @@ def _rebind(recorder: Recorder, fake: Tensor, value: Value) -> None:
         alias.storage.version += 1
     else:
         fresh = Alias.fresh(value)
-        fresh.storage.sealed = alias.storage.sealed = "a view that an autograd.Function returned is changed later"
+        fresh.storage.sealed = alias.storage.sealed = (
+            "a view that an autograd.Function returned is changed later"
+        )
         recorder.operators.bind(fake, fresh)
     recorder.operators.varying.add(value)
 

@@ -49,7 +49,10 @@ def user_line(frame: FrameType | None = None) -> SourceLine | None:
 
 def line_of(error: BaseException) -> SourceLine | None:
     """The innermost line of the user's code that `error` passed through."""
-    lines = [SourceLine(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
+    lines = [
+        SourceLine(frame.f_code.co_filename, number)
+        for frame, number in traceback.walk_tb(error.__traceback__)
+    ]
     return next((line for line in reversed(lines) if is_user_file(line.file)), None)
 
 

@@ -98,7 +98,9 @@ class Advanced:
 
     def put(self, x: Value, value: Value, combine: str) -> Value:
         updates = ops.permute(_fitted(value, self.shape), inverse(self.to_result))
-        return ops.permute(put(ops.permute(x, self.to_front), self.indices, updates, combine), inverse(self.to_front))
+        return ops.permute(
+            put(ops.permute(x, self.to_front), self.indices, updates, combine), inverse(self.to_front)
+        )
 
 
 def put(x: Value, indices: tuple[Value, ...], updates: Value, combine: str) -> Value:
@@ -106,8 +108,14 @@ def put(x: Value, indices: tuple[Value, ...], updates: Value, combine: str) -> V
     if updates.numel == 0:
         return x
     if combine != "set":
-        wide = torch.int32 if x.dtype.itemsize < 4 and not x.dtype.is_floating_point else ops.compute_dtype(x.dtype)
-        return ops.convert(prims.put(ops.convert(x, wide), indices, ops.convert(updates, wide), combine), x.dtype)
+        wide = (
+            torch.int32
+            if x.dtype.itemsize < 4 and not x.dtype.is_floating_point
+            else ops.compute_dtype(x.dtype)
+        )
+        return ops.convert(
+            prims.put(ops.convert(x, wide), indices, ops.convert(updates, wide), combine), x.dtype
+        )
     # Find which update lands last on each place, then gather. Unlike scattered stores, this
     # has one outcome for repeated indices, and fuses with whatever comes before and after.
     places, rest = x.shape[: len(indices)], x.shape[len(indices) :]
@@ -206,7 +214,9 @@ strided = Symbol(
 copy_with_setitem = Symbol("indexing.copy_with_setitem", Kind.OPAQUE, _setitem, decompose=_assign)
 
 # Where a mask's count of true entries matters, torch does the work: that count is not a size in the trace.
-masked_assign = Symbol("indexing.masked_assign", Kind.OPAQUE, _setitem, lambda x, index, value: x.type.dense())
+masked_assign = Symbol(
+    "indexing.masked_assign", Kind.OPAQUE, _setitem, lambda x, index, value: x.type.dense()
+)
 masked_sum = Symbol(
     "indexing.masked_sum",
     Kind.OPAQUE,

@@ -20,7 +20,9 @@ def full(shape: Sequence[int], fill: Any, dtype: torch.dtype, device: torch.devi
 def on_tensors(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def run(*operands: Any) -> Tensor:
         like = next(x for x in operands if isinstance(x, Tensor))
-        return function(*(x if isinstance(x, Tensor) else full((), x, like.dtype, like.device) for x in operands))
+        return function(
+            *(x if isinstance(x, Tensor) else full((), x, like.dtype, like.device) for x in operands)
+        )
 
     return run
 
@@ -41,7 +43,9 @@ def narrow(x: Tensor, dim: int, start: int, length: int, step: int) -> Tensor:
 
 def conform(x: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if x.shape != shape:
-        raise KernelFault(f"torch gave a result of shape {list(x.shape)} where it had announced {list(shape)}")
+        raise KernelFault(
+            f"torch gave a result of shape {list(x.shape)} where it had announced {list(shape)}"
+        )
     if x.dtype is not dtype:
         x = x.to(dtype)
     if x.stride() == strides:

@@ -118,7 +118,9 @@ class OperatorRecorder(TorchDispatchMode):
 
     def propagate(self, inputs: Any, outputs: Any) -> None:
         if not self.varying.isdisjoint(leaves(inputs, Value)):
-            self.varying.update(v for v in leaves(outputs, Value) if v.dtype.is_floating_point or v.dtype.is_complex)
+            self.varying.update(
+                v for v in leaves(outputs, Value) if v.dtype.is_floating_point or v.dtype.is_complex
+            )
 
     def _add(self, symbol: Any, args: Any, kwargs: Any, fakes: Any) -> Any:
         result = self.builder.add(symbol, args, kwargs, map_leaves(fakes, Tensor, self._value_like))
@@ -198,7 +200,9 @@ class OperatorRecorder(TorchDispatchMode):
         pure = torch_calls.out_of_place(func)
         if pure is None or len(written) != len(slots):
             fresh = torch_calls.fresh_results(func, result)
-            new, others = self._add(torch_calls.on_copies(func, slots), operands, options, (self._dense(targets), fresh))
+            new, others = self._add(
+                torch_calls.on_copies(func, slots), operands, options, (self._dense(targets), fresh)
+            )
             self._bind_fresh(fresh, others)
         else:
             kwargs, options = ({k: v for k, v in d.items() if k not in slots} for d in (kwargs, options))
@@ -212,14 +216,19 @@ class OperatorRecorder(TorchDispatchMode):
         return result
 
     def _dense(self, fakes: Any) -> Any:
-        return map_leaves(fakes, Tensor, lambda fake: self.symbols.fake_of(self.symbols.type_of(fake).dense()))
+        return map_leaves(
+            fakes, Tensor, lambda fake: self.symbols.fake_of(self.symbols.type_of(fake).dense())
+        )
 
     def refuse_partial_overlap(self, written: Sequence[Tensor], arguments: Iterator[Tensor]) -> None:
         """Eager raises, or gives a result that depends on its loop order: leave that to eager."""
         others = list(arguments)
         for fake in written:
             alias = self.alias(fake)
-            if any(stride == 0 and size not in (0, 1) for size, stride in zip(alias.type.shape, alias.type.strides)):
+            if any(
+                stride == 0 and size not in (0, 1)
+                for size, stride in zip(alias.type.shape, alias.type.strides)
+            ):
                 raise Unsupported("an in-place op writes to an expanded tensor")
             for other in others:
                 if other is not fake and self.alias(other).storage is alias.storage and _clash(fake, other):
@@ -241,7 +250,10 @@ class OperatorRecorder(TorchDispatchMode):
                 step = Step(operator(aten.select.int), (dim, position), torch.is_grad_enabled())
             else:
                 end = start + value.shape[dim]
-                step, start = Step(operator(aten.slice.Tensor), (dim, start, end, 1), torch.is_grad_enabled()), end
+                step, start = (
+                    Step(operator(aten.slice.Tensor), (dim, start, end, 1), torch.is_grad_enabled()),
+                    end,
+                )
             self.bind(fake, Alias(parent.storage, value.type, parent, step, value, parent.storage.version))
         return result
 

@@ -49,7 +49,9 @@ def _common_dtype(operands: Sequence[Operand]) -> torch.dtype:
     return dtypes.pop()
 
 
-def _elementwise(name: str, run: Callable[..., Any] | None = None, dtype: torch.dtype | None = None) -> Symbol:
+def _elementwise(
+    name: str, run: Callable[..., Any] | None = None, dtype: torch.dtype | None = None
+) -> Symbol:
     def infer(*operands: Operand) -> TensorType:
         common = _common_dtype(operands)
         return _like(operands, dtype or common)

@@ -19,7 +19,10 @@ from .trace import Float, Op, TensorType, Trace, Value
 _IMPORTS = {
     "torch": "import torch",
     "aten": "aten = torch.ops.aten",
-    **{name: f"from tracefuse.tracer import {name}" for name in ("composites", "indexing", "prims", "torch_calls")},
+    **{
+        name: f"from tracefuse.tracer import {name}"
+        for name in ("composites", "indexing", "prims", "torch_calls")
+    },
 }
 _printed: WeakValueDictionary[int, Trace] = WeakValueDictionary()
 _LITERALS = (bool, int, str, type(None), type(...), Expr)
@@ -56,7 +59,13 @@ class Printer:
         self.trace = trace
         self.bound: dict[str, Any] = {}
         self._names: dict[Any, str] = {}
-        self._taken = {"bound", "inputs", *_IMPORTS, *vars(builtins), *(scalar.name for scalar in trace.scalars)}
+        self._taken = {
+            "bound",
+            "inputs",
+            *_IMPORTS,
+            *vars(builtins),
+            *(scalar.name for scalar in trace.scalars),
+        }
         self._counts: dict[str, int] = {}
         self._modules = {"torch"}
 

@@ -60,7 +60,9 @@ class Recorder(TorchFunctionMode):
         if path in self.inputs:
             return self.inputs[path].fake
         with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
-            fake = self._fake(real, path, is_argument) if isinstance(real, Tensor) else self.symbols.number(real)
+            fake = (
+                self._fake(real, path, is_argument) if isinstance(real, Tensor) else self.symbols.number(real)
+            )
             shape, is_leaf = (tuple(real.shape), real.is_leaf) if isinstance(real, Tensor) else ((), False)
             self.inputs[path] = Input(path, fake, shape, is_leaf, self.symbols.formulas(fake))
         return fake
@@ -69,7 +71,9 @@ class Recorder(TorchFunctionMode):
         if real.is_conj() or real.is_neg():
             raise Unsupported(f"{path} is lazily conjugated or negated")
         everywhere = self.varying.all_arguments and is_argument and not isinstance(real, torch.nn.Parameter)
-        geometry = self.symbols.geometry(real, range(real.ndim) if everywhere else self.varying.dims.get(path, ()))
+        geometry = self.symbols.geometry(
+            real, range(real.ndim) if everywhere else self.varying.dims.get(path, ())
+        )
         fake = self.symbols.fake(*geometry, real.dtype, self.meta_device if real.is_meta else real.device)
         fake.requires_grad_(real.requires_grad)
         if not real.is_leaf:
@@ -158,14 +162,22 @@ class Recorder(TorchFunctionMode):
         symbol = torch_calls.function(func) if children else None
         pure = all(storage.version == version for storage, version in versions) and "out" not in kwargs
         # Under autocast the same call, printed and run elsewhere, would mean something else.
-        if symbol and pure and not torch._C._is_any_autocast_enabled() and is_printable((operands, [*options.values()])):
+        if (
+            symbol
+            and pure
+            and not torch._C._is_any_autocast_enabled()
+            and is_printable((operands, [*options.values()]))
+        ):
             self.builder.group(symbol, operands, options, values, children)
         else:
             self.builder.ops += children
         return result
 
     def _setitem(self, target: Tensor, index: Any, value: Any) -> None:
-        if isinstance(value, Tensor) and self.operators.alias(value).storage is self.operators.alias(target).storage:
+        if (
+            isinstance(value, Tensor)
+            and self.operators.alias(value).storage is self.operators.alias(target).storage
+        ):
             return self._grouped(Tensor.__setitem__, (target, index, value), {})
         self.operators.refuse_partial_overlap([target], leaves(index, Tensor))
         operands = self.operators.operands((target, index if isinstance(index, tuple) else (index,), value))
@@ -186,5 +198,7 @@ def _is_plain_assignment(target: Tensor, index: Any, value: Any) -> bool:
         parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
         return all(type(part) in (int, torch.SymInt, type(None), type(...)) for part in parts)
 
-    plain_value = value.device == target.device if isinstance(value, Tensor) else type(value) in (bool, int, float)
+    plain_value = (
+        value.device == target.device if isinstance(value, Tensor) else type(value) in (bool, int, float)
+    )
     return plain_value and all(map(is_plain, index if isinstance(index, tuple) else (index,)))

@@ -16,7 +16,15 @@ from torch import SymBool, SymFloat, SymInt, Tensor
 
 from .expr import Expr, Size, Variable, to_symint
 from .layout import memory_order
-from .torch_private import ConstantSource, DimDynamic, FakeTensor, FakeTensorMode, FloorDiv, PythonPrinter, ShapeEnv
+from .torch_private import (
+    ConstantSource,
+    DimDynamic,
+    FakeTensor,
+    FakeTensorMode,
+    FloorDiv,
+    PythonPrinter,
+    ShapeEnv,
+)
 from .trace import Float, TensorType, Trace, map_leaves
 
 SYMBOLIC = (SymInt, SymFloat, SymBool)
@@ -87,7 +95,9 @@ class Symbols:
                 packed, step = real.stride(dim) * real.shape[dim], strides[dim] * shape[dim]
         return shape, strides
 
-    def fake(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def fake(
+        self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
         return FakeTensor(self.mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device)
 
     def fake_of(self, type: TensorType) -> Tensor:
@@ -155,7 +165,9 @@ class Symbols:
         if self.env is None:
             return []
         relations = [guard.expr for guard in self.env.guards]
-        relations += [sympy.Eq(symbol, value, evaluate=False) for symbol, value in self.env.replacements.items()]
+        relations += [
+            sympy.Eq(symbol, value, evaluate=False) for symbol, value in self.env.replacements.items()
+        ]
         ranges = [
             f"{symbol} {relation} {bound}"
             for symbol, known in self.env.var_to_range.items()

@@ -15,7 +15,11 @@ from .trace import Kind, Symbol, map_leaves
 aten = torch.ops.aten
 
 # Views that their schemas do not declare.
-_UNDECLARED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
+_UNDECLARED_VIEWS = {
+    aten._unsafe_view.default,
+    aten.unsafe_split.Tensor,
+    aten.unsafe_split_with_sizes.default,
+}
 # These update their running statistics (arguments 3 and 4) in training, and their schemas do not say so.
 _BATCH_NORMS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
 
@@ -81,7 +85,9 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
     name = op.overloadpacket.__name__
     in_place = [i for i, _ in _declared_writes(op)] == [0] and name.endswith("_")
     wanted = [(a.name, str(a.type)) for a in op._schema.arguments if not a.is_out]
-    if op.namespace != "aten" or not (in_place or len(wanted) + len(_declared_writes(op)) == len(op._schema.arguments)):
+    if op.namespace != "aten" or not (
+        in_place or len(wanted) + len(_declared_writes(op)) == len(op._schema.arguments)
+    ):
         return None
     name = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(aten, name, None) or getattr(aten, f"{name}_functional", None)
@@ -89,7 +95,9 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
         schema = candidate._schema
         matches = [(a.name, str(a.type)) for a in schema.arguments] == wanted
         if matches and not schema.is_mutable and len(schema.returns) == len(_declared_writes(op)):
-            composite = torch._C._dispatch_has_kernel_for_dispatch_key(candidate.name(), "CompositeImplicitAutograd")
+            composite = torch._C._dispatch_has_kernel_for_dispatch_key(
+                candidate.name(), "CompositeImplicitAutograd"
+            )
             return None if composite else candidate
     return None
 
@@ -109,7 +117,9 @@ def on_copies(op: OpOverload, slots: tuple[int | str, ...]) -> Symbol:
         return copies, fresh_results(op, result)
 
     run.operator = op  # type: ignore[attr-defined]
-    return Symbol(identifier(f"{op.overloadpacket.__name__}_on_copies"), Kind.OPAQUE, run, random=_is_random(op))
+    return Symbol(
+        identifier(f"{op.overloadpacket.__name__}_on_copies"), Kind.OPAQUE, run, random=_is_random(op)
+    )
 
 
 def fresh_results(op: OpOverload, result: Any) -> tuple[Any, ...]:

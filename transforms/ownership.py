@@ -18,8 +18,14 @@ def own_outputs(trace: Trace, owners: Sequence[Hashable | None], foreign: Sequen
     outputs = list(trace.outputs)
     with Builder(list(trace.ops)) as builder:
         for position, (value, owner) in enumerate(zip(trace.outputs, owners, strict=True)):
-            if value is not None and owner is not None and taken.setdefault(viewed(value, producer), owner) != owner:
+            if (
+                value is not None
+                and owner is not None
+                and taken.setdefault(viewed(value, producer), owner) != owner
+            ):
                 if (value, owner) not in copies:
-                    copies[value, owner] = prims.copy(value, (value.type.dense() if 0 in value.type.strides else value.type).strides)
+                    copies[value, owner] = prims.copy(
+                        value, (value.type.dense() if 0 in value.type.strides else value.type).strides
+                    )
                 outputs[position] = copies[value, owner]
     return trace.after("own outputs", builder.ops, outputs=tuple(outputs)) if copies else trace

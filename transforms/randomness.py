@@ -25,5 +25,9 @@ def seed_once(trace: Trace, is_fused: Callable[[Op], bool]) -> Trace:
             shape, device = op.args
             if device not in seeds:
                 seeds[device] = prims.seed(device)
-            values[op.result] = prims.philox(ops.expand(seeds[device], shape), len(values), ops.numbered(shape, device))
-    return trace.after("seed once", builder.ops, outputs=substituted(trace.outputs, values)) if values else trace
+            values[op.result] = prims.philox(
+                ops.expand(seeds[device], shape), len(values), ops.numbered(shape, device)
+            )
+    return (
+        trace.after("seed once", builder.ops, outputs=substituted(trace.outputs, values)) if values else trace
+    )

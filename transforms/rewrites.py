@@ -50,7 +50,9 @@ _HOLDS_EXACTLY = {
 def skip_lossless_cast(x: Value, dtype: torch.dtype) -> Value | None:
     """bf16 -> f32 -> bf16 changes nothing; f32 -> bf16 -> f32 rounds, so it stays."""
     inner = made_by(prims.convert, x)
-    return ops.convert(inner[0], dtype) if inner and inner[0].dtype in _HOLDS_EXACTLY.get(x.dtype, ()) else None
+    return (
+        ops.convert(inner[0], dtype) if inner and inner[0].dtype in _HOLDS_EXACTLY.get(x.dtype, ()) else None
+    )
 
 
 @rewrite(prims.mul, prims.div)
@@ -66,12 +68,20 @@ def drop_idle_choice(condition: Value, a: Operand, b: Operand) -> Operand | None
 @rewrite(prims.reshape)
 def merge_reshapes(x: Value, shape: Shape) -> Value | None:
     inner = made_by(prims.reshape, x)
-    return ops.reshape(inner[0], shape) if inner and view_strides(inner[0].shape, inner[0].type.strides, shape) is not None else None
+    return (
+        ops.reshape(inner[0], shape)
+        if inner and view_strides(inner[0].shape, inner[0].type.strides, shape) is not None
+        else None
+    )
 
 
 @rewrite(prims.permute)
 def merge_permutes(x: Value, dims: tuple[int, ...]) -> Value | None:
-    return ops.permute(inner[0], [inner[1][dim] for dim in dims]) if (inner := made_by(prims.permute, x)) else None
+    return (
+        ops.permute(inner[0], [inner[1][dim] for dim in dims])
+        if (inner := made_by(prims.permute, x))
+        else None
+    )
 
 
 def _patched(x: Value, dim: int, start: Size, length: Size, step: Size) -> tuple[Any, ...]:

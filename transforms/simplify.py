@@ -36,7 +36,13 @@ def _identity(item: Any) -> Hashable:
         return tuple(map(_identity, item))
     if isinstance(item, slice):
         return slice, item.start, item.stop, item.step
-    return id(item) if isinstance(item, Tensor) else repr(item) if isinstance(item, bool | float | complex) else item
+    return (
+        id(item)
+        if isinstance(item, Tensor)
+        else repr(item)
+        if isinstance(item, bool | float | complex)
+        else item
+    )
 
 
 def cse(trace: Trace) -> Trace:
@@ -68,7 +74,9 @@ def _rewrite(trace: Trace, stage: str, rules: dict[Any, list[Any]]) -> Trace:
                 values.update(zip(op.outputs, substituted(result, values)))
                 return
         key = op.symbol, _identity((op.args, *op.kwargs.items()))
-        earlier = op if has_effect(op) or op.symbol.name.startswith("torch.ops.") else seen.setdefault(key, op)
+        earlier = (
+            op if has_effect(op) or op.symbol.name.startswith("torch.ops.") else seen.setdefault(key, op)
+        )
         if earlier is op:
             builder.append(op)
         else:
@@ -86,6 +94,8 @@ def _laid_out_alike(result: Any, originals: tuple[Value, ...]) -> list[Value] | 
     if result is None:
         return None
     pairs = list(zip(leaves(result, Value), originals, strict=True))
-    if not all(old.type.is_dense or same_layout(old.shape, new.type.strides, old.type.strides) for new, old in pairs):
+    if not all(
+        old.type.is_dense or same_layout(old.shape, new.type.strides, old.type.strides) for new, old in pairs
+    ):
         return None
     return [ops.with_strides(new, old.type.strides) for new, old in pairs]

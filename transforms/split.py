@@ -30,16 +30,24 @@ def split(
     producer, in_forward = producers(forward), set(forward)
     backward = needed_ops([op for op in joint.ops if op not in in_forward], gradients)
     available = {*joint.inputs[:inputs], *producer}
-    wanted = [v for v in (*(v for op in backward for v in op.inputs), *leaves(gradients, Value)) if v in available]
+    wanted = [
+        v for v in (*(v for op in backward for v in op.inputs), *leaves(gradients, Value)) if v in available
+    ]
 
     # What torch's kernels read must be in memory, so recomputing it would save nothing.
     everywhere = producers(joint.ops)
-    fixed = {viewed(v, everywhere) for v in _read_by_torch(backward, is_fused)} | _outliving(forward, is_fused)
-    stored = {viewed(v, producer) for v in (*_read_by_torch(forward, is_fused), *leaves(results, Value))} | fixed
+    fixed = {viewed(v, everywhere) for v in _read_by_torch(backward, is_fused)} | _outliving(
+        forward, is_fused
+    )
+    stored = {
+        viewed(v, producer) for v in (*_read_by_torch(forward, is_fused), *leaves(results, Value))
+    } | fixed
 
     def recipe(value: Value) -> Op | None:
         op = producer.get(value)
-        cheap = op is not None and (op.symbol.kind is Kind.VIEW or (op.symbol.kind in _RECOMPUTABLE and is_fused(op)))
+        cheap = op is not None and (
+            op.symbol.kind is Kind.VIEW or (op.symbol.kind in _RECOMPUTABLE and is_fused(op))
+        )
         return op if cheap and value not in fixed else None
 
     def cost(value: Value) -> int | None:
@@ -54,7 +62,11 @@ def split(
     return (
         joint.after("split", forward, inputs=joint.inputs[:inputs], outputs=(*results, *saved)),
         joint.after(
-            "split", ordered, name=f"{joint.name}_backward", inputs=(*saved, *joint.inputs[inputs:]), outputs=gradients
+            "split",
+            ordered,
+            name=f"{joint.name}_backward",
+            inputs=(*saved, *joint.inputs[inputs:]),
+            outputs=gradients,
         ),
     )
 
@@ -88,7 +100,9 @@ def _outliving(forward: list[Op], is_fused: Callable[[Op], bool]) -> set[Value]:
     return found
 
 
-def _minimum_cut(wanted: list[Value], recipe: Callable[[Value], Op | None], cost: Callable[[Value], int | None]) -> set[Value]:
+def _minimum_cut(
+    wanted: list[Value], recipe: Callable[[Value], Op | None], cost: Callable[[Value], int | None]
+) -> set[Value]:
     """The cheapest set of values from which all `wanted` ones can be recomputed."""
     flow: Any = networkx.DiGraph()
     pending, number = list(wanted), {}
@@ -111,7 +125,9 @@ def _minimum_cut(wanted: list[Value], recipe: Callable[[Value], Op | None], cost
         elif starts:
             part = networkx.DiGraph()
             part.add_edges_from(flow.edges(sorted(nodes), data=True))
-            part.add_edges_from([*((-1, node) for node in starts), *((node, -2) for node in sorted(nodes & sinks))])
+            part.add_edges_from(
+                [*((-1, node) for node in starts), *((node, -2) for node in sorted(nodes & sinks))]
+            )
             _, (near, far) = networkx.minimum_cut(part, -1, -2, flow_func=networkx.flow.boykov_kolmogorov)
             cut.update(values[node] for node in near if node in values and node + 1 in far)
     return cut
@@ -129,7 +145,9 @@ def _in_order_of_need(
         stack = [value for value in values if value in available]
         while stack:
             value = stack[-1]
-            missing = [] if value in done or value in cut else [v for v in producer[value].inputs if v not in done]
+            missing = (
+                [] if value in done or value in cut else [v for v in producer[value].inputs if v not in done]
+            )
             if missing:
                 stack += missing
             elif stack.pop() not in done:

@@ -13,7 +13,9 @@ from ..tracer.trace import Op, Trace, Value, inline, leaves, map_leaves
 from .simplify import dce
 
 
-def torch_formula(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None]) -> Sequence[Value | None]:
+def torch_formula(
+    op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None]
+) -> Sequence[Value | None]:
     """A gradient for each input of `op`, given a cotangent or None for each of its outputs."""
     recorded = active_symbols().recorded
     key = op.symbol, signature((op.args, op.kwargs, op.outputs, wanted, cotangents))
@@ -29,7 +31,9 @@ def _record(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None]) 
 
     def differentiate(recorder: OperatorRecorder, *fakes: Tensor) -> list[Tensor | None]:
         remaining = iter(fakes)
-        args, kwargs = active_symbols().for_torch(map_leaves((op.args, op.kwargs), Value, lambda _: next(remaining)))
+        args, kwargs = active_symbols().for_torch(
+            map_leaves((op.args, op.kwargs), Value, lambda _: next(remaining))
+        )
         with torch.enable_grad():
             outputs = list(leaves(op.symbol.run(*args, **kwargs), Tensor))
         # From here on the formula reads the outputs that the op already made, and does not make them again.
@@ -44,10 +48,14 @@ def _record(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None]) 
         found: Any = [None] * len(sources)
         if pairs:
             with torch.autograd.set_multithreading_enabled(False), torch.autograd.set_detect_anomaly(False):
-                found = torch.autograd.grad([p[0] for p in pairs], sources, [p[1] for p in pairs], allow_unused=True)
+                found = torch.autograd.grad(
+                    [p[0] for p in pairs], sources, [p[1] for p in pairs], allow_unused=True
+                )
         gradients = iter(found)
         return [next(gradients) if flag else None for flag in wanted]
 
     flags = [*wanted, *[False] * (len(given) - len(wanted))]
     trace = record_call(differentiate, [value.type for value in given], flags)
-    return decompose(dce(trace.after("formula", trace.ops, inputs=(*trace.inputs, *stand_ins)), keep_effects=False))
+    return decompose(
+        dce(trace.after("formula", trace.ops, inputs=(*trace.inputs, *stand_ins)), keep_effects=False)
+    )

@@ -51,7 +51,10 @@ def vjp(trace: Trace, inputs: Sequence[bool] | None = None, outputs: Sequence[bo
                 wanted = [value in varying for value in op.inputs]
                 accumulate(op.inputs, torch_formula(op, wanted, [gradients.get(v) for v in op.outputs]))
         # Laid out like their inputs, or autograd would copy them into `.grad`.
-        found = [ops.with_strides(gradients[x], x.type.dense().strides) if x in gradients else None for x in sources]
+        found = [
+            ops.with_strides(gradients[x], x.type.dense().strides) if x in gradients else None
+            for x in sources
+        ]
     returned = (*trace.outputs, *found)
     joint = without_hidden_values(builder.ops, returned)
     return trace.after("vjp", joint, inputs=(*trace.inputs, *cotangents), outputs=returned)
@@ -70,4 +73,8 @@ def _is_differentiated_whole(op: Op) -> bool:
     if op.symbol in RULES:
         return True
     decomposition = rule_for(op.symbol)
-    return decomposition.torch_gradient if decomposition else getattr(op.symbol.run, "overloadpacket", None) in BORROWED
+    return (
+        decomposition.torch_gradient
+        if decomposition
+        else getattr(op.symbol.run, "overloadpacket", None) in BORROWED
+    )

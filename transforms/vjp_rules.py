@@ -74,8 +74,12 @@ vjp_rule(prims.div)(lambda g, y, a, b: [g / b, -g * (y / b)])
 vjp_rule(prims.remainder)(lambda g, y, a, b: [g, -g * prims.floor_div(a, b)])
 vjp_rule(prims.fmod)(lambda g, y, a, b: [g, -g * prims.trunc(prims.div(a, b))])
 vjp_rule(prims.hypot)(lambda g, y, a, b: [g * (a / y), g * (b / y)])
-vjp_rule(prims.copysign)(lambda g, y, a, b: [g * ops.where(ops.eq(_like(g, a), 0), 0, y / a), ops.full_like(g, 0)])
-vjp_rule(prims.where)(lambda g, y, condition, a, b: [None, ops.where(condition, g, 0), ops.where(condition, 0, g)])
+vjp_rule(prims.copysign)(
+    lambda g, y, a, b: [g * ops.where(ops.eq(_like(g, a), 0), 0, y / a), ops.full_like(g, 0)]
+)
+vjp_rule(prims.where)(
+    lambda g, y, condition, a, b: [None, ops.where(condition, g, 0), ops.where(condition, 0, g)]
+)
 vjp_rule(prims.maximum)(lambda g, y, a, b: [_unless_beaten(g, a, b), _unless_beaten(g, b, a)])
 vjp_rule(prims.minimum)(lambda g, y, a, b: [_unless_beaten(g, b, a), _unless_beaten(g, a, b)])
 
@@ -129,8 +133,12 @@ def _or_zeros(gradients: Sequence[Value | None], outputs: Sequence[Value]) -> tu
 
 
 @vjp_rule(prims.custom_gradient)
-def custom_gradient(gs: Any, ys: Any, outputs: Any, inputs: Any, residuals: Any, backward: Trace) -> Gradients:
-    cotangents = [ops.with_strides(g, slot.type.strides) for g, slot in zip(_or_zeros(gs, ys), backward.inputs)]
+def custom_gradient(
+    gs: Any, ys: Any, outputs: Any, inputs: Any, residuals: Any, backward: Trace
+) -> Gradients:
+    cotangents = [
+        ops.with_strides(g, slot.type.strides) for g, slot in zip(_or_zeros(gs, ys), backward.inputs)
+    ]
     return [None, inline(backward, (*cotangents, *ys, *residuals))]
 
 
@@ -139,15 +147,22 @@ def custom_gradient(gs: Any, ys: Any, outputs: Any, inputs: Any, residuals: Any,
 vjp_rule(prims.reshape)(lambda g, y, x, shape: [ops.reshape(g, x.shape)])
 vjp_rule(prims.permute)(lambda g, y, x, dims: [ops.permute(g, inverse(dims))])
 vjp_rule(prims.flip)(lambda g, y, x, dims: [prims.flip(g, dims)])
-vjp_rule(prims.narrow)(lambda g, y, x, dim, start, length, step: [ops.overlay(ops.full_like(x, 0), g, dim, start, step)])
-vjp_rule(prims.cat)(lambda g, y, parts, dim: [composites.split(g, tuple(part.shape[dim] for part in parts), dim)])
+vjp_rule(prims.narrow)(
+    lambda g, y, x, dim, start, length, step: [ops.overlay(ops.full_like(x, 0), g, dim, start, step)]
+)
+vjp_rule(prims.cat)(
+    lambda g, y, parts, dim: [composites.split(g, tuple(part.shape[dim] for part in parts), dim)]
+)
 vjp_rule(composites.split)(lambda gs, ys, x, sizes, dim: [prims.cat(_or_zeros(gs, ys), dim)])
 vjp_rule(prims.take)(lambda g, y, x, indices: [indexing.put(ops.full_like(x, 0), indices, g, "sum")])
 
 
 @vjp_rule(prims.overlay)
 def overlay(g: Value, y: Value, x: Value, patch: Value, dim: int, start: Size, step: Size) -> Gradients:
-    return [ops.overlay(g, ops.full_like(patch, 0), dim, start, step), ops.narrow(g, dim, start, patch.shape[dim], step)]
+    return [
+        ops.overlay(g, ops.full_like(patch, 0), dim, start, step),
+        ops.narrow(g, dim, start, patch.shape[dim], step),
+    ]
 
 
 @vjp_rule(indexing.copy_with_setitem, indexing.masked_assign)
@@ -162,7 +177,9 @@ def masked_sum(g: Value, y: Value, x: Value, index: tuple[Any, ...], shape: Shap
     return [indexing.masked_add(ops.full_like(x, 0), index, g)]
 
 
-vjp_rule(indexing.masked_add)(lambda g, y, x, index, value: [g, None, indexing.masked_sum(g, index, value.shape)])
+vjp_rule(indexing.masked_add)(
+    lambda g, y, x, index, value: [g, None, indexing.masked_sum(g, index, value.shape)]
+)
 
 
 @vjp_rule(prims.put)

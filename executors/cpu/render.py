@@ -8,12 +8,27 @@ import torch
 
 from ...tracer import expr
 from ...tracer.expr import hint
-from ..fusion.loops import FALSE, TRUE, Axis, Kernel, Node, Rewriter, Store, axes_of, count, linear, ordered, span
+from ..fusion.loops import (
+    FALSE,
+    TRUE,
+    Axis,
+    Kernel,
+    Node,
+    Rewriter,
+    Store,
+    axes_of,
+    count,
+    linear,
+    ordered,
+    span,
+)
 from ..fusion.machine import Machine
 from ..fusion.roots import COSTLY
 from ..fusion.writer import C_TYPES, NAME, Rendered, Writer, bytes_moved, combined, identity, stored_type
 
-MACHINE = Machine(tasks=32, task_elements=16384, columns_per_task=2048, accumulators=32768, longest_column=128)
+MACHINE = Machine(
+    tasks=32, task_elements=16384, columns_per_task=2048, accumulators=32768, longest_column=128
+)
 _THREADED_WORK = 300_000  # operations; less is done before a second thread has started
 _TILE = 1024  # elements that a row reduction takes at a time, in L1
 _BLOCK = 4096  # elements of a pointwise task
@@ -81,18 +96,28 @@ class _CpuWriter(Writer):
         work = count(self.kernel.axes) * sum(12 if node.op in COSTLY else 1 for node in self.kernel.nodes)
         if parallel and headers and not (isinstance(work, int) and work < _THREADED_WORK):
             enough = "" if isinstance(work, int) else f" if({self.index(work)} >= {_THREADED_WORK})"
-            self.line(f"#pragma omp parallel for collapse({len(headers)}) num_threads(threads){enough}{self.checks}")
+            self.line(
+                f"#pragma omp parallel for collapse({len(headers)}) num_threads(threads){enough}{self.checks}"
+            )
         with ExitStack() as stack:
             for header in headers:
                 stack.enter_context(self.block(header))
             yield
 
-    def _simd(self, first: str, end: str, stores: Sequence[Store], others: Sequence[Assignment] = (), kept: dict[Node, str] | None = None) -> None:
+    def _simd(
+        self,
+        first: str,
+        end: str,
+        stores: Sequence[Store],
+        others: Sequence[Assignment] = (),
+        kept: dict[Node, str] | None = None,
+    ) -> None:
         """The innermost loop. It is cut where a pad or cat changes source, which leaves no masks in the pieces."""
         roots = [*(root for store in stores for root in store.roots), *(node for _, node in others)]
         axis, kept = self.vector, kept or {}
         self.hoist(roots, [axis] if axis else [], kept)
         if axis is None:
+            self.names.update(kept)
             self._body(stores, others)
             return
         pending = ordered(roots, {*self.names, *kept})
@@ -100,16 +125,25 @@ class _CpuWriter(Writer):
         cuts = sorted({position for position, _ in edges.values()})
         edges, cuts = (edges, cuts) if len(cuts) <= 8 else ({}, [])
         for low, high in pairwise([None, *cuts, None]):
-            settled = {n: TRUE if (low is not None and low >= at) == rising else FALSE for n, (at, rising) in edges.items()}
+            settled = {
+                n: TRUE if (low is not None and low >= at) == rising else FALSE
+                for n, (at, rising) in edges.items()
+            }
             rewriter = Rewriter({}, {n: n for n in (*self.names, *kept) if isinstance(n, Node)} | settled)
             part = [rewriter.store(store) for store in stores] if cuts else stores
             rest = [(make, rewriter.node(node)) for make, node in others] if cuts else others
             start = first if low is None else f"tf::maximum<i64>({first}, {low})"
             stop = end if high is None else f"tf::minimum<i64>({end}, {high})"
             if cuts:
-                self.hoist([*(root for store in part for root in store.roots), *(node for _, node in rest)], [axis], kept)
+                self.hoist(
+                    [*(root for store in part for root in store.roots), *(node for _, node in rest)],
+                    [axis],
+                    kept,
+                )
             self.line(f"#pragma omp simd{self.checks * any(n.op == 'check' for n in pending)}")
-            with self.block(f"for (i64 {self.names[axis]} = {start}; {self.names[axis]} < {stop}; ++{self.names[axis]})"):
+            with self.block(
+                f"for (i64 {self.names[axis]} = {start}; {self.names[axis]} < {stop}; ++{self.names[axis]})"
+            ):
                 self.names.update(kept)
                 self._body(part, rest)
 
@@ -119,7 +153,9 @@ class _CpuWriter(Writer):
         for store in stores:
             value = self.to_memory(store.value, store.buffer.dtype)
             place = f"{self.names[store.buffer]}[{self.index(store.offset)}]"
-            value = combined(store.combine, C_TYPES[store.value.dtype], place, value) if store.combine else value
+            value = (
+                combined(store.combine, C_TYPES[store.value.dtype], place, value) if store.combine else value
+            )
             self.line(f"{place} = {value};")
 
     def _accumulators(self, size: int, position: str) -> dict[Node, str]:
@@ -127,9 +163,13 @@ class _CpuWriter(Writer):
         entries = {}
         for node in self.kernel.columns:
             name = self.fresh("column")
-            self.line(f"alignas(64) {_wide(node) if node.op == 'scan' else stored_type(node.dtype)} {name}[{size}];")
+            self.line(
+                f"alignas(64) {_wide(node) if node.op == 'scan' else stored_type(node.dtype)} {name}[{size}];"
+            )
             self.line("#pragma omp simd")
-            self.line(f"for (i64 k = 0; k < {size}; ++k) {name}[k] = {identity(node.attr.combine, node.dtype)};")
+            self.line(
+                f"for (i64 k = 0; k < {size}; ++k) {name}[k] = {identity(node.attr.combine, node.dtype)};"
+            )
             entries[node] = f"{name}[{position}]"
         return entries
 
@@ -178,7 +218,11 @@ class _CpuWriter(Writer):
                 for folds, stores in passes:
                     self.hoist(self.roots, kernel.inner)
                     roots = [*(fold.args[0] for fold in folds), *(store.value for store in stores)]
-                    fresh = {n: f"{arrays[n]}[{position}]" for n in ordered(roots, {*self.names, *kept}) if n in arrays}
+                    fresh = {
+                        n: f"{arrays[n]}[{position}]"
+                        for n in ordered(roots, {*self.names, *kept})
+                        if n in arrays
+                    }
                     others = _updates({n: entries[n] for n in folds if n in entries})
                     others += [(f"{place} = {{}};".format, node) for node, place in fresh.items()]
                     self._pass(slow, [n for n in folds if n not in entries], stores, others, kept)
@@ -189,7 +233,14 @@ class _CpuWriter(Writer):
                     totals = {node: f"{C_TYPES[node.dtype]}({entry})" for node, entry in entries.items()}
                     self._simd("0", self._end(self.vector), stores, kept=totals)
 
-    def _pass(self, slow: list[str], rows: list[Node], stores: list[Store], others: list[Assignment], kept: dict[Node, str]) -> None:
+    def _pass(
+        self,
+        slow: list[str],
+        rows: list[Node],
+        stores: list[Store],
+        others: list[Assignment],
+        kept: dict[Node, str],
+    ) -> None:
         """One pass over a row. What is to be reduced goes into a tile, which a hand-tuned routine then folds."""
         axis = self.vector
         assert axis is not None
@@ -204,7 +255,9 @@ class _CpuWriter(Writer):
             tiles = {node: self.fresh("tile") for node in rows}
             for node, tile in tiles.items():
                 self.line(f"alignas(64) {stored_type(node.dtype)} {tile}[{_TILE}];")
-            filling: list[Assignment] = [(f"{t}[{self.names[axis]} - start] = {{}};".format, n.args[0]) for n, t in tiles.items()]
+            filling: list[Assignment] = [
+                (f"{t}[{self.names[axis]} - start] = {{}};".format, n.args[0]) for n, t in tiles.items()
+            ]
             self._simd("start", "stop", stores, [*others, *filling], kept)
             for node, total in totals.items():
                 folded = f"tf::tile_{node.attr.combine.removeprefix('a')}({tiles[node]}, stop - start)"
@@ -221,7 +274,10 @@ def _wide(node: Node) -> str:
 
 def _updates(entries: dict[Node, str]) -> list[Assignment]:
     return [
-        (f"{entry} = {combined(node.attr.combine, stored_type(node.dtype), entry, '{}')};".format, node.args[0])
+        (
+            f"{entry} = {combined(node.attr.combine, stored_type(node.dtype), entry, '{}')};".format,
+            node.args[0],
+        )
         for node, entry in entries.items()
     ]
 
@@ -255,6 +311,10 @@ def _worth_keeping(kernel: Kernel, passes: list[tuple[list[Node], list[Store]]])
         roots = [*(fold.args[0] for fold in folds), *(store.value for store in stores)]
         again = {n for n in seen if n.op in COSTLY and not n.axes.isdisjoint(kernel.inner)}
         needed = ordered(roots, {*kernel.rows, *again})
-        keep += [n for n in dict.fromkeys([*roots, *(o for node in needed for o in node.operands)]) if n in again and n not in keep]
+        keep += [
+            n
+            for n in dict.fromkeys([*roots, *(o for node in needed for o in node.operands)])
+            if n in again and n not in keep
+        ]
         seen.update(needed)
     return keep[: _KEPT_ELEMENTS // hint(length)]

@@ -44,7 +44,11 @@ class CudaExecutor(FusionExecutor):
             x, dim, _ = op.args
             if hint(x.shape[dim]) > max(_LONGEST_THREAD_SCAN, hint(x.type.strides[dim])):
                 return False
-        if op.symbol is prims.put and _is_order_sensitive(op) and torch.are_deterministic_algorithms_enabled():
+        if (
+            op.symbol is prims.put
+            and _is_order_sensitive(op)
+            and torch.are_deterministic_algorithms_enabled()
+        ):
             return False
         return super().claims(op)
 
@@ -57,8 +61,13 @@ class CudaExecutor(FusionExecutor):
     def launch(self, kernel: CudaKernel, tensors: Sequence[str], scalars: Sequence[str]) -> list[str]:
         inputs = [name for name, buffer in zip(tensors, kernel.kernel.reads) if buffer in kernel.aligned]
         lines = [f"if {name}.data_ptr() % 16: {name} = realigned({name})" for name in inputs]
-        arguments = "".join(f"{text}, " for text in (*(f"{tensor}.data_ptr()" for tensor in tensors), *scalars))
-        return [*lines, f"{kernel.name}({kernel.blocks}, {kernel.threads}, 0, ({arguments}){self._more(tensors)})"]
+        arguments = "".join(
+            f"{text}, " for text in (*(f"{tensor}.data_ptr()" for tensor in tensors), *scalars)
+        )
+        return [
+            *lines,
+            f"{kernel.name}({kernel.blocks}, {kernel.threads}, 0, ({arguments}){self._more(tensors)})",
+        ]
 
     def _more(self, tensors: Sequence[str]) -> str:
         return ""
@@ -94,7 +103,11 @@ class SimulatedCudaExecutor(CudaExecutor):
         *geometry, tensors = given
         ranges = [(x.data_ptr(), _span(x) * x.element_size() if x.numel() else 0) for x in tensors]
         reads = len(kernel.kernel.reads)
-        any_order = any(store.combine and store.value.dtype.is_floating_point for store in kernel.kernel.stores)
-        counted = function(*geometry, ranges[:reads], ranges[reads:], any_order, count_sectors=self.traffic is not None)  # type: ignore[call-arg]
+        any_order = any(
+            store.combine and store.value.dtype.is_floating_point for store in kernel.kernel.stores
+        )
+        counted = function(
+            *geometry, ranges[:reads], ranges[reads:], any_order, count_sectors=self.traffic is not None
+        )  # type: ignore[call-arg]
         if self.traffic is not None:
             self.traffic.append((kernel, counted))

@@ -12,9 +12,21 @@ from ...tracer.expr import Size, ceil_divide, exact_quotient, hint
 from ...tracer.trace import Value
 from ..fusion.loops import Axis, Kernel, Node, Rewriter, Store, axes_of, count, linear, ordered
 from ..fusion.machine import Machine
-from ..fusion.writer import C_TYPES, NAME, Rendered, Writer, bytes_moved, combined, from_memory, identity, stored_type
+from ..fusion.writer import (
+    C_TYPES,
+    NAME,
+    Rendered,
+    Writer,
+    bytes_moved,
+    combined,
+    from_memory,
+    identity,
+    stored_type,
+)
 
-MACHINE = Machine(tasks=528, task_elements=8192, columns_per_task=256, accumulators=16384, longest_column=2048)
+MACHINE = Machine(
+    tasks=528, task_elements=8192, columns_per_task=256, accumulators=16384, longest_column=2048
+)
 _BLOCK = 256
 _RESIDENT_BYTES = 192  # of a row, that one thread may hold in registers between passes
 _COMBINERS = {"sum": "tf::Sum", "prod": "tf::Prod", "amax": "tf::Max", "amin": "tf::Min"}
@@ -37,8 +49,12 @@ def render(kernel: Kernel) -> CudaKernel:
         blocks, threads = writer.columns()
     else:
         blocks, threads = writer.pointwise()
-    parameters = ", ".join(f"{type}{' __restrict__' * type.endswith('*')} {name}" for type, name in writer.parameters())
-    name, body = writer.finish(f'extern "C" __global__ void __launch_bounds__({threads}) {NAME}({parameters})')
+    parameters = ", ".join(
+        f"{type}{' __restrict__' * type.endswith('*')} {name}" for type, name in writer.parameters()
+    )
+    name, body = writer.finish(
+        f'extern "C" __global__ void __launch_bounds__({threads}) {NAME}({parameters})'
+    )
     moved = bytes_moved(writer.kernel, writer.reloads)
     return CudaKernel(writer.kernel, name, body, moved, blocks, threads, tuple(writer.aligned))
 
@@ -48,7 +64,10 @@ def _with_lanes(kernel: Kernel) -> tuple[Kernel, Axis]:
     if not kernel.inner:
         return kernel, Axis(1)
     last, limit = kernel.inner[-1], kernel.limit
-    accesses = [*((n.attr, n.index) for n in kernel.nodes if n.op == "load"), *((s.buffer, s.offset) for s in kernel.stores)]
+    accesses = [
+        *((n.attr, n.index) for n in kernel.nodes if n.op == "load"),
+        *((s.buffer, s.offset) for s in kernel.stores),
+    ]
     sizes = [buffer.dtype.itemsize for buffer, index in accesses if expr.terms(index).get((last,)) == 1]
     lanes = 1 if kernel.is_scatter else min(8, 16 // min(sizes, default=4))
     ends = [last.extent, *([limit[1]] if limit and limit[0] is last else [])]
@@ -71,7 +90,11 @@ def _fits_32_bits(kernel: Kernel) -> bool:
     def atom_reach(atom: expr.Atom) -> float:
         if isinstance(atom, expr.Quotient):
             inner = reach(atom.dividend)
-            return inner / hint(atom.divisor) + 1 if inner < 2**30 and isinstance(atom.divisor, int) else math.inf
+            return (
+                inner / hint(atom.divisor) + 1
+                if inner < 2**30 and isinstance(atom.divisor, int)
+                else math.inf
+            )
         return atom.extent if isinstance(atom, expr.Index) and isinstance(atom.extent, int) else math.inf
 
     return all(reach(index) < 2**31 - 2**16 for index in (*kernel.indices, count(kernel.axes)))
@@ -87,8 +110,12 @@ class _CudaWriter(Writer):
         super().__init__(kernel)
         self.lane, self.lanes = lane, hint(lane.extent)
         self.index_type = "i32" if _fits_32_bits(kernel) else "i64"
-        self.names.update({axis: "lane" if axis is lane else self.fresh("i") for axis in (*kernel.axes, lane)})
-        self.across = [axis for axis in kernel.inner if axis is not lane]  # the inner axes that threads share out
+        self.names.update(
+            {axis: "lane" if axis is lane else self.fresh("i") for axis in (*kernel.axes, lane)}
+        )
+        self.across = [
+            axis for axis in kernel.inner if axis is not lane
+        ]  # the inner axes that threads share out
         self.roots = [root for store in kernel.stores for root in store.roots]
         self.aligned: dict[Value, None] = {}
         self.reloads: dict[Node, int] = {}
@@ -113,11 +140,15 @@ class _CudaWriter(Writer):
             yield
 
     @contextmanager
-    def _strided(self, name: str, axes: Sequence[Axis], first: str, step: int, unroll: int = 1) -> Iterator[None]:
+    def _strided(
+        self, name: str, axes: Sequence[Axis], first: str, step: int, unroll: int = 1
+    ) -> Iterator[None]:
         """A loop over every `step`-th point of `axes`."""
         if unroll > 1:
             self.line(f"#pragma unroll {unroll}")
-        with self.block(f"for ({self.index_type} {name} = {first}; {name} < {self.index(count(axes))}; {name} += {step})"):
+        with self.block(
+            f"for ({self.index_type} {name} = {first}; {name} < {self.index(count(axes))}; {name} += {step})"
+        ):
             self._unflatten(name, axes)
             with self._within_limit(axes):
                 yield
@@ -127,7 +158,11 @@ class _CudaWriter(Writer):
     def _vector_start(self, index: Size) -> Size | None:
         """Where the lanes begin, if they are neighbours in memory and aligned."""
         start = index - self.lane.expr
-        return start if self.lane not in axes_of(start) and exact_quotient(start, self.lanes) is not None else None
+        return (
+            start
+            if self.lane not in axes_of(start) and exact_quotient(start, self.lanes) is not None
+            else None
+        )
 
     def _is_vector_load(self, node: Node) -> bool:
         whole = node.op == "load" and not (node.args and self.lane in node.args[0].axes)
@@ -161,7 +196,11 @@ class _CudaWriter(Writer):
             pack, filled = (resident or {}).get(node) or (self.fresh("v"), False)
             if not filled:
                 loaded = f"tf::load<{self.lanes}>({self._address(node.attr, node.index)})"
-                loaded = f"{self.names[node.args[0]]} ? {loaded} : {self._pack(node.attr)}{{}}" if node.args else loaded
+                loaded = (
+                    f"{self.names[node.args[0]]} ? {loaded} : {self._pack(node.attr)}{{}}"
+                    if node.args
+                    else loaded
+                )
                 self.line(f"{'' if node in (resident or ()) else 'const auto '}{pack} = {loaded};")
                 self.reloads[node] = self.reloads.get(node, 0) + (node.axes >= {*self.kernel.outer})
             known[node] = f"{C_TYPES[node.dtype]}({from_memory(f'{pack}.v[lane]', node.attr.dtype)})"
@@ -185,7 +224,9 @@ class _CudaWriter(Writer):
     def _scalar_store(self, store: Store, guard: str) -> None:
         value, offset = self.to_memory(store.value, store.buffer.dtype), self.index(store.offset)
         if store.combine:
-            self.line(f"{guard}tf::atomic<{_COMBINERS[store.combine]}>({self.names[store.buffer]} + ({offset}), {value});")
+            self.line(
+                f"{guard}tf::atomic<{_COMBINERS[store.combine]}>({self.names[store.buffer]} + ({offset}), {value});"
+            )
         else:
             self.line(f"{guard}{self.names[store.buffer]}[{offset}] = {value};")
 
@@ -218,7 +259,9 @@ class _CudaWriter(Writer):
         layers = 1 if is_scan else _power_of_two(hint(count(kernel.serial)) // 8, _BLOCK // width)
         width = _BLOCK // layers
         total = self.index(count(axes))
-        self.line(f"const {self.index_type} wanted = block * {width} + thread % {width}, layer = thread / {width};")
+        self.line(
+            f"const {self.index_type} wanted = block * {width} + thread % {width}, layer = thread / {width};"
+        )
         self.line(f"const bool active = wanted < {total};")
         self.line(f"const {self.index_type} point = active ? wanted : 0;")
         self._unflatten("point", axes)
@@ -226,7 +269,9 @@ class _CudaWriter(Writer):
         totals = {node: f"{C_TYPES[node.dtype]}({entry})" for node, entry in entries.items()}
         self.hoist(self.roots, [*kernel.serial, self.lane])
         with self.block("if (active)"), self._strided("row", kernel.serial, "layer", layers, unroll=4):
-            self._vector(kernel.stores_over(serial=True, inner=True), _updates(entries), totals if is_scan else None)
+            self._vector(
+                kernel.stores_over(serial=True, inner=True), _updates(entries), totals if is_scan else None
+            )
         if layers > 1:
             self._combine_layers(entries, width, layers)
         if stores := kernel.stores_over(serial=False, inner=True):
@@ -244,24 +289,37 @@ class _CudaWriter(Writer):
                 self.line(f"{shared}[thread] = {entry};")
                 self.line("__syncthreads();")
                 with self.block(f"if (layer == 0) for (int other = 1; other < {layers}; ++other)"):
-                    self.line(f"{entry} = {combined(node.attr.combine, type, entry, f'{shared}[other * {width} + thread]')};")
+                    self.line(
+                        f"{entry} = {combined(node.attr.combine, type, entry, f'{shared}[other * {width} + thread]')};"
+                    )
                 self.line("__syncthreads();")
 
     def rows(self) -> tuple[Size, int]:
         """A group of threads takes a row, holding it in registers between passes if it fits. Short rows share a block."""
         kernel, passes = self.kernel, self.kernel.passes()
         vectors = count(self.across)
-        uses = [ordered([*(n.args[0] for n in folds), *(s.value for s in stores)], kernel.rows) for folds, stores in passes]
+        uses = [
+            ordered([*(n.args[0] for n in folds), *(s.value for s in stores)], kernel.rows)
+            for folds, stores in passes
+        ]
         again = [n for n in kernel.nodes if self._is_vector_load(n) and sum(n in used for used in uses) > 1]
-        held = self.lanes * (sum(n.attr.dtype.itemsize for n in again) + sum(n.dtype.itemsize for n in kernel.columns))
+        held = self.lanes * (
+            sum(n.attr.dtype.itemsize for n in again) + sum(n.dtype.itemsize for n in kernel.columns)
+        )
         each = max(1, min(4, _RESIDENT_BYTES // max(held, 1)))  # vectors for each thread
-        group = max(_power_of_two(-(-hint(vectors) // each), 1024 if held else 512), 32 if kernel.columns else 1)
+        group = max(
+            _power_of_two(-(-hint(vectors) // each), 1024 if held else 512), 32 if kernel.columns else 1
+        )
         steps = ceil_divide(vectors, group)
-        unrolled = isinstance(steps, int) and (bool(kernel.columns) or (steps <= 8 and steps * held <= _RESIDENT_BYTES))
+        unrolled = isinstance(steps, int) and (
+            bool(kernel.columns) or (steps <= 8 and steps * held <= _RESIDENT_BYTES)
+        )
         per_block = 1 if kernel.columns else max(1, 128 // group)
         rows = count(kernel.outer)
 
-        self.line(f"const {self.index_type} wanted = block * {per_block} + thread / {group}, member = thread % {group};")
+        self.line(
+            f"const {self.index_type} wanted = block * {per_block} + thread / {group}, member = thread % {group};"
+        )
         self.line(f"const bool active = wanted < {self.index(rows)};")
         self.line(f"const {self.index_type} point = active ? wanted : 0;")
         self._unflatten("point", kernel.outer)
@@ -287,7 +345,9 @@ class _CudaWriter(Writer):
                         self._scalar_store(store, "")
         if stores := kernel.stores_over(serial=False, inner=True):
             with self._along_row(group, hint(steps)):
-                self._vector(stores, known={node: f"{C_TYPES[node.dtype]}({entry})" for node, entry in entries.items()})
+                self._vector(
+                    stores, known={node: f"{C_TYPES[node.dtype]}({entry})" for node, entry in entries.items()}
+                )
         return ceil_divide(rows, per_block), group * per_block
 
     @contextmanager

@@ -54,7 +54,9 @@ class Node:
         self.op, self.dtype, self.args, self.index, self.attr = op, dtype, args, index, attr
         self.operands = (*args, *gathers(index))
         self.axes: frozenset[Axis] = axes_of(index).union(*(arg.axes for arg in args))
-        self.awaits: frozenset[Node] = frozenset().union(*(n.awaits for n in self.operands))  # the nearest reductions
+        self.awaits: frozenset[Node] = frozenset().union(
+            *(n.awaits for n in self.operands)
+        )  # the nearest reductions
         self.is_fold = isinstance(attr, Fold)
         if self.is_fold:
             self.axes = frozenset(attr.kept if op == "reduce" else (*attr.kept, *attr.over))
@@ -116,7 +118,10 @@ def const(number: Any, dtype: torch.dtype) -> Node:
     return make("const", dtype, attr=number)
 
 
-TRUE, FALSE = (_nodes.setdefault(("const", torch.bool, (), 0, repr(b)), Node("const", torch.bool, (), 0, b)) for b in (True, False))
+TRUE, FALSE = (
+    _nodes.setdefault(("const", torch.bool, (), 0, repr(b)), Node("const", torch.bool, (), 0, b))
+    for b in (True, False)
+)
 
 
 def size(index: Size) -> Node:
@@ -148,7 +153,9 @@ def _fold_holds(dtype: torch.dtype, args: Any, index: Size, attr: Any) -> Node |
     if expr.is_nonnegative(index) or expr.is_nonnegative(-index - 1):
         return TRUE if expr.is_nonnegative(index) else FALSE
     # g * a + b >= 0 is a >= 0 where 0 <= b < g. This makes a condition one for all lanes of a vector.
-    for factor in sorted({abs(c) for monomial, c in expr.terms(index).items() if monomial} - {1}, reverse=True):
+    for factor in sorted(
+        {abs(c) for monomial, c in expr.terms(index).items() if monomial} - {1}, reverse=True
+    ):
         coarse, fine = expr.divide(index, factor)
         if expr.is_within(fine, factor) or expr.is_within(fine + factor, factor):
             return holds(coarse + fine // factor)
@@ -222,7 +229,9 @@ class Rewriter:
             attr = old.attr
             if isinstance(attr, Fold):
                 attr = Fold(attr.combine, self.loops(attr.over), self.loops(attr.kept))
-            self.nodes[old] = make(old.op, old.dtype, [self.nodes[arg] for arg in old.args], self.index(old.index), attr)
+            self.nodes[old] = make(
+                old.op, old.dtype, [self.nodes[arg] for arg in old.args], self.index(old.index), attr
+            )
         return self.nodes[root]
 
     def index(self, index: Size) -> Size:
@@ -290,9 +299,14 @@ class Kernel:
         for node in self.nodes:
             after[node] = max((after[n] for n in node.operands), default=0) + (node in self.rows)
         folds, stores = [*self.rows, *self.columns], self.stores_over(serial=True, inner=True)
-        last = max(after[node] for node in (*(fold.args[0] for fold in folds), *(store.value for store in stores)))
+        last = max(
+            after[node] for node in (*(fold.args[0] for fold in folds), *(store.value for store in stores))
+        )
         return [
-            ([n for n in folds if after[n.args[0]] == number], [s for s in stores if after[s.value] == number])
+            (
+                [n for n in folds if after[n.args[0]] == number],
+                [s for s in stores if after[s.value] == number],
+            )
             for number in range(last + 1)
         ]
 
@@ -312,12 +326,19 @@ class Kernel:
     def family(self) -> str:
         if self.is_scatter or any(node.op == "scan" for node in self.columns):
             return "scatter" if self.is_scatter else "scan"
-        return "_".join(name for name, found in (("row", self.rows), ("column", self.columns)) if found) or "pointwise"
+        return (
+            "_".join(name for name, found in (("row", self.rows), ("column", self.columns)) if found)
+            or "pointwise"
+        )
 
     @cached_property
     def indices(self) -> list[Size]:
         """Every index expression in the kernel."""
-        found = [*(n.index for n in self.nodes), *(s.offset for s in self.stores), *(a.extent for a in self.axes)]
+        found = [
+            *(n.index for n in self.nodes),
+            *(s.offset for s in self.stores),
+            *(a.extent for a in self.axes),
+        ]
         return [*found, self.limit[1]] if self.limit else found
 
     @cached_property

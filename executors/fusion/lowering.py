@@ -91,7 +91,9 @@ def _rounded(number: Any, text: str, dtype: torch.dtype) -> Any:
 
 def scalar(number: Operand, dtype: torch.dtype) -> Node:
     if isinstance(number, Expr | Float):
-        return converted(size(number) if isinstance(number, Expr) else make("float", torch.float64, attr=number), dtype)
+        return converted(
+            size(number) if isinstance(number, Expr) else make("float", torch.float64, attr=number), dtype
+        )
     return const(_rounded(number, repr(number), dtype), compute_dtype(dtype))
 
 
@@ -101,7 +103,9 @@ _RULES: dict[Symbol, Callable[..., Node]] = {
     prims.iota: lambda low, point, mask, out, *_: size(point[0]),
     prims.copy: lambda low, point, mask, out, x, strides: low.at(x, point, mask),
     prims.convert: lambda low, point, mask, out, x, dtype: converted(low.at(x, point, mask), dtype),
-    prims.check: lambda low, point, mask, out, x, ok: _checked(low.at(x, point, mask), low.at(ok, point, mask), mask),
+    prims.check: lambda low, point, mask, out, x, ok: _checked(
+        low.at(x, point, mask), low.at(ok, point, mask), mask
+    ),
     prims.philox: lambda low, point, mask, out, seed, stream, position: make(
         "uniform", torch.float32, (low.at(seed, point, mask), size(stream), low.at(position, point, mask))
     ),
@@ -118,17 +122,25 @@ def moves(symbol: Symbol) -> Callable[[Callable[..., Point]], Callable[..., Poin
     return register
 
 
-moves(prims.broadcast)(lambda point, x, shape: tuple(0 if size == 1 else i for i, size in zip(point, x.shape)))
+moves(prims.broadcast)(
+    lambda point, x, shape: tuple(0 if size == 1 else i for i, size in zip(point, x.shape))
+)
 moves(prims.permute)(lambda point, x, dims: tuple(point[dim] for dim in inverse(dims)))
-moves(prims.narrow)(lambda point, x, dim, start, length, step: replaced(point, dim, start + point[dim] * step))
-moves(prims.flip)(lambda point, x, dims: tuple(x.shape[d] - 1 - i if d in dims else i for d, i in enumerate(point)))
+moves(prims.narrow)(
+    lambda point, x, dim, start, length, step: replaced(point, dim, start + point[dim] * step)
+)
+moves(prims.flip)(
+    lambda point, x, dims: tuple(x.shape[d] - 1 - i if d in dims else i for d, i in enumerate(point))
+)
 
 
 @moves(prims.reshape)
 def _reshaped(point: Point, x: Value, shape: Shape) -> Point:
     source: list[Size] = [0] * x.rank
     for old, new in _matching_runs(x.shape, shape):
-        place = sum(point[dim] * stride for dim, stride in zip(new, dense_strides(tuple(shape[d] for d in new))))
+        place = sum(
+            point[dim] * stride for dim, stride in zip(new, dense_strides(tuple(shape[d] for d in new)))
+        )
         for dim in reversed(old[1:]):
             place, source[dim] = place // x.shape[dim], place % x.shape[dim]
         source[old[0]] = place
@@ -142,14 +154,20 @@ def _matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     runs = []
     while olds:
         pairs = ((i, j) for i in range(1, len(olds)) for j in range(1, len(news)))
-        matches = (p for p in pairs if math.prod(old[d] for d in olds[: p[0]]) == math.prod(new[d] for d in news[: p[1]]))
+        matches = (
+            p
+            for p in pairs
+            if math.prod(old[d] for d in olds[: p[0]]) == math.prod(new[d] for d in news[: p[1]])
+        )
         i, j = next(matches, (len(olds), len(news)))
         runs.append((olds[:i], news[:j]))
         olds, news = olds[i:], news[j:]
     return runs
 
 
-def _placed(low: Lowering, point: Point, mask: Node, patch: Value, dim: int, start: Size, step: Size) -> tuple[Node, Node]:
+def _placed(
+    low: Lowering, point: Point, mask: Node, patch: Value, dim: int, start: Size, step: Size
+) -> tuple[Node, Node]:
     """Whether `point` lies on a patch that begins at `start`, and the patch's element if so."""
     distance = point[dim] - start
     inside = both(holds(distance), holds((patch.shape[dim] - 1) * step - distance))
@@ -158,9 +176,13 @@ def _placed(low: Lowering, point: Point, mask: Node, patch: Value, dim: int, sta
     return inside, low.at(patch, replaced(point, dim, index), both(mask, inside))
 
 
-def _overlay(low: Lowering, point: Point, mask: Node, out: Value, x: Value, patch: Value, *window: Any) -> Node:
+def _overlay(
+    low: Lowering, point: Point, mask: Node, out: Value, x: Value, patch: Value, *window: Any
+) -> Node:
     inside, element = _placed(low, point, mask, patch, *window)
-    return element if inside is TRUE else make("where", element.dtype, (inside, element, low.at(x, point, mask)))
+    return (
+        element if inside is TRUE else make("where", element.dtype, (inside, element, low.at(x, point, mask)))
+    )
 
 
 def _cat(low: Lowering, point: Point, mask: Node, out: Value, parts: Sequence[Value], dim: int) -> Node:
@@ -168,7 +190,11 @@ def _cat(low: Lowering, point: Point, mask: Node, out: Value, parts: Sequence[Va
     start: Size = 0
     for part in parts:
         _, element = _placed(low, point, mask, part, dim, start, 1)
-        result = element if result is None else make("where", element.dtype, (holds(point[dim] - start), element, result))
+        result = (
+            element
+            if result is None
+            else make("where", element.dtype, (holds(point[dim] - start), element, result))
+        )
         start = start + part.shape[dim]
     assert result is not None
     return result
@@ -177,9 +203,14 @@ def _cat(low: Lowering, point: Point, mask: Node, out: Value, parts: Sequence[Va
 def indexed(low: Lowering, point: Point, mask: Node, x: Value, indices: Sequence[Value]) -> Point:
     """Where in `x` the element at `point` of `x[indices]` lies."""
     rank = indices[0].rank
-    return (*(low.index(index, point[:rank], mask, extent) for index, extent in zip(indices, x.shape)), *point[rank:])
+    return (
+        *(low.index(index, point[:rank], mask, extent) for index, extent in zip(indices, x.shape)),
+        *point[rank:],
+    )
 
 
 _RULES[prims.overlay] = _overlay
 _RULES[prims.cat] = _cat
-_RULES[prims.take] = lambda low, point, mask, out, x, indices: low.at(x, indexed(low, point, mask, x, indices), mask)
+_RULES[prims.take] = lambda low, point, mask, out, x, indices: low.at(
+    x, indexed(low, point, mask, x, indices), mask
+)

@@ -31,7 +31,9 @@ class Domain:
     def open(self) -> tuple[list[Axis], Point]:
         """An axis for each dim that needs one, slowest first, and the point that they stand for."""
         axes = {dim: Axis(self.shape[dim]) for dim in self.order if self.shape[dim] != 1}
-        return list(axes.values()), tuple(axes[dim].expr if dim in axes else 0 for dim in range(len(self.shape)))
+        return list(axes.values()), tuple(
+            axes[dim].expr if dim in axes else 0 for dim in range(len(self.shape))
+        )
 
 
 def _spread(domain: Domain, axes: Sequence[Axis]) -> tuple[dict[int, list[Axis]], dict[Axis, Size]] | None:
@@ -121,7 +123,10 @@ class LoopNest:
         else:
             node = operand = self._lowering.apply(op, point)
         # A result that is complete only when the kernel ends can feed nothing but values of its own shape.
-        if any(self.ends_late(n.attr) and (node is not operand or used != set(n.attr.kept)) for n in operand.awaits):
+        if any(
+            self.ends_late(n.attr) and (node is not operand or used != set(n.attr.kept))
+            for n in operand.awaits
+        ):
             raise CannotFuse
         self.roots[op.result], self.folds = (point, node), folds
         self.domains.append(domain)
@@ -129,14 +134,19 @@ class LoopNest:
     def _cut(self, rewriter: Rewriter) -> None:
         self.axes = list(rewriter.loops(self.axes))
         self.folds = [Fold(f.combine, rewriter.loops(f.over), rewriter.loops(f.kept)) for f in self.folds]
-        self.roots = {v: (tuple(map(rewriter.index, p)), rewriter.node(n)) for v, (p, n) in self.roots.items()}
+        self.roots = {
+            v: (tuple(map(rewriter.index, p)), rewriter.node(n)) for v, (p, n) in self.roots.items()
+        }
         self._lowering = Lowering(self.inlined, self.roots)
 
     def is_row(self, fold: Fold) -> bool:
         return self.axes[-1] in fold.over
 
     def ends_late(self, fold: Fold) -> bool:
-        return not self.is_row(fold) or self.machine.row_chunk(hint(count(fold.kept)), hint(count(fold.over))) is not None
+        return (
+            not self.is_row(fold)
+            or self.machine.row_chunk(hint(count(fold.kept)), hint(count(fold.over))) is not None
+        )
 
     def _can_schedule(self, folds: list[Fold]) -> bool:
         rows = {fold.over for fold in folds if self.is_row(fold)}
@@ -148,7 +158,9 @@ class LoopNest:
         row = next(fold for fold in folds if self.is_row(fold))
         length = count(row.over)
         fits = isinstance(length, int) and length * len(columns) <= self.machine.accumulators
-        return fits and not self.ends_late(row) and not any(column.intersection(row.over) for column in columns)
+        return (
+            fits and not self.ends_late(row) and not any(column.intersection(row.over) for column in columns)
+        )
 
 
 def _fastest(domain: Domain) -> int | None:

@@ -78,7 +78,9 @@ def _group(ops: Sequence[Op], claimed: Container[Op], roots: Roots, machine: Mac
         yield from sorted({maker[v] for v in reads if v in maker}, key=lambda step: -step.position)
         by_size = sorted((v for v in reads if v in reader), key=lambda v: -v.type.nbytes)
         yield from (reader[v] for v in by_size[:3] if latest - reader[v].position < _NEARBY)
-        for step in itertools.takewhile(lambda s: s.fused or s.ops[0].symbol.kind is Kind.VIEW, steps[:-_NEARBY:-1]):
+        for step in itertools.takewhile(
+            lambda s: s.fused or s.ops[0].symbol.kind is Kind.VIEW, steps[:-_NEARBY:-1]
+        ):
             if len(step.reads) + len(reads) <= _MAX_UNRELATED_BUFFERS:
                 yield step
 

@@ -53,12 +53,18 @@ class FusionExecutor(Executor):
 
     def claims(self, op: Op) -> bool:
         symbol = op.symbol
-        if symbol.infer is None or symbol is prims.conform or (symbol.kind is Kind.OPAQUE and symbol is not prims.uniform):
+        if (
+            symbol.infer is None
+            or symbol is prims.conform
+            or (symbol.kind is Kind.OPAQUE and symbol is not prims.uniform)
+        ):
             return False
         if symbol is prims.cat and len(op.inputs) > _MAX_CAT_PARTS:
             return False
         tensors = (*op.inputs, *op.outputs)
-        return all(x.dtype in FUSIBLE_DTYPES and 0 not in x.shape for x in tensors) and self.runs_on(tensors[0].device)
+        return all(x.dtype in FUSIBLE_DTYPES and 0 not in x.shape for x in tensors) and self.runs_on(
+            tensors[0].device
+        )
 
     def fuses(self, op: Op) -> bool:
         return True
@@ -66,43 +72,72 @@ class FusionExecutor(Executor):
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
         try:
             steps = partition(trace, claimed, self.machine)
-            regions = {step: [self.render(kernel) for kernel in step.kernels] for step in steps if isinstance(step, Region)}
+            regions = {
+                step: [self.render(kernel) for kernel in step.kernels]
+                for step in steps
+                if isinstance(step, Region)
+            }
         except Exception as error:
             options.failed(error, trace)
             return trace
         namespaces = {device: self.namespace() for device in {region.outputs[0].device for region in regions}}
         for device, namespace in namespaces.items() if options.load else ():
-            here = {k.name: k for region, kernels in regions.items() if region.outputs[0].device == device for k in kernels}
+            here = {
+                k.name: k
+                for region, kernels in regions.items()
+                if region.outputs[0].device == device
+                for k in kernels
+            }
             try:
                 namespace.update(zip(here, self.load(list(here.values()), device)))
             except Exception as error:
                 options.failed(error, trace)
                 return trace
         ops = [
-            self._call(step, regions[step], namespaces[step.outputs[0].device]) if isinstance(step, Region) else step
+            self._call(step, regions[step], namespaces[step.outputs[0].device])
+            if isinstance(step, Region)
+            else step
             for step in steps
         ]
         return trace.after(self.name, ops)
 
     def _call(self, region: Region, kernels: list[Rendered], namespace: dict[str, Any]) -> Op:
         made = list(dict.fromkeys(buffer for k in kernels for buffer in k.kernel.writes))
-        inputs = list(dict.fromkeys(buffer for k in kernels for buffer in k.kernel.reads if buffer not in made))
+        inputs = list(
+            dict.fromkeys(buffer for k in kernels for buffer in k.kernel.reads if buffer not in made)
+        )
         sizes = leaves([(x.shape, x.type.strides) for x in (*inputs, *made)], Expr)
-        wanted = [*(s for k in kernels for s in k.kernel.scalars), *(v for size in sizes for v in expr.variables(size))]
+        wanted = [
+            *(s for k in kernels for s in k.kernel.scalars),
+            *(v for size in sizes for v in expr.variables(size)),
+        ]
         scalars: list[Variable | Float] = list(dict.fromkeys(wanted))
-        names: dict[Any, str] = {x: f"in{i}" for i, x in enumerate(inputs)} | {x: f"out{i}" for i, x in enumerate(made)}
+        names: dict[Any, str] = {x: f"in{i}" for i, x in enumerate(inputs)} | {
+            x: f"out{i}" for i, x in enumerate(made)
+        }
         names |= {scalar: scalar.name for scalar in scalars}
-        lines = [f"{names[x]} = allocate({x.shape}, {x.type.strides}, dtype={x.dtype}, device=device)" for x in made]
+        lines = [
+            f"{names[x]} = allocate({x.shape}, {x.type.strides}, dtype={x.dtype}, device=device)"
+            for x in made
+        ]
         for rendered in kernels:
             kernel = rendered.kernel
             tensors = [names[x] for x in (*kernel.reads, *kernel.writes)]
             lines += self.launch(rendered, tensors, [names[s] for s in kernel.scalars])
         lines.append(f"return {', '.join(names[x] for x in region.outputs)}")
-        source = "\n    ".join([f"def region({', '.join(names[x] for x in (*inputs, *scalars))}):", *lines]) + "\n"
+        source = (
+            "\n    ".join([f"def region({', '.join(names[x] for x in (*inputs, *scalars))}):", *lines]) + "\n"
+        )
         namespace["device"] = made[0].device
         run: Callable[..., Any] = namespace.get(source) or define(source, "region", namespace)
         namespace[source] = run
-        symbol = Fusion(kernels[-1 if kernels[-1].kernel.is_scatter else 0].name, Kind.OPAQUE, run, executor=self, kernels=tuple(kernels))
+        symbol = Fusion(
+            kernels[-1 if kernels[-1].kernel.is_scatter else 0].name,
+            Kind.OPAQUE,
+            run,
+            executor=self,
+            kernels=tuple(kernels),
+        )
         args = (*inputs, *(s if isinstance(s, Float) else s.expr for s in scalars))
         result = tuple(region.outputs) if len(region.outputs) > 1 else region.outputs[0]
         return Op(symbol, args, {}, result, region.ops[-1].line, tuple(region.ops))

@@ -32,7 +32,9 @@ def schedule(axes: Sequence[Axis], stores: Sequence[Store], machine: Machine) ->
     tasks, width = hint(count(outer)), hint(count(inner))
     if columns:
         tasks = tasks if row else ceil_divide(tasks * width, machine.columns_per_task)  # type: ignore[assignment]
-        chunk = machine.column_chunk(tasks, width if row else min(width, machine.columns_per_task), hint(count(serial)))
+        chunk = machine.column_chunk(
+            tasks, width if row else min(width, machine.columns_per_task), hint(count(serial))
+        )
         return _in_two_steps(kernel, kernel.serial, chunk, machine)
     if row and (chunk := machine.row_chunk(tasks, width)) and _rows_end_late(kernel):
         return _in_two_steps(kernel, kernel.inner, chunk, machine)
@@ -57,7 +59,9 @@ def _merged(kernel: Kernel) -> Kernel:
             ):
                 joined = Axis(slow.extent * fast.extent)
                 stores = tuple(map(Rewriter({slow: 0, fast: joined.expr}).store, kernel.stores))
-                kernel = replace(kernel, stores=stores, **{group: (*axes[: position - 1], joined, *axes[position + 1 :])})
+                kernel = replace(
+                    kernel, stores=stores, **{group: (*axes[: position - 1], joined, *axes[position + 1 :])}
+                )
             else:
                 position += 1
     return kernel
@@ -73,11 +77,15 @@ def _chunked(kernel: Kernel, group: tuple[Axis, ...], chunk: int) -> Kernel:
     pieces, within = Axis(ceil_divide(axis.extent, length)), Axis(length)
     stores = tuple(map(Rewriter({axis: linear([pieces, within])}).store, kernel.stores))
     limit = None if pieces.extent * length == axis.extent else (within, axis.extent - pieces.expr * length)
-    serial, inner = (tuple(within if a is axis else a for a in axes) for axes in (kernel.serial, kernel.inner))
+    serial, inner = (
+        tuple(within if a is axis else a for a in axes) for axes in (kernel.serial, kernel.inner)
+    )
     return Kernel((*kernel.outer, pieces), serial, inner, stores, limit)
 
 
-def _in_two_steps(kernel: Kernel, group: tuple[Axis, ...], chunk: int | None, machine: Machine) -> list[Kernel]:
+def _in_two_steps(
+    kernel: Kernel, group: tuple[Axis, ...], chunk: int | None, machine: Machine
+) -> list[Kernel]:
     """Have each task store its part of the reductions that span tasks, and combine the parts in order."""
     if chunk is not None:
         kernel = _chunked(kernel, group, chunk)
@@ -105,8 +113,12 @@ def _in_two_steps(kernel: Kernel, group: tuple[Axis, ...], chunk: int | None, ma
     for store in late:
         node = next(node for node in spanning if node in store.value.awaits)
         across, kept = finished[node].attr.over, node.attr.kept
-        by_shape.setdefault((*kept, *across) if node in kernel.rows else (*across, *kept), []).append(rewriter.store(store))
-    return kernels + [second for axes, stores in by_shape.items() for second in schedule(axes, stores, machine)]
+        by_shape.setdefault((*kept, *across) if node in kernel.rows else (*across, *kept), []).append(
+            rewriter.store(store)
+        )
+    return kernels + [
+        second for axes, stores in by_shape.items() for second in schedule(axes, stores, machine)
+    ]
 
 
 def schedule_alone(op: Op, inlined: Mapping[Value, Op], machine: Machine) -> list[Kernel]:
@@ -117,7 +129,9 @@ def schedule_alone(op: Op, inlined: Mapping[Value, Op], machine: Machine) -> lis
     if op.symbol.kind is Kind.SCAN:
         _, dim, combine = op.args
         at = axes.index(next(iter(axes_of(point[dim]))))
-        node = make("scan", start.dtype, (start,), attr=Fold(combine, (axes[at],), (*axes[:at], *axes[at + 1 :])))
+        node = make(
+            "scan", start.dtype, (start,), attr=Fold(combine, (axes[at],), (*axes[:at], *axes[at + 1 :]))
+        )
         stores = (Store(result, offset(result, point), node),)
         return [_merged(Kernel(tuple(axes[:at]), (axes[at],), tuple(axes[at + 1 :]), stores))]
     filling = schedule(axes, [Store(result, offset(result, point), start)], machine)
@@ -129,4 +143,7 @@ def schedule_alone(op: Op, inlined: Mapping[Value, Op], machine: Machine) -> lis
     apart = [axis for axis in axes if axis.expr in target]
     inner = tuple(axis for axis in axes[-1:] if axis in apart)
     outer = tuple(axis for axis in apart if axis not in inner)
-    return [*filling, _merged(Kernel(outer, tuple(axis for axis in axes if axis not in apart), inner, (store,)))]
+    return [
+        *filling,
+        _merged(Kernel(outer, tuple(axis for axis in axes if axis not in apart), inner, (store,))),
+    ]

@@ -51,7 +51,11 @@ def stored_type(dtype: torch.dtype) -> str:
 def literal(number: Any, dtype: torch.dtype) -> str:
     type = C_TYPES[dtype]
     if not dtype.is_floating_point:
-        return str(bool(number)).lower() if type == "bool" else f"{type}({int(number)}{'ULL' * (number == -(2**63))})"
+        return (
+            str(bool(number)).lower()
+            if type == "bool"
+            else f"{type}({int(number)}{'ULL' * (number == -(2**63))})"
+        )
     if not math.isfinite(number):
         return f"tf::nan<{type}>()" if math.isnan(number) else f"({'-' * (number < 0)}tf::inf<{type}>())"
     text = f"{numpy.float32(number)!s}f" if dtype == torch.float32 else repr(float(number))
@@ -61,7 +65,9 @@ def literal(number: Any, dtype: torch.dtype) -> str:
 def identity(combine: str, dtype: torch.dtype) -> str:
     if combine in ("sum", "prod") or dtype == torch.bool:
         return literal(int(combine in ("prod", "amin")), dtype)
-    least, most = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    least, most = (
+        (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    )
     return literal(least if combine == "amax" else most, dtype)
 
 
@@ -117,7 +123,9 @@ class Writer:
         """The kernel's name, which says what it does and is unique to its text, and that text."""
         text = "\n".join([f"{signature} {{", *self.lines, "}", ""])
         telling = [n.attr.combine if n.op in ("reduce", "scan") else n.op for n in self.kernel.nodes]
-        rare = [op for op in telling if op in COSTLY or op in ("sum", "prod", "amax", "amin", "sqrt", "rsqrt")]
+        rare = [
+            op for op in telling if op in COSTLY or op in ("sum", "prod", "amax", "amin", "sqrt", "rsqrt")
+        ]
         common = [op for op in telling if op in ("add", "sub", "mul", "div", "where")]
         words = list(dict.fromkeys([*rare, *common]))[:3] or ["copy" if self.kernel.reads else "fill"]
         name = "_".join([self.kernel.family, *words, hashlib.sha256(text.encode()).hexdigest()[:10]])
@@ -147,7 +155,11 @@ class Writer:
         The nodes in `later` will be at hand inside the loop, so nothing is computed for them.
         """
         for node in ordered(roots, {*self.names, *later}):
-            if node.axes.isdisjoint(inside) and all(operand in self.names for operand in node.operands) and not node.is_fold:
+            if (
+                node.axes.isdisjoint(inside)
+                and all(operand in self.names for operand in node.operands)
+                and not node.is_fold
+            ):
                 self._define(node)
 
     def _define(self, node: Node) -> None:
@@ -159,14 +171,18 @@ class Writer:
         else:
             text = self._expression(node, [self.names[arg] for arg in node.args])
             self.names[node] = self.fresh("t")
-            self.line(f"const {self.index_type if node.op == 'clamp' else C_TYPES[node.dtype]} {self.names[node]} = {text};")
+            self.line(
+                f"const {self.index_type if node.op == 'clamp' else C_TYPES[node.dtype]} {self.names[node]} = {text};"
+            )
 
     def _expression(self, node: Node, args: list[str]) -> str:
         op, type = node.op, C_TYPES[node.dtype]
         if op == "load":
             return from_memory(self.load(node), node.attr.dtype)
         if op in ("size", "holds", "float"):
-            return self.names[node.attr] if op == "float" else self.index(node.index) + " >= 0" * (op == "holds")
+            return (
+                self.names[node.attr] if op == "float" else self.index(node.index) + " >= 0" * (op == "holds")
+            )
         if op == "clamp":
             return f"tf::select<i64>(u64({args[0]}) < u64({self.index(node.index)}), {args[0]}, 0)"
         if op == "narrow":
@@ -184,7 +200,11 @@ class Writer:
 
     def load(self, node: Node) -> str:
         element = f"{self.names[node.attr]}[{self.index(node.index)}]"
-        return f"{self.names[node.args[0]]} ? {element} : {stored_type(node.attr.dtype)}(0)" if node.args else element
+        return (
+            f"{self.names[node.args[0]]} ? {element} : {stored_type(node.attr.dtype)}(0)"
+            if node.args
+            else element
+        )
 
     def to_memory(self, node: Node, dtype: torch.dtype) -> str:
         """The text of `node` as a buffer of `dtype` holds it."""
@@ -207,7 +227,9 @@ def _conversion(text: str, source: Node, dtype: torch.dtype) -> str:
         return f"tf::select<{type}>({text}, 1, 0)"
     if source.dtype.is_floating_point and not dtype.is_floating_point:
         return f"tf::to_int<{type}>({text})"
-    if source.op == "size" and all(isinstance(end, int) and abs(end) < 2**31 for end in expr.bounds(source.index)):
+    if source.op == "size" and all(
+        isinstance(end, int) and abs(end) < 2**31 for end in expr.bounds(source.index)
+    ):
         text = f"i32({text})"  # vectorises where a 64-bit conversion does not
     return f"{text} != 0" if dtype == torch.bool else f"{type}({text})"
 

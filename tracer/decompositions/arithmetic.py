@@ -44,9 +44,9 @@ def pointwise(*operators: Any, **options: bool) -> Callable[[Callable[..., Any]]
     return register
 
 
-for _name in """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh
-    atanh erf erfc neg abs bitwise_not bitwise_and bitwise_or bitwise_xor mul maximum minimum atan2 hypot
-    copysign""".split():
+for (
+    _name
+) in ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "neg", "abs", "bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor", "mul", "maximum", "minimum", "atan2", "hypot", "copysign"]:
     pointwise(getattr(aten, _name))(getattr(prims, _name))
 pointwise(aten.lgamma, torch_gradient=True)(prims.lgamma)
 pointwise(aten.bitwise_left_shift, aten.__lshift__)(prims.shift_left)
@@ -56,7 +56,9 @@ pointwise(aten.frac)(lambda x: x - prims.trunc(x))
 pointwise(aten.sigmoid)(composites.sigmoid)
 pointwise(aten.relu)(composites.relu)
 pointwise(aten.silu)(composites.silu)
-pointwise(aten.gelu)(lambda x, approximate="none": (composites.gelu if approximate == "none" else composites.gelu_tanh)(x))
+pointwise(aten.gelu)(
+    lambda x, approximate="none": (composites.gelu if approximate == "none" else composites.gelu_tanh)(x)
+)
 pointwise(aten.sign, aten.sgn, torch_gradient=True)(lambda x: x if x.dtype == torch.bool else ops.sign(x))
 
 
@@ -128,7 +130,9 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
 @pointwise(aten.pow)
 def power(x: Any, exponent: Any) -> Any:
     like = x if isinstance(x, Value) else exponent
-    if like.dtype == torch.bool or (isinstance(exponent, int | Expr) and not like.dtype.is_floating_point and exponent < 0):
+    if like.dtype == torch.bool or (
+        isinstance(exponent, int | Expr) and not like.dtype.is_floating_point and exponent < 0
+    ):
         return NotImplemented
     return _POWERS[exponent](x) if exponent in _POWERS else prims.pow(x, exponent)
 
@@ -148,16 +152,24 @@ pointwise(aten.clamp_max, torch_gradient=True)(prims.minimum)
 
 @cache
 def _result_type(*kinds: Any) -> torch.dtype:
-    return torch.result_type(*(torch.empty([1] * k[1], dtype=k[0], device="meta") if isinstance(k, tuple) else k() for k in kinds))
+    return torch.result_type(
+        *(torch.empty([1] * k[1], dtype=k[0], device="meta") if isinstance(k, tuple) else k() for k in kinds)
+    )
 
 
 def _comparison(compare: Callable[..., Value]) -> Callable[..., Value]:
     def kind(x: Operand) -> Any:
-        return (x.dtype, min(x.rank, 1)) if isinstance(x, Value) else {Expr: int, Float: float}.get(type(x), type(x))
+        return (
+            (x.dtype, min(x.rank, 1))
+            if isinstance(x, Value)
+            else {Expr: int, Float: float}.get(type(x), type(x))
+        )
 
     def rule(out: TensorType, x: Operand, y: Operand) -> Value:
         dtype = _result_type(kind(x), kind(y))
-        return compare(*(ops.convert(v, dtype) if isinstance(v, Value) else promoted(v, dtype) for v in (x, y)))
+        return compare(
+            *(ops.convert(v, dtype) if isinstance(v, Value) else promoted(v, dtype) for v in (x, y))
+        )
 
     return rule
 
@@ -192,7 +204,11 @@ def where(out: TensorType, condition: Value, a: Value, b: Value) -> Value:
 
 @decomposes(aten.masked_fill)
 def masked_fill(out: TensorType, x: Value, mask: Value, fill: Operand) -> Any:
-    return ops.where(mask, ops.tensor(fill, out.dtype, out.device), x) if fits(fill, out.dtype) else NotImplemented
+    return (
+        ops.where(mask, ops.tensor(fill, out.dtype, out.device), x)
+        if fits(fill, out.dtype)
+        else NotImplemented
+    )
 
 
 def fits(fill: Operand, dtype: torch.dtype) -> bool:

@@ -42,7 +42,9 @@ def decompose(trace: Trace) -> Trace:
         for op in trace.ops:
             _expand(op, values)
     inputs, outputs = substituted((trace.inputs, trace.outputs), values)
-    return trace.after("decompose", without_hidden_values(target.ops, outputs), inputs=inputs, outputs=outputs)
+    return trace.after(
+        "decompose", without_hidden_values(target.ops, outputs), inputs=inputs, outputs=outputs
+    )
 
 
 def without_hidden_values(ops: list[Op], outputs: Any) -> list[Op]:
@@ -120,7 +122,9 @@ def _fit(value: Value, recorded: Value, kind: Kind) -> Value:
         value = (ops.reshape if value.numel == recorded.numel else ops.expand)(value, recorded.shape)
     if kind is Kind.VIEW:
         return value
-    return ops.with_strides(value, (recorded.type if recorded.type.is_dense else recorded.type.dense()).strides)
+    return ops.with_strides(
+        value, (recorded.type if recorded.type.is_dense else recorded.type.dense()).strides
+    )
 
 
 def signature(tree: Any) -> Hashable:
@@ -128,8 +132,16 @@ def signature(tree: Any) -> Hashable:
     if isinstance(tree, tuple | list):
         return tuple(map(signature, tree))
     if isinstance(tree, dict | slice):
-        return signature(list(tree.items()) if isinstance(tree, dict) else (slice, tree.start, tree.stop, tree.step))
-    return tree.type if isinstance(tree, Value) else repr(tree) if isinstance(tree, bool | float | complex) else tree
+        return signature(
+            list(tree.items()) if isinstance(tree, dict) else (slice, tree.start, tree.stop, tree.step)
+        )
+    return (
+        tree.type
+        if isinstance(tree, Value)
+        else repr(tree)
+        if isinstance(tree, bool | float | complex)
+        else tree
+    )
 
 
 def record_call(function: Callable[..., Any], types: list[TensorType], requires_grad: list[bool]) -> Trace:
@@ -160,9 +172,13 @@ def _borrow(op: Op) -> Any:
     if key not in symbols.recorded:
         token = _borrowing.set((*_borrowing.get(), operator))
         try:
-            symbols.recorded[key] = decompose(record_call(call, [x.type for x in op.inputs], [False] * len(op.inputs)))
+            symbols.recorded[key] = decompose(
+                record_call(call, [x.type for x in op.inputs], [False] * len(op.inputs))
+            )
         finally:
             _borrowing.reset(token)
     trace = symbols.recorded[key]
-    fusible = all(leaf.symbol.infer and leaf.symbol is not indexing.masked_assign for leaf in flatten(trace.ops))
+    fusible = all(
+        leaf.symbol.infer and leaf.symbol is not indexing.masked_assign for leaf in flatten(trace.ops)
+    )
     return inline(trace, op.inputs) if fusible and len(trace.outputs) == len(op.outputs) else NotImplemented

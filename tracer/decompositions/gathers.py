@@ -23,7 +23,12 @@ def _at_least_1d(x: Value) -> Value:
 
 @decomposes(aten.embedding)
 def embedding(
-    out: TensorType, table: Value, index: Value, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+    out: TensorType,
+    table: Value,
+    index: Value,
+    padding: int = -1,
+    by_frequency: bool = False,
+    sparse: bool = False,
 ) -> Any:
     if by_frequency or sparse:
         return NotImplemented
@@ -34,12 +39,21 @@ def embedding(
 
 @decomposes(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(out: TensorType, x: Value, indices: Sequence[Value | None]) -> Any:
-    return NotImplemented if any(map(indexing.is_mask, indices)) else indexing.Advanced.of(x, tuple(indices)).take(x)
+    return (
+        NotImplemented
+        if any(map(indexing.is_mask, indices))
+        else indexing.Advanced.of(x, tuple(indices)).take(x)
+    )
 
 
 @decomposes(aten.index_put, aten._unsafe_index_put, aten._index_put_impl.default)
 def index_put(
-    out: TensorType, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False, *_: Any
+    out: TensorType,
+    x: Value,
+    indices: Sequence[Value | None],
+    values: Value,
+    accumulate: bool = False,
+    *_: Any,
 ) -> Any:
     if any(index is not None and index.rank == 0 and indexing.is_mask(index) for index in indices):
         return NotImplemented
@@ -59,10 +73,16 @@ def index_select(out: TensorType, x: Value, dim: int, index: Value) -> Value:
 @decomposes(aten.gather.default)
 def gather(out: TensorType, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Any:
     x = _at_least_1d(x)
-    return NotImplemented if sparse_grad else prims.take(x, indexing.along(x, dim % x.rank, _at_least_1d(_long(index))))
+    return (
+        NotImplemented
+        if sparse_grad
+        else prims.take(x, indexing.along(x, dim % x.rank, _at_least_1d(_long(index))))
+    )
 
 
-def _reduce_into(x: Value, indices: tuple[Value, ...], updates: Value, how: str, include_self: bool = True) -> Value:
+def _reduce_into(
+    x: Value, indices: tuple[Value, ...], updates: Value, how: str, include_self: bool = True
+) -> Value:
     """`put`, with torch's further choices: a mean, and leaving out the old value of each place written."""
     if include_self and how != "mean":
         return indexing.put(x, indices, updates, how)
@@ -95,12 +115,16 @@ def _scatter(x: Value, dim: int, index: Value, source: Operand, how: str, includ
 
 
 @decomposes(aten.scatter, torch_gradient=True)
-def scatter(out: TensorType, x: Value, dim: int, index: Value, source: Operand, reduce: str | None = None) -> Any:
+def scatter(
+    out: TensorType, x: Value, dim: int, index: Value, source: Operand, reduce: str | None = None
+) -> Any:
     return _scatter(x, dim, index, source, {None: "set", "add": "sum", "multiply": "prod"}[reduce])
 
 
 decomposes(aten.scatter_add)(lambda out, x, dim, index, source: _scatter(x, dim, index, source, "sum"))
-decomposes(aten.scatter_reduce.two, torch_gradient=True)(lambda out, *args, **options: _scatter(*args, **options))
+decomposes(aten.scatter_reduce.two, torch_gradient=True)(
+    lambda out, *args, **options: _scatter(*args, **options)
+)
 
 
 def _by_rows(x: Value, dim: int, index: Value, source: Value, how: str, include_self: bool = True) -> Any:

@@ -34,7 +34,9 @@ def layer_norm(out: Types, x: Value, shape: Sequence[Size], weight: Any, bias: A
 @decomposes(aten._fused_rms_norm)
 def rms_norm(out: Types, x: Value, shape: Sequence[Size], weight: Value | None, eps: Scalar | None) -> Any:
     x, dims = ops.widen(x), tuple(range(x.rank - len(shape), x.rank))
-    scale = prims.rsqrt(ops.mean(x * x, dims, keepdim=True) + (torch.finfo(x.dtype).eps if eps is None else eps))
+    scale = prims.rsqrt(
+        ops.mean(x * x, dims, keepdim=True) + (torch.finfo(x.dtype).eps if eps is None else eps)
+    )
     return _affine(x * scale, weight, None, shape), scale
 
 
@@ -44,7 +46,15 @@ def _per_channel(x: Value) -> tuple[Size, ...]:
 
 @decomposes(aten.native_group_norm)
 def group_norm(
-    out: Types, x: Value, weight: Any, bias: Any, batch: Size, channels: Size, pixels: Size, groups: int, eps: Scalar
+    out: Types,
+    x: Value,
+    weight: Any,
+    bias: Any,
+    batch: Size,
+    channels: Size,
+    pixels: Size,
+    groups: int,
+    eps: Scalar,
 ) -> Any:
     grouped = ops.reshape(ops.widen(x), (batch, groups, channels // groups, pixels))
     normal = ops.reshape(composites.standardize(grouped, (2, 3), eps), x.shape)
@@ -57,13 +67,23 @@ def _unused(out: Types) -> list[Value]:
 
 @decomposes(aten.native_batch_norm, aten.cudnn_batch_norm)
 def batch_norm(
-    out: Types, x: Value, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: Scalar, eps: Scalar
+    out: Types,
+    x: Value,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    training: bool,
+    momentum: Scalar,
+    eps: Scalar,
 ) -> Any:
     x, shape, dims = ops.widen(x), _per_channel(x), (0, *range(2, x.rank))
     if training:
         normal, statistics = composites.standardize(x, dims, eps), list(_statistics(x, dims, eps))
     else:
-        mean, variance = (ops.reshape(ops.convert(prims.stop_gradient(v), x.dtype), shape) for v in (mean, variance))
+        mean, variance = (
+            ops.reshape(ops.convert(prims.stop_gradient(v), x.dtype), shape) for v in (mean, variance)
+        )
         scale = prims.rsqrt(variance + eps)
         normal, statistics = (x - mean) * scale, _unused(out[1:3]) if 0 in out[1].shape else [mean, scale]
     return _affine(normal, weight, bias, shape), *statistics, *_unused(out[3:])
@@ -111,7 +131,11 @@ def _chance(like: TensorType, probability: Operand) -> Value:
 
 @decomposes(aten.bernoulli.p, torch_gradient=True)
 def bernoulli(out: TensorType, x: Value, probability: Scalar = 0.5, generator: None = None) -> Any:
-    return _chance(out, probability) if isinstance(probability, int | float) and 0 <= probability <= 1 else NotImplemented
+    return (
+        _chance(out, probability)
+        if isinstance(probability, int | float) and 0 <= probability <= 1
+        else NotImplemented
+    )
 
 
 @decomposes(aten.native_dropout)

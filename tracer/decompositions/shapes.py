@@ -16,7 +16,13 @@ from .table import FUSIBLE_DTYPES, decomposes
 
 
 @decomposes(
-    aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.reshape, aten.squeeze, aten.unsqueeze, any_tensor=True
+    aten.view.default,
+    aten._unsafe_view,
+    aten._reshape_alias,
+    aten.reshape,
+    aten.squeeze,
+    aten.unsqueeze,
+    any_tensor=True,
 )
 def reshape(out: TensorType, x: Value, *_: Any) -> Value:
     return ops.reshape(x, out.shape)
@@ -43,10 +49,14 @@ def slice_(out: TensorType, x: Value, dim: int, start: Size | None, end: Size | 
 
 @decomposes(aten.select.int, any_tensor=True)
 def select(out: TensorType, x: Value, dim: int, index: Size) -> Value:
-    return ops.reshape(ops.narrow(x, dim % x.rank, index + x.shape[dim] if index < 0 else index, 1), out.shape)
+    return ops.reshape(
+        ops.narrow(x, dim % x.rank, index + x.shape[dim] if index < 0 else index, 1), out.shape
+    )
 
 
-@decomposes(aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes, any_tensor=True)
+@decomposes(
+    aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes, any_tensor=True
+)
 def split(out: Sequence[TensorType], x: Value, sizes: Any, dim: int = 0) -> Any:
     return composites.split(x, tuple(part.shape[dim] for part in out), dim % x.rank)
 
@@ -77,7 +87,11 @@ decomposes(aten.zero)(lambda out, x: _overwritten(x, ops.full((), 0, out.dtype, 
 
 @decomposes(aten.fill)
 def fill(out: TensorType, x: Value, value: Operand) -> Any:
-    return _overwritten(x, ops.tensor(value, out.dtype, out.device)) if fits(value, out.dtype) else NotImplemented
+    return (
+        _overwritten(x, ops.tensor(value, out.dtype, out.device))
+        if fits(value, out.dtype)
+        else NotImplemented
+    )
 
 
 def _constant(position: int | None, default: Scalar = 0) -> Any:
@@ -85,7 +99,11 @@ def _constant(position: int | None, default: Scalar = 0) -> Any:
         value = default if position is None else args[position]
         if options.get("pin_memory") or out.dtype not in FUSIBLE_DTYPES or isinstance(value, complex):
             return NotImplemented
-        return ops.full(out.shape, value, out.dtype, out.device) if fits(value, out.dtype) and out.is_dense else NotImplemented
+        return (
+            ops.full(out.shape, value, out.dtype, out.device)
+            if fits(value, out.dtype) and out.is_dense
+            else NotImplemented
+        )
 
     return rule
 
@@ -137,7 +155,9 @@ def constant_pad(out: TensorType, x: Value, widths: Sequence[Size], value: Scala
     return x
 
 
-decomposes(aten.flip)(lambda out, x, dims: prims.flip(x, tuple(dim % x.rank for dim in dims)) if x.rank else x)
+decomposes(aten.flip)(
+    lambda out, x, dims: prims.flip(x, tuple(dim % x.rank for dim in dims)) if x.rank else x
+)
 
 
 @decomposes(aten.repeat)
