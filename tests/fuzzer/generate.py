@@ -1,0 +1,391 @@
+"""Draws random programs. Each maker gets the drawing and a tensor's name, and gives a statement's text."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from .program import HALVES, Input, Program, Rehearsal, Statement, Unfair, overlaps_itself, storage
+
+FLOATS = (torch.float32,) * 6 + (torch.float64,)
+OTHERS = (torch.int64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+SMALL = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8)
+MEDIUM = (9, 12, 16, 17, 24, 32, 33, 40, 64, 67)
+LARGE = (128, 130, 257, 512, 1000, 1025, 2052, 4100)
+MAKERS = []
+
+
+class Drawing:
+    def __init__(self, random):
+        self.random, self.pick = random, random.choice
+        self.inputs, self.statements, self.rehearsal = {}, [], Rehearsal()
+        self.count = self.rejected = 0
+        self.trains = self.chance(0.55)
+        self.special = not self.trains and self.chance(0.2)
+        self.floats = FLOATS + HALVES * 4 * self.chance(0.25)
+
+    def chance(self, share):
+        return self.random.random() < share
+
+    def name(self):
+        self.count += 1
+        return f"v{self.count - 1}"
+
+    def shape(self):
+        shape = [self.pick(SMALL) for _ in range(self.pick((0, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 3, 4)))]
+        for sizes, share in ((MEDIUM, 0.5), (MEDIUM, 0.3), (LARGE, 0.08), ((0,), 0.04)):
+            if shape and self.chance(share):
+                shape[self.random.randrange(len(shape))] = self.pick(sizes)
+        return tuple(shape) if math.prod(shape) < 100_000 else self.shape()
+
+    def dtype(self):
+        return self.pick(self.floats if self.chance(0.8) else OTHERS)
+
+    def input(self, shape, dtype, **given):
+        name, rank = self.name(), len(shape)
+        spec = Input(tuple(shape), dtype, self.random.randrange(1000), **given)
+        if spec.fill != "distinct":
+            spec = replace(
+                spec,
+                order=tuple(self.random.sample(range(rank), rank)) if self.chance(0.3) else (),
+                steps=tuple(self.pick((0, 1, 1, 2)) for _ in shape) if self.chance(0.2) else (),
+                offset=self.pick((0, 0, 0, 1, 3)),
+            )
+        if dtype.is_floating_point:
+            grad = self.pick(("leaf", "leaf", "inner", "")) if self.trains else ""
+            spec = replace(spec, grad=grad, fill="special" if self.special else "dyadic")
+        self.inputs[name] = spec
+        self.rehearsal.give(name, spec)
+        return name
+
+    def __getitem__(self, name):
+        return self.rehearsal.tensors[name]
+
+    def operand(self):
+        """Mostly a recent tensor, so that programs are deep, else any, so that they branch."""
+        defined = [s.defines or s.names[0] for s in self.statements]
+        return self.pick(defined[-2:] if defined and self.chance(0.6) else [*self.rehearsal.tensors])
+
+    def partner(self, shape, dtype=None, within=True, apart=None):
+        """A tensor that broadcasts to `shape`, or with it unless `within`. It can be read while `apart` is written."""
+
+        def fits(other):
+            pairs = zip(reversed(other.shape), reversed(shape))
+            agree = all(a in (1, b) or (b == 1 and not within) for a, b in pairs)
+            return agree and (other.ndim <= len(shape) or not within) and dtype in (None, other.dtype)
+
+        found = [name for name, other in self.rehearsal.tensors.items() if fits(other)]
+        if found and self.chance(0.7):
+            name = self.pick(found)
+            return f"{name}.clone()" if apart and storage(self[name]) == storage(self[apart]) else name
+        shape = [1 if self.chance(0.2) else size for size in shape][self.pick((0, 0, 0, 1, 2)) :]
+        return self.input(shape, dtype or self.dtype())
+
+    def filling(self, shape, x):
+        """A tensor of exactly `shape`, with the dtype of `x`."""
+        return f"{self.partner(shape, self[x].dtype, apart=x)}.expand({tuple(shape)})"
+
+    def dim(self, x, extra=0):
+        rank = max(self[x].ndim + extra, 1)
+        return self.random.randrange(-rank, rank)
+
+    def sized_dim(self, x):
+        dim = self.dim(x)
+        return dim, self[x].shape[dim]
+
+    def dims(self, x):
+        rank = max(self[x].ndim, 1)
+        return tuple(self.random.sample(range(rank), min(rank, self.pick((1, 1, 1, 2, 2, 3, 4)))))
+
+    def number(self):
+        return self.pick((2, 3, -1, 1, 0, 0.5, -1.5, 2.0))
+
+    def slice(self, size):
+        start, stop = sorted(self.random.sample(range(size + 2), 2))
+        start = self.pick(("", start, start - size if start < size else start))
+        stop = self.pick(("", stop, stop - size if stop < size else stop))
+        return f"{start}:{stop}{self.pick(('', '', '', ':2', ':3'))}"
+
+    def indices(self, shape, size, negative=False, distinct=False):
+        between = (-size if negative and not distinct else 0, max(size, 1))
+        return self.input(shape, torch.int64, between=between, fill="distinct" if distinct else "dyadic")
+
+    def index(self, x, tensors=False, distinct=False):
+        """The text between brackets. With `distinct` it names no element twice."""
+        shape, items = self[x].shape, []
+        length = self.random.randint(1, max(1, min([*shape, 6])))
+        for size in shape:
+            if tensors and size and self.chance(0.5):
+                sizes = (length,) if distinct else self.pick(((length,), (length,), (2, 1), (3, length), ()))
+                spelled = str(self.random.sample(range(size), length))
+                items.append(spelled if self.chance(0.15) else self.indices(sizes, size, True, distinct))
+            elif size and self.chance(0.25):
+                items.append(str(self.random.randrange(-size, size)))
+            else:
+                items.append(self.pick((":", self.slice(size), self.slice(size))))
+        cut = self.random.randint(0, len(items))
+        items = self.pick((items, items, items[: cut + 1], ["...", *items[cut:]]))
+        if self.chance(0.15):
+            items.insert(self.random.randint(0, len(items)), "None")
+        return ", ".join(items) or "..."
+
+    def step(self):
+        _, maker, manner, writes = self.random.choices(MAKERS, [weight for weight, *_ in MAKERS])[0]
+        x, inputs = self.operand(), dict(self.inputs)
+        if writes and (overlaps_itself(self[x]) or (self[x].is_leaf and self[x].requires_grad)):
+            return
+        try:
+            statement = Statement(maker(self, x), manner, None if writes else self.name())
+            self.rehearsal.run(statement)
+            self.statements.append(statement)
+        except (Unfair, IndexError, ValueError):
+            self.inputs, self.rejected = inputs, self.rejected + 1
+            self.rehearsal = Rehearsal(inputs, self.statements)
+
+
+def draw_program(random):
+    drawing = Drawing(random)
+    drawing.input(drawing.shape(), drawing.dtype())
+    length = random.randint(2, 12)
+    for _ in range(4 * length):
+        if len(drawing.statements) < length:
+            drawing.step()
+    used = {name for statement in drawing.statements for name in statement.names}
+    shares = {name: 0.15 if name in used else 0.9 for name in drawing.rehearsal.tensors}
+    outputs = [name for name, share in shares.items() if drawing.chance(share)] or [*shares][-1:]
+    return Program(drawing.inputs, tuple(drawing.statements), tuple(outputs))
+
+
+def maker(weight, manner="linear", writes=False):
+    return lambda make: MAKERS.append((weight, make, manner, writes))
+
+
+def templates(weight, manner, *texts, writes=False):
+    """In these, `x` is the tensor, `y` and `m` a partner and a mask, `d` a dim, `ds` some dims, `c` a number."""
+
+    def make(draw, x):
+        shape = draw[x].shape
+        fields = {
+            "x": lambda: x,
+            "y": lambda: draw.partner(shape, within=writes, apart=writes and x),
+            "m": lambda: draw.partner(shape, torch.bool, apart=writes and x),
+            "d": lambda: draw.dim(x),
+            "e": lambda: draw.dim(x),
+            "new": lambda: draw.dim(x, 1),
+            "ds": lambda: draw.dims(x),
+            "keep": lambda: draw.chance(0.5),
+            "c": draw.number,
+            "k": lambda: draw.pick((1, 2, 3, -1, -2)),
+            "dtype": draw.dtype,
+        }
+        text = draw.pick(texts)
+        return text.format(**{key: value() for key, value in fields.items() if f"{{{key}}}" in text})
+
+    maker(weight, manner, writes)(make)
+
+
+# Views and movement
+
+templates(
+    10,
+    "linear",
+    *("{x}.transpose({d}, {e})", "{x}.mT", "{x}.movedim({d}, {e})", "{x}.unsqueeze({new})", "{x}.squeeze()"),
+    *("{x}.flatten()", "{x}.flatten({d})", "{x}.diagonal({k}, {d}, {e})", "{x}.diagonal(0, {d}, {e})"),
+    *("{x}.contiguous()", "{x}.clone()", "{x}.clone()", "{x}.detach()", "{x}.unbind({d})[{k}]"),
+    *("{x}.chunk({k}, {d})[-1]", "{x}.split({k}, {d})[1]", "{x}.tensor_split(3, {d})[{k}]"),
+)
+templates(
+    5,
+    "linear",
+    *("{x}.flip({ds})", "{x}.flip({ds})", "{x}.roll({k}, {d})", "{x}.tril({k})", "{x}.triu({k})"),
+    *("{x}.repeat_interleave({k}, {d})", "{x}.tile(({k}, 2))", "torch.stack([{x}, {x} + {x}], {new})"),
+    *("torch.zeros_like({x})", "torch.full_like({x}, {c})", "{x} + torch.arange({x}.shape[-1])"),
+)
+
+
+@maker(9)
+def basic_index(draw, x):
+    return f"{x}[{draw.index(x)}]"
+
+
+@maker(2)
+def permute(draw, x):
+    return f"{x}.permute({draw.random.sample(range(draw[x].ndim), draw[x].ndim)})"
+
+
+@maker(5)
+def reshape(draw, x):
+    left, shape = draw[x].numel(), []
+    for _ in range(draw.random.randint(1, 3)):
+        shape.append(draw.pick([n for n in range(1, 70) if left % n == 0]))
+        left //= shape[-1]
+    shape.insert(draw.random.randint(0, len(shape)), -1)
+    return f"{x}.{draw.pick(('reshape', 'reshape', 'view'))}({shape})"
+
+
+@maker(2)
+def expand(draw, x):
+    sizes = [draw.pick(SMALL) if size == 1 else -1 for size in draw[x].shape]
+    return f"{x}.expand({[draw.pick(SMALL)] * draw.chance(0.6) + sizes})"
+
+
+@maker(2)
+def unfold(draw, x):
+    dim, size = draw.sized_dim(x)
+    return f"{x}.unfold({dim}, {draw.random.randint(1, min(size, 4))}, {draw.random.randint(1, 4)})"
+
+
+@maker(4)
+def cat(draw, x):
+    dim, shape, parts = draw.dim(x), list(draw[x].shape), [x]
+    for _ in range(draw.pick((1, 1, 2, 3))):
+        shape[dim] = draw.pick((0, *SMALL))
+        parts.append(draw.pick((x, f"{x}.flip({dim})")) if draw.chance(0.4) else draw.filling(shape, x))
+    return f"torch.cat([{', '.join(draw.random.sample(parts, len(parts)))}], {dim})"
+
+
+@maker(4)
+def pad(draw, x):
+    if draw.chance(0.3):
+        widths = [draw.pick((0, 1, 2)) for _ in range(2 * draw[x].ndim - 2)]
+        return f"F.pad({x}, {widths}, {draw.pick(('reflect', 'replicate', 'circular'))!r})"
+    widths = [draw.pick((0, 0, 1, 2, 4, -1)) for _ in range(2 * draw.random.randint(1, draw[x].ndim))]
+    return f"F.pad({x}, {widths}, value={draw.pick((0, 1))})"
+
+
+# Arithmetic
+
+templates(
+    16,
+    "linear",
+    *("{x} + {y}", "{x} + {y}", "{x} - {y}", "{y} * {x}", "{x} * {y}", "{x} * {c}", "{c} - {x}", "{x} / 2", "-{x}"),
+    *("torch.where({m}, {x}, {y})", "{x}.masked_fill({m}, {c})", "torch.add({x}, {y}, alpha={k})", "{x} * {x}"),
+)
+templates(
+    7,
+    "sharp",
+    *("{x}.relu()", "{x}.abs()", "{x}.sign()", "{x}.floor()", "{x}.round()", "{x}.clamp(-1, 2)", "{x} > {c}"),
+    *("torch.maximum({x}, {y})", "torch.minimum({x}, {y})", "{x} <= {y}", "{x} == {y}", "{x} % {k}", "~{x}"),
+    *("{x}.div({k}, rounding_mode='floor')", "{x}.div({k}, rounding_mode='trunc')", "{x} & {y}", "{x} ^ {y}"),
+    *("torch.where({x} > 0, {x}, {y})", "torch.logical_or({x}, {y})"),
+)
+templates(
+    4,
+    "smooth",
+    *("{x}.tanh()", "{x}.sigmoid()", "{x}.sin()", "{x}.cos().exp()", "F.silu({x})", "F.gelu({x})"),
+    *("({x} * 1.0).square().add(1).rsqrt()", "{y} / ({x}.cos() + 2)"),
+)
+
+
+@maker(4, "sharp")
+def cast(draw, x):
+    dtype, source = draw.dtype(), draw[x]
+    if source.is_floating_point() and not dtype.is_floating_point and dtype != torch.bool:
+        return f"{x}.nan_to_num(0, 0, 0).clamp(0, 100).to({dtype})"  # out of range, a cast is undefined
+    return f"{x}.to({dtype})"
+
+
+# Reductions and scans
+
+templates(
+    10,
+    "linear",
+    *("{x}.sum({ds}, {keep})",) * 4,
+    *("{x}.sum()", "{x} - {x}.sum({ds}, True)", "{x}.cumsum({d})", "{x}.cumsum({d})", "{x}.mean({ds}, {keep})"),
+    *("({x} * {y}).sum({ds})", "{x}.sum(-1).sum() + {x}.sum(0)", "({x} - {x}.sum(-1, True)).sum(0)"),
+)
+templates(
+    5,
+    "sharp",
+    *("{x}.amax({ds}, {keep})", "{x}.amin({ds}, {keep})", "{x}.max({d}, {keep})[0]", "{x}.min({d})[1]"),
+    *("{x}.argmax({d}, {keep})", "{x}.argmin()", "{x}.max()", "{x}.any({d})", "{x}.all({ds}, {keep})"),
+    *("{x} - {x}.amax({ds}, True)", "{x}.sign().prod({d}, {keep})", "{x}.sign().cumprod({d})"),
+    *("{x}.cummax({d})[0]", "{x}.sort(dim={d}, stable=True)[0]", "{x}.count_nonzero({d})"),
+)
+templates(
+    5,
+    "smooth",
+    *("{x}.softmax({d})", "{x}.log_softmax({d})", "{x}.logsumexp({ds}, {keep})"),
+    *("{x}.var({ds}, correction=0, keepdim={keep})", "F.rms_norm({x}, {x}.shape[-1:], eps=0.5)"),
+    *("F.layer_norm({x}, {x}.shape[{d}:], eps=0.5)", "F.layer_norm({x}, {x}.shape[-1:], eps=0.5) * {y}"),
+)
+
+
+@maker(1)
+def matmul(draw, x):
+    return f"{x} @ {draw.filling((draw[x].shape[-1], draw.pick(SMALL)), x)}"
+
+
+# Gathers and scatters
+
+
+@maker(4)
+def advanced_index(draw, x):
+    return f"{x}[{draw.index(x, tensors=True)}]"
+
+
+def _along(draw, x):
+    dim, size = draw.sized_dim(x)
+    shape = [draw.pick((n, n, max(n - 1, 0))) for n in draw[x].shape]
+    shape[dim] = draw.pick(SMALL)
+    return dim, draw.indices(shape, size), shape
+
+
+def _rows(draw, x, distinct=False):
+    (dim, size), shape = draw.sized_dim(x), list(draw[x].shape)
+    shape[dim] = draw.random.randint(1, size) if distinct else draw.pick(SMALL + MEDIUM)
+    return dim, draw.indices((shape[dim],), size, distinct=distinct), shape
+
+
+@maker(3)
+def gather(draw, x):
+    method, (dim, index, _) = ("gather", _along(draw, x)) if draw.chance(0.5) else ("index_select", _rows(draw, x))
+    return f"{x}.{method}({dim}, {index})"
+
+
+def _scatter(draw, x, suffix=""):
+    method = draw.pick(("scatter_add", "scatter", "index_add", "index_copy", "index_fill"))
+    dim, index, shape = _along(draw, x) if "scatter" in method else _rows(draw, x, method == "index_copy")
+    source = draw.number() if method in ("scatter", "index_fill") else draw.filling(shape, x)
+    return f"{x}.{method}{suffix}({dim}, {index}, {source})"
+
+
+maker(3)(_scatter)
+maker(2, writes=True)(lambda draw, x: _scatter(draw, x, "_"))
+
+
+@maker(1, "sharp")
+def scatter_reduce(draw, x):
+    dim, index, shape = _along(draw, x)
+    how = f"{draw.pick(('amax', 'amin', 'sum'))!r}, include_self={draw.chance(0.5)}"
+    return f"{x}.scatter_reduce({dim}, {index}, {draw.filling(shape, x)}, {how})"
+
+
+# Writes
+
+templates(
+    10,
+    "linear",
+    *("{x}.add_({y})", "{x}.sub_({y})", "{x}.mul_({y})", "{x}.mul_({c})", "{x}.add_({c})", "{x}.copy_({y})"),
+    *("{x}.zero_()", "{x}.fill_({c})", "{x}.neg_()", "{x}.masked_fill_({m}, {c})", "{x}[{m}] = {c}"),
+    *("{x}.cumsum_({d})", "{x}.tril_()", "with torch.no_grad(): {x}.mul_({c})", "{x}.detach().add_({c})"),
+    *("{x}.diagonal({k}, {d}, {e}).add_({c})", "{x}.mT.mul_({c})", "{x}.select({d}, {k}).neg_()"),
+    writes=True,
+)
+templates(1, "sharp", "{x}.relu_()", "{x}.clamp_(-1, 1)", "{x}.abs_()", writes=True)
+
+
+@maker(10, writes=True)
+def setitem(draw, x):
+    index = draw.index(x, tensors=draw.chance(0.35), distinct=True)
+    shape = eval(f"{x}[{index}].shape", {}, draw.rehearsal.tensors)
+    value = draw.number() if draw.chance(0.25) else draw.partner(shape, apart=x)
+    return f"{x}[{index}] {draw.pick(('=', '=', '=', '+=', '*='))} {value}"
+
+
+@maker(1, writes=True)
+def accumulate(draw, x):
+    length, named = draw.pick(SMALL), draw.random.randint(1, draw[x].ndim)
+    indices = ", ".join(draw.indices((length,), size, True) for size in draw[x].shape[:named])
+    value = draw.partner((length, *draw[x].shape[named:]), draw[x].dtype, apart=x)
+    return f"{x}.index_put_([{indices}], {value}, accumulate=True)"
