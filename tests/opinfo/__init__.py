@@ -1,0 +1,1 @@
+"""PyTorch's OpInfo database, run under `jit`. `python -m tests.opinfo --help` lists the options."""

@@ -1,0 +1,68 @@
+"""The generated part of docs/operators.md."""
+
+import platform
+import re
+from collections import defaultdict
+
+import torch
+
+_MARK = "<!-- Everything below is written by `python -m tests.opinfo --write`. -->"
+
+
+def _share(some, verdicts):
+    return f"{len(some)} ({100 * len(some) / len(verdicts):.1f}%)"
+
+
+def _is_fused(verdict):
+    return not (verdict.left or verdict.unrecorded or verdict.faults)
+
+
+def _grouped(verdicts, key):
+    groups = defaultdict(list)
+    for verdict in verdicts:
+        groups[key(verdict)].append(verdict)
+    return groups
+
+
+def headline(verdicts):
+    rows = ["| dtype | Operators | Calls | Match eager | No computing torch op | Not one graph |"]
+    rows.append("|---|---|---|---|---|---|")
+    for dtype, group in _grouped(verdicts, lambda v: v.dtype).items():
+        kinds = (
+            [v for v in group if not v.faults],
+            [*filter(_is_fused, group)],
+            [v for v in group if v.unrecorded],
+        )
+        shares = " | ".join(_share(kind, group) for kind in kinds)
+        rows.append(f"| {dtype} | {len(group)} | {sum(v.cases for v in group)} | {shares} |")
+    return "\n".join(rows)
+
+
+def _names(verdicts):
+    return ", ".join(f"`{name}`" for name in sorted({verdict.operator for verdict in verdicts}))
+
+
+def write(page, verdicts, options):
+    fp32 = [verdict for verdict in verdicts if verdict.dtype == "fp32"]
+    faults = [
+        f"| `{v.operator}` | {v.dtype} | {v.faults[0].replace('|', '/')} |" for v in verdicts if v.faults
+    ]
+    reasons = _grouped(
+        [v for v in fp32 if v.unrecorded], lambda v: re.sub(r"\(?aten\.\S+", "an op", v.unrecorded)
+    )
+    sections = [
+        "## Coverage",
+        f"torch {torch.__version__} on {platform.machine()}, executor `{options.executor}`, "
+        f"`--samples {options.samples} --seed {options.seed}`.",
+        headline(verdicts),
+        "### Operators that do not match",
+        "\n".join(["| Operator | dtype | First difference |", "|---|---|---|", *faults])
+        if faults
+        else "None.",
+        "### Operators that are not one graph (fp32)",
+        "Some sample cannot be recorded, so eager runs the operator.",
+        "\n".join(f"- {reason}: {_names(group)}" for reason, group in sorted(reasons.items())),
+        "### Operators that leave a computing torch op in the forward (fp32)",
+        _names(v for v in fp32 if v.left and not v.unrecorded),
+    ]
+    page.write_text("\n\n".join([page.read_text().partition(_MARK)[0] + _MARK, *sections]) + "\n")
