@@ -52,6 +52,11 @@ class Alias:
     version: int = -1  # of the storage, when `value` was made
     unreadable: str | None = None
 
+    def __post_init__(self) -> None:
+        # `root` is the whole storage, and `tracked` says whether autograd links this tensor to it.
+        self.root: Alias = self.parent.root if self.parent else self
+        self.tracked: bool = not (self.parent and self.step) or (self.parent.tracked and self.step.tracked)
+
     @staticmethod
     def fresh(value: Value, is_input: bool = False) -> Alias:
         return Alias(Storage(value, is_input), value.type)
@@ -65,10 +70,6 @@ class Alias:
         while alias.parent is not None and alias.step is not None:
             yield alias, alias.step, alias.parent
             alias = alias.parent
-
-    @property
-    def root(self) -> Alias:
-        return [self, *(parent for _, _, parent in self.chain())][-1]
 
     def read(self) -> Value:
         value, stale = self.storage.value, []
@@ -87,8 +88,15 @@ class Alias:
     def write(self, value: Value, keep_gradient: bool = False) -> None:
         if self.storage.sealed:
             raise Unsupported(self.storage.sealed)
-        for alias, step, parent in self.chain():
-            value = _WRITE_BACK.get(step.symbol.run, _scatter_back)(value, step, parent)
+        links = list(self.chain())
+        # A view that shows an element twice has no one new value: skip it, and all the views below it.
+        repeating = [end for end, (view, _, _) in enumerate(links, 1) if _repeats(view)]
+        if repeating:
+            value, links = _scatter_back(value, links[: repeating[-1]]), links[repeating[-1] :]
+        for link in links:
+            _, step, parent = link
+            write_back = _WRITE_BACK.get(step.symbol.run)
+            value = write_back(value, step, parent) if write_back else _scatter_back(value, [link])
         old = self.storage.value
         if old.type.is_dense and (self.parent is not None or value.type != old.type):
             value = prims.copy(value, old.type.strides)
@@ -126,11 +134,25 @@ def _slice_back(value: Value, step: Step, parent: Alias) -> Value:
     return assign(parent.read(), (*[slice(None)] * (dim % len(parent.type.shape)), item), value)
 
 
-def _scatter_back(value: Value, step: Step, parent: Alias) -> Value:
-    """Any view: apply it to the elements' own numbers to learn where it points."""
+def _repeats(view: Alias) -> bool:
+    """Whether the last step to `view` may show one element of its parent in several places."""
+    assert view.step is not None and view.parent is not None
+    symbol, args = view.step.symbol, view.step.args
+    if symbol.run is aten.unfold.default:
+        return args[1] > args[2]
+    stretches = symbol.run is aten.expand.default and view.type.shape != view.parent.type.shape
+    return stretches or symbol is indexing.strided
+
+
+def _scatter_back(value: Value, links: list[tuple[Alias, Step, Alias]]) -> Value:
+    """Any views: apply them to the elements' own numbers to learn where they point."""
+    _, step, parent = links[-1]
     old = parent.read()
-    numbers = prims.copy(ops.numbered(old.shape, old.device), old.type.dense().strides)
-    places = step.apply(numbers, value.type.dense(dtype=torch.int64))
+    places = prims.copy(ops.numbered(old.shape, old.device), old.type.dense().strides)
+    for view, way, _ in reversed(links):
+        if view.type.dtype != old.dtype or way.symbol.run is aten._conj.default:
+            raise Unsupported("an in-place op writes through a view that changes the dtype or conjugates")
+        places = way.apply(places, replace(view.type, dtype=torch.int64))
     flat = _call(
         aten.reshape.default, old, ((old.numel,),), replace(old.type, shape=(old.numel,), strides=(1,))
     )

@@ -1,6 +1,6 @@
 """Listens below autograd, and turns the operators that run on fake tensors into functional ops."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -106,8 +106,7 @@ class OperatorRecorder(TorchDispatchMode):
     def write(self, fake: Tensor, value: Value) -> None:
         alias = self.alias(fake)
         varied = alias.storage.value in self.varying
-        detached = not all(step.tracked for _, step, _ in alias.chain())
-        unseen = not torch.is_grad_enabled() or (detached and varied)
+        unseen = not torch.is_grad_enabled() or (varied and not alias.tracked)
         if unseen and value in self.varying and self.follows_autograd:
             raise Unsupported("a detached tensor is given a gradient history of its own by an in-place op")
         with self.builder:
@@ -167,6 +166,8 @@ class OperatorRecorder(TorchDispatchMode):
             return self._view_in_place(func, args, kwargs)
         if torch_calls.is_view(func):
             return self._view(func, args, kwargs)
+        if func is aten.copy_.default and self._is_same_view(*args[:2]):
+            return func(*args, **kwargs)  # how `x[i] += y` ends
         operands, options = self.operands((args, kwargs))
         if slots := torch_calls.written_slots(func, args, kwargs):
             return self._mutation(func, args, kwargs, slots, operands, options)
@@ -176,6 +177,13 @@ class OperatorRecorder(TorchDispatchMode):
                 raise Unsupported(f"{func} returns one of its arguments without saying so")
             self._bind_fresh(result, self._add(operator(func), operands, options, result))
         return result
+
+    def _is_same_view(self, a: Tensor, b: Any) -> bool:
+        """Whether `a` and `b` are the same elements, and autograd follows both alike."""
+        if not isinstance(b, Tensor) or self.alias(a).storage is not self.alias(b).storage:
+            return False
+        tracked = self.alias(a).tracked and self.alias(b).tracked
+        return _geometry(a) == _geometry(b) and (tracked or self.alias(a).storage.value not in self.varying)
 
     def _constant(self, real: Tensor) -> Tensor:
         with _disable_current_modes():
@@ -264,7 +272,7 @@ class OperatorRecorder(TorchDispatchMode):
         if func is not aten.as_strided.default:
             return parent.view(Step(operator(func), arguments, tracked), type)
         root, offset = parent.root, self.symbols.for_trace(result.storage_offset())
-        tracked = tracked and all(step.tracked for _, step, _ in parent.chain())
+        tracked = tracked and parent.tracked
         alias = root.view(Step(indexing.strided, (type.shape, type.strides, offset), tracked), type)
         last = offset + sum((size - 1) * stride for size, stride in zip(type.shape, type.strides))
         known = root.type.is_dense and root.type.dtype == type.dtype and last < root.storage.value.numel
@@ -286,10 +294,13 @@ def _positional(func: OpOverload, args: Any, kwargs: Any) -> tuple[Any, ...]:
     return (*args, *(kwargs.get(a.name, a.default_value) for a in rest))
 
 
+def _geometry(fake: Tensor) -> tuple[Any, ...]:
+    return tuple(fake.shape), fake.stride(), fake.storage_offset(), fake.dtype, fake.is_conj()
+
+
 def _clash(a: Any, b: Any) -> bool:
     """Whether two views of one storage share some element without being the same view."""
-    geometry: Callable[[Any], Any] = lambda t: (tuple(t.shape), t.stride(), t.storage_offset(), t.dtype)  # noqa: E731
-    if geometry(a) == geometry(b) or 0 in a.shape or 0 in b.shape:
+    if _geometry(a) == _geometry(b) or 0 in a.shape or 0 in b.shape:
         return False
     if a.dtype != b.dtype:
         return True

@@ -257,6 +257,7 @@ class Store:
     offset: Size
     value: Node
     combine: str | None = None
+    reuses: Value | None = None  # `buffer` takes its memory, so the kernel reads it only where it stores
 
     @property
     def roots(self) -> list[Node]:
@@ -343,7 +344,8 @@ class Kernel:
 
     @cached_property
     def reads(self) -> list[Value]:
-        return list(dict.fromkeys(node.attr for node in self.nodes if node.op == "load"))
+        reused = {store.reuses for store in self.stores}
+        return list(dict.fromkeys(n.attr for n in self.nodes if n.op == "load" and n.attr not in reused))
 
     @cached_property
     def writes(self) -> list[Value]:

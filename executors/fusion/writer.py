@@ -93,6 +93,7 @@ class Writer:
         self._counts: dict[str, int] = {}
         self.names.update({buffer: self.fresh("in") for buffer in kernel.reads})
         self.names.update({buffer: self.fresh("out") for buffer in kernel.writes})
+        self.names.update({s.reuses: self.names[s.buffer] for s in kernel.stores if s.reuses})
         self.names.update({s: self.fresh("f" if isinstance(s, Float) else "n") for s in kernel.scalars})
 
     def fresh(self, stem: str) -> str:
