@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import threading
 import time
 import types
@@ -34,6 +35,7 @@ from .program import Compiler
 from .repro import write_repro
 
 RECOMPILE_LIMIT = 16
+_log = logging.getLogger("tracefuse")
 
 
 @dataclass(frozen=True)
@@ -189,13 +191,18 @@ class JitFunction:
                 return
 
     def _compile(self, args: Any, kwargs: Any) -> Entry:
-        if self._varying:
+        """Some code cannot take symbols where it takes numbers: try with fewer, and at last with none."""
+        dims, numbers, everywhere = self._varying.dims, self._varying.numbers, self._varying.all_arguments
+        attempts = [self._varying] if self._varying else []
+        if numbers and (dims or everywhere):
+            attempts += [Varying(dims, all_arguments=everywhere), Varying(numbers=numbers)]
+        for varying in attempts:
             try:
-                return self._compile_for(self._varying, args, kwargs)
+                return self._compile_for(varying, args, kwargs)
             except (Exception, Unsupported) as error:
                 if isinstance(error, CompileError):
                     raise
-                # Some code cannot take symbols where it takes numbers; each size then gets its own recording.
+                _log.debug("%s cannot be recorded with %s", self._name, varying, exc_info=True)
         return self._compile_for(Varying(), args, kwargs)
 
     def _compile_for(self, varying: Varying, args: Any, kwargs: Any) -> Entry:

@@ -1,6 +1,6 @@
 """Runs a function once on fake tensors, and gives a pure trace with all that must happen around it."""
 
-import math
+import contextlib
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ from . import custom_functions, torch_calls
 from .aliasing import Alias, Storage
 from .decompositions.driver import without_hidden_values
 from .errors import Unsupported
-from .printing import define
+from .numbers import SYMBOLIC, passing_for_plain
 from .recorder import Input, Recorder
 from .state import Epilogue, Prologue, Watcher
-from .symbolic import SYMBOLIC, Symbols, Varying, python_text
+from .symbolic import Symbols, Varying
 from .torch_calls import aten, operator
 from .torch_private import FakeTensor
 from .trace import Builder, Trace, Value, leaves
@@ -46,24 +46,7 @@ class Capture:
 
     def scalars_function(self) -> Callable[..., tuple[Any, ...] | None]:
         """From the inputs to the trace's scalars, or None if they break what was assumed of their sizes."""
-        lines, bound = [], set()
-        checks: list[str] = []
-        for position, item in enumerate(self.inputs):
-            name = f"input{position}"
-            texts = [name]
-            if isinstance(item.fake, Tensor):
-                texts = [f"{name}.{of}({dim})" for of in ("size", "stride") for dim in range(item.fake.ndim)]
-            for text, formula in zip(texts, item.formulas):
-                if formula.is_Symbol and formula not in bound:
-                    bound.add(formula)
-                    lines.append(f"{formula} = {text}")
-                else:
-                    checks.append(f"{text} == {python_text(formula)}")
-        lines += [f"if not ({check}): return None" for check in (*checks, *self.symbols.conditions())]
-        lines.append(f"return ({''.join(f'{python_text(formula)}, ' for formula in self.symbols.scalars)})")
-        parameters = ", ".join(f"input{position}" for position in range(len(self.inputs)))
-        source = "\n    ".join([f"def scalars({parameters}):", *lines]) + "\n"
-        return define(source, "scalars", {"math": math, "torch": torch})
+        return self.symbols.scalars_function([(item.fake, item.formulas) for item in self.inputs])
 
 
 def capture(
@@ -82,7 +65,8 @@ def capture(
     recorder.meta_device = torch.device(meta_device)
     with recording_lock, symbols.active():
         watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
-        with custom_functions.intercepted(recorder), recorder.listening(), watcher:
+        numbers = passing_for_plain(symbols) if varying else contextlib.nullcontext()
+        with numbers, custom_functions.intercepted(recorder), recorder.listening(), watcher:
             result = fn(*watcher.args, **watcher.kwargs)
         results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
         name = getattr(fn, "__name__", type(fn).__name__)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -12,10 +12,12 @@ from typing import Any
 
 import sympy
 import torch
-from torch import SymBool, SymFloat, SymInt, Tensor
+from torch import SymBool, SymInt, Tensor
 
 from .expr import Expr, Size, Variable, to_symint
 from .layout import memory_order
+from .numbers import SYMBOLIC, Number
+from .printing import define
 from .torch_private import (
     ConstantSource,
     DimDynamic,
@@ -26,8 +28,6 @@ from .torch_private import (
     ShapeEnv,
 )
 from .trace import Float, TensorType, Trace, map_leaves
-
-SYMBOLIC = (SymInt, SymFloat, SymBool)
 
 
 @dataclass
@@ -47,9 +47,12 @@ class Symbols:
 
     def __init__(self, varying: bool = False) -> None:
         options = {"allow_scalar_outputs": False, "allow_dynamic_output_shape_ops": False}
-        self.env = ShapeEnv(specialize_zero_one=True, duck_shape=True, **options) if varying else None
+        self.env = ShapeEnv(specialize_zero_one=True, duck_shape=False, **options) if varying else None
         self.scalars: dict[Any, Variable | Float] = {}  # by sympy expression
         self.recorded: dict[Any, Trace] = {}  # what torch did for a call, so that equal layers record once
+        self._sizes: dict[int, list[Any]] = {}  # the inputs' symbols, by their values
+        self._steps: list[str] = []  # the statements that work out the derived numbers
+        self._scope: dict[str, Any] = {"math": math, "torch": torch}
 
     @cached_property
     def mode(self) -> FakeTensorMode:
@@ -65,23 +68,70 @@ class Symbols:
 
     # From real things to fake ones
 
-    def size(self, value: int) -> Any:
-        """A symbol for a size or stride, shared with any other of the same value. 0 and 1 stay as they are."""
+    def size(self, value: int, shared: bool = True) -> Any:
+        """A symbol for a size or stride: if `shared`, the one that has this value already. 0 and 1 stay."""
         assert self.env is not None
-        source = ConstantSource(f"size{len(self.env.var_to_range)}")
-        symbol = self.env.create_symbol(value, source, DimDynamic.DUCK)
-        return self.env.create_symintnode(symbol, hint=value)
+        known = self._sizes.setdefault(value, [])
+        if not (shared and len(known) == 1):
+            source = ConstantSource(f"size{len(self.env.var_to_range)}")
+            symbol = self.env.create_symbol(value, source, DimDynamic.DYNAMIC)
+            known.append(self.env.create_symintnode(symbol, hint=value))
+        return known[-1]
 
     def number(self, value: float) -> Any:
+        symbolic = self._unspecified(value)
+        if isinstance(value, int):
+            return symbolic
+        number = Number(self, str(symbolic.node.expr), value)
+        number.node = symbolic.node
+        return number
+
+    def _unspecified(self, value: float) -> Any:
         assert self.env is not None
         source = ConstantSource(f"number{len(self.env.var_to_range)}")
         symbol = self.env.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
         create = self.env.create_symintnode if isinstance(value, int) else self.env.create_symfloatnode
         return create(symbol, hint=value)
 
+    def float_node(self, number: Number) -> Any:
+        node = self._unspecified(number.value).node
+        self._steps.append(f"{node.expr} = {number.name}")
+        return node
+
+    def owns(self, item: Any) -> bool:
+        return isinstance(item, SYMBOLIC) and (
+            item.symbols is self if type(item) is Number else item.node.shape_env is self.env
+        )
+
+    def derive(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """`function(*operands)`, which each call repeats. A float may then differ; anything else may not."""
+        texts, values = zip(*map(self._spelled, operands))
+        value, name = function(*values), f"n{len(self._steps)}"
+        call = f"{self._bound(function)}({', '.join(texts)})"
+        if type(value) is not float:
+            self._steps.append(f"if {call} != {self._bound(value)}: return None")
+            return value
+        self._steps.append(f"if type({name} := {call}) is not float: return None")
+        return Number(self, name, value)
+
+    def _spelled(self, operand: Any) -> tuple[str, Any]:
+        if type(operand) is Number:
+            return operand.name, operand.value
+        if isinstance(operand, SYMBOLIC):
+            return python_text(operand.node.expr), operand.node.pytype(operand.node.hint)
+        return self._bound(operand), operand
+
+    def _bound(self, constant: Any) -> str:
+        name = f"constant{len(self._scope)}"
+        self._scope[name] = constant
+        return name
+
     def geometry(self, real: Tensor, varying: Collection[int]) -> tuple[list[Any], list[Any]]:
         """Sizes and strides like those of `real`, with a symbol for each dim in `varying`."""
-        shape = [self.size(size) if dim in varying else size for dim, size in enumerate(real.shape)]
+        shape = [
+            self.size(size, shared=real.shape.count(size) == 1) if dim in varying else size
+            for dim, size in enumerate(real.shape)
+        ]
         strides: list[Any] = list(real.stride())
         if not varying:
             return shape, strides
@@ -149,16 +199,45 @@ class Symbols:
             # Torch writes max(1, size) into strides. Choosing a side, under a guard, keeps them comparable.
             return (max if expression.func.__name__ == "Max" else min)(map(self._size, expression.args))
         if expression not in self.scalars:  # a symbol, or a formula that the prologue will work out
-            value = int(self.env.size_hint(expression))
+            value = int(expression.xreplace(self._values()))
             least = self.env.bound_sympy(expression).lower
             symint = self.env.create_symintnode(expression, hint=value)
             name = f"s{len(self.scalars)}"
             self.scalars[expression] = Variable(name, value, int(least) if least >= 0 else None, symint)
         return self.scalars[expression].expr  # type: ignore[union-attr]
 
+    def _values(self) -> dict[Any, Any]:
+        return getattr(self.env, "backed_var_to_val", None) or self.env.var_to_val  # type: ignore[union-attr]
+
     def settled(self, tree: Any) -> Any:
         """`tree` in view of the equalities between symbols that have been found since it was recorded."""
         return map_leaves(tree, Expr | Float, lambda x: self.for_trace(self.for_torch(x)))
+
+    def scalars_function(self, inputs: Sequence[tuple[Any, list[Any]]]) -> Callable[..., Any]:
+        """From the inputs to the trace's scalars, or None if they break what was assumed of them.
+
+        It is given the fake and the `formulas` of each input.
+        """
+        lines, bound = [], set()
+        checks: list[str] = []
+        for position, (fake, formulas) in enumerate(inputs):
+            name = f"input{position}"
+            texts = [name]
+            if isinstance(fake, Tensor):
+                texts = [f"{name}.{of}({dim})" for of in ("size", "stride") for dim in range(fake.ndim)]
+            for text, formula in zip(texts, formulas):
+                if formula.is_Symbol and formula not in bound:
+                    bound.add(formula)
+                    lines.append(f"{formula} = {text}")
+                else:
+                    checks.append(f"{text} == {python_text(formula)}")
+        lines += self._steps
+        lines += [f"if not ({check}): return None" for check in (*checks, *self.conditions())]
+        lines.append(f"return ({''.join(f'{python_text(formula)}, ' for formula in self.scalars)})")
+        parameters = ", ".join(f"input{position}" for position in range(len(inputs)))
+        body = "".join(f"        {line}\n" for line in lines)
+        handler = "    except (ArithmeticError, TypeError, ValueError):\n        return None\n"
+        return define(f"def scalars({parameters}):\n    try:\n{body}{handler}", "scalars", self._scope)
 
     def conditions(self) -> list[str]:
         """All that the compilation assumed about its symbols, as Python over torch's names for them."""
@@ -177,8 +256,13 @@ class Symbols:
         return list(dict.fromkeys([*ranges, *map(python_text, relations)]))
 
 
+class _ExactPrinter(PythonPrinter):
+    def _print_Float(self, number: Any) -> str:
+        return repr(float(number))
+
+
 def python_text(expression: Any) -> str:
-    return PythonPrinter().doprint(expression)
+    return _ExactPrinter().doprint(expression)
 
 
 _active: ContextVar[Symbols | None] = ContextVar("symbols", default=None)

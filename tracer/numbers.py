@@ -1,0 +1,115 @@
+"""Python numbers that vary between calls, as the user's code sees them while it is recorded."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from torch import SymBool, SymFloat, SymInt
+
+from .state.stores import namespace
+from .state.values import MISSING, Origin, file_origin
+
+if TYPE_CHECKING:
+    from .symbolic import Symbols
+
+SYMBOLIC = (SymInt, SymFloat, SymBool)
+_PLAIN = {SymInt: int, SymFloat: float, SymBool: bool}
+_MATH = "sqrt exp expm1 log log1p log2 log10 pow sin cos tan tanh atan erf fabs isnan isinf isfinite".split()
+
+
+class Number(SymFloat):
+    """A float that the prologue works out again on each call, by the very operations that made it.
+
+    Torch's own symbols would be simplified as real numbers, to which `a - a` is 0 even if `a` is infinite.
+    """
+
+    def __init__(self, symbols: Symbols, name: str, value: float) -> None:
+        self.symbols, self.name, self.value = symbols, name, value
+
+    @functools.cached_property
+    def node(self) -> Any:  # type: ignore[override]
+        return self.symbols.float_node(self)
+
+    def __float__(self) -> float:
+        self.symbols.derive(float.hex, self)
+        return self.value
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __hash__(self) -> int:
+        return hash(float(self))
+
+
+def _derived(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Number, *others: Any) -> Any:
+        if not all(isinstance(other, (int, float, *SYMBOLIC)) for other in others):
+            return NotImplemented
+        return self.symbols.derive(function, *((*others, self) if reflected else (self, *others)))
+
+    return method
+
+
+for _name in "add sub mul truediv floordiv mod pow".split():
+    setattr(Number, f"__r{_name}__", _derived(getattr(operator, _name), reflected=True))
+for _name in "add sub mul truediv floordiv mod pow neg pos abs lt le gt ge eq ne".split():
+    setattr(Number, f"__{_name}__", _derived(getattr(operator, _name)))
+for _function in (bool, int, round, math.floor, math.ceil, math.trunc):
+    setattr(Number, f"__{_function.__name__}__", _derived(_function))
+
+
+def _asked_by_program() -> bool:
+    return file_origin(sys._getframe(2).f_code.co_filename) is Origin.USER
+
+
+def _disguises(cls: type, plain: type) -> dict[str, Any]:
+    own_repr = cls.__repr__
+
+    def kind(self: Any) -> type:
+        return plain if _asked_by_program() else type(self)
+
+    def text(self: Any) -> str:
+        return repr(plain(self)) if _asked_by_program() else own_repr(self)  # type: ignore[call-arg]
+
+    def formatted(self: Any, spec: str) -> str:
+        return format(plain(self), spec) if _asked_by_program() else own_repr(self)  # type: ignore[call-arg]
+
+    return {"__class__": property(kind), "__repr__": text, "__str__": text, "__format__": formatted}
+
+
+@contextmanager
+def passing_for_plain(symbols: Symbols) -> Iterator[None]:
+    """Let symbols answer `isinstance`, formatting and the `math` module as numbers would."""
+
+    def generic(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            return symbols.derive(function, *args) if any(map(symbols.owns, args)) else function(*args)
+
+        return call
+
+    patches: dict[Any, dict[str, Any]] = {math: {name: generic(getattr(math, name)) for name in _MATH}}
+    patches |= {cls: _disguises(cls, plain) for cls, plain in (*_PLAIN.items(), (Number, float))}
+    old = {owner: {name: vars(owner).get(name, MISSING) for name in new} for owner, new in patches.items()}
+    try:
+        _apply(patches)
+        yield
+    finally:
+        _apply(old)
+
+
+def _apply(patches: dict[Any, dict[str, Any]]) -> None:
+    for owner, members in patches.items():
+        for name, member in members.items():
+            if name == "__class__":  # `setattr` would set the metaclass; the writes after it refresh the type
+                namespace(owner).pop(name, None)
+                namespace(owner).update({} if member is MISSING else {name: member})
+            elif member is MISSING:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, member)
