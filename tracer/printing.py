@@ -19,6 +19,7 @@ from .trace import Float, Op, TensorType, Trace, Value
 _IMPORTS = {
     "torch": "import torch",
     "aten": "aten = torch.ops.aten",
+    "checks": "from tracefuse.transforms import checks",
     **{
         name: f"from tracefuse.tracer import {name}"
         for name in ("composites", "indexing", "prims", "torch_calls")

@@ -116,7 +116,7 @@ class Drawing:
         length = self.random.randint(1, max(1, min([*shape, 6])))
         for size in shape:
             if tensors and size and self.chance(0.5):
-                sizes = (length,) if distinct else self.pick(((length,), (length,), (2, 1), (3, length), ()))
+                sizes = (length,) if distinct else self.pick(((length,), (length,), (2, 1), (3, length), (1,)))
                 spelled = str(self.random.sample(range(size), length))
                 items.append(spelled if self.chance(0.15) else self.indices(sizes, size, True, distinct))
             elif size and self.chance(0.25):
