@@ -28,6 +28,10 @@ constant = Symbol("torch_calls.constant", Kind.OPAQUE, lambda tensor: tensor)
 
 
 def _update(target: Tensor, value: Tensor, tracked: bool, counted: bool) -> None:
+    if not tracked and value.data_ptr() == target.data_ptr():  # a kernel has written there already
+        if counted:
+            torch.autograd.graph.increment_version(target)
+        return
     with torch.set_grad_enabled(tracked):
         (target if counted else target.data).copy_(value)
 
@@ -119,6 +123,15 @@ def on_copies(op: OpOverload, slots: tuple[int | str, ...]) -> Symbol:
     run.operator = op  # type: ignore[attr-defined]
     return Symbol(
         identifier(f"{op.overloadpacket.__name__}_on_copies"), Kind.OPAQUE, run, random=_is_random(op)
+    )
+
+
+def with_defaults(op: OpOverload, pure: OpOverload, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`args`, and the defaults of `op` that its pure form lacks, such as the `p` of `bernoulli_`."""
+    pairs = list(zip(op._schema.arguments, pure._schema.arguments))[len(args) :]
+    return (
+        *args,
+        *(own.default_value for own, other in pairs if not (other.has_default_value() or own.kwarg_only)),
     )
 
 
