@@ -4,10 +4,12 @@ import ctypes
 import json
 import os
 import re
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from tracefuse.executors import cache as disk
@@ -82,7 +84,9 @@ def _library() -> ctypes.CDLL | None:
         found = [load_nvidia_dynamic_lib("nvrtc").abs_path]
     except (ImportError, RuntimeError):
         found = []
-    for name in filter(None, (*found, "libnvrtc.so.13", "libnvrtc.so.12")):
+    # pathfinder looks in site-packages only; wheels also arrive through PYTHONPATH and .pth files.
+    wheels = (str(file) for folder in sys.path for file in Path(folder).glob("nvidia/*/lib/libnvrtc.so.1?"))
+    for name in filter(None, chain(found, wheels, ("libnvrtc.so.13", "libnvrtc.so.12"))):
         try:
             nvrtc = ctypes.CDLL(name)
         except OSError:
