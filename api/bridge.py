@@ -21,9 +21,16 @@ def run(program: Program, inputs: list[Tensor], scalars: tuple[Any, ...]) -> tup
     if program.trains:
         return _apply(program, scalars, *inputs)
     if not torch.is_grad_enabled() or not any(program.signature.requires_grad):
-        return program.forward(*inputs, *scalars)
+        return _fresh(program, program.forward(*inputs, *scalars))
     with torch.no_grad():
-        return program.forward(*inputs, *scalars)
+        return _fresh(program, program.forward(*inputs, *scalars))
+
+
+def _fresh(program: Program, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Autograd restricts writes to a view made out of its sight; to the caller these are fresh tensors."""
+    if not program.maybe_views:
+        return outputs
+    return tuple([x.detach() if x._is_view() else x for x in outputs])
 
 
 class CompiledFunction(torch.autograd.Function):
@@ -31,11 +38,11 @@ class CompiledFunction(torch.autograd.Function):
     def forward(ctx: Any, program: Program, scalars: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
         results = program.forward(*inputs, *scalars)
         kept = program.outputs + len(program.draws)
-        # Autograd forbids writing to a view that a Function made; to the caller these are fresh tensors.
-        outputs = tuple([x.detach() if x._is_view() else x for x in results[: program.outputs]])
+        outputs = _fresh(program, results[: program.outputs])
         held = [*[inputs[position] for position in program.held], *results[program.outputs : kept]]
         ctx.program, ctx.scalars, ctx.saved_count = program, scalars, len(results) - kept
-        if _autograd._top_saved_tensors_default_hooks(True) is None:
+        ctx.hooked = _autograd._top_saved_tensors_default_hooks(True) is not None
+        if not ctx.hooked:
             # Only a second derivative needs these, so a write to one must not make the first fail.
             ctx.held = held, [0 if x.is_inference() else x._version for x in held]
             ctx.save_for_backward(*results[kept:])
@@ -106,8 +113,9 @@ def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Tensor | No
         else:
             strides.append(type.strides)
             inputs.append(_laid_out(ctx, cotangent, type))
-    run = program.backward(tuple(strides)).run
-    if not _autograd._get_current_graph_task_keep_graph():
+    is_last = not _autograd._get_current_graph_task_keep_graph()
+    run = program.backward(tuple(strides), is_last and not ctx.hooked).run
+    if is_last:
         ctx.maybe_clear_saved_tensors()
         ctx.held = None
     return run(inputs, *ctx.scalars)

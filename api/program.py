@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tracefuse.executors import Executor, Options, claim, claimant, execute
+from tracefuse.executors.fusion.region import is_region
 from tracefuse.tracer import prims
 from tracefuse.tracer.capture import recording_lock
 from tracefuse.tracer.decompositions.driver import without_hidden_values
@@ -16,6 +18,8 @@ from tracefuse.tracer.errors import TracefuseError, located
 from tracefuse.tracer.layout import Shape, same_layout
 from tracefuse.tracer.symbolic import Symbols
 from tracefuse.tracer.trace import Builder, Op, Trace, Value, flatten, leaves, producers, viewed
+from tracefuse.transforms.attention import fold_attention
+from tracefuse.transforms.chunked_loss import chunk_linear_cross_entropy
 from tracefuse.transforms.cotangents import specialize
 from tracefuse.transforms.ownership import own_outputs
 from tracefuse.transforms.randomness import seed_once
@@ -88,6 +92,9 @@ class Program:
         self._second_orders: dict[Any, tuple[Program, list[bool]]] = {}
         self.last_backward: Backward | None = None
         with compiler.stage("transform"):
+            if len(compiler.executors) > 1:  # torch alone runs the program as it was written
+                trace = self._then(fold_attention(trace), unless=trace)
+                trace = self._then(chunk_linear_cross_entropy(trace, signature.requires_grad), unless=trace)
             self._trace = self._then(seed_once(trace, compiler.fuses), unless=trace)
             if self.trains:
                 forward, owners = self._split()
@@ -98,8 +105,24 @@ class Program:
             )
             forward = self._then(_with_exact_strides(forward, strides), unless=forward)
         with compiler.stage("generate and compile"):
-            self.stages += execute(forward, compiler.executors, compiler.options)
+            options = replace(compiler.options, targets=self._targets(forward))
+            self.stages += execute(forward, compiler.executors, options)
             self.forward = self.stages[-1].python_callable()
+        made = producers(self.stages[-1].ops)
+        results = self.stages[-1].outputs[: self.outputs]
+        self.maybe_views = [position for position, value in enumerate(results) if not is_region(made[value])]
+
+    def _targets(self, forward: Trace) -> dict[Value, Value]:
+        """The new values that a kernel may write straight into the inputs that they are for."""
+        producer = producers(forward.ops)
+        bases = Counter(viewed(value, producer) for value in forward.outputs)
+        return {
+            value: forward.inputs[position]
+            for value, position, tracked in zip(
+                forward.outputs, self.signature.mutated, self.signature.differentiable
+            )
+            if not tracked and bases[value] == 1
+        }
 
     def _then(self, trace: Trace, unless: Trace | None = None) -> Trace:
         if trace is not unless:
@@ -131,6 +154,12 @@ class Program:
             value.name for value in saved if value in trace.inputs and shareable[value] and value not in eager
         ]
         owners = [None] * len(self.draws) + [None if shareable.get(value) else "saved" for value in saved]
+        # What the forward made for backward alone, backward may write over. A custom op may keep its result.
+        kept_elsewhere = {
+            *self.draws,
+            *(v for op in forward.ops if op.symbol.name.startswith("torch.ops.") for v in op.outputs),
+        }
+        self._private = [value for value in saved if not shareable.get(value) and value not in kept_elsewhere]
         return self._then(forward), owners
 
     def _saving_policy(self, joint: Trace) -> tuple[dict[Value, float], dict[Value, bool]]:
@@ -156,10 +185,14 @@ class Program:
             weights[value] = 1 if free else 2.01
         return weights, shareable
 
-    def backward(self, strides: tuple[Shape | None, ...] | None = None) -> Backward:
-        """For cotangents with these strides, None where one is absent. By default all arrive, laid out densely."""
+    def backward(self, strides: tuple[Shape | None, ...] | None = None, is_last: bool = True) -> Backward:
+        """For cotangents with these strides, None where one is absent. By default all arrive, laid out densely.
+
+        If it `is_last` to need the saved values, it may write over them.
+        """
         strides = tuple(type.strides for type in self.cotangents) if strides is None else strides
-        if strides not in self._backwards:
+        key = strides, is_last or not self._private
+        if key not in self._backwards:
             stages = [self._backward]
             with self.compiler.stage("transform"):
                 stages.append(simplify(specialize(self._backward, strides)))
@@ -169,10 +202,10 @@ class Program:
                 stages += execute(
                     last.after(last.stage, last.ops, boxed=True),
                     self.compiler.executors,
-                    self.compiler.options,
+                    replace(self.compiler.options, spent=self._private if is_last else ()),
                 )
-                self._backwards[strides] = Backward(stages, stages[-1].python_callable())
-        self.last_backward = found = self._backwards[strides]
+                self._backwards[key] = Backward(stages, stages[-1].python_callable())
+        self.last_backward = found = self._backwards[key]
         return found
 
     @property

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tracefuse.executors import BUILT_IN, Options, resolve
+from tracefuse.executors.base import is_library_call
 from tracefuse.executors.cuda.executor import CudaExecutor
 from tracefuse.executors.fusion.region import Fusion
 from tracefuse.executors.torch_executor import free
@@ -21,8 +22,6 @@ from .compile import function_of, last_entries
 from .entry import Entry
 from .function import Settings, recording
 from .program import Compiler
-
-_LIBRARY = re.compile(r"aten\.((add|badd)?b?mm|(add)?mv|dot|convolution\w*|_scaled_dot_product\w*)\.")
 
 
 @dataclass(frozen=True)
@@ -148,7 +147,7 @@ def _updates(effects: Trace) -> Iterator[Fallback]:
 
 
 def _why(op: Op) -> str:
-    if _LIBRARY.match(op.symbol.name):
+    if is_library_call(op):
         return "a library call"
     if op.symbol.random and not op.children:
         return (

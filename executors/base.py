@@ -1,12 +1,15 @@
 """Executors, and how they share out a trace: each op goes to the first that claims it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ..tracer.trace import Op, Trace, flatten
+from ..tracer.trace import Op, Trace, Value, flatten
+
+_LIBRARY = re.compile(r"aten\.((add|badd)?b?mm_?|(add)?mv|dot|_?convolution\w*|_scaled_dot_product\w*)\.")
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,8 @@ class Options:
 
     failed: Callable[[Exception, Trace], None]
     load: bool = True  # False to generate code without compiling it
+    spent: Collection[Value] = ()  # inputs whose memory the trace may reuse for anything
+    targets: Mapping[Value, Value] = field(default_factory=dict)  # outputs that belong in these inputs
 
 
 class Executor:
@@ -54,6 +59,11 @@ def _built_in(name: str) -> Executor:
     from . import BUILT_IN
 
     return BUILT_IN[name]
+
+
+def is_library_call(op: Op) -> bool:
+    """Whether `op` is bound by arithmetic, where torch's tuned kernels are the fastest there are."""
+    return _LIBRARY.match(op.symbol.name) is not None
 
 
 def claimant(op: Op, executors: Sequence[Executor]) -> Executor | None:

@@ -56,7 +56,9 @@ def like(x, device):
     if not isinstance(x, torch.Tensor):
         return copy.deepcopy(x)
     storage = torch.empty(0, dtype=x.dtype, device=x.device).set_(x.untyped_storage()).to(device, copy=True)
-    return storage.as_strided(x.shape, x.stride(), x.storage_offset()).detach().requires_grad_(x.requires_grad)
+    return (
+        storage.as_strided(x.shape, x.stride(), x.storage_offset()).detach().requires_grad_(x.requires_grad)
+    )
 
 
 def run(fn, args, device):

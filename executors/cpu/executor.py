@@ -14,6 +14,7 @@ from ..fusion.loops import Kernel
 from ..fusion.region import FusionExecutor
 from ..fusion.writer import Rendered
 from . import build, render
+from .memory import allocate_large
 
 
 class CpuExecutor(FusionExecutor):
@@ -48,7 +49,11 @@ class CpuExecutor(FusionExecutor):
         return [f"if {kernel.name}({kernel.name}.pack({arguments})):", f"    raise fault({kernel.name!r})"]
 
     def namespace(self) -> dict[str, Any]:
-        return super().namespace() | {"threads": torch.get_num_threads, "fault": _fault}
+        return super().namespace() | {
+            "threads": torch.get_num_threads,
+            "fault": _fault,
+            "allocate_large": allocate_large,
+        }
 
 
 def _fault(name: str) -> KernelFault:

@@ -222,6 +222,13 @@ TF_FN f32 round_f16(f32 x) {
   return copysign(select(a >= 65520, inf<f32>(), a + rounder - rounder), x);
 }
 
+// `condition` as a number that the compiler cannot trace back to a bool.
+TF_FN i32 opaque(bool condition) {
+  i32 flag = condition;
+  __asm__("" : "+r"(flag));
+  return flag;
+}
+
 // Tile reductions. The order of the operations depends on nothing but n and the vector width.
 
 #if defined(__AVX512F__)

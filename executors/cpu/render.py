@@ -140,18 +140,30 @@ class _CpuWriter(Writer):
                     [axis],
                     kept,
                 )
+            flags = self._flags([*(r for store in part for r in store.roots), *(n for _, n in rest)], kept)
             self.line(f"#pragma omp simd{self.checks * any(n.op == 'check' for n in pending)}")
             with self.block(
                 f"for (i64 {self.names[axis]} = {start}; {self.names[axis]} < {stop}; ++{self.names[axis]})"
             ):
-                self.names.update(kept)
+                self.names.update(kept | flags)
                 self._body(part, rest)
+
+    def _flags(self, roots: list[Node], kept: dict[Node, str]) -> dict[Node, str]:
+        """GCC vectorises a choice on a condition from outside the loop only if it is a comparison."""
+        flags = {}
+        for node in ordered(roots, {*self.names, *kept}):
+            for arg in node.args if node.op != "load" else ():
+                if arg.dtype == torch.bool and arg.op != "const" and arg in self.names and arg not in flags:
+                    name = self.fresh("flag")
+                    self.line(f"const i32 {name} = tf::opaque({self.names[arg]});")
+                    flags[arg] = f"({name} != 0)"
+        return flags
 
     def _body(self, stores: Sequence[Store], others: Sequence[Assignment] = ()) -> None:
         for make, node in others:
             self.line(make(self.value(node)))
-        for store in stores:
-            value = self.to_memory(store.value, store.buffer.dtype)
+        # Every load comes before the first store, which may be over one of the inputs.
+        for store, value in [(store, self.to_memory(store.value, store.buffer.dtype)) for store in stores]:
             place = f"{self.names[store.buffer]}[{self.index(store.offset)}]"
             value = (
                 combined(store.combine, C_TYPES[store.value.dtype], place, value) if store.combine else value

@@ -10,13 +10,15 @@ from ...tracer import expr, prims
 from ...tracer.decompositions.table import FUSIBLE_DTYPES
 from ...tracer.expr import Expr, Variable
 from ...tracer.printing import define
-from ...tracer.trace import Float, Kind, Op, Symbol, Trace, leaves
+from ...tracer.trace import Float, Kind, Op, Symbol, Trace, Value, leaves
 from ..base import Executor, Options
 from .loops import Kernel
 from .machine import Machine
 from .partition import Region, partition
+from .reuse import reuse_buffers
 from .writer import Rendered
 
+_LARGE_BYTES = 4 << 20
 _MAX_CAT_PARTS = 16  # every part is a branch in the kernel; beyond this, torch copies faster
 
 
@@ -48,8 +50,16 @@ class FusionExecutor(Executor):
         raise NotImplementedError
 
     def namespace(self) -> dict[str, Any]:
-        """The names that those lines may use. `allocate` has the signature of `torch.empty_strided`."""
-        return {"torch": torch, "allocate": torch.empty_strided}
+        """The names that those lines may use.
+
+        `allocate` and `allocate_large` have the signature of `torch.empty_strided`; `reuse` readies a tensor to be written over.
+        """
+        return {
+            "torch": torch,
+            "allocate": torch.empty_strided,
+            "allocate_large": torch.empty_strided,
+            "reuse": lambda tensor: tensor,
+        }
 
     def claims(self, op: Op) -> bool:
         symbol = op.symbol
@@ -72,6 +82,7 @@ class FusionExecutor(Executor):
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
         try:
             steps = partition(trace, claimed, self.machine)
+            reuse_buffers(steps, trace, options)
             regions = {
                 step: [self.render(kernel) for kernel in step.kernels]
                 for step in steps
@@ -106,6 +117,8 @@ class FusionExecutor(Executor):
         inputs = list(
             dict.fromkeys(buffer for k in kernels for buffer in k.kernel.reads if buffer not in made)
         )
+        donors = {s.buffer: s.reuses for k in kernels for s in k.kernel.stores if s.reuses is not None}
+        inputs = list(dict.fromkeys([*inputs, *donors.values()]))
         sizes = leaves([(x.shape, x.type.strides) for x in (*inputs, *made)], Expr)
         wanted = [
             *(s for k in kernels for s in k.kernel.scalars),
@@ -116,10 +129,7 @@ class FusionExecutor(Executor):
             x: f"out{i}" for i, x in enumerate(made)
         }
         names |= {scalar: scalar.name for scalar in scalars}
-        lines = [
-            f"{names[x]} = allocate({x.shape}, {x.type.strides}, dtype={x.dtype}, device=device)"
-            for x in made
-        ]
+        lines = [f"{names[x]} = {_memory_for(x, donors.get(x), names)}" for x in made]
         for rendered in kernels:
             kernel = rendered.kernel
             tensors = [names[x] for x in (*kernel.reads, *kernel.writes)]
@@ -141,3 +151,10 @@ class FusionExecutor(Executor):
         args = (*inputs, *(s if isinstance(s, Float) else s.expr for s in scalars))
         result = tuple(region.outputs) if len(region.outputs) > 1 else region.outputs[0]
         return Op(symbol, args, {}, result, region.ops[-1].line, tuple(region.ops))
+
+
+def _memory_for(x: Value, donor: Value | None, names: dict[Any, str]) -> str:
+    if donor is None:
+        allocate = "allocate_large" if x.type.nbytes >= _LARGE_BYTES else "allocate"
+        return f"{allocate}({x.shape}, {x.type.strides}, dtype={x.dtype}, device=device)"
+    return f"reuse({names[donor]})" + f".as_strided_({x.shape}, {x.type.strides})" * (donor.type != x.type)

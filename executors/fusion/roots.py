@@ -11,7 +11,35 @@ from ...tracer.trace import Kind, Op, Value
 _LOOPS = (Kind.REDUCTION, Kind.SCAN, Kind.SCATTER)
 _SAME_POINT = {prims.permute, prims.reshape, prims.broadcast}
 COSTLY = frozenset(
-    ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "lgamma", "pow", "atan2", "hypot", "philox", "uniform"]
+    [
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asinh",
+        "acosh",
+        "atanh",
+        "erf",
+        "erfc",
+        "lgamma",
+        "pow",
+        "atan2",
+        "hypot",
+        "philox",
+        "uniform",
+    ]
 )
 _MAX_OPS = 120  # in one expression: bounds recursion, and the work that is repeated
 _MAX_SHARED_OPS = 40  # in an expression that several loop nests each compute
@@ -38,7 +66,9 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
         if op not in claimed:
             continue
         wanted = paths.get(result, set())
-        if kind is not Kind.VIEW and (result in stored or kind in _LOOPS or _too_many_points(wanted)):
+        if kind is not Kind.VIEW and (
+            result in stored or kind in _LOOPS or (op.inputs and _too_many_points(wanted))
+        ):
             roots.add(result)
             wanted = {(op, None)}
         if kind is not Kind.ELEMENTWISE and op.symbol not in _SAME_POINT:

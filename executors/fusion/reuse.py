@@ -1,0 +1,94 @@
+"""Lets a kernel store its result over a buffer that nothing reads afterwards."""
+
+import math
+from dataclasses import replace
+
+from ...tracer.torch_calls import aten, operator
+from ...tracer.trace import Kind, Op, Trace, Value, leaves, producers, viewed
+from ..base import Options, is_library_call
+from .loops import Kernel, Store, axes_of, ordered
+from .partition import Region
+
+
+def reuse_buffers(steps: list[Op | Region], trace: Trace, options: Options) -> None:
+    """Set `Store.reuses` in the regions' kernels, and let `addmm` accumulate in place."""
+    views = producers(step for step in steps if isinstance(step, Op))
+    last_use: dict[Value, float] = {}
+    for position, step in enumerate(steps):
+        last_use.update((viewed(value, views), position) for value in _reads(step))
+    last_use.update((viewed(value, views), math.inf) for value in leaves(trace.outputs, Value))
+    # An input changes only when nothing can fail any more, so that a failed call has changed nothing.
+    last_risk = max((position for position, step in enumerate(steps) if _may_fail(step)), default=-1)
+    owned = set(options.spent)
+
+    for position, step in enumerate(steps):
+        reads = _reads(step)
+        bases = [viewed(value, views) for value in reads]
+        alone = [value for value in reads if bases.count(value) == 1]  # neither a view nor read through one
+        dying = [value for value in alone if value in owned and last_use[value] == position]
+        if isinstance(step, Op):
+            if (
+                step.symbol.run is aten.addmm.default
+                and step.args[0] in dying
+                and step.args[0].type == step.result.type
+            ):
+                steps[position] = replace(step, symbol=operator(aten.addmm_.default))
+            if step.symbol.kind is not Kind.VIEW and step.symbol.name.startswith(("aten.", "prims.")):
+                owned.update(step.outputs)
+            continue
+        free_targets = {
+            output: target
+            for output in (step.outputs if position > last_risk else ())
+            if (target := options.targets.get(output)) is not None
+            and last_use.get(target, -1) <= position
+            and (target in alone or target not in bases)
+        }
+        for number, kernel in enumerate(step.kernels):
+            later = {value for other in step.kernels[number + 1 :] for value in other.reads}
+            stores = []
+            for store in kernel.stores:
+                choices = [free_targets[store.buffer]] if store.buffer in free_targets else dying
+                if store.buffer in free_targets and choices[0].type != store.buffer.type:
+                    choices = dying
+                donor = next(
+                    (
+                        value
+                        for value in choices
+                        if value not in later and _can_overwrite(kernel, store, value)
+                    ),
+                    None,
+                )
+                dying = [value for value in dying if value is not donor]
+                stores.append(replace(store, reuses=donor))
+            step.kernels[number] = replace(kernel, stores=tuple(stores))
+        owned.update(step.outputs)
+
+
+def _reads(step: Op | Region) -> list[Value]:
+    if isinstance(step, Op):
+        return list(step.inputs)
+    return list(dict.fromkeys(value for kernel in step.kernels for value in kernel.reads))
+
+
+def _may_fail(step: Op | Region) -> bool:
+    if isinstance(step, Op):
+        return step.symbol.kind is not Kind.VIEW and not is_library_call(step)
+    return any(node.op == "check" for kernel in step.kernels for node in kernel.nodes)
+
+
+def _can_overwrite(kernel: Kernel, store: Store, donor: Value) -> bool:
+    """Whether each element of `donor` is last read at the very point that stores over it."""
+    buffer = store.buffer
+    alike = donor.type == buffer.type or (
+        (donor.dtype, donor.device, donor.numel) == (buffer.dtype, buffer.device, buffer.numel)
+        and donor.type.is_dense
+        and buffer.type.is_dense
+    )
+    loads = [node for node in kernel.nodes if node.op == "load" and node.attr is donor]
+    if store.combine or not alike or not loads:
+        return alike and not store.combine
+    if len(loads) > 1 or loads[0].index != store.offset or axes_of(store.offset) != set(kernel.axes):
+        return False
+    # A thread then loads the element before it stores, in its last pass over the row.
+    in_last_pass = not kernel.rows or store in kernel.passes()[-1][1]
+    return in_last_pass and loads[0] in ordered([store.value], [*kernel.rows, *kernel.columns])

@@ -1,0 +1,84 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same
+from torch.profiler import ProfilerActivity, profile
+
+import tracefuse
+from tracefuse.transforms import chunked_loss
+
+
+@pytest.fixture
+def small_logits_too(monkeypatch):
+    monkeypatch.setattr(chunked_loss, "SMALLEST_LOGITS", 0)
+
+
+def is_chunked(compiled):
+    return any(trace.stage == "chunk the loss" for trace in tracefuse.last_traces(compiled))
+
+
+def operands(tokens=70, vocabulary=37, width=8, dtype=torch.float32):
+    labels = torch.randint(vocabulary, (2, tokens // 2))
+    labels[0, :3] = -100
+    shapes = ((2, tokens // 2, width), (vocabulary, width), (vocabulary,))
+    return *((torch.randn(shape) * 0.3).to(dtype).requires_grad_() for shape in shapes), labels
+
+
+def loss(hidden, weight, bias, labels, reduction="mean"):
+    return F.cross_entropy(
+        F.linear(hidden, weight, bias).float().flatten(0, 1), labels.view(-1), reduction=reduction
+    )
+
+
+@pytest.mark.parametrize(("dtype", "reduction"), [(torch.float32, "sum"), (torch.bfloat16, "mean")])
+def test_matches_eager(fusing, small_logits_too, dtype, reduction):
+    assert is_chunked(fusing.check(lambda *args: 3 * loss(*args, reduction), *operands(101 + 1, dtype=dtype)))
+
+
+def test_frozen_weight_no_bias_and_no_gradients(cpu, small_logits_too):
+    hidden, weight, _, labels = operands()
+    assert is_chunked(cpu.check(loss, hidden, weight.detach(), None, labels))
+    assert is_chunked(cpu.check(loss, hidden.detach(), weight.detach(), None, labels))
+
+
+def test_all_labels_ignored(cpu, small_logits_too):
+    *tensors, labels = operands()
+    assert is_chunked(cpu.check(loss, *tensors, torch.full_like(labels, -100)))
+
+
+def test_second_derivative(cpu, small_logits_too):
+    hidden, weight, bias, labels = operands()
+
+    def penalty(fn):
+        (slope,) = torch.autograd.grad(fn(hidden, weight, bias, labels), hidden, create_graph=True)
+        return torch.autograd.grad(slope.square().sum() * 1e3, (hidden, weight, bias))
+
+    assert_same(penalty(cpu.jit(loss)), penalty(loss))
+
+
+def test_logits_that_are_used_elsewhere_stay_whole(cpu, small_logits_too):
+    def with_logits(hidden, weight, bias, labels):
+        logits = F.linear(hidden, weight, bias)
+        return F.cross_entropy(logits.flatten(0, 1), labels.view(-1)), logits
+
+    assert not is_chunked(cpu.check(with_logits, *operands()))
+
+
+def peak_bytes(step):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        step()
+    events = sorted(
+        (e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"),
+        key=lambda e: e.start_ns(),
+    )
+    return max(torch.tensor([event.nbytes() for event in events]).cumsum(0)).item()
+
+
+def test_a_large_vocabulary_takes_a_quarter_of_the_memory_at_most(cpu):
+    hidden, weight, _, labels = operands(tokens=256, vocabulary=152064, width=32)
+    steps = [
+        lambda fn=fn: torch.autograd.grad(fn(hidden, weight, None, labels), (hidden, weight))
+        for fn in (cpu.jit(loss), loss)
+    ]
+    assert_same(steps[0](), steps[1]())
+    assert 4 * peak_bytes(steps[0]) <= peak_bytes(steps[1])

@@ -1,0 +1,84 @@
+"""What is saved for backward, and what the caller may do to its tensors meanwhile."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same
+
+import tracefuse
+
+
+def saved_bytes(fn, *args):
+    seen = {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: seen.setdefault(x.data_ptr(), x), lambda x: x):
+        fn(*args)
+    return sum(x.nbytes for x in seen.values())
+
+
+def test_cheap_work_is_recomputed(fusing):
+    fn = lambda x: x.float().sin().cos().exp().tanh().sum()  # noqa: E731
+    x = torch.randn(64, 64, dtype=torch.bfloat16, device=fusing.device, requires_grad=True)
+    compiled = fusing.check(fn, x)
+    (saved,) = tracefuse.last_traces(compiled)[-1].outputs[1:]
+    assert saved.type.nbytes == x.nbytes < saved_bytes(fn, x) / 4
+
+
+def test_a_residual_stream_is_not_recomputed_from_the_first_layer(cpu):
+    def layers(x, w):
+        for _ in range(6):
+            x = x + F.layer_norm(x, (16,)) @ w
+        return x
+
+    compiled = cpu.check(
+        layers, torch.randn(32, 16, requires_grad=True), torch.randn(16, 16, requires_grad=True) / 4
+    )
+    moved = [kernel.bytes for kernel in tracefuse.explain(compiled).kernels if kernel.phase == "backward"]
+    assert max(moved) < 5 * 32 * 16 * 4
+
+
+def test_inputs_and_outputs_that_eager_does_not_save_may_be_changed(executor):
+    def gradient(fn):
+        x = torch.linspace(0, 1, 9, device=executor.device, requires_grad=True)
+        hidden = x * 1.0
+        out = fn(hidden)
+        hidden.add_(1)
+        out.mul_(2)
+        return torch.autograd.grad(out.sum(), x)
+
+    fn = lambda x: (x + 1).sin() * 2  # noqa: E731
+    assert_same(gradient(executor.jit(fn)), gradient(fn))
+
+
+def test_a_borrowed_input_says_why_it_may_not_change(cpu):
+    fn = lambda logits: logits.float().logsumexp(-1).sum()  # noqa: E731
+    x = torch.randn(1024, 1024, dtype=torch.bfloat16, requires_grad=True)
+
+    def gradient(fn):
+        logits = x * 1
+        out = fn(logits)
+        logits.zero_()
+        return torch.autograd.grad(out, x)
+
+    with pytest.raises(tracefuse.TracefuseError, match=r"kept the input logits.*save_inputs=False"):
+        gradient(cpu.jit(fn))
+    assert_same(gradient(cpu.jit(fn, save_inputs=False)), gradient(fn))
+
+
+def test_backward_is_specialised_on_the_cotangents_that_arrive(executor):
+    x = torch.tensor([0.0, 4.0], device=executor.device, requires_grad=True)
+    first, _ = executor.jit(lambda x: (x * 3, x.sqrt()))(x)
+    first.sum().backward()
+    assert x.grad.tolist() == [3, 3]
+
+
+def test_dropout_is_reproducible_and_backward_uses_its_mask(executor):
+    compiled = executor.jit(lambda x: F.dropout(x, 0.25) + 10 * F.dropout(x, 0.25))
+    x = torch.ones(64, 64, device=executor.device, requires_grad=True)
+    torch.manual_seed(3)
+    first, second = compiled(x), compiled(x)
+    torch.manual_seed(3)
+    assert torch.equal(compiled(x), first) and not torch.equal(first, second)
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), x, create_graph=True)[0], first)
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], first)
+    shares = first.mul(0.75).round().unique(return_counts=True)[1] / x.numel()
+    torch.testing.assert_close(shares.cpu(), torch.tensor([1, 3, 3, 9]) / 16, atol=0.03, rtol=0)

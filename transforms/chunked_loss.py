@@ -1,0 +1,178 @@
+"""Computes `linear` followed by cross entropy a few rows at a time, so that the full logits never exist.
+
+Each chunk's gradients are made while its logits are at hand, and backward only scales them. That
+takes no more arithmetic than eager does.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..tracer import composites, ops, prims
+from ..tracer.expr import hint
+from ..tracer.layout import dense_strides
+from ..tracer.torch_calls import aten, operator
+from ..tracer.torch_private import OpOverload
+from ..tracer.trace import (
+    Builder,
+    Kind,
+    Op,
+    Symbol,
+    TensorType,
+    Trace,
+    Value,
+    builder,
+    flatten,
+    leaves,
+    producers,
+    substituted,
+)
+from .simplify import needed_ops
+
+SMALLEST_LOGITS = 2**26  # bytes; below this the memory does not matter
+_MOST_CHUNKS = 16
+_FEWEST_ROWS = 32
+_EFFICIENT_ROWS = 256  # with fewer, adding to the weight's gradient costs more than a chunk's products
+_BETWEEN = {aten.view.default, aten._unsafe_view.default, aten._to_copy.default}
+_MEAN, _SUM = 1, 2
+
+# `x`, once the other arguments exist: it keeps their computation in the forward.
+after = Symbol("after", Kind.VIEW, lambda x, *others: x)
+
+
+@dataclass
+class _Match:
+    hidden: Value
+    weight: Value  # transposed, as `mm` takes it
+    bias: Value | None
+    dtype: torch.dtype  # in which the loss is computed
+    rows: int  # of a chunk
+
+
+def chunk_linear_cross_entropy(trace: Trace, requires_grad: Sequence[bool]) -> Trace:
+    if not any(op.symbol.run is aten.nll_loss_forward.default for op in _operators(trace.ops)):
+        return trace
+    operators = needed_ops(_operators(trace.ops), trace.outputs)
+    producer = producers(operators)
+    uses = Counter([*(value for op in operators for value in op.inputs), *leaves(trace.outputs, Value)])
+    varying = {value for value, flag in zip(trace.inputs, requires_grad) if flag}
+    values: dict[Value, Value] = {}
+    with Builder() as target:
+        for op in operators:
+            if op.symbol is not prims.stop_gradient and not varying.isdisjoint(op.inputs):
+                varying.update(op.outputs)
+            match = _match(op, producer, uses)
+            if match is None:
+                target.append(op.reading(values))
+                continue
+            target.line = op.line
+            operands = (match.hidden, match.weight, match.bias)
+            wanted = [value in varying for value in operands]
+            match.hidden, match.weight, match.bias = substituted(operands, values)
+            values[op.outputs[0]] = _chunked(match, wanted, *substituted(op.args[1:], values))
+    if not values:
+        return trace
+    outputs = substituted(trace.outputs, values)
+    return trace.after("chunk the loss", needed_ops(target.ops, outputs), outputs=outputs)
+
+
+def _operators(ops: Sequence[Op]) -> Any:
+    return flatten(
+        ops, keep=lambda op: isinstance(op.symbol.run, OpOverload) or op.symbol.decompose is not None
+    )
+
+
+def _match(loss: Op, producer: Mapping[Value, Op], uses: Counter[Value]) -> _Match | None:
+    if loss.symbol.run is not aten.nll_loss_forward.default or not loss.children or uses[loss.outputs[1]]:
+        return None
+    scores, _, class_weights, reduction, _ = loss.args
+    op = producer.get(scores)
+    if class_weights is not None or reduction not in (_MEAN, _SUM) or scores.rank != 2 or op is None:
+        return None
+    if op.symbol.run is not aten._log_softmax.default or op.args[1] not in (1, -1) or uses[scores] > 1:
+        return None
+    dtypes = {scores.dtype}
+    while uses[op.args[0]] == 1 and (earlier := producer.get(op.args[0])) is not None:
+        op = earlier
+        dtypes.add(op.outputs[0].dtype)
+        if op.symbol.run not in _BETWEEN:
+            break
+    if (
+        op.symbol.run not in (aten.mm.default, aten.addmm.default)
+        or op.kwargs
+        or op.result.shape != scores.shape
+    ):
+        return None
+    *bias, hidden, weight = op.args
+    # In float16 the gradients would underflow before a loss scale could reach them.
+    exact = dtypes <= {hidden.dtype, ops.compute_dtype(hidden.dtype)} and hidden.dtype != torch.float16
+    if not exact or hidden.device != scores.device or (bias and bias[0].shape != scores.shape[1:]):
+        return None
+    tokens = hint(hidden.shape[0])
+    rows = max(tokens // _MOST_CHUNKS, min(hint(hidden.shape[1]) // 2, _EFFICIENT_ROWS), _FEWEST_ROWS)
+    if op.result.type.nbytes < SMALLEST_LOGITS or tokens < 2 * rows:
+        return None
+    return _Match(hidden, weight, bias[0] if bias else None, scores.dtype, rows)
+
+
+def _product(a: Value, b: Value, plus: Value | None = None) -> Value:
+    shape = (a.shape[0], b.shape[1])
+    result = Value(TensorType(shape, a.dtype, a.device, dense_strides(shape)))
+    symbol, args = (aten.mm.default, (a, b)) if plus is None else (aten.addmm.default, (plus, a, b))
+    return builder().add(operator(symbol), args, {}, result)
+
+
+def _chunked(
+    match: _Match, wanted: list[bool], labels: Value, _: None, reduction: int, ignored: Any
+) -> Value:
+    hidden, weight, bias = match.hidden, match.weight, match.bias
+    tokens, wide = hidden.shape[0], ops.compute_dtype(hidden.dtype)
+    chunks = hint(tokens) // match.rows
+    labels = ops.unsqueeze(ops.convert(labels, torch.int64), [1])
+    counted = ops.ne(labels, ignored)
+    count = (
+        ops.sum(ops.convert(counted, wide), [0, 1])
+        if reduction == _MEAN
+        else ops.full((), 1, wide, hidden.device)
+    )
+    losses, by_hidden = [], []
+    by_weight: Value | None = None
+    by_bias: Value | None = None
+    for chunk in range(chunks):
+        start = tokens // chunks * chunk
+        length = tokens // chunks if chunk < chunks - 1 else tokens - start
+        rows, label, counts = (ops.narrow(x, 0, start, length) for x in (hidden, labels, counted))
+        scores = composites.log_softmax(ops.widen(_product(rows, weight, bias)), 1)
+        label = ops.where(counts, label, 0)
+        losses.append(ops.where(counts, -composites.pick(scores, 1, label), 0))
+        share = ops.where(counts, 1.0 / count, 0)
+        hit = ops.eq(ops.positions(scores.shape, 1, scores.device), label)
+        gradient = ops.convert(prims.exp(scores) * share - ops.where(hit, share, 0), hidden.dtype)
+        by_hidden.append(_product(gradient, ops.transpose(weight)))
+        by_weight = _product(ops.transpose(gradient), rows, by_weight)
+        column_sums = ops.sum(ops.widen(gradient), [0])
+        by_bias = column_sums if by_bias is None else by_bias + column_sums
+    assert by_weight is not None
+    loss = ops.convert(ops.sum(prims.cat(tuple(losses), 0), [0, 1]) / count, match.dtype)
+    triples = zip(
+        (hidden, weight, bias), (prims.cat(tuple(by_hidden), 0), ops.transpose(by_weight), by_bias), wanted
+    )
+    pairs = [(operand, gradient) for operand, gradient, flag in triples if flag]
+    if not pairs:
+        return loss
+    operands, gradients = zip(*pairs)
+    held = builder().add(
+        after, (prims.stop_gradient(loss), *map(prims.stop_gradient, gradients)), {}, Value(loss.type)
+    )
+    return prims.custom_gradient((held,), operands, gradients, _scaling(loss, gradients))[0]
+
+
+def _scaling(loss: Value, gradients: Sequence[Any]) -> Trace:
+    """The backward: `(cotangent, loss, *gradients) -> cotangent * gradients`."""
+    inputs = tuple(Value(value.type) for value in (loss, loss, *gradients))
+    with Builder() as target:
+        scaled = [ops.widen(x) * ops.convert(inputs[0], ops.compute_dtype(x.dtype)) for x in inputs[2:]]
+    return Trace("scale", inputs, tuple(target.ops), tuple(scaled))
