@@ -19,6 +19,7 @@ from tracefuse.tracer.layout import Shape, same_layout
 from tracefuse.tracer.symbolic import Symbols
 from tracefuse.tracer.trace import Builder, Op, Trace, Value, flatten, leaves, producers, viewed
 from tracefuse.transforms.attention import fold_attention
+from tracefuse.transforms.checks import keep_checks
 from tracefuse.transforms.chunked_loss import chunk_linear_cross_entropy
 from tracefuse.transforms.cotangents import specialize
 from tracefuse.transforms.ownership import own_outputs
@@ -95,6 +96,7 @@ class Program:
             if len(compiler.executors) > 1:  # torch alone runs the program as it was written
                 trace = self._then(fold_attention(trace), unless=trace)
                 trace = self._then(chunk_linear_cross_entropy(trace, signature.requires_grad), unless=trace)
+            trace = self._then(keep_checks(trace), unless=trace)
             self._trace = self._then(seed_once(trace, compiler.fuses), unless=trace)
             if self.trains:
                 forward, owners = self._split()

@@ -31,6 +31,7 @@ from ..tracer.trace import (
     substituted,
 )
 from .simplify import needed_ops
+from .vjp_rules import RULES
 
 SMALLEST_LOGITS = 2**26  # bytes; below this the memory does not matter
 _MOST_CHUNKS = 16
@@ -39,8 +40,9 @@ _EFFICIENT_ROWS = 256  # with fewer, adding to the weight's gradient costs more 
 _BETWEEN = {aten.view.default, aten._unsafe_view.default, aten._to_copy.default}
 _MEAN, _SUM = 1, 2
 
-# `x`, once the other arguments exist: it keeps their computation in the forward.
+# `x`, once all the arguments are in memory: it keeps their computation at this place in the forward.
 after = Symbol("after", Kind.VIEW, lambda x, *others: x)
+RULES[after] = lambda g, *_: [g]
 
 
 @dataclass
@@ -118,6 +120,10 @@ def _match(loss: Op, producer: Mapping[Value, Op], uses: Counter[Value]) -> _Mat
     return _Match(hidden, weight, bias[0] if bias else None, scores.dtype, rows)
 
 
+def _after(*values: Value) -> Value:
+    return builder().add(after, values, {}, Value(values[0].type))
+
+
 def _product(a: Value, b: Value, plus: Value | None = None) -> Value:
     shape = (a.shape[0], b.shape[1])
     result = Value(TensorType(shape, a.dtype, a.device, dense_strides(shape)))
@@ -147,7 +153,7 @@ def _chunked(
         rows, label, counts = (ops.narrow(x, 0, start, length) for x in (hidden, labels, counted))
         scores = composites.log_softmax(ops.widen(_product(rows, weight, bias)), 1)
         label = ops.where(counts, label, 0)
-        losses.append(ops.where(counts, -composites.pick(scores, 1, label), 0))
+        losses.append(_after(ops.where(counts, -composites.pick(scores, 1, label), 0)))
         share = ops.where(counts, 1.0 / count, 0)
         hit = ops.eq(ops.positions(scores.shape, 1, scores.device), label)
         gradient = ops.convert(prims.exp(scores) * share - ops.where(hit, share, 0), hidden.dtype)
@@ -164,9 +170,7 @@ def _chunked(
     if not pairs:
         return loss
     operands, gradients = zip(*pairs)
-    held = builder().add(
-        after, (prims.stop_gradient(loss), *map(prims.stop_gradient, gradients)), {}, Value(loss.type)
-    )
+    held = _after(*map(prims.stop_gradient, (loss, *gradients)))
     return prims.custom_gradient((held,), operands, gradients, _scaling(loss, gradients))[0]
 
 

@@ -38,6 +38,10 @@ class FusionExecutor(Executor):
     machine: Machine
     prelude: str  # the text that comes before each kernel's body
 
+    def arrange(self, steps: list[Op | Region], trace: Trace) -> list[Op | Region]:
+        """A last chance to join regions, and to join their kernels into fewer launches."""
+        return steps
+
     def render(self, kernel: Kernel) -> Rendered:
         raise NotImplementedError
 
@@ -83,6 +87,7 @@ class FusionExecutor(Executor):
         try:
             steps = partition(trace, claimed, self.machine)
             reuse_buffers(steps, trace, options)
+            steps = self.arrange(steps, trace)
             regions = {
                 step: [self.render(kernel) for kernel in step.kernels]
                 for step in steps

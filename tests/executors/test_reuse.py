@@ -36,7 +36,8 @@ def test_a_retained_graph_keeps_its_saved_tensors(fusing):
     total = compiled(x).sum()
     for keep in (True, True, False):
         assert_same(torch.autograd.grad(total, x, retain_graph=keep)[0], want)
-        assert bool(reused(tracefuse.last_backward_traces(compiled)[-1])) == (not keep)
+        backward = tracefuse.last_backward_traces(compiled)[-1]
+        assert set(reused(backward)).isdisjoint(backward.inputs) == keep
 
 
 def test_an_update_is_written_straight_into_its_input(fusing):

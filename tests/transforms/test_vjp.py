@@ -117,7 +117,7 @@ def test_the_programs_reach_the_rules():
 def test_the_output_of_a_vjp_is_differentiated_again():
     def fn(x, y):
         z = (x * y).tanh().softmax(-1) @ x.t()
-        z[1:, ::2] = z[:3, :2].sin() * 2
+        z[1:, ::2] = (z[:3, :2] * 2).sin()
         return F.layer_norm(z, (4,))
 
     x, y = example()
