@@ -5,6 +5,7 @@ from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -42,4 +43,5 @@ __all__ = [
     "dict_version",
     "enable_python_dispatcher",
     "pytree",
+    "suggest_memory_format",
 ]
