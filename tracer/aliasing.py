@@ -25,6 +25,7 @@ class Storage:
     is_input: bool = False
     version: int = 0
     tracked: bool = False  # autograd saw a write
+    historian: Alias | None = None  # the base through which it saw the last one
     sealed: str | None = None  # why it may not be written
 
 
@@ -53,9 +54,16 @@ class Alias:
     unreadable: str | None = None
 
     def __post_init__(self) -> None:
-        # `root` is the whole storage, and `tracked` says whether autograd links this tensor to it.
+        # `root` is the whole storage. `base` is as far up as autograd links this tensor: it holds the history.
         self.root: Alias = self.parent.root if self.parent else self
-        self.tracked: bool = not (self.parent and self.step) or (self.parent.tracked and self.step.tracked)
+        self.base: Alias = self.parent.base if self.parent and self.step and self.step.tracked else self
+        # After a write to this view: the storage's version, its value before, and what was written.
+        self._written: tuple[int, Value, Value] | None = None
+
+    @property
+    def has_history(self) -> bool:
+        """Whether the gradients of the storage's value are this tensor's, and not those of a detached twin."""
+        return self.base is (self.storage.historian or self.root)
 
     @staticmethod
     def fresh(value: Value, is_input: bool = False) -> Alias:
@@ -72,6 +80,13 @@ class Alias:
             alias = alias.parent
 
     def read(self) -> Value:
+        """The current value. Its strides are the tensor's own, or those of a dense copy."""
+        if self._written is not None and self._written[0] == self.storage.version:
+            return self._written[2]
+        return self.replay()
+
+    def replay(self) -> Value:
+        """The current value, as a view of the storage's."""
         value, stale = self.storage.value, []
         for alias, step, _ in self.chain():
             if alias.version == self.storage.version and alias.value is not None:
@@ -88,7 +103,10 @@ class Alias:
     def write(self, value: Value, keep_gradient: bool = False) -> None:
         if self.storage.sealed:
             raise Unsupported(self.storage.sealed)
-        links = list(self.chain())
+        if self._written is not None and self._written[0] == self.storage.version and not keep_gradient:
+            self.storage.value = self._written[1]  # this write hides the last one
+            self.storage.version += 1
+        links, written = list(self.chain()), value
         # A view that shows an element twice has no one new value: skip it, and all the views below it.
         repeating = [end for end, (view, _, _) in enumerate(links, 1) if _repeats(view)]
         if repeating:
@@ -102,6 +120,10 @@ class Alias:
             value = prims.copy(value, old.type.strides)
         self.storage.value = prims.keep_gradient(value, old) if keep_gradient else value
         self.storage.version += 1
+        if not keep_gradient and any(
+            _WRITE_BACK.get(s.symbol.run, _slice_back) is _slice_back for _, s, _ in self.chain()
+        ):
+            self._written = self.storage.version, old, ops.with_strides(written, self.type.dense().strides)
 
 
 # How a view's new value becomes its parent's new value.
@@ -131,7 +153,7 @@ def assign(target: Value, index: tuple[Any, ...], value: Any) -> Value:
 def _slice_back(value: Value, step: Step, parent: Alias) -> Value:
     dim, *where = step.args
     item = slice(*where) if step.symbol.run is aten.slice.Tensor else where[0]
-    return assign(parent.read(), (*[slice(None)] * (dim % len(parent.type.shape)), item), value)
+    return assign(parent.replay(), (*[slice(None)] * (dim % len(parent.type.shape)), item), value)
 
 
 def _repeats(view: Alias) -> bool:
@@ -147,7 +169,7 @@ def _repeats(view: Alias) -> bool:
 def _scatter_back(value: Value, links: list[tuple[Alias, Step, Alias]]) -> Value:
     """Any views: apply them to the elements' own numbers to learn where they point."""
     _, step, parent = links[-1]
-    old = parent.read()
+    old = parent.replay()
     places = prims.copy(ops.numbered(old.shape, old.device), old.type.dense().strides)
     for view, way, _ in reversed(links):
         if view.type.dtype != old.dtype or way.symbol.run is aten._conj.default:

@@ -34,6 +34,16 @@ def same_layout(shape: Sequence[Size], a: Sequence[Size], b: Sequence[Size]) -> 
     return 0 in shape or all(size == 1 or x == y for size, x, y in zip(shape, a, b))
 
 
+def may_overlap(shape: Shape, strides: Shape) -> bool:
+    """Whether two elements may lie at one place: some dim does not step over all the faster ones."""
+    reach: Size = 0
+    for dim in () if 0 in shape else reversed(memory_order(shape, strides)):
+        if shape[dim] != 1 and strides[dim] <= reach:
+            return True
+        reach = reach + strides[dim] * (shape[dim] - 1)
+    return False
+
+
 @lru_cache(maxsize=4096)
 def view_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
     """The strides of a reshaped view, or None if reshaping needs a copy."""

@@ -1,5 +1,6 @@
 """Listens below autograd, and turns the operators that run on fake tensors into functional ops."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from . import indexing, prims, torch_calls
 from .aliasing import Alias, Step
 from .errors import Unsupported
 from .expr import Size, same
+from .layout import may_overlap
 from .symbolic import Symbols
 from .torch_calls import aten, operator
 from .torch_private import (
@@ -30,6 +32,7 @@ _UNRECORDED = {
     torch.ops.profiler._record_function_enter_new.default,
     torch.ops.profiler._record_function_exit._RecordFunction,
 }
+_SHAPE_ONLY = re.compile(r"aten\.(new_\w+|\w+_like)\.")
 
 
 class OperatorRecorder(TorchDispatchMode):
@@ -106,12 +109,13 @@ class OperatorRecorder(TorchDispatchMode):
     def write(self, fake: Tensor, value: Value) -> None:
         alias = self.alias(fake)
         varied = alias.storage.value in self.varying
-        unseen = not torch.is_grad_enabled() or (varied and not alias.tracked)
+        unseen = not torch.is_grad_enabled() or (varied and not alias.has_history)
         if unseen and value in self.varying and self.follows_autograd:
             raise Unsupported("a detached tensor is given a gradient history of its own by an in-place op")
         with self.builder:
             alias.write(value, keep_gradient=unseen and varied and self.follows_autograd)
-        alias.storage.tracked |= not unseen
+        if not unseen:
+            alias.storage.tracked, alias.storage.historian = True, alias.base
         if varied or value in self.varying:
             self.varying.add(alias.storage.value)
 
@@ -123,7 +127,8 @@ class OperatorRecorder(TorchDispatchMode):
 
     def _add(self, symbol: Any, args: Any, kwargs: Any, fakes: Any) -> Any:
         result = self.builder.add(symbol, args, kwargs, map_leaves(fakes, Tensor, self._value_like))
-        self.propagate((args, kwargs), result)
+        if not _SHAPE_ONLY.match(symbol.name):
+            self.propagate((args, kwargs), result)
         return result
 
     def _value_like(self, fake: Tensor) -> Value:
@@ -182,8 +187,8 @@ class OperatorRecorder(TorchDispatchMode):
         """Whether `a` and `b` are the same elements, and autograd follows both alike."""
         if not isinstance(b, Tensor) or self.alias(a).storage is not self.alias(b).storage:
             return False
-        tracked = self.alias(a).tracked and self.alias(b).tracked
-        return _geometry(a) == _geometry(b) and (tracked or self.alias(a).storage.value not in self.varying)
+        linked = self.alias(a).base is self.alias(b).base
+        return _geometry(a) == _geometry(b) and (linked or self.alias(a).storage.value not in self.varying)
 
     def _constant(self, real: Tensor) -> Tensor:
         with _disable_current_modes():
@@ -233,11 +238,8 @@ class OperatorRecorder(TorchDispatchMode):
         others = list(arguments)
         for fake in written:
             alias = self.alias(fake)
-            if any(
-                stride == 0 and size not in (0, 1)
-                for size, stride in zip(alias.type.shape, alias.type.strides)
-            ):
-                raise Unsupported("an in-place op writes to an expanded tensor")
+            if any(not t.is_dense and may_overlap(t.shape, t.strides) for t in (alias.type, alias.root.type)):
+                raise Unsupported("an in-place op writes to a tensor whose elements share memory")
             for other in others:
                 if other is not fake and self.alias(other).storage is alias.storage and _clash(fake, other):
                     raise Unsupported("an in-place op reads memory that it partly overwrites")
@@ -249,7 +251,7 @@ class OperatorRecorder(TorchDispatchMode):
                 self.bind(result, self._stepped(parent, func, args, kwargs, result))
             return result
         with self.builder:
-            whole = parent.read()
+            whole = parent.replay()
         values = self._add(operator(func), (whole, *self.symbols.for_trace(args[1:])), kwargs, result)
         dim = _positional(func, args, kwargs)[-1]
         start: Size = 0
@@ -272,8 +274,8 @@ class OperatorRecorder(TorchDispatchMode):
         if func is not aten.as_strided.default:
             return parent.view(Step(operator(func), arguments, tracked), type)
         root, offset = parent.root, self.symbols.for_trace(result.storage_offset())
-        tracked = tracked and parent.tracked
         alias = root.view(Step(indexing.strided, (type.shape, type.strides, offset), tracked), type)
+        alias.base = parent.base if tracked else alias
         last = offset + sum((size - 1) * stride for size, stride in zip(type.shape, type.strides))
         known = root.type.is_dense and root.type.dtype == type.dtype and last < root.storage.value.numel
         if not known or (root.storage.is_input and arguments[-1] is not None):

@@ -323,12 +323,25 @@ def flatten(ops: Iterable[Op], keep: Callable[[Op], bool] = lambda op: False) ->
             yield op
 
 
-def producers(ops: Iterable[Op]) -> dict[Value, Op]:
-    return {value: op for op in ops for value in op.outputs}
+class Producers(dict[Value, Op]):
+    """The op that defines each value. `owners` has, for each view, the value that owns its memory."""
+
+    def __init__(self, ops: Iterable[Op]) -> None:
+        self.owners: dict[Value, Value] = {}
+        for op in ops:
+            for value in op.outputs:
+                self[value] = op
+                if op.symbol.kind is Kind.VIEW:
+                    self.owners[value] = self.owners.get(op.inputs[0], op.inputs[0])
+
+
+producers = Producers
 
 
 def viewed(value: Value, producer: Mapping[Value, Op]) -> Value:
     """The value that owns the memory of `value`."""
+    if isinstance(producer, Producers):
+        value = producer.owners.get(value, value)
     while (op := producer.get(value)) is not None and op.symbol.kind is Kind.VIEW:
         value = op.inputs[0]
     return value

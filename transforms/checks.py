@@ -61,7 +61,9 @@ def _origins(trace: Trace, ops: list[Op]) -> tuple[set[Value], set[Value]]:
             positional.update(op.outputs)
         # A choice between positions, as in an argmax, is a position whatever decides it.
         sources = {prims.where: op.args[1:], prims.put: op.args[::2], prims.take: op.args[:1]}
-        if op.symbol.kind is Kind.OPAQUE or not foreign.isdisjoint(leaves(sources.get(op.symbol, op.inputs), Value)):
+        if op.symbol.kind is Kind.OPAQUE or not foreign.isdisjoint(
+            leaves(sources.get(op.symbol, op.inputs), Value)
+        ):
             foreign.update(op.outputs)
     return positional, foreign
 

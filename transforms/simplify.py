@@ -5,10 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..tracer import ops
+from ..tracer import ops, prims
 from ..tracer.layout import same_layout
-from ..tracer.trace import Builder, Op, Trace, Value, flatten, leaves, substituted
+from ..tracer.trace import Builder, Kind, Op, Trace, Value, flatten, leaves, substituted
 from .rewrites import REWRITES
+
+# Torch takes the views of a longer chain, at no cost in memory; as index arithmetic it would nest without bound.
+_LONGEST_VIEW_CHAIN = 24
 
 
 def has_effect(op: Op) -> bool:
@@ -58,6 +61,7 @@ def simplify(trace: Trace) -> Trace:
 def _rewrite(trace: Trace, stage: str, rules: dict[Any, list[Any]]) -> Trace:
     values: dict[Value, Value] = {}
     seen: dict[Hashable, Op] = {}
+    views: dict[Value, int] = {}  # how many lead up to each
 
     def visit(op: Op) -> None:
         op = op.reading(values)
@@ -79,8 +83,14 @@ def _rewrite(trace: Trace, stage: str, rules: dict[Any, list[Any]]) -> Trace:
         )
         if earlier is op:
             builder.append(op)
+            if op.symbol.kind is Kind.VIEW and isinstance(op.result, Value):
+                depth = views.get(op.inputs[0], 0) + 1 if op.symbol is not prims.conform else 0
+                views[op.result] = depth
+                if depth > _LONGEST_VIEW_CHAIN:
+                    view = op.result
+                    values[view] = prims.conform(view, view.shape, view.type.strides, view.dtype)
         else:
-            values.update(zip(op.outputs, earlier.outputs))
+            values.update(zip(op.outputs, substituted(earlier.outputs, values)))
 
     with Builder() as builder:
         for op in needed_ops(trace.ops, trace.outputs):

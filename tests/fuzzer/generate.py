@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from .program import HALVES, Input, Program, Rehearsal, Statement, Unfair, overlaps_itself, storage
+from .program import HALVES, Input, Program, Rehearsal, Statement, Unfair, storage
 
 FLOATS = (torch.float32,) * 6 + (torch.float64,)
 OTHERS = (torch.int64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
@@ -20,7 +20,7 @@ class Drawing:
         self.random, self.pick = random, random.choice
         self.inputs, self.statements, self.rehearsal = {}, [], Rehearsal()
         self.count = self.rejected = 0
-        self.trains = self.chance(0.55)
+        self.trains = self.chance(0.7)
         self.special = not self.trains and self.chance(0.2)
         self.floats = FLOATS + HALVES * 4 * self.chance(0.25)
 
@@ -116,7 +116,9 @@ class Drawing:
         length = self.random.randint(1, max(1, min([*shape, 6])))
         for size in shape:
             if tensors and size and self.chance(0.5):
-                sizes = (length,) if distinct else self.pick(((length,), (length,), (2, 1), (3, length), (1,)))
+                sizes = (
+                    (length,) if distinct else self.pick(((length,), (length,), (2, 1), (3, length), (1,)))
+                )
                 spelled = str(self.random.sample(range(size), length))
                 items.append(spelled if self.chance(0.15) else self.indices(sizes, size, True, distinct))
             elif size and self.chance(0.25):
@@ -132,7 +134,9 @@ class Drawing:
     def step(self):
         _, maker, manner, writes = self.random.choices(MAKERS, [weight for weight, *_ in MAKERS])[0]
         x, inputs = self.operand(), dict(self.inputs)
-        if writes and (overlaps_itself(self[x]) or (self[x].is_leaf and self[x].requires_grad)):
+        if writes and self.statements and not self.statements[-1].defines and self.chance(0.3):
+            x = self.statements[-1].names[0]
+        if writes and not self.rehearsal.is_writable(x):
             return
         try:
             statement = Statement(maker(self, x), manner, None if writes else self.name())
@@ -199,7 +203,12 @@ templates(
     "linear",
     *("{x}.flip({ds})", "{x}.flip({ds})", "{x}.roll({k}, {d})", "{x}.tril({k})", "{x}.triu({k})"),
     *("{x}.repeat_interleave({k}, {d})", "{x}.tile(({k}, 2))", "torch.stack([{x}, {x} + {x}], {new})"),
-    *("torch.zeros_like({x})", "torch.full_like({x}, {c})", "{x} + torch.arange({x}.shape[-1])"),
+    *(
+        "torch.zeros_like({x})",
+        "torch.full_like({x}, {c})",
+        "{x} + torch.arange({x}.shape[-1], device={x}.device)",
+    ),
+    *("torch.ones({x}.shape, device={x}.device)", "{x}.new_zeros({x}.shape)"),
 )
 
 
@@ -258,8 +267,23 @@ def pad(draw, x):
 templates(
     16,
     "linear",
-    *("{x} + {y}", "{x} + {y}", "{x} - {y}", "{y} * {x}", "{x} * {y}", "{x} * {c}", "{c} - {x}", "{x} / 2", "-{x}"),
-    *("torch.where({m}, {x}, {y})", "{x}.masked_fill({m}, {c})", "torch.add({x}, {y}, alpha={k})", "{x} * {x}"),
+    *(
+        "{x} + {y}",
+        "{x} + {y}",
+        "{x} - {y}",
+        "{y} * {x}",
+        "{x} * {y}",
+        "{x} * {c}",
+        "{c} - {x}",
+        "{x} / 2",
+        "-{x}",
+    ),
+    *(
+        "torch.where({m}, {x}, {y})",
+        "{x}.masked_fill({m}, {c})",
+        "torch.add({x}, {y}, alpha={k})",
+        "{x} * {x}",
+    ),
 )
 templates(
     7,
@@ -291,7 +315,13 @@ templates(
     10,
     "linear",
     *("{x}.sum({ds}, {keep})",) * 4,
-    *("{x}.sum()", "{x} - {x}.sum({ds}, True)", "{x}.cumsum({d})", "{x}.cumsum({d})", "{x}.mean({ds}, {keep})"),
+    *(
+        "{x}.sum()",
+        "{x} - {x}.sum({ds}, True)",
+        "{x}.cumsum({d})",
+        "{x}.cumsum({d})",
+        "{x}.mean({ds}, {keep})",
+    ),
     *("({x} * {y}).sum({ds})", "{x}.sum(-1).sum() + {x}.sum(0)", "({x} - {x}.sum(-1, True)).sum(0)"),
 )
 templates(
@@ -339,7 +369,9 @@ def _rows(draw, x, distinct=False):
 
 @maker(3)
 def gather(draw, x):
-    method, (dim, index, _) = ("gather", _along(draw, x)) if draw.chance(0.5) else ("index_select", _rows(draw, x))
+    method, (dim, index, _) = (
+        ("gather", _along(draw, x)) if draw.chance(0.5) else ("index_select", _rows(draw, x))
+    )
     return f"{x}.{method}({dim}, {index})"
 
 
@@ -367,7 +399,7 @@ templates(
     10,
     "linear",
     *("{x}.add_({y})", "{x}.sub_({y})", "{x}.mul_({y})", "{x}.mul_({c})", "{x}.add_({c})", "{x}.copy_({y})"),
-    *("{x}.zero_()", "{x}.fill_({c})", "{x}.neg_()", "{x}.masked_fill_({m}, {c})", "{x}[{m}] = {c}"),
+    *("{x}.zero_()", "{x}.fill_({c})", "{x}.neg_()", "{x}.masked_fill_({m}, {c})"),
     *("{x}.cumsum_({d})", "{x}.tril_()", "with torch.no_grad(): {x}.mul_({c})", "{x}.detach().add_({c})"),
     *("{x}.diagonal({k}, {d}, {e}).add_({c})", "{x}.mT.mul_({c})", "{x}.select({d}, {k}).neg_()"),
     writes=True,
@@ -381,6 +413,13 @@ def setitem(draw, x):
     shape = eval(f"{x}[{index}].shape", {}, draw.rehearsal.tensors)
     value = draw.number() if draw.chance(0.25) else draw.partner(shape, apart=x)
     return f"{x}[{index}] {draw.pick(('=', '=', '=', '+=', '*='))} {value}"
+
+
+@maker(1, writes=True)
+def masked_setitem(draw, x):
+    shape = draw[x].shape[: draw.random.randint(1, draw[x].ndim)]
+    value = draw.partner(draw[x].shape[len(shape) :], draw[x].dtype, apart=x)
+    return f"{x}[{draw.input(shape, torch.bool)}] = {draw.pick((value, draw.number()))}"
 
 
 @maker(1, writes=True)

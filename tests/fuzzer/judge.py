@@ -185,4 +185,6 @@ def _smaller(program):
         if gone.defines is None:
             yield _pruned(program, before + after, outputs)
         elif gone.text != gone.names[0]:
-            yield _pruned(program, (*before, Statement(gone.names[0], "linear", gone.defines), *after), outputs)
+            yield _pruned(
+                program, (*before, Statement(gone.names[0], "linear", gone.defines), *after), outputs
+            )

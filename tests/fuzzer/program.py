@@ -144,7 +144,7 @@ class Rehearsal:
     """Runs statements one by one in eager, and keeps track of which storages hold exact values."""
 
     def __init__(self, inputs=None, statements=()):
-        self.tensors, self.rounded = {}, set()
+        self.tensors, self.rounded, self.expanded = {}, set(), set()
         for name, spec in (inputs or {}).items():
             self.give(name, spec)
         for statement in statements:
@@ -155,6 +155,14 @@ class Rehearsal:
             self.tensors[name] = spec.make()[0]
         except RuntimeError as error:
             raise Unfair from error
+        if overlaps_itself(self.tensors[name]):
+            self.expanded.add(storage(self.tensors[name]))
+
+    def is_writable(self, name):
+        """Whether eager defines a write to it, and jit records one: it leaves expanded inputs to eager."""
+        tensor = self.tensors[name]
+        fixed = tensor.is_leaf and tensor.requires_grad
+        return not (fixed or overlaps_itself(tensor) or storage(tensor) in self.expanded)
 
     def is_exact(self, name):
         return storage(self.tensors[name]) not in self.rounded
@@ -171,9 +179,16 @@ class Rehearsal:
         if not statement.defines:
             written = operands[target]
             shared = any(storage(x) == storage(written) for name, x in operands.items() if name != target)
-            if overlaps_itself(written) or ((shared or names.count(target) > 1) and "clone" not in statement.text):
+            if (shared or names.count(target) > 1) and "clone" not in statement.text:
                 raise Unfair
-        wide = {n: x.detach().to(torch.float64 if x.is_floating_point() else x.dtype, copy=True) for n, x in operands.items()}
+            # Autograd rejects this too, except where eager takes a 0-d tensor for a number.
+            truncates = not written.is_floating_point() and any(x.requires_grad for x in operands.values())
+            if truncates or not self.is_writable(target):
+                raise Unfair
+        wide = {
+            n: x.detach().to(torch.float64 if x.is_floating_point() else x.dtype, copy=True)
+            for n, x in operands.items()
+        }
         try:
             exec(_compiled(str(statement)), GLOBALS, operands)
             result = operands[target]

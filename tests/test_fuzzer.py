@@ -1,0 +1,45 @@
+"""A seeded slice of the fuzzer, and proof that it can tell right from wrong."""
+
+import random
+
+import pytest
+from fuzzer.judge import Judge, Setup
+from fuzzer.sweep import fair_program, sweep
+from hypothesis import assume, given, note, settings
+from hypothesis import strategies as st
+
+from tracefuse.executors.fusion import writer
+
+SCHEDULES = {
+    *("pointwise", "row", "column", "row_column", "scan", "scatter", "vectorised", "not vectorised"),
+    *(f"{family} in two steps{end}" for family in ("row", "column") for end in ("", ", with a limit")),
+    "size-generic",
+}
+
+
+def test_seeded_programs_match_eager_and_reach_every_schedule(executor):
+    tally = sweep(range(120), executor.name)
+    assert not tally.failures, "\n".join(tally.failures.values())
+    assert tally.programs["skipped"] < 3 and tally.programs["with gradients"] > 40
+    assert not executor.fuses or tally.kernels.keys() >= SCHEDULES
+
+
+@settings(max_examples=12)
+@given(source=st.randoms(use_true_random=False), tiny=st.booleans())
+def test_programs_that_hypothesis_draws(executor, source, tiny):
+    program, _ = fair_program(source)
+    assume(program is not None)
+    note(str(program))
+    assert Judge(Setup(executor.name, tiny)).fault(program) is None
+
+
+@pytest.mark.usefixtures("cpu")
+def test_a_planted_fault_is_found_and_made_small(monkeypatch):
+    monkeypatch.setitem(writer._INFIX, "sub", "+")
+    judge, programs = Judge(Setup("cpu")), (fair_program(random.Random(seed))[0] for seed in range(100))
+    suspects = (p for p in programs if p and len(p.statements) > 6 and " - " in p.source())
+    program, fault = next((p, fault) for p in suspects if (fault := judge.fault(p)))
+    small, _ = judge.shrunk(program, fault, tries=12)
+    assert len(small.statements) < len(program.statements) and "def program(" in str(small)
+    monkeypatch.undo()
+    assert judge.fault(small) is None

@@ -1,0 +1,58 @@
+"""The smallest program for each kind of fault that the fuzzer has found."""
+
+import pytest
+import torch
+
+import tracefuse
+
+
+def write_below_an_expand(x, y):
+    x = x.clone()
+    x[:, None].expand(2, -1, 3, -1)[0, :, 1].mul_(y)
+    return x
+
+
+def write_below_an_overlapping_unfold(x, y):
+    x = x.clone()
+    x.unfold(1, 3, 1)[:, 0].mul_(y[:3])
+    return x
+
+
+def writes_into_a_fresh_tensor(x, y):
+    like, plain = torch.zeros_like(x), torch.ones(x.shape, device=x.device)
+    for fresh in (like, plain):
+        fresh[0] = y
+        fresh[1:3] *= x[0]
+    return like, plain
+
+
+def writes_in_a_row_through_one_view(x, y):
+    x = x.clone()
+    view = x[1:].t()[::2]
+    view.add_(1)
+    between = x * 2
+    view.mul_(3).add_(y[1:]).sub_(2)
+    with torch.no_grad():
+        view.mul_(5)
+    return between, view.neg_()[1:] + 1, x
+
+
+PROGRAMS = [value for value in list(globals().values()) if getattr(value, "__module__", None) == __name__]
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_matches_eager(executor, program):
+    x, y = torch.randn(4, 4, requires_grad=True), torch.randn(4, requires_grad=True)
+    compiled = executor.check(program, x, y, fused=False)
+    assert bool(tracefuse.explain(compiled).kernels) == executor.fuses
+
+
+@pytest.mark.parametrize("repeating", [lambda x: x.expand(3, 4), lambda x: x.unfold(0, 2, 1)])
+@pytest.mark.filterwarnings("ignore::tracefuse.tracer.errors.TracefuseWarning")
+def test_write_to_part_of_an_input_whose_elements_share_memory(cpu, repeating):
+    def fn(x):
+        x[1].add_(1)
+        return x * 2
+
+    got, want = torch.arange(4.0), torch.arange(4.0)
+    assert cpu.jit(fn, fullgraph=False)(repeating(got)).equal(fn(repeating(want))) and got.equal(want)
