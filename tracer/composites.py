@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from . import indexing, ops, prims
 from .expr import Size
-from .trace import Kind, Scalar, Symbol, Value
+from .trace import Kind, Operand, Scalar, Symbol, Value
 
 GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -50,6 +50,11 @@ def gelu_gate(x: Value) -> Value:
 @composite(lambda x: F.gelu(x, approximate="tanh"))
 def gelu_tanh(x: Value) -> Value:
     return x * gelu_gate(x)
+
+
+@composite(lambda x, y: torch.div(x, y, rounding_mode="trunc"))
+def truncated_quotient(x: Operand, y: Operand) -> Value:
+    return prims.trunc(prims.div(x, y))
 
 
 def _exponentials(x: Value, dim: int) -> tuple[Value, Value, Value]:

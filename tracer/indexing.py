@@ -171,7 +171,7 @@ def _assign(x: Value, index: tuple[Any, ...], value: Operand) -> Value:
     patch = ops.reshape(patch, views[-1].shape)
     for view, (dim, start, _, step) in zip(views[-2::-1], windows[::-1]):
         patch = ops.overlay(view, patch, dim, start, step)
-    return ops.with_strides(patch, x.type.dense().strides)
+    return prims.copy(patch, x.type.dense().strides)  # a new value, or the op would lose its gradient rule
 
 
 def sum_assigned(x: Value, index: tuple[Any, ...], value_shape: Shape) -> Value:

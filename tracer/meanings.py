@@ -12,6 +12,8 @@ from .layout import dense_strides, same_layout
 
 
 def full(shape: Sequence[int], fill: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype, device=device)
     # Through a cast, so that a number out of the dtype's range wraps or overflows as in arithmetic.
     wide = torch.tensor(fill, dtype=torch.float64 if isinstance(fill, float) else None, device="cpu")
     return torch.full(shape, wide.to(dtype).item(), dtype=dtype, device=device)
@@ -90,6 +92,8 @@ def reduce(name: str, x: Tensor, dims: tuple[int, ...]) -> Tensor:
 
 
 def scan(x: Tensor, dim: int, combine: str) -> Tensor:
+    if combine in ("amax", "amin"):
+        return getattr(x, f"cum{combine[1:]}")(dim).values
     return getattr(x, f"cum{combine}")(dim, dtype=x.dtype)
 
 

@@ -228,7 +228,7 @@ sum, prod, amax, amin = map(_reduction, ["sum", "prod", "amax", "amin"])
 
 @primitive(Kind.SCAN, meanings.scan)
 def scan(x: Value, dim: int, combine: str) -> TensorType:
-    """Running "sum" or "prod" along `dim`."""
+    """Running "sum", "prod", "amax" or "amin" along `dim`."""
     return x.type.dense()
 
 

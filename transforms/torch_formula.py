@@ -1,16 +1,23 @@
-"""The gradient of an op that has no rule of ours: torch's own formula, recorded."""
+"""The gradient of an op that has no rule of ours: torch's own formula, recorded or else run in backward."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..tracer.decompositions import decompose, record_call, signature
+from ..tracer.errors import Unsupported
 from ..tracer.operators import OperatorRecorder
+from ..tracer.printing import identifier
 from ..tracer.symbolic import active_symbols
-from ..tracer.trace import Op, Trace, Value, inline, leaves, map_leaves
+from ..tracer.torch_calls import aten
+from ..tracer.trace import Kind, Op, Symbol, Trace, Value, builder, inline, leaves, map_leaves
 from .simplify import dce
+
+# Unable to look for zeros in a fake tensor, this formula takes time quadratic in the length of a row.
+_SLOW_ON_FAKES = {aten.cumprod.default}
 
 
 def torch_formula(
@@ -19,9 +26,60 @@ def torch_formula(
     """A gradient for each input of `op`, given a cotangent or None for each of its outputs."""
     recorded = active_symbols().recorded
     key = op.symbol, signature((op.args, op.kwargs, op.outputs, wanted, cotangents))
+    if op.symbol.run in _SLOW_ON_FAKES:
+        return _at_run_time(op, wanted, cotangents)
     if key not in recorded:
-        recorded[key] = _record(op, wanted, cotangents)
+        try:
+            recorded[key] = _record(op, wanted, cotangents)
+        except (Exception, Unsupported) as error:  # it reads values, has no fake kernel, or does not exist
+            if op.symbol.random or _has_sparse_gradient(op):
+                raise Unsupported(f"the gradient of {op.symbol} cannot be recorded", op.line) from error
+            return _at_run_time(op, wanted, cotangents)
     return inline(recorded[key], (*op.inputs, *filter(None, cotangents), *op.outputs))
+
+
+def _has_sparse_gradient(op: Op) -> bool:
+    declared = getattr(getattr(op.symbol.run, "_schema", None), "arguments", ())
+    given = {argument.name: value for argument, value in zip(declared, op.args)} | op.kwargs
+    return any(given.get(name) for name in ("sparse", "sparse_grad"))
+
+
+def _at_run_time(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None]) -> list[Value | None]:
+    results = tuple(Value(x.type.dense()) for x, flag in zip(op.inputs, wanted) if flag)
+    symbol = _autograd_of(op.symbol, tuple(wanted))
+    found = iter(builder().add(symbol, (tuple(cotangents), *op.args), op.kwargs, results))
+    return [next(found) if flag else None for flag in wanted]
+
+
+@cache
+def _autograd_of(symbol: Symbol, wanted: tuple[bool, ...]) -> Symbol:
+    """An op that runs `symbol` again under torch's autograd. It can be differentiated in the same way."""
+
+    def run(cotangents: tuple[Tensor | None, ...], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        nested, flags, sources = torch.is_grad_enabled(), iter(wanted), []
+
+        def source(x: Tensor) -> Tensor:
+            if next(flags):
+                x = x.view_as(x) if nested and x.requires_grad else x.detach().requires_grad_()
+                sources.append(x)
+                return x
+            return x if nested else x.detach()
+
+        with torch.enable_grad():
+            args, kwargs = map_leaves((args, kwargs), Tensor, source)
+            found = _gradients(leaves(symbol.run(*args, **kwargs), Tensor), cotangents, sources, nested)
+        return tuple(torch.zeros_like(x) if g is None else g.clone() for x, g in zip(sources, found))
+
+    return Symbol(identifier(f"gradient_of_{symbol.name}"), Kind.OPAQUE, run)
+
+
+def _gradients(outputs: Iterable[Tensor], cotangents: Any, sources: list[Tensor], graph: bool = False) -> Any:
+    pairs = [(y, g) for y, g in zip(outputs, cotangents) if g is not None and y.requires_grad]
+    if not pairs:
+        return [None] * len(sources)
+    with torch.autograd.set_multithreading_enabled(False), torch.autograd.set_detect_anomaly(False):
+        ys, gs = zip(*pairs)
+        return torch.autograd.grad(ys, sources, gs, allow_unused=True, create_graph=graph)
 
 
 def _record(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None]) -> Trace:
@@ -42,16 +100,8 @@ def _record(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None]) 
             if alias.parent is None and alias.type == stand_in.type:
                 alias.storage.value = stand_in
                 alias.storage.version += 1
-        arriving = [output for output, cotangent in zip(outputs, cotangents) if cotangent is not None]
-        pairs = [pair for pair in zip(arriving, remaining) if pair[0].requires_grad]
-        sources = [fake for fake, flag in zip(fakes, wanted) if flag]
-        found: Any = [None] * len(sources)
-        if pairs:
-            with torch.autograd.set_multithreading_enabled(False), torch.autograd.set_detect_anomaly(False):
-                found = torch.autograd.grad(
-                    [p[0] for p in pairs], sources, [p[1] for p in pairs], allow_unused=True
-                )
-        gradients = iter(found)
+        arriving = [cotangent and next(remaining) for cotangent in cotangents]
+        gradients = iter(_gradients(outputs, arriving, [fake for fake, flag in zip(fakes, wanted) if flag]))
         return [next(gradients) if flag else None for flag in wanted]
 
     flags = [*wanted, *[False] * (len(given) - len(wanted))]

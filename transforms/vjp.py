@@ -1,13 +1,15 @@
 """Reverse-mode differentiation: from a trace to one joint trace of ordinary ops."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ..tracer import ops, prims
 from ..tracer.decompositions import rule_for
-from ..tracer.decompositions.borrowed import BORROWED
-from ..tracer.decompositions.driver import without_hidden_values
-from ..tracer.trace import Builder, Op, Trace, Value, flatten, leaves, substituted
+from ..tracer.decompositions.driver import has_empty, without_hidden_values
+from ..tracer.trace import Builder, Op, Trace, Value, flatten, leaves, map_leaves, substituted
 from .torch_formula import torch_formula
 from .vjp_rules import RULES
 
@@ -44,12 +46,11 @@ def vjp(trace: Trace, inputs: Sequence[bool] | None = None, outputs: Sequence[bo
             if not any(output in gradients for output in op.outputs):
                 continue
             builder.line = op.line
-            if op.symbol in RULES:
-                arriving = substituted(op.result, {output: gradients.get(output) for output in op.outputs})
-                accumulate(op.args, RULES[op.symbol](arriving, op.result, *op.args))
-            else:
-                wanted = [value in varying for value in op.inputs]
-                accumulate(op.inputs, torch_formula(op, wanted, [gradients.get(v) for v in op.outputs]))
+            arriving = [gradients.get(value) for value in op.outputs]
+            with builder.nested() as added:
+                targets, found = _pulled_back(op, arriving, varying)
+            builder.ops += added
+            accumulate(targets, _tied(found, arriving, added) if len(results) > 1 else found)
         # Laid out like their inputs, or autograd would copy them into `.grad`.
         found = [
             ops.with_strides(gradients[x], x.type.dense().strides) if x in gradients else None
@@ -58,6 +59,36 @@ def vjp(trace: Trace, inputs: Sequence[bool] | None = None, outputs: Sequence[bo
     returned = (*trace.outputs, *found)
     joint = without_hidden_values(builder.ops, returned)
     return trace.after("vjp", joint, inputs=(*trace.inputs, *cotangents), outputs=returned)
+
+
+def _pulled_back(op: Op, arriving: list[Value | None], varying: set[Value]) -> tuple[Any, Any]:
+    """The arguments of `op` and their gradients, by a rule of ours or else by torch's formula."""
+    if op.symbol in RULES:
+        cotangents = substituted(op.result, dict(zip(op.outputs, arriving)))
+        if (found := RULES[op.symbol](cotangents, op.result, *op.args)) is not NotImplemented:
+            return op.args, found
+    return op.inputs, torch_formula(op, [value in varying for value in op.inputs], arriving)
+
+
+def _tied(gradients: Any, arriving: list[Value | None], added: list[Op]) -> Any:
+    """Make constant gradients, such as the zeros of `floor`, depend on a cotangent.
+
+    If that cotangent never arrives they are then absent, as in eager, and not zero.
+    """
+    dependent = set(leaves(arriving, Value))
+    anchor = next((g for g in leaves(arriving, Value) if 0 not in g.shape and not g.dtype.is_complex), None)
+    for op in flatten(added):
+        if not dependent.isdisjoint(op.inputs):
+            dependent.update(op.outputs)
+
+    def tie(gradient: Value) -> Value:
+        if gradient in dependent or anchor is None or anchor.device != gradient.device:
+            return gradient
+        corner = functools.reduce(lambda x, dim: ops.narrow(x, dim, 0, 1), range(anchor.rank), anchor)
+        never = ops.full((), False, torch.bool, anchor.device)
+        return ops.where(never, ops.convert(ops.reshape(corner, ()), gradient.dtype), gradient)
+
+    return map_leaves(gradients, Value, tie)
 
 
 def _has_gradient(value: Any) -> bool:
@@ -73,8 +104,6 @@ def _is_differentiated_whole(op: Op) -> bool:
     if op.symbol in RULES:
         return True
     decomposition = rule_for(op.symbol)
-    return (
-        decomposition.torch_gradient
-        if decomposition
-        else getattr(op.symbol.run, "overloadpacket", None) in BORROWED
+    return decomposition is not None and (
+        decomposition.torch_gradient or (has_empty(op) and not decomposition.any_tensor)
     )

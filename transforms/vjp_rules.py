@@ -1,7 +1,7 @@
 """Gradient rules: `rule(g, out, *args)` gives a gradient, or None, for each of the leading arguments.
 
 A rule is the mathematics in ordinary ops, so it can be differentiated again. What is saved for
-backward, and what is recomputed, is decided later.
+backward, and what is recomputed, is decided later. NotImplemented asks for torch's formula.
 """
 
 import math
@@ -64,7 +64,7 @@ for _symbol, _derivative in _UNARY.items():
     RULES[_symbol] = lambda g, y, x, derivative=_derivative: [derivative(g, y, x)]  # type: ignore[misc]
 
 vjp_rule(prims.floor, prims.ceil, prims.trunc, prims.round)(lambda g, y, x: [ops.full_like(g, 0)])
-vjp_rule(prims.floor_div)(lambda g, y, a, b: [ops.full_like(g, 0)] * 2)
+vjp_rule(prims.floor_div, composites.truncated_quotient)(lambda g, y, a, b: [ops.full_like(g, 0)] * 2)
 vjp_rule(prims.convert, prims.copy, prims.check, prims.conform)(lambda g, *_: [g])
 vjp_rule(prims.broadcast)(lambda g, *_: [g])  # the driver adds every gradient up to its input's shape
 vjp_rule(prims.add)(lambda g, y, a, b: [g, g])
@@ -167,7 +167,7 @@ def overlay(g: Value, y: Value, x: Value, patch: Value, dim: int, start: Size, s
 
 @vjp_rule(indexing.copy_with_setitem, indexing.masked_assign)
 def copy_with_setitem(g: Value, y: Value, x: Value, index: tuple[Any, ...], value: Operand) -> Gradients:
-    """What was overwritten gets nothing. As in eager, a repeated index gives each of its values the gradient."""
+    """What was overwritten gets nothing. As in eager, each value at a repeated index gets the gradient."""
     by_value = indexing.sum_assigned(g, index, value.shape) if isinstance(value, Value) else None
     return [indexing.copy_with_setitem(g, index, 0), None, by_value]
 
@@ -184,8 +184,7 @@ vjp_rule(indexing.masked_add)(
 
 @vjp_rule(prims.put)
 def put(g: Value, y: Value, x: Value, indices: tuple[Value, ...], updates: Value, combine: str) -> Gradients:
-    assert combine == "sum", "the operators that combine otherwise are differentiated by torch's formulas"
-    return [g, None, prims.take(g, indices)]
+    return [g, None, prims.take(g, indices)] if combine == "sum" else NotImplemented
 
 
 @vjp_rule(composites.pick)
@@ -207,7 +206,8 @@ def extreme(g: Value, y: Value, x: Value, dims: tuple[int, ...]) -> Gradients:
 
 @vjp_rule(prims.scan)
 def scan(g: Value, y: Value, x: Value, dim: int, combine: str) -> Gradients:
-    assert combine == "sum", "cumprod is differentiated by torch's formula"
+    if combine != "sum":
+        return NotImplemented
     return [prims.flip(prims.scan(prims.flip(g, (dim,)), dim, "sum"), (dim,))]
 
 

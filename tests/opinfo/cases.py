@@ -72,7 +72,7 @@ def _special(x):
 
 
 def cases(info, dtype, count, seed=0):
-    """`count` samples (all, if None); then one that is not contiguous, one in place, and two at edge values."""
+    """`count` samples; then one that is not contiguous, one in place, and two at edge values."""
     chooser = random.Random(zlib.crc32(info.full_name.encode()) + seed)
     trains = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     torch.manual_seed(seed)

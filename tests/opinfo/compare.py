@@ -7,6 +7,7 @@ import warnings
 from dataclasses import dataclass, field
 
 import torch
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_leaves
 
 import tracefuse
@@ -118,7 +119,7 @@ def _close(got, want):
 
 
 def _difference(got, want, part, values, exact):
-    """`exact()` gives the same value from a run in float64, or None."""
+    """`exact()` gives the same value from a run in float64, or None. See `_Check` for `values`."""
     if not isinstance(want, torch.Tensor) or not isinstance(got, torch.Tensor):
         same = type(got) is type(want) and (got == want or (got != got and want != want))
         return None if same else f"is {str(got)[:40]}, not {str(want)[:40]}"
@@ -129,7 +130,12 @@ def _difference(got, want, part, values, exact):
     if part == "result" and want.layout == torch.strided and _strides(got) != _strides(want):
         return f"has strides {got.stride()}, not {want.stride()}"
     got, want = (x.detach().to_dense().resolve_conj() for x in (got, want))
-    if not values or want.is_meta or want.dtype == torch.complex32 or (close := _close(got, want)).all():
+    if values == "none" or want.is_meta or want.dtype == torch.complex32:
+        return None
+    close = _close(got, want)
+    if values == "finite" and want.is_floating_point():
+        close |= (got.isnan() & want.isinf()) | (got.isinf() & want.isnan())
+    if close.all():
         return None
     truth = exact() if want.is_floating_point() else None
     if truth is not None and truth.shape == want.shape:
@@ -174,6 +180,10 @@ class _Check:
         self.info, self.executor = OPERATORS[name], executor
         self.device = "cuda" if executor == "cuda" else "cpu"
         self.verdict = Verdict(name, dtype)
+        # Where infinities meet in a compound formula, its order decides between NaN and infinity.
+        self.values = "all" if isinstance(self.info, UnaryUfuncInfo | BinaryUfuncInfo) else "finite"
+        if self.info.has_nondeterministic_output:
+            self.values = "none"
 
     def jit(self, batch, fullgraph):
         options = {"executors": [self.executor], "on_error": "raise", "dynamic": False}
@@ -198,7 +208,8 @@ class _Check:
         try:
             gots = _run(compiled, batch, self.device)
         except GraphBreakError as error:
-            self.verdict.unrecorded = _summary(error).partition("one graph: ")[2]
+            if not batch[0].in_place:
+                self.verdict.unrecorded = _summary(error).partition("one graph: ")[2]
             return self.working(batch, fullgraph=False)
         except Exception as error:
             if len(batch) == 1:
@@ -208,15 +219,12 @@ class _Check:
             return None
         fallbacks = tracefuse.explain(compiled).fallbacks
         own_stream = any(fallback.reason.startswith("seeds the kernels") for fallback in fallbacks)
-        values = not (own_stream or self.info.has_nondeterministic_output)
+        values = "none" if own_stream else self.values
         wants = _run(_together(batch), batch, self.device)
         self.verdict.faults += _differences(batch, gots, wants, self.device, values)
-        arguments = [(c.args, c.kwargs) for c, _ in (_fresh(case, self.device) for case in batch)]
-        left = torch_ops(lambda: compiled(arguments))
-        # The batch's in-place case writes its input back with one copy, which says nothing of the operator.
-        for _ in range(min(left.count("copy_"), sum(case.in_place for case in batch))):
-            left.remove("copy_")
-        self.verdict.left = sorted({*self.verdict.left, *left})
+        if not batch[0].in_place:
+            arguments = [(c.args, c.kwargs) for c, _ in (_fresh(case, self.device) for case in batch)]
+            self.verdict.left = sorted({*self.verdict.left, *torch_ops(lambda: compiled(arguments))})
         return None
 
 
@@ -233,6 +241,8 @@ def check(name, dtype, executor="cpu", samples=3, seed=0):
             expected = run.eager_error(case)
             if expected is not None:
                 run.failing(case, expected)
+            elif case.in_place:
+                run.working([case])
             elif not case.label.startswith("error"):
                 working.append(case)
             run.verdict.cases += 1

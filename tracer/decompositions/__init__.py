@@ -1,6 +1,7 @@
 """ATen operators in terms of primitives. An operator that has no rule here is left to torch."""
 
-from . import arithmetic, gathers, layers, reductions, shapes  # noqa: F401 (they fill the table)
+# These fill the table.
+from . import arithmetic, borrowed, gathers, layers, reductions, searches, shapes, windows  # noqa: F401
 from .driver import decompose, record_call, signature
 from .table import Decomposition, decomposes, rule_for
 

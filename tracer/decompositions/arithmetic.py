@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -28,31 +28,40 @@ def as_tensor(x: Operand, out: TensorType) -> Value:
     return x if isinstance(x, Value) else ops.full((), x, ops.compute_dtype(out.dtype), out.device)
 
 
+def pointwise_rule(formula: Callable[..., Any]) -> Callable[..., Any]:
+    """The rule for a formula over operands that have been promoted and broadcast."""
+
+    def rule(out: TensorType, x: Operand, *operands: Any, **settings: Any) -> Any:
+        given = [promoted(operand, out.dtype) for operand in (x, *operands)]
+        if not any(isinstance(operand, Value) for operand in given):
+            given[0] = as_tensor(given[0], out)
+        return formula(*ops.broadcast(*given), **settings)
+
+    return rule
+
+
 def pointwise(*operators: Any, **options: bool) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Register a formula over operands that have been promoted and broadcast."""
-
-    def register(formula: Callable[..., Any]) -> Callable[..., Any]:
-        def rule(out: TensorType, x: Operand, *operands: Any, **settings: Any) -> Any:
-            given = [promoted(operand, out.dtype) for operand in (x, *operands)]
-            if not any(isinstance(operand, Value) for operand in given):
-                given[0] = as_tensor(given[0], out)
-            return formula(*ops.broadcast(*given), **settings)
-
-        decomposes(*operators, **options)(rule)
-        return formula
-
-    return register
+    return lambda formula: decomposes(*operators, **options)(pointwise_rule(formula))
 
 
-for (
-    _name
-) in ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "neg", "abs", "bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor", "mul", "maximum", "minimum", "atan2", "hypot", "copysign"]:
+_PRIMITIVES = """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh
+    asinh acosh atanh erf erfc neg abs bitwise_not bitwise_and bitwise_or bitwise_xor mul maximum minimum
+    atan2 hypot copysign"""
+for _name in _PRIMITIVES.split():
     pointwise(getattr(aten, _name))(getattr(prims, _name))
 pointwise(aten.lgamma, torch_gradient=True)(prims.lgamma)
 pointwise(aten.bitwise_left_shift, aten.__lshift__)(prims.shift_left)
 pointwise(aten.bitwise_right_shift, aten.__rshift__)(prims.shift_right)
 pointwise(aten.reciprocal)(lambda x: 1.0 / x)
 pointwise(aten.frac)(lambda x: x - prims.trunc(x))
+pointwise(aten.deg2rad)(lambda x: x * (math.pi / 180))
+pointwise(aten.rad2deg)(lambda x: x * (180 / math.pi))
+pointwise(aten.angle, torch_gradient=True)(
+    lambda x: ops.where(ops.is_nan(x), x, ops.convert(x < 0, x.dtype) * math.pi)
+)
+pointwise(aten.heaviside, torch_gradient=True)(
+    lambda x, at_zero: ops.where(ops.eq(x, 0), at_zero, ops.convert(x > 0, x.dtype))
+)
 pointwise(aten.sigmoid)(composites.sigmoid)
 pointwise(aten.relu)(composites.relu)
 pointwise(aten.silu)(composites.silu)
@@ -70,6 +79,29 @@ pointwise(aten.floor)(_rounding(prims.floor))
 pointwise(aten.ceil)(_rounding(prims.ceil))
 pointwise(aten.trunc)(_rounding(prims.trunc))
 pointwise(aten.round.default)(_rounding(prims.round))
+
+
+@pointwise(aten.round.decimals, torch_gradient=True)
+def round_decimals(x: Value, decimals: int) -> Any:
+    if not x.dtype.is_floating_point or not isinstance(decimals, int) or abs(decimals) > 30:
+        return NotImplemented
+    scale = 10.0 ** abs(decimals)
+    return prims.round(x * scale) / scale if decimals >= 0 else prims.round(x / scale) * scale
+
+
+def _ignoring_nan(choose: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda a, b: ops.where(ops.is_nan(a), b, ops.where(ops.is_nan(b), a, choose(a, b)))
+
+
+pointwise(aten.fmax, torch_gradient=True)(_ignoring_nan(prims.maximum))
+pointwise(aten.fmin, torch_gradient=True)(_ignoring_nan(prims.minimum))
+
+
+@decomposes(aten.nextafter, torch_gradient=True)
+def nextafter(out: TensorType, x: Value, y: Value) -> Any:
+    if out.dtype in ops.HALVES:
+        return NotImplemented
+    return prims.nextafter(*ops.broadcast(ops.convert(x, out.dtype), ops.convert(y, out.dtype)))
 
 
 def _scaled_sum(combine: Callable[..., Value], swap: bool = False) -> Callable[..., Value]:
@@ -99,21 +131,39 @@ def _dividing(primitive: Any, x: Operand, y: Operand) -> Any:
     if not like.dtype.is_floating_point and like.device.type == "cpu" and (y == 0 or not isinstance(y, int)):
         y = ops.tensor(y, like.dtype, like.device)
         y = ops.check(y, ops.ne(y, 0))
+    if primitive is prims.trunc_div and like.dtype.is_floating_point:
+        return composites.truncated_quotient(*ops.broadcast(x, y))
     return primitive(*ops.broadcast(x, y))
 
 
-@pointwise(aten.div)
-def div(x: Operand, y: Operand, rounding_mode: str | None = None) -> Any:
-    if rounding_mode == "floor":
-        return _dividing(prims.floor_div, x, y)
-    if not any(isinstance(v, Value) and v.dtype.is_floating_point for v in (x, y)):
-        return _dividing(prims.trunc_div, x, y)
-    return prims.div(x, y) if rounding_mode is None else prims.trunc(prims.div(x, y))
+def _rounded(x: Operand, out: TensorType) -> Value:
+    """An operand in the result's own dtype. Where a result jumps, the rounding of a scalar shows."""
+    return ops.tensor(x, out.dtype, out.device)
 
 
-pointwise(aten.floor_divide)(lambda x, y: _dividing(prims.floor_div, x, y))
-pointwise(aten.remainder)(lambda x, y: _dividing(prims.remainder, x, y))
-pointwise(aten.fmod)(lambda x, y: _dividing(prims.fmod, x, y))
+def _whole_quotient(out: TensorType, x: Operand, y: Operand, rounding_mode: str | None = "floor") -> Any:
+    if rounding_mode is None:
+        return pointwise_rule(ops.div)(out, x, y)
+    if out.dtype in ops.HALVES:
+        return NotImplemented  # eager rounds each step, and differently on each device
+    primitive = prims.floor_div if rounding_mode == "floor" else prims.trunc_div
+    return pointwise_rule(partial(_dividing, primitive))(out, x, y)
+
+
+decomposes(aten.div, aten.floor_divide)(_whole_quotient)
+
+
+def _modulo(primitive: Any) -> Callable[..., Value]:
+    def rule(out: TensorType, x: Operand, y: Operand) -> Any:
+        if out.dtype.is_floating_point:
+            x, y = (ops.widen(_rounded(v, out)) for v in (x, y))
+        return pointwise_rule(partial(_dividing, primitive))(out, x, y)
+
+    return rule
+
+
+decomposes(aten.remainder)(_modulo(prims.remainder))
+decomposes(aten.fmod)(_modulo(prims.fmod))
 
 # The exponents that eager also treats specially.
 _POWERS: dict[float, Callable[[Value], Value]] = {
@@ -157,16 +207,19 @@ def _result_type(*kinds: Any) -> torch.dtype:
     )
 
 
-def _comparison(compare: Callable[..., Value]) -> Callable[..., Value]:
-    def kind(x: Operand) -> Any:
-        return (
-            (x.dtype, min(x.rank, 1))
-            if isinstance(x, Value)
-            else {Expr: int, Float: float}.get(type(x), type(x))
+def result_type(*operands: Operand) -> torch.dtype:
+    numbers: dict[type, type] = {Expr: int, Float: float}
+    return _result_type(
+        *(
+            (x.dtype, min(x.rank, 1)) if isinstance(x, Value) else numbers.get(type(x), type(x))
+            for x in operands
         )
+    )
 
+
+def _comparison(compare: Callable[..., Value]) -> Callable[..., Value]:
     def rule(out: TensorType, x: Operand, y: Operand) -> Value:
-        dtype = _result_type(kind(x), kind(y))
+        dtype = result_type(x, y)
         return compare(
             *(ops.convert(v, dtype) if isinstance(v, Value) else promoted(v, dtype) for v in (x, y))
         )

@@ -1,14 +1,56 @@
-"""The operators that are taken apart by torch's own decompositions, and differentiated by its formulas."""
+"""Operators that are taken apart by torch code, mostly torch's own, and differentiated by its formulas."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from ..torch_calls import aten
+from ..torch_private import decomposition_table
+from .table import decomposes_in_torch
 
 _NAMES = """
     celu elu elu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
     hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward mish mish_backward
     softplus softplus_backward softshrink threshold threshold_backward sigmoid_backward tanh_backward
-    gelu_backward silu_backward _softmax_backward_data _log_softmax_backward_data
+    gelu_backward silu_backward _softmax_backward_data _log_softmax_backward_data log_sigmoid_forward
+    log_sigmoid_backward _prelu_kernel _prelu_kernel_backward logit logit_backward native_dropout_backward
+
     mse_loss mse_loss_backward huber_loss huber_loss_backward smooth_l1_loss smooth_l1_loss_backward
-    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits
-    select_backward slice_backward lerp nan_to_num logaddexp xlogy roll
+    binary_cross_entropy_backward binary_cross_entropy_with_logits soft_margin_loss
+    soft_margin_loss_backward multi_margin_loss nll_loss_backward nll_loss2d_backward
+
+    lerp nan_to_num logaddexp logaddexp2 xlogy special_xlog1py special_entr sinc mvlgamma
+    addr linalg_cross renorm _weight_norm_interface linspace logspace affine_grid_generator grid_sampler_2d
+
+    select_backward slice_backward diagonal_backward diagonal_scatter diag_embed trace block_diag roll rot90
+    pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im unfold_backward _chunk_cat
+    _unsafe_masked_index _unsafe_masked_index_put_accumulate
 """
-BORROWED = frozenset(getattr(aten, name) for name in _NAMES.split())
+for _packet in (getattr(aten, name) for name in _NAMES.split()):
+    for _overload in (getattr(_packet, name) for name in _packet.overloads()):
+        if _overload in decomposition_table:
+            decomposes_in_torch(_overload)(decomposition_table[_overload])
+
+
+@decomposes_in_torch(aten.hardshrink_backward, aten.softshrink_backward)
+def shrink_backward(g: Tensor, x: Tensor, width: float) -> Tensor:
+    return torch.where((x >= -width) & (x <= width), 0, g)
+
+
+@decomposes_in_torch(aten.ldexp.Tensor)
+def ldexp(x: Tensor, exponent: Tensor) -> Any:
+    """With an integer exponent eager scales exactly, even where the power alone would overflow."""
+    return (
+        x * torch.pow(2.0, exponent)
+        if exponent.dtype == x.dtype and x.is_floating_point()
+        else NotImplemented
+    )
+
+
+@decomposes_in_torch(aten.max_unpool2d, aten.max_unpool3d)
+def max_unpool(x: Tensor, index: Tensor, size: Sequence[int], *_: Any) -> Tensor:
+    planes = x.new_zeros(*x.shape[: -len(size)], *size)
+    flat = [v.flatten(-len(size)) for v in (planes, index, x)]
+    return flat[0].scatter(-1, *flat[1:]).view(planes.shape)

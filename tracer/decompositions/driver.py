@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import indexing, ops, prims
+from ..errors import Unsupported
+from ..expr import same
 from ..operators import OperatorRecorder
 from ..symbolic import active_symbols
-from ..torch_private import decomposition_table
 from ..trace import (
     Builder,
     Kind,
@@ -26,10 +27,10 @@ from ..trace import (
     map_leaves,
     substituted,
 )
-from .borrowed import BORROWED
-from .table import FUSIBLE_DTYPES, rule_for
+from .table import FUSIBLE_DTYPES, Decomposition, rule_for
+from .trial import eager_refuses
 
-_borrowing: ContextVar[tuple[Any, ...]] = ContextVar("borrowing", default=())
+_recording: ContextVar[tuple[Any, ...]] = ContextVar("recording", default=())
 
 
 def decompose(trace: Trace) -> Trace:
@@ -92,13 +93,8 @@ def _expand(op: Op, values: dict[Value, Value]) -> None:
 
 def _apply_rule(op: Op) -> Any:
     target, decomposition = builder(), rule_for(op.symbol)
-    result = NotImplemented
     with target.nested() as children:
-        if decomposition is not None and (decomposition.any_tensor or _is_ordinary(op)):
-            out = map_leaves(op.result, Value, lambda value: value.type)
-            result = decomposition.rule(out, *op.args, **op.kwargs)
-        elif getattr(op.symbol.run, "overloadpacket", None) in BORROWED and _is_ordinary(op):
-            result = _borrow(op)
+        result = NotImplemented if decomposition is None else _built(op, decomposition)
         if result is not NotImplemented:
             fitted = map(_fit, leaves(result, Value), op.outputs, [op.symbol.kind] * len(op.outputs))
             result = map_leaves(op.result, Value, lambda _: next(fitted))
@@ -107,24 +103,44 @@ def _apply_rule(op: Op) -> Any:
     return target.group(op.symbol, op.args, op.kwargs, result, children)
 
 
-def _is_ordinary(op: Op) -> bool:
+def _built(op: Op, decomposition: Decomposition) -> Any:
+    out = map_leaves(op.result, Value, lambda value: value.type)
+    if not decomposition.any_tensor:
+        if not _has_kernels(op) or eager_refuses(op):
+            return NotImplemented
+        if has_empty(op):
+            # Eager checks the indices that it is given, even if it has nothing to do with them.
+            indexes = any(x.dtype == torch.int64 and 0 not in x.shape for x in op.inputs[1:])
+            if op.symbol.kind is Kind.VIEW or any(0 not in y.shape for y in op.outputs):
+                return NotImplemented
+            if indexes and torch.Tag.pointwise not in getattr(op.symbol.run, "tags", ()):
+                return NotImplemented
+            return [ops.full(y.shape, 0, y.dtype, y.device) for y in op.outputs]
+    if decomposition.in_torch:
+        return _recorded(op, decomposition.rule)
+    return decomposition.rule(out, *op.args, **op.kwargs)
+
+
+def _has_kernels(op: Op) -> bool:
     tensors = (*op.inputs, *op.outputs)
     if any(True for _ in leaves((op.args, op.kwargs), complex | torch.Generator)):
         return False
-    # Some operators return empty placeholders beside their real result.
-    empty = any(0 in x.shape for x in (*op.inputs, *op.outputs[:1]))
-    return not empty and all(x.dtype in FUSIBLE_DTYPES and x.device == tensors[0].device for x in tensors)
+    return all(x.dtype in FUSIBLE_DTYPES and x.device == tensors[0].device for x in tensors)
+
+
+def has_empty(op: Op) -> bool:
+    """Only the first result counts: some operators return empty placeholders beside it."""
+    return any(0 in x.shape for x in (*op.inputs, *op.outputs[:1]))
 
 
 def _fit(value: Value, recorded: Value, kind: Kind) -> Value:
     value = ops.convert(value, recorded.dtype)
     if value.shape != recorded.shape:
-        value = (ops.reshape if value.numel == recorded.numel else ops.expand)(value, recorded.shape)
+        value = (ops.reshape if same(value.numel, recorded.numel) else ops.expand)(value, recorded.shape)
     if kind is Kind.VIEW:
         return value
-    return ops.with_strides(
-        value, (recorded.type if recorded.type.is_dense else recorded.type.dense()).strides
-    )
+    repeats = not recorded.type.is_dense and 0 in recorded.type.strides
+    return ops.with_strides(value, (recorded.type.dense() if repeats else recorded.type).strides)
 
 
 def signature(tree: Any) -> Hashable:
@@ -157,28 +173,31 @@ def record_call(function: Callable[..., Any], types: list[TensorType], requires_
     return Trace("call", inputs, tuple(recorder.builder.ops), tuple(outputs))
 
 
-def _borrow(op: Op) -> Any:
-    """Torch's own decomposition of `op`, if all of it can be fused."""
+def _recorded(op: Op, function: Callable[..., Any]) -> Any:
+    """What `function` does with the arguments of `op`, if all of it can be fused."""
     operator, symbols = op.symbol.run, active_symbols()
-    if operator in _borrowing.get() or operator not in decomposition_table:
+    if operator in _recording.get():
         return NotImplemented
 
     def call(recorder: OperatorRecorder, *fakes: Tensor) -> list[Tensor]:
         given = iter(fakes)
         args, kwargs = symbols.for_torch(map_leaves((op.args, op.kwargs), Value, lambda _: next(given)))
-        return list(leaves(decomposition_table[operator](*args, **kwargs), Tensor))
+        return list(leaves(function(*args, **kwargs), Tensor))
 
     key = operator, signature((op.args, op.kwargs))
     if key not in symbols.recorded:
-        token = _borrowing.set((*_borrowing.get(), operator))
+        token = _recording.set((*_recording.get(), operator))
         try:
-            symbols.recorded[key] = decompose(
-                record_call(call, [x.type for x in op.inputs], [False] * len(op.inputs))
-            )
+            try:
+                trace = record_call(call, [x.type for x in op.inputs], [False] * len(op.inputs))
+            except (Exception, Unsupported):  # torch's decompositions refuse much that its kernels take
+                return NotImplemented
+            symbols.recorded[key] = decompose(trace)
         finally:
-            _borrowing.reset(token)
+            _recording.reset(token)
     trace = symbols.recorded[key]
     fusible = all(
         leaf.symbol.infer and leaf.symbol is not indexing.masked_assign for leaf in flatten(trace.ops)
     )
-    return inline(trace, op.inputs) if fusible and len(trace.outputs) == len(op.outputs) else NotImplemented
+    fits = [x.shape for x in trace.outputs] == [y.shape for y in op.outputs]
+    return inline(trace, op.inputs) if fusible and fits else NotImplemented

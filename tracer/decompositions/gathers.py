@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .. import indexing, ops, prims
+from ..expr import Size, same
 from ..layout import replaced
 from ..torch_calls import aten
 from ..trace import Operand, Scalar, TensorType, Value
@@ -35,6 +36,39 @@ def embedding(
     rows = prims.take(table, (_long(index),))
     is_padding = ops.unsqueeze(ops.eq(index, padding), [index.rank])
     return rows if padding < 0 else ops.where(is_padding, prims.stop_gradient(rows), rows)
+
+
+@decomposes(aten.embedding_dense_backward, torch_gradient=True)
+def embedding_backward(
+    out: TensorType, g: Value, index: Value, rows: Size, padding: Size, by_frequency: bool
+) -> Any:
+    if by_frequency:
+        return NotImplemented
+    index, g = _long(index), ops.reshape(g, (*index.shape, out.shape[1]))
+    g = ops.where(ops.unsqueeze(ops.eq(index, padding), [index.rank]), 0, g)
+    return indexing.put(ops.full(out.shape, 0, g.dtype, g.device), (index,), g, "sum")
+
+
+def _flat(x: Value) -> Value:
+    return ops.reshape(x, (x.numel,))
+
+
+decomposes(aten.take)(lambda out, x, index: prims.take(_flat(x), (indexing.wrapped(index, x.numel),)))
+
+
+@decomposes(aten.put, torch_gradient=True)
+def put(out: TensorType, x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
+    places = indexing.wrapped(_flat(index), x.numel)
+    return indexing.put(_flat(x), (places,), _flat(source), "sum" if accumulate else "set")
+
+
+@decomposes(aten.masked_scatter)
+def masked_scatter(out: TensorType, x: Value, mask: Value, source: Value) -> Any:
+    if mask.dtype != torch.bool or x.numel == 1:
+        return NotImplemented
+    x, mask = (_flat(ops.expand(v, out.shape)) for v in (x, mask))
+    places = ops.where(mask, prims.scan(_long(mask), 0, "sum") - 1, 0)
+    return ops.where(mask, prims.take(_flat(source), (places,)), x)
 
 
 @decomposes(aten.index.Tensor, aten._unsafe_index.Tensor)
@@ -128,10 +162,12 @@ decomposes(aten.scatter_reduce.two, torch_gradient=True)(
 
 
 def _by_rows(x: Value, dim: int, index: Value, source: Value, how: str, include_self: bool = True) -> Any:
-    if x.dtype == torch.bool and how == "mean":
-        return NotImplemented
     x, index = _at_least_1d(x), _at_least_1d(_long(index))
-    updates = ops.move_dim(ops.expand(source, replaced(x.shape, dim % x.rank, index.numel)), dim, 0)
+    shape = replaced(x.shape, dim % x.rank, index.numel)
+    fitting = source.rank == x.rank and all(map(same, source.shape, shape))
+    if (x.dtype == torch.bool and how == "mean") or not (fitting or source.rank == 0):
+        return NotImplemented
+    updates = ops.move_dim(ops.expand(source, shape), dim, 0)
     return ops.move_dim(_reduce_into(ops.move_dim(x, dim, 0), (index,), updates, how, include_self), 0, dim)
 
 

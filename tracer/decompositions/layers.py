@@ -89,10 +89,15 @@ def batch_norm(
     return _affine(normal, weight, bias, shape), *statistics, *_unused(out[3:])
 
 
-@decomposes(on_copies(aten.native_batch_norm.default), on_copies(aten.cudnn_batch_norm.default))
+@decomposes(
+    *(
+        on_copies(op.default)
+        for op in (aten.native_batch_norm, aten.cudnn_batch_norm, aten._native_batch_norm_legit)
+    )
+)
 def batch_norm_with_update(out: Any, x: Value, weight: Any, bias: Any, *rest: Any) -> Any:
-    old_mean, old_variance, _, momentum, _ = rest
-    if old_mean is None or old_variance is None:
+    old_mean, old_variance, training, momentum, _ = rest
+    if old_mean is None or old_variance is None or not training:
         return NotImplemented
     wide, dims = ops.widen(x), (0, *range(2, x.rank))
     mean, variance = composites.moments(wide, dims)
@@ -103,6 +108,33 @@ def batch_norm_with_update(out: Any, x: Value, weight: Any, bias: Any, *rest: An
         for old, new in ((old_mean, mean), (old_variance, variance * count / (count - 1.0)))
     ]
     return updated, batch_norm(out[1], x, weight, bias, *rest)
+
+
+@decomposes(aten._native_batch_norm_legit.no_stats)
+def batch_norm_without_statistics(
+    out: Types, x: Value, weight: Any, bias: Any, training: bool, *rest: Any
+) -> Any:
+    return batch_norm(out, x, weight, bias, None, None, True, *rest) if training else NotImplemented
+
+
+@decomposes(aten._native_batch_norm_legit_no_training)
+def batch_norm_in_eval(
+    out: Types, x: Value, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any
+) -> Any:
+    return batch_norm(out, x, weight, bias, mean, variance, False, *rest)
+
+
+@decomposes(aten.binary_cross_entropy, torch_gradient=True)
+def binary_cross_entropy(
+    out: TensorType, x: Value, target: Value, weight: Value | None = None, reduction: int = 1
+) -> Value:
+    x, target = ops.widen(x), ops.reshape(ops.widen(target), x.shape)
+    x = ops.check(x, (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1))
+    losses = (target - 1.0) * ops.maximum(prims.log1p(-x), -100.0) - target * ops.maximum(
+        prims.log(x), -100.0
+    )
+    losses = losses if weight is None else losses * ops.convert(weight, losses.dtype)
+    return losses if reduction == 0 else (ops.mean if reduction == 1 else ops.sum)(losses, range(x.rank))
 
 
 @decomposes(aten.nll_loss_forward, aten.nll_loss2d_forward)

@@ -39,6 +39,22 @@ decomposes(aten.max.default, torch_gradient=True)(_reducing(prims.amax))
 decomposes(aten.min.default, torch_gradient=True)(_reducing(prims.amin))
 
 
+decomposes(aten.aminmax, torch_gradient=True)(
+    lambda out, x, dim=None, keepdim=False: [
+        ops.reduce(p, x, dims_of(x, dim)) for p in (prims.amin, prims.amax)
+    ]
+)
+decomposes(aten.count_nonzero)(
+    lambda out, x, dims=None: ops.sum(ops.convert(ops.ne(x, 0), torch.int64), dims_of(x, dims))
+)
+decomposes(aten.vdot)(lambda out, x, y: ops.sum(ops.widen(x) * ops.widen(y), [0]))
+
+
+@decomposes(aten.nansum)
+def nansum(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return ops.sum(_accumulated(ops.where(ops.is_nan(x), 0, x), out), dims_of(x, dims))
+
+
 @decomposes(aten.mean)
 def mean(out: TensorType, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
     return ops.mean(ops.convert(x, ops.compute_dtype(out.dtype)), dims_of(x, dims))
@@ -76,11 +92,14 @@ def _variance(root: bool, with_mean: bool) -> Any:
     def rule(out: Any, x: Value, dims: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Any:
         dims, correction = dims_of(x, dims), 1 if correction is None else correction
         count = math.prod(x.shape[dim] for dim in dims)
-        if not isinstance(correction, int) or count <= correction:
+        if not isinstance(correction, int | float) or not math.isfinite(correction):
+            return NotImplemented
+        if count <= math.floor(correction):
             return NotImplemented  # eager warns
         mean = ops.mean(ops.widen(x), dims, keepdim=True)
         centred = ops.widen(x) - mean
-        spread = ops.sum(centred * centred, dims) / (count - correction)
+        freedom = ops.convert(ops.full((), count, torch.float64, x.device) - correction, centred.dtype)
+        spread = ops.sum(centred * centred, dims) / freedom
         spread = prims.sqrt(spread) if root else spread
         return (spread, mean) if with_mean else spread
 
@@ -101,16 +120,42 @@ def logsumexp(out: TensorType, x: Value, dims: Dims, keepdim: bool = False) -> V
     return prims.log(ops.sum(prims.exp(x - peak), dims, keepdim=True)) + peak
 
 
-@decomposes(aten.linalg_vector_norm, torch_gradient=True)
+def _norm(x: Value, order: Any, dims: Sequence[int]) -> Any:
+    if not isinstance(order, int | float):
+        return NotImplemented
+    if order == 0:
+        return ops.sum(ops.convert(ops.ne(x, 0), x.dtype), dims)
+    x = prims.abs(x)
+    if order in (math.inf, -math.inf):
+        return ops.reduce(prims.amax if order > 0 else prims.amin, x, dims)
+    if order == 1 or all(x.shape[dim] == 1 for dim in dims):
+        return ops.sum(x, dims)
+    if order == 2:
+        return prims.sqrt(ops.sum(x * x, dims))
+    return prims.pow(ops.sum(prims.pow(x, float(order)), dims), 1 / order)
+
+
+@decomposes(aten.linalg_vector_norm, aten.norm, torch_gradient=True)
 def vector_norm(
     out: TensorType, x: Value, order: Any = 2, dims: Dims = None, keepdim: bool = False, dtype: Any = None
 ) -> Any:
-    x, dims = prims.abs(_accumulated(x, out)), dims_of(x, dims)
-    if order in (math.inf, -math.inf):
-        return ops.reduce(prims.amax if order > 0 else prims.amin, x, dims)
-    if order in (1, 2):
-        return ops.sum(x, dims) if order == 1 else prims.sqrt(ops.sum(x * x, dims))
-    return NotImplemented
+    return _norm(_accumulated(x, out), 2 if order is None else order, dims_of(x, dims))
+
+
+@decomposes(aten.dist, torch_gradient=True)
+def dist(out: TensorType, x: Value, y: Value, order: Any = 2) -> Any:
+    difference = ops.widen(ops.convert(x, out.dtype) - ops.convert(y, out.dtype))
+    return _norm(difference, order, range(difference.rank))
+
+
+@decomposes(aten._cdist_forward, torch_gradient=True)
+def cdist(out: TensorType, x: Value, y: Value, order: Any, mode: int | None) -> Any:
+    if order == 2 and (mode == 1 or (not mode and max(x.shape[-2], y.shape[-2]) > 25)):
+        return NotImplemented  # eager uses a matrix product
+    if order in (0, math.inf):
+        return NotImplemented  # its kernel has a treatment of NaN of its own
+    difference = ops.unsqueeze(x, [x.rank - 1]) - ops.unsqueeze(y, [y.rank - 2])
+    return _norm(difference, order, [difference.rank - 1])
 
 
 def _scanning(combine: str) -> Any:
@@ -123,6 +168,23 @@ def _scanning(combine: str) -> Any:
 
 decomposes(aten.cumsum)(_scanning("sum"))
 decomposes(aten.cumprod, torch_gradient=True)(_scanning("prod"))
+
+
+def _running_extreme(combine: str) -> Any:
+    def rule(out: Sequence[TensorType], x: Value, dim: int) -> Any:
+        """The index is the last place so far that held the extreme. NaN beats every number."""
+        if x.rank == 0 or x.shape[dim] == 1:
+            return x, ops.full(x.shape, 0, torch.int64, x.device)
+        x, dim = ops.widen(x), dim % x.rank
+        best = prims.scan(x, dim, combine)
+        places = ops.where(ops.eq(x, best) | ops.is_nan(x), ops.positions(x.shape, dim, x.device), 0)
+        return best, prims.scan(places, dim, "amax")
+
+    return rule
+
+
+decomposes(aten.cummax.default, torch_gradient=True)(_running_extreme("amax"))
+decomposes(aten.cummin.default, torch_gradient=True)(_running_extreme("amin"))
 
 
 def _normalizing(function: Any) -> Any:

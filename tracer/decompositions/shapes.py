@@ -1,16 +1,17 @@
 """Operators that make tensors, view them or move their elements."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from .. import composites, indexing, ops, prims
 from ..expr import Size
+from ..layout import replaced
 from ..torch_calls import aten
 from ..trace import Operand, Scalar, TensorType, Value
 from .arithmetic import fits, promoted
-from .table import FUSIBLE_DTYPES, decomposes
+from .table import FUSIBLE_DTYPES, decomposes, decomposes_in_torch
 
 # Views
 
@@ -66,6 +67,30 @@ def unbind(out: Sequence[TensorType], x: Value, dim: int = 0) -> Any:
     return composites.split(x, (1,) * len(out), dim % x.rank)
 
 
+@decomposes(aten.diagonal.default)
+def diagonal(out: TensorType, x: Value, offset: Size = 0, first: int = 0, second: int = 1) -> Value:
+    first, second = first % x.rank, second % x.rank
+    x = ops.permute(x, [first, second, *(dim for dim in range(x.rank) if dim not in (first, second))])
+    steps = prims.iota(out.shape[-1], x.device)
+    return ops.move_dim(prims.take(x, (steps + max(-offset, 0), steps + max(offset, 0))), 0, -1)
+
+
+@decomposes(aten.unfold)
+def unfold(out: TensorType, x: Value, dim: int, size: Size, step: Size) -> Value:
+    if x.rank == 0:
+        return x
+    windows = (out.shape[dim % x.rank], size)
+    places = ops.positions(windows, 0, x.device) * step + ops.positions(windows, 1, x.device)
+    return ops.move_dim(ops.move_dim(prims.take(ops.move_dim(x, dim, 0), (places,)), 1, -1), 0, dim % x.rank)
+
+
+_COPIED_VIEWS = (
+    "alias diagonal expand narrow permute split_with_sizes squeeze t transpose unbind unfold unsqueeze"
+)
+for _name in _COPIED_VIEWS.split():
+    decomposes_in_torch(getattr(aten, f"{_name}_copy"))(getattr(aten, _name))
+decomposes(aten.view_copy.default)(reshape)
+
 # Copies and constants
 
 
@@ -109,6 +134,7 @@ def _constant(position: int | None, default: Scalar = 0) -> Any:
 
 
 decomposes(aten.zeros, aten.zeros_like, aten.new_zeros, any_tensor=True)(_constant(None))
+decomposes(aten._efficientzerotensor, any_tensor=True)(_constant(None))  # a real one has no memory
 decomposes(aten.empty, aten.empty_like, aten.new_empty, any_tensor=True)(_constant(None))
 decomposes(aten.empty_strided, aten.new_empty_strided, aten.empty_permuted, any_tensor=True)(_constant(None))
 decomposes(aten.ones, aten.ones_like, aten.new_ones, any_tensor=True)(_constant(None, 1))
@@ -127,6 +153,11 @@ def arange(out: TensorType, *bounds: Scalar, **options: Any) -> Any:
         values = ops.convert(values, torch.float64)
     values = values if step == 1 else values * promoted(step, values.dtype)
     return values if start == 0 else values + promoted(start, values.dtype)
+
+
+@decomposes(aten.eye)
+def eye(out: TensorType, *sizes: Size, **options: Any) -> Value:
+    return ops.eq(*(ops.positions(out.shape, dim, out.device) for dim in (0, 1)))
 
 
 # Rearranging
@@ -155,6 +186,31 @@ def constant_pad(out: TensorType, x: Value, widths: Sequence[Size], value: Scala
     return x
 
 
+def _padding(border: Callable[[Value, int, Size, bool], Value]) -> Any:
+    """`border(x, dim, width, at_end)` is what to put on one side of `x`. A negative width crops."""
+
+    def rule(out: TensorType, x: Value, widths: Sequence[Size]) -> Value:
+        x = ops.widen(x)  # so that the gradients of repeated elements add up in float32
+        for dim, before, after in zip(range(x.rank)[::-1], widths[::2], widths[1::2]):
+            parts = [border(x, dim, before, False)] if before > 0 else []
+            parts += [x, border(x, dim, after, True)] if after > 0 else [x]
+            x = prims.cat(tuple(parts), dim) if len(parts) > 1 else x
+            x = ops.narrow(x, dim, max(-before, 0), out.shape[dim])
+        return x
+
+    return rule
+
+
+def _mirrored(x: Value, dim: int, width: Size, at_end: bool) -> Value:
+    return prims.flip(ops.narrow(x, dim, x.shape[dim] - 1 - width if at_end else 1, width), (dim,))
+
+
+def _repeated(x: Value, dim: int, width: Size, at_end: bool) -> Value:
+    return ops.expand(ops.narrow(x, dim, x.shape[dim] - 1 if at_end else 0, 1), replaced(x.shape, dim, width))
+
+
+decomposes(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)(_padding(_mirrored))
+decomposes(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)(_padding(_repeated))
 decomposes(aten.flip)(
     lambda out, x, dims: prims.flip(x, tuple(dim % x.rank for dim in dims)) if x.rank else x
 )

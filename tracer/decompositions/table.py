@@ -10,8 +10,8 @@ from ..torch_private import OpOverloadPacket
 from ..trace import Symbol
 
 FUSIBLE_DTYPES = frozenset(
-    [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
-    + [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+    [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
+     torch.float16, torch.bfloat16, torch.float32, torch.float64]
 )  # fmt: skip
 
 
@@ -26,6 +26,7 @@ class Decomposition:
     rule: Callable[..., Any]
     torch_gradient: bool = False  # differentiate by torch's formula: the rule's own would differ at edges
     any_tensor: bool = False  # the rule is right for empty tensors, and for dtypes that no kernel knows
+    in_torch: bool = False  # the rule takes no `out`: it is torch code, which is recorded on fake tensors
 
 
 _table: dict[Any, Decomposition] = {}
@@ -39,6 +40,11 @@ def decomposes(*operators: Any, **options: bool) -> Callable[[Callable[..., Any]
         return rule
 
     return register
+
+
+def decomposes_in_torch(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register torch code that computes these operators. It is used if all that it calls can be fused."""
+    return decomposes(*operators, in_torch=True, torch_gradient=True)
 
 
 def rule_for(symbol: Symbol) -> Decomposition | None:
