@@ -1,6 +1,6 @@
 """The gradient of an op that has no rule of ours: torch's own formula, recorded or else run in backward."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -38,6 +38,11 @@ def torch_formula(
     return inline(recorded[key], (*op.inputs, *filter(None, cotangents), *op.outputs))
 
 
+def _differentiable(symbol: Symbol) -> Callable[..., Any]:
+    """Torch has a formula for `copy_`, but none for the pure form that stands for it in a trace."""
+    return (lambda x, *rest: x.clone().copy_(*rest)) if symbol.run is aten.copy.default else symbol.run
+
+
 def _has_sparse_gradient(op: Op) -> bool:
     declared = getattr(getattr(op.symbol.run, "_schema", None), "arguments", ())
     given = {argument.name: value for argument, value in zip(declared, op.args)} | op.kwargs
@@ -67,7 +72,9 @@ def _autograd_of(symbol: Symbol, wanted: tuple[bool, ...]) -> Symbol:
 
         with torch.enable_grad():
             args, kwargs = map_leaves((args, kwargs), Tensor, source)
-            found = _gradients(leaves(symbol.run(*args, **kwargs), Tensor), cotangents, sources, nested)
+            found = _gradients(
+                leaves(_differentiable(symbol)(*args, **kwargs), Tensor), cotangents, sources, nested
+            )
         return tuple(torch.zeros_like(x) if g is None else g.clone() for x, g in zip(sources, found))
 
     return Symbol(identifier(f"gradient_of_{symbol.name}"), Kind.OPAQUE, run)
@@ -93,7 +100,7 @@ def _record(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None]) 
             map_leaves((op.args, op.kwargs), Value, lambda _: next(remaining))
         )
         with torch.enable_grad():
-            outputs = list(leaves(op.symbol.run(*args, **kwargs), Tensor))
+            outputs = list(leaves(_differentiable(op.symbol)(*args, **kwargs), Tensor))
         # From here on the formula reads the outputs that the op already made, and does not make them again.
         for output, stand_in in zip(outputs, stand_ins, strict=True):
             alias = recorder.alias(output)
