@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,10 @@ class Executor:
 
     def runs_on(self, device: torch.device) -> bool:
         return True
+
+    def prepare(self, trace: Trace) -> Trace:
+        """Rewrite a forward or backward trace into a form that suits this executor, before its ops are shared out."""
+        return trace
 
     def claims(self, op: Op) -> bool:
         """Whether this executor will run `op` whole. If not, it is asked about the op's children."""
@@ -83,8 +87,13 @@ def claim(trace: Trace, executors: Sequence[Executor]) -> Trace:
 
 def execute(trace: Trace, executors: Sequence[Executor], options: Options) -> list[Trace]:
     """The trace after each executor that claimed some of it. The last one is what runs."""
-    owners = {op: claimant(op, executors) for op in trace.ops}
     stages = [trace]
+    for executor in executors:
+        if (prepared := executor.prepare(stages[-1])) is not stages[-1]:
+            stages.append(prepared)
+    renamed = dict(zip(trace.outputs, stages[-1].outputs))
+    options = replace(options, targets={renamed[value]: target for value, target in options.targets.items()})
+    owners = {op: claimant(op, executors) for op in stages[-1].ops}
     for executor in executors:
         claimed = {op for op, owner in owners.items() if owner is executor}
         if claimed or executor is executors[-1]:

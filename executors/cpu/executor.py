@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from ...tracer.errors import KernelFault
-from ...tracer.trace import Float
+from ...tracer.trace import Float, Trace
 from .. import toolchain
 from ..fusion.loops import Kernel
 from ..fusion.region import FusionExecutor
 from ..fusion.writer import Rendered
 from . import build, render
 from .memory import allocate_large
+from .products import widen_products
 
 
 class CpuExecutor(FusionExecutor):
@@ -29,6 +30,9 @@ class CpuExecutor(FusionExecutor):
         if toolchain.compiler() is None:
             return "no C++ compiler was found: install g++ or clang++, or set CXX"
         return None
+
+    def prepare(self, trace: Trace) -> Trace:
+        return widen_products(trace)
 
     def render(self, kernel: Kernel) -> Rendered:
         return render.render(kernel)

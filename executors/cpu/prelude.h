@@ -222,6 +222,9 @@ TF_FN f32 round_f16(f32 x) {
   return copysign(select(a >= 65520, inf<f32>(), a + rounder - rounder), x);
 }
 
+// The nearest i32. It compares with any smaller number as `x` does.
+TF_FN i32 saturate(i64 x) { return i32(maximum<i64>(minimum<i64>(x, 0x7FFFFFFF), -0x7FFFFFFF)); }
+
 // `condition` as a number that the compiler cannot trace back to a bool.
 TF_FN i32 opaque(bool condition) {
   i32 flag = condition;

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 
 from ...tracer import expr
-from ...tracer.expr import hint
+from ...tracer.expr import Size, hint
 from ..fusion.loops import (
     FALSE,
     TRUE,
@@ -66,6 +66,19 @@ class _CpuWriter(Writer):
 
     def fault_unless(self, condition: str) -> None:
         self.line(f"fault |= tf::select({condition}, 0, 1);")
+
+    def _expression(self, node: Node, args: list[str]) -> str:
+        """Compare positions in 32 bits where they fit: twice the lanes, and no packing of the result."""
+        if node.op == "holds" and _is_small(node.index):
+            return f"i32({self.index(node.index)}) >= 0"
+        if node.op in ("eq", "ne", "lt", "le") and any(
+            n.op == "size" and _is_small(n.index) for n in node.args
+        ):
+            args = [
+                f"i32({a})" if n.op == "size" and _is_small(n.index) else f"tf::saturate({a})"
+                for n, a in zip(node.args, args)
+            ]
+        return super()._expression(node, args)
 
     def load(self, node: Node) -> str:
         """Under a mask that is one for the whole SIMD loop, read the start of the buffer instead of branching."""
@@ -277,6 +290,10 @@ class _CpuWriter(Writer):
         for node, total in totals.items():
             self.names[node] = self.fresh("t")
             self.line(f"const {C_TYPES[node.dtype]} {self.names[node]} = {total};")
+
+
+def _is_small(index: Size) -> bool:
+    return all(isinstance(end, int) and abs(end) < 2**30 for end in expr.bounds(index))
 
 
 def _wide(node: Node) -> str:

@@ -1,0 +1,48 @@
+"""Matrix products of half types, on processors that have no instructions for them."""
+
+from functools import cache
+
+import torch
+
+from ...tracer import ops
+from ...tracer.expr import hint
+from ...tracer.torch_calls import aten
+from ...tracer.trace import Builder, Op, Trace, Value, substituted
+
+_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
+_THINNEST = 16  # with fewer rows or columns, the casts cost more than the faster product saves
+
+
+@cache
+def _is_native(dtype: torch.dtype) -> bool:
+    check = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, check)()
+
+
+def _is_slow(op: Op) -> bool:
+    if op.symbol.run not in _PRODUCTS or op.result.device.type != "cpu" or op.result.dtype not in ops.HALVES:
+        return False
+    return (
+        min(map(hint, op.result.shape[-2:])) >= _THINNEST
+        and 0 not in op.inputs[-1].shape
+        and not _is_native(op.result.dtype)
+    )
+
+
+def widen_products(trace: Trace) -> Trace:
+    """Multiply in float32 and round once. Torch's own loop does the same, many times more slowly."""
+    values: dict[Value, Value] = {}
+    with Builder() as builder:
+        for op in (op.reading(values) for op in trace.ops):
+            if _is_slow(op):
+                builder.line = op.line
+                wide = Value(op.result.type.dense(dtype=torch.float32))
+                builder.add(op.symbol, [ops.widen(x) for x in op.args], op.kwargs, wide)
+                values[op.result] = ops.convert(wide, op.result.dtype)
+            else:
+                builder.append(op)
+    return (
+        trace.after("widen products", builder.ops, outputs=substituted(trace.outputs, values))
+        if values
+        else trace
+    )
