@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import indexing, prims, torch_calls
+from . import foreach, indexing, prims, real_layouts, torch_calls
 from .aliasing import Alias, Step
 from .errors import Unsupported
 from .expr import Size, same
@@ -167,6 +167,10 @@ class OperatorRecorder(TorchDispatchMode):
                 result = getattr(func, "impl_aten", func.decompose)(*args, **kwargs)
             if result is not NotImplemented:
                 return result
+        if func.__name__.startswith("_foreach_"):
+            with self:
+                if (result := foreach.unrolled(func, args, kwargs)) is not NotImplemented:
+                    return result
         if torch.Tag.inplace_view in func.tags:
             return self._view_in_place(func, args, kwargs)
         if torch_calls.is_view(func):
@@ -176,7 +180,7 @@ class OperatorRecorder(TorchDispatchMode):
         operands, options = self.operands((args, kwargs))
         if slots := torch_calls.written_slots(func, args, kwargs):
             return self._mutation(func, args, kwargs, slots, operands, options)
-        result = func(*args, **kwargs)
+        result = real_layouts.corrected(func, args, kwargs, func(*args, **kwargs))
         if result is None or any(True for _ in leaves(result, Tensor)):
             if any(id(fake) in self.aliases for fake in leaves(result, Tensor)):
                 raise Unsupported(f"{func} returns one of its arguments without saying so")
@@ -218,8 +222,11 @@ class OperatorRecorder(TorchDispatchMode):
             )
             self._bind_fresh(fresh, others)
         else:
+            args, operands = (torch_calls.with_defaults(func, pure, tuple(a)) for a in (args, operands))
             kwargs, options = ({k: v for k, v in d.items() if k not in slots} for d in (kwargs, options))
             new = self._add(operator(pure), operands, options, pure(*args, **kwargs))
+            if isinstance(slots[0], str):
+                self._refuse_doubtful_out(pure, written, new, leaves((args, kwargs), Tensor))
         for fake, value in zip(written, leaves(new, Value)):
             if value.dtype != fake.dtype:
                 with self.builder:
@@ -227,6 +234,16 @@ class OperatorRecorder(TorchDispatchMode):
                 self.propagate(wider, value)
             self.write(fake, value)
         return result
+
+    def _refuse_doubtful_out(
+        self, pure: OpOverload, outs: list[Tensor], new: Any, read: Iterator[Tensor]
+    ) -> None:
+        """Eager raises for many of these, and fake tensors do not say for which."""
+        if any(out.dtype != value.dtype for out, value in zip(outs, leaves(new, Value))):
+            raise Unsupported(f"`out` has another dtype than the result of {pure}")
+        storages = {self.alias(out).storage for out in outs}
+        if torch.Tag.pointwise not in pure.tags and any(self.alias(x).storage in storages for x in read):
+            raise Unsupported(f"`out` shares memory with an argument of {pure}")
 
     def _dense(self, fakes: Any) -> Any:
         return map_leaves(
