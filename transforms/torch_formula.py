@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..tracer import prims
 from ..tracer.decompositions import decompose, record_call, signature
 from ..tracer.errors import Unsupported
 from ..tracer.operators import OperatorRecorder
@@ -105,7 +106,8 @@ def _record(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None]) 
         for output, stand_in in zip(outputs, stand_ins, strict=True):
             alias = recorder.alias(output)
             if alias.parent is None and alias.type == stand_in.type:
-                alias.storage.value = stand_in
+                with recorder.builder:
+                    alias.storage.value = stand_in if output.requires_grad else prims.stop_gradient(stand_in)
                 alias.storage.version += 1
         arriving = [cotangent and next(remaining) for cotangent in cotangents]
         gradients = iter(_gradients(outputs, arriving, [fake for fake, flag in zip(fakes, wanted) if flag]))
