@@ -18,6 +18,8 @@ class TorchExecutor(Executor):
     def claims(self, op: Op) -> bool:
         if not op.children:
             return True
+        if op.outputs and all(0 in value.shape for value in op.outputs):
+            return False  # its children only allocate
         # What a torch function does depends on settings, and what a view does on strides: both may differ by now.
         is_function = op.symbol.name.startswith("torch.") and not isinstance(op.symbol.run, OpOverload)
         return not is_function and op.symbol.kind is not Kind.VIEW and not _holds_views(op)

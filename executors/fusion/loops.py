@@ -179,6 +179,15 @@ def _fold_where(dtype: torch.dtype, args: Any, *_: Any) -> Node | None:
     return a if condition is TRUE or a is b else b if condition is FALSE else None
 
 
+def _fits_half(node: Node, half: torch.dtype, depth: int = 4) -> bool:
+    """Whether rounding `node` to `half` would change nothing."""
+    if node.op == "const":
+        return node.attr in (0, 1, -1, math.inf, -math.inf)
+    if node.op in ("neg", "abs", "where", "maximum", "minimum"):
+        return depth > 0 and all(_fits_half(arg, half, depth - 1) for arg in node.args[node.op == "where" :])
+    return (node.op == "load" and node.attr.dtype == half) or (node.op == "narrow" and node.attr == half)
+
+
 def _on_indices(build: Callable[[Any, Any], Node | None]) -> Callable[..., Node | None]:
     def fold(dtype: torch.dtype, args: Any, *_: Any) -> Node | None:
         a, b = map(as_index, args)
@@ -194,6 +203,7 @@ _FOLDS: dict[str, Callable[..., Node | None]] = {
     "bitwise_or": lambda dtype, args, *_: TRUE if TRUE in args else args[0] if args[1] is FALSE else None,
     "bitwise_not": lambda dtype, args, *_: {TRUE: FALSE, FALSE: TRUE}.get(args[0]),
     "where": _fold_where,
+    "narrow": lambda dtype, args, index, half: args[0] if _fits_half(args[0], half) else None,
     "check": lambda dtype, args, *_: args[0] if args[1] is TRUE else None,
     "size": lambda dtype, args, index, attr: const(index, dtype) if isinstance(index, int) else None,
     "add": _on_indices(lambda a, b: size(a + b)),

@@ -187,7 +187,7 @@ class Writer:
         if op == "clamp":
             return f"tf::select<i64>(u64({args[0]}) < u64({self.index(node.index)}), {args[0]}, 0)"
         if op == "narrow":
-            return f"tf::round_{_HALVES[node.attr]}({args[0]})"
+            return self.rounding("round", node.args[0], node.attr)
         if op == "convert":
             return _conversion(args[0], node.args[0], node.dtype)
         if op in ("add", "sub", "mul", "neg") and node.dtype in _UNSIGNED:  # signed overflow must wrap
@@ -212,7 +212,11 @@ class Writer:
         if dtype not in _HALVES:
             return self.value(node)
         rounds = node.op == "narrow" and node.attr == dtype
-        return f"tf::to_{_HALVES[dtype]}({self.value(node.args[0] if rounds and node not in self.names else node)})"
+        return self.rounding("to", node.args[0] if rounds and node not in self.names else node, dtype)
+
+    def rounding(self, verb: str, node: Node, dtype: torch.dtype) -> str:
+        """`node` rounded to a half type: as a float32 for the verb "round", as bits for "to"."""
+        return f"tf::{verb}_{_HALVES[dtype]}({self.value(node)})"
 
     def fault_unless(self, condition: str) -> None:
         raise NotImplementedError
