@@ -141,7 +141,8 @@ def _rounded(x: Operand, out: TensorType) -> Value:
     return ops.tensor(x, out.dtype, out.device)
 
 
-def _whole_quotient(out: TensorType, x: Operand, y: Operand, rounding_mode: str | None = "floor") -> Any:
+@decomposes(aten.div)
+def div(out: TensorType, x: Operand, y: Operand, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return pointwise_rule(ops.div)(out, x, y)
     if out.dtype in ops.HALVES:
@@ -150,7 +151,7 @@ def _whole_quotient(out: TensorType, x: Operand, y: Operand, rounding_mode: str 
     return pointwise_rule(partial(_dividing, primitive))(out, x, y)
 
 
-decomposes(aten.div, aten.floor_divide)(_whole_quotient)
+decomposes(aten.floor_divide)(partial(div, rounding_mode="floor"))
 
 
 def _modulo(primitive: Any) -> Callable[..., Value]:
