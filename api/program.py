@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -58,7 +59,14 @@ class Compiler:
     def stage(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
         with recording_lock, self.symbols.active():
-            yield
+            # Passes allocate many small objects, and each full collection would walk the whole process.
+            collecting = gc.isenabled()
+            gc.disable()
+            try:
+                yield
+            finally:
+                if collecting:
+                    gc.enable()
         self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start
 
 

@@ -222,6 +222,11 @@ TF_FN f32 round_f16(f32 x) {
   return copysign(select(a >= 65520, inf<f32>(), a + rounder - rounder), x);
 }
 
+// A hint only: the address need not be valid.
+TF_FN void prefetch(const void* start, i64 bytes) {
+  for (i64 at = 0; at < bytes; at += 64) __builtin_prefetch((const char*)start + at, 0, 2);
+}
+
 // The nearest i32. It compares with any smaller number as `x` does.
 TF_FN i32 saturate(i64 x) { return i32(maximum<i64>(minimum<i64>(x, 0x7FFFFFFF), -0x7FFFFFFF)); }
 

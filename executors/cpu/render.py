@@ -18,6 +18,7 @@ from ..fusion.loops import (
     Store,
     axes_of,
     count,
+    gathers,
     linear,
     ordered,
     span,
@@ -33,6 +34,7 @@ _THREADED_WORK = 300_000  # operations; less is done before a second thread has 
 _TILE = 1024  # elements that a row reduction takes at a time, in L1
 _BLOCK = 4096  # elements of a pointwise task
 _TRANSPOSE_BLOCK = 32
+_BEYOND_CACHE, _SHORT_RUN = 1 << 20, 1024  # bytes
 _KEPT_ELEMENTS = 32768  # costly results that a row keeps on the stack for its later passes
 
 Assignment = tuple[Callable[[str], str], Node]  # makes a statement from the text of a value
@@ -220,11 +222,28 @@ class _CpuWriter(Writer):
             entries = self._accumulators(width, f"{self.names[axis]}{' - start' * tiled}" if axis else "0")
             totals = {node: f"{C_TYPES[node.dtype]}({entry})" for node, entry in entries.items()}
             self.hoist(self.roots, [*kernel.serial, *kernel.inner[-1:]])
+            if not kernel.serial and not tiled and at == len(parallel):
+                self._prefetch_short_runs(parallel)
             with self._nested([self._header(a) for a in kernel.serial]):
                 scans = {node: total for node, total in totals.items() if node.op == "scan"}
                 self._simd(first, end, kernel.stores_over(serial=True, inner=True), _updates(entries), scans)
             if stores := kernel.stores_over(serial=False, inner=True):
                 self._simd(first, end, stores, kept=totals)
+
+    def _prefetch_short_runs(self, loops: list[Axis]) -> None:
+        """Where loops read an operand in short runs far apart, the hardware cannot guess the next: ask for it."""
+        axis, wanted = self.vector, {}
+        for node in self.kernel.nodes if axis is not None and loops else ():
+            if node.op != "load" or node.attr.type.nbytes < _BEYOND_CACHE or gathers(node.index):
+                continue
+            steps, size = expr.terms(node.index), node.attr.dtype.itemsize
+            run, jump = hint(axis.extent), steps.get((loops[-1],), 0)
+            if steps.get((axis,)) == 1 and jump > run and run * size <= _SHORT_RUN and node.attr not in wanted:
+                wanted[node.attr] = node
+                follows = next((a for a in loops[:-1] if steps.get((a,)) == run), None)
+                ahead = {axis: 0, follows: follows.expr + 1} if follows else {axis: 0, loops[-1]: loops[-1].expr + 4}
+                start = f"{self.names[node.attr]} + ({self.index(expr.substitute(node.index, ahead))})"
+                self.line(f"tf::prefetch({start}, {run * size});")
 
     def _rows(self) -> None:
         """A task takes whole rows, and passes over each as often as reductions feed one another, in cache."""
