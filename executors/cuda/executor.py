@@ -1,6 +1,7 @@
 """The "cuda" executor, and "cuda-sim", which runs the same kernels on CPU tensors."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,28 +10,51 @@ from torch import Tensor
 
 from ...tracer import prims
 from ...tracer.expr import hint
-from ...tracer.trace import Op
+from ...tracer.trace import Op, Trace, Value
 from .. import toolchain
 from ..fusion.loops import Kernel
+from ..fusion.partition import Region
 from ..fusion.region import FusionExecutor
-from . import launch, nvrtc, render, simulator
-from .render import CudaKernel
+from . import launch, nvrtc, simulator
+from .choices import MACHINE, Choices
+from .packing import pack
+from .render import CudaKernel, render
 
-_LONGEST_THREAD_SCAN = 64  # one thread scans a whole row; torch is faster on longer ones
+_LONGEST_THREAD_SCAN = 64  # of few columns, which take one thread each
+_LONGEST_BLOCK_SCAN = 2**15  # of few rows, which take one block each
+_STATIC_SHARED_BYTES = 3 * 1024  # left for the reductions of a kernel that holds its rows in shared memory
 
 
 def _span(tensor: Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
 
 
-def _realigned(tensor: Tensor) -> Tensor:
-    """A copy with the same strides that starts where an allocation does."""
-    return tensor.as_strided((_span(tensor),), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+def _aligned(tensor: Tensor) -> Tensor:
+    """The tensor if it starts on a 16-byte boundary, else a copy with the same strides that does."""
+    if tensor.data_ptr() % 16 == 0:
+        return tensor
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    copy.as_strided((_span(tensor),), (1,)).copy_(tensor.detach().as_strided((_span(tensor),), (1,)))
+    return copy
+
+
+def _scans_in_parallel(x: Value, dim: int) -> bool:
+    """Whether our schedules find enough parallel work. Torch scans a few long lines with many blocks."""
+    length = hint(x.shape[dim])
+    lines = hint(x.numel) // max(1, length)
+    if dim == next((d for d in reversed(x.type.order) if x.shape[d] != 1), dim):
+        return length <= _LONGEST_BLOCK_SCAN or lines * 8 >= MACHINE.tasks
+    return length <= max(_LONGEST_THREAD_SCAN, lines)
+
+
+def _is_order_sensitive(op: Op) -> bool:
+    return op.result.dtype.is_floating_point and op.args[-1] in ("sum", "prod")
 
 
 class CudaExecutor(FusionExecutor):
     name = "cuda"
-    machine = render.MACHINE
+    machine = MACHINE
+    choices = Choices()
     prelude = nvrtc.PRELUDE
 
     def runs_on(self, device: torch.device) -> bool:
@@ -40,44 +64,47 @@ class CudaExecutor(FusionExecutor):
         return launch.missing()
 
     def claims(self, op: Op) -> bool:
-        if op.symbol is prims.scan:
-            x, dim, _ = op.args
-            if hint(x.shape[dim]) > max(_LONGEST_THREAD_SCAN, hint(x.type.strides[dim])):
-                return False
-        if (
-            op.symbol is prims.put
-            and _is_order_sensitive(op)
-            and torch.are_deterministic_algorithms_enabled()
-        ):
+        if not super().claims(op) or len({value.device for value in (*op.inputs, *op.outputs)}) > 1:
             return False
-        return super().claims(op)
+        if op.symbol is prims.scan:
+            return _scans_in_parallel(*op.args[:2])
+        uses_atomics = op.symbol is prims.put and _is_order_sensitive(op)
+        return not (uses_atomics and torch.are_deterministic_algorithms_enabled())
+
+    def arrange(self, steps: list[Op | Region], trace: Trace) -> list[Op | Region]:
+        return pack(steps, trace, self.choices)
 
     def render(self, kernel: Kernel) -> CudaKernel:
-        return render.render(kernel)
+        return render(kernel, self.choices_on(kernel.writes[0].device))
+
+    def choices_on(self, device: torch.device) -> Choices:
+        if device.type != "cuda" or not torch.cuda.is_available():
+            return self.choices
+        room = launch.shared_limit(launch.ordinal(device)) - _STATIC_SHARED_BYTES
+        return replace(self.choices, shared_bytes=min(self.choices.shared_bytes, room))
 
     def load(self, kernels: Sequence[CudaKernel], device: torch.device) -> list[Any]:
-        return launch.load([(kernel.name, kernel.body) for kernel in kernels], device.index)
+        return launch.load([(kernel.name, kernel.body) for kernel in kernels], launch.ordinal(device))
 
     def launch(self, kernel: CudaKernel, tensors: Sequence[str], scalars: Sequence[str]) -> list[str]:
-        inputs = [name for name, buffer in zip(tensors, kernel.kernel.reads) if buffer in kernel.aligned]
-        lines = [f"if {name}.data_ptr() % 16: {name} = realigned({name})" for name in inputs]
         arguments = "".join(
             f"{text}, " for text in (*(f"{tensor}.data_ptr()" for tensor in tensors), *scalars)
         )
-        return [
-            *lines,
-            f"{kernel.name}({kernel.blocks}, {kernel.threads}, 0, ({arguments}){self._more(tensors)})",
-        ]
+        lines = [f"args = ({arguments})"]
+        if strict := [at for at, buffer in enumerate(kernel.kernel.reads) if buffer in kernel.aligned]:
+            lines += [
+                f"if ({' | '.join(f'args[{at}]' for at in strict)}) % 16:",
+                *(f"    {tensors[at]} = aligned({tensors[at]})" for at in strict),
+                f"    {lines[0]}",
+            ]
+        shape = f"{kernel.blocks}, {kernel.threads}, {kernel.shared_bytes}"
+        return [*lines, f"{kernel.name}({shape}, args{self._more(tensors)})"]
 
     def _more(self, tensors: Sequence[str]) -> str:
         return ""
 
     def namespace(self) -> dict[str, Any]:
-        return super().namespace() | {"realigned": _realigned}
-
-
-def _is_order_sensitive(op: Op) -> bool:
-    return op.result.dtype.is_floating_point and op.args[-1] in ("sum", "prod")
+        return super().namespace() | {"aligned": _aligned, "reuse": _aligned}
 
 
 class SimulatedCudaExecutor(CudaExecutor):
@@ -100,14 +127,24 @@ class SimulatedCudaExecutor(CudaExecutor):
         return f", [{', '.join(tensors)}]"
 
     def _simulate(self, kernel: CudaKernel, function: simulator.Kernel, *given: Any) -> None:
-        *geometry, tensors = given
+        blocks, threads, shared_bytes, args, tensors = given
+        args = tuple(
+            float(x) if kind == "d" else int(x) for x, kind in zip(args, function.signature, strict=True)
+        )
         ranges = [(x.data_ptr(), _span(x) * x.element_size() if x.numel() else 0) for x in tensors]
         reads = len(kernel.kernel.reads)
         any_order = any(
             store.combine and store.value.dtype.is_floating_point for store in kernel.kernel.stores
         )
         counted = function(
-            *geometry, ranges[:reads], ranges[reads:], any_order, count_sectors=self.traffic is not None
-        )  # type: ignore[call-arg]
+            blocks,
+            threads,
+            shared_bytes,
+            args,
+            ranges[:reads],
+            ranges[reads:],
+            any_order,
+            count_sectors=self.traffic is not None,
+        )
         if self.traffic is not None:
             self.traffic.append((kernel, counted))

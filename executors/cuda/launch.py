@@ -1,5 +1,9 @@
 """Loads our cubins through CuPy and launches them on torch's stream. No other file touches CuPy."""
 
+import ctypes
+import re
+import struct
+import threading
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 
@@ -8,8 +12,7 @@ import torch
 from tracefuse.executors.cuda import nvrtc
 from tracefuse.tracer.errors import TracefuseError
 
-# (blocks, threads, shared_bytes, args). CuPy ignores the kernel's signature, so each argument must be
-# exactly an `int` (a pointer or an i64; a bool would be passed as one byte) or a `float` (an f64).
+# (blocks, threads, shared_bytes, args), with a number for each of the kernel's parameters.
 Launch = Callable[[int, int, int, tuple[int | float, ...]], None]
 
 MAX_BLOCKS = 2**31 - 1
@@ -32,41 +35,83 @@ def load(kernels: Sequence[tuple[str, str]], device: int) -> list[Launch]:
     major, minor = torch.cuda.get_device_capability(device)
     cubins = nvrtc.compile_all([nvrtc.PRELUDE + body for _, body in kernels], f"sm_{major}{minor}")
     with torch.cuda.device(device):
-        return [_launcher(name, cubin, device) for (name, _), cubin in zip(kernels, cubins)]
+        return [
+            _launcher(name, _layout(name, body), cubin, device)
+            for (name, body), cubin in zip(kernels, cubins)
+        ]
 
 
-def _launcher(name: str, cubin: nvrtc.Cubin, device: int) -> Launch:
+def ordinal(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
+
+
+def shared_limit(device: int) -> int:
+    """The most shared memory that a block can have."""
+    from cupy.cuda import runtime
+
+    return runtime.deviceGetAttribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin, device)
+
+
+def _layout(name: str, body: str) -> struct.Struct:
+    """Every parameter is a pointer, an i64 or an f64. The driver would take any bytes for them."""
+    found = re.search(rf"\b{name}\(([^)]*)\)", body)
+    assert found is not None
+    return struct.Struct(
+        "".join("d" if text.split()[0] == "f64" and "*" not in text else "q" for text in found[1].split(","))
+    )
+
+
+def _launcher(name: str, layout: struct.Struct, cubin: nvrtc.Cubin, device: int) -> Launch:
     import cupy
 
-    runtime = cupy.cuda.runtime
     kernel = cupy.RawModule(path=str(cubin.path)).get_function(name)
-    per_block = runtime.deviceGetAttribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin, device)
-    max_shared = per_block - cubin.shared_bytes
+    function, enqueue, pack_into = kernel.kernel.ptr, cupy.cuda.driver.launchKernel, layout.pack_into
+    max_shared = shared_limit(device) - cubin.shared_bytes
     shared_without_asking = 48 * 1024 - cubin.shared_bytes
-    current_device = runtime.getDevice
+    current_device = cupy.cuda.runtime.getDevice
     current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+    own = threading.local()  # the driver reads the argument slots while other threads run
 
     def launch(blocks: int, threads: int, shared_bytes: int, args: tuple[int | float, ...]) -> None:
+        slots = getattr(own, "slots", None)
+        usual = (
+            0 < blocks <= MAX_BLOCKS
+            and 0 < threads <= MAX_THREADS
+            and 0 <= shared_bytes <= shared_without_asking
+        )
+        if slots is not None and usual and current_device() == device:
+            pack_into(slots[0], 0, *args)
+            enqueue(function, blocks, 1, 1, threads, 1, 1, shared_bytes, current_stream(device), slots[1], 0)
+        elif blocks != 0:  # CuPy would turn an empty grid into one block, and wrap an oversized one.
+            launch_with_care(blocks, threads, shared_bytes, args)
+
+    def launch_with_care(blocks: int, threads: int, shared_bytes: int, args: tuple[int | float, ...]) -> None:
+        """Through `RawKernel`, which also gives the calling thread a context."""
         nonlocal shared_without_asking
-        # CuPy would turn an empty grid into one block, and wrap an oversized one.
-        if blocks == 0:
-            return
         if not (0 < blocks <= MAX_BLOCKS and 0 < threads <= MAX_THREADS and 0 <= shared_bytes <= max_shared):
             raise TracefuseError(
                 f"{name}: {blocks} blocks of {threads} threads with {shared_bytes} bytes of dynamic shared "
                 f"memory are past the limits of cuda:{device} ({MAX_BLOCKS}, {MAX_THREADS} and {max_shared})"
             )
-        if shared_bytes > shared_without_asking:
-            # Ask for the ceiling, so that launchers which share this function never lower each other's limit.
-            with torch.cuda.device(device):
+        with torch.cuda.device(device):
+            if shared_bytes > shared_without_asking:
+                # The ceiling, so that launchers which share this function never lower each other's limit.
                 kernel.max_dynamic_shared_size_bytes = max_shared
-            shared_without_asking = max_shared
-        stream = SimpleNamespace(ptr=current_stream(device))
-        if current_device() == device:
-            kernel((blocks,), (threads,), args, shared_mem=shared_bytes, stream=stream)
-        else:
-            with torch.cuda.device(device):
-                kernel((blocks,), (threads,), args, shared_mem=shared_bytes, stream=stream)
+                shared_without_asking = max_shared
+            stream = SimpleNamespace(ptr=current_stream(device))
+            kernel(
+                (blocks,),
+                (threads,),
+                layout.unpack(layout.pack(*args)),
+                shared_mem=shared_bytes,
+                stream=stream,
+            )
+        if not hasattr(own, "slots"):
+            values = (ctypes.c_int64 * len(args))()
+            addresses = (ctypes.c_void_p * len(args))(
+                *(ctypes.addressof(values) + 8 * i for i in range(len(args)))
+            )
+            own.slots = values, ctypes.addressof(addresses), addresses
 
     return launch
 

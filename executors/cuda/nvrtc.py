@@ -88,6 +88,9 @@ def _library() -> ctypes.CDLL | None:
     wheels = (str(file) for folder in sys.path for file in Path(folder).glob("nvidia/*/lib/libnvrtc.so.1?"))
     for name in filter(None, chain(found, wheels, ("libnvrtc.so.13", "libnvrtc.so.12"))):
         try:
+            # NVRTC opens its built-ins by name, which outside the loader's path works once they are loaded.
+            for builtins in Path(name).parent.glob("libnvrtc-builtins.so.*") if os.path.isabs(name) else ():
+                ctypes.CDLL(str(builtins))
             nvrtc = ctypes.CDLL(name)
         except OSError:
             continue

@@ -113,8 +113,21 @@ template <int N, class T> TF_FN void store(T* address, const Pack<T, N>& pack) {
 // Combiners, called as `Sum()(a, b)`. NaN wins in all four.
 struct Sum { template <class T> __device__ T operator()(T a, T b) const { return a + b; } };
 struct Prod { template <class T> __device__ T operator()(T a, T b) const { return a * b; } };
-struct Max { template <class T> __device__ T operator()(T a, T b) const { return a > b || a != a ? a : b; } };
+struct Max {
+  template <class T> __device__ T operator()(T a, T b) const { return a > b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800
+  __device__ f32 operator()(f32 a, f32 b) const {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+};
 struct Min { template <class T> __device__ T operator()(T a, T b) const { return a < b || a != a ? a : b; } };
+
+template <class T, int N, class U> TF_FN void fill(T (&values)[N], U value) {
+#pragma unroll
+  for (int i = 0; i < N; i++) values[i] = value;
+}
 
 // All-reduce over each aligned group of LANES lanes. Partners combine their values in the same order, so
 // they agree even on the sign of a zero and on the payload of a NaN.
@@ -131,17 +144,106 @@ template <int LANES, class Op, class T> TF_FN T reduce_lanes(T value) {
 // All-reduce over each aligned group of THREADS threads. Every thread of the block must call it.
 // `shared` has a slot for each warp of the block and is free again on return; up to 32 threads do not use it.
 template <int THREADS, class Op, class T> TF_FN T reduce_row(T value, T* shared) {
-  static_assert(THREADS >= 1 && THREADS <= 1024 && (THREADS & (THREADS - 1)) == 0, "not a power of two");
+  constexpr bool POWER_OF_TWO = (THREADS & (THREADS - 1)) == 0;
+  static_assert(POWER_OF_TWO || THREADS % 32 == 0, "neither a power of two nor whole warps");
   value = reduce_lanes<(THREADS < 32 ? THREADS : 32), Op>(value);
   if constexpr (THREADS > 32) {
     constexpr int WARPS = THREADS / 32;
     if (threadIdx.x % 32 == 0) shared[threadIdx.x / 32] = value;
     __syncthreads();
-    value = shared[threadIdx.x / THREADS * WARPS + threadIdx.x % WARPS];
+    shared += threadIdx.x / THREADS * WARPS;
+    if constexpr (POWER_OF_TWO) {
+      value = reduce_lanes<WARPS, Op>(shared[threadIdx.x % WARPS]);
+    } else {
+      value = shared[0];
+#pragma unroll
+      for (int warp = 1; warp < WARPS; warp++) value = Op()(value, shared[warp]);
+    }
     __syncthreads();
-    value = reduce_lanes<WARPS, Op>(value);
   }
   return value;
+}
+
+// A block of THREADS threads is layers of WIDTH. Leaves each column's total in the first layer.
+// `scratch` has N slots for each column of each warp or layer, whichever is wider, and is free again on return.
+template <int WIDTH, int THREADS, class Op, class T, int N>
+TF_FN void reduce_layers(T (&values)[N], void* scratch) {
+  constexpr int SPAN = WIDTH < 32 ? 32 : WIDTH;
+  T* shared = (T*)scratch;
+#pragma unroll
+  for (int i = 0; i < N; i++) {
+#pragma unroll
+    for (int offset = 16; offset >= WIDTH; offset /= 2)
+      values[i] = Op()(values[i], __shfl_down_sync(0xffffffffu, values[i], offset));
+    if (threadIdx.x % SPAN < WIDTH) shared[(threadIdx.x / SPAN * N + i) * WIDTH + threadIdx.x % SPAN] = values[i];
+  }
+  __syncthreads();
+  if (threadIdx.x < WIDTH) {
+    for (int other = 1; other < THREADS / SPAN; other++) {
+#pragma unroll
+      for (int i = 0; i < N; i++) values[i] = Op()(values[i], shared[(other * N + i) * WIDTH + threadIdx.x]);
+    }
+  }
+  __syncthreads();
+}
+
+// Inclusive scan over the values of each aligned group of THREADS threads, after `carry`, which becomes the
+// total. Every thread of the block must call it. `shared` has a slot for each warp of the block.
+template <int THREADS, class Op, class T, int N> TF_FN void scan_row(T (&values)[N], T& carry, T* shared) {
+  constexpr int LANES = THREADS < 32 ? THREADS : 32;
+  const int lane = threadIdx.x % LANES;
+#pragma unroll
+  for (int i = 1; i < N; i++) values[i] = Op()(values[i - 1], values[i]);
+  T through = values[N - 1], before = carry;
+#pragma unroll
+  for (int offset = 1; offset < LANES; offset *= 2) {
+    T earlier = __shfl_up_sync(0xffffffffu, through, offset, LANES);
+    if (lane >= offset) through = Op()(earlier, through);
+  }
+  if constexpr (THREADS > 32) {
+    if (lane == 31) shared[threadIdx.x / 32] = through;
+    __syncthreads();
+#pragma unroll
+    for (int warp = 0; warp < THREADS / 32; warp++) {
+      if (warp == threadIdx.x % THREADS / 32) before = carry;
+      carry = Op()(carry, shared[threadIdx.x / THREADS * (THREADS / 32) + warp]);
+    }
+    __syncthreads();
+  } else {
+    carry = Op()(carry, __shfl_sync(0xffffffffu, through, LANES - 1, LANES));
+  }
+  T previous = __shfl_up_sync(0xffffffffu, through, 1, LANES);
+  if (lane > 0) before = Op()(before, previous);
+#pragma unroll
+  for (int i = 0; i < N; i++) values[i] = Op()(before, values[i]);
+}
+
+// Online softmax. `sum` adds up exp(x - peak) for the largest x so far, or exp(x) while that is infinite.
+// Its largest term is 1, so the hardware's 2^x, which loses accuracy only where terms are tiny, is enough.
+TF_FN f64 exp_term(f64 x) { return exp(x); }
+TF_FN f32 exp_term(f32 x) {
+  x *= 1.44269504f;
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return exp2(x);
+#endif
+}
+template <class T> TF_FN T finite_or_zero(T x) { return x == inf<T>() || x == -inf<T>() ? T(0) : x; }
+
+// An unchanged peak must scale by exactly 1, or the error would grow with the row's length.
+template <class T> TF_FN T rescaled(T sum, T old_peak, T peak) {
+  return old_peak == peak ? sum : sum * exp_term(old_peak - finite_or_zero(peak));
+}
+
+template <class T, int N> TF_FN void add_exponentials(T& peak, T& sum, const T (&x)[N]) {
+  T old_peak = peak, part = 0;
+#pragma unroll
+  for (int i = 0; i < N; i++) peak = Max()(peak, x[i]);
+#pragma unroll
+  for (int i = 0; i < N; i++) part += exp_term(x[i] - finite_or_zero(peak));
+  sum = rescaled(sum, old_peak, peak) + part;
 }
 
 template <int BYTES> struct Bits { typedef unsigned type; };

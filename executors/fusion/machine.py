@@ -12,6 +12,9 @@ class Machine:
     columns_per_task: int
     accumulators: int  # column sums that one task can hold while it also reduces rows
     longest_column: int  # added up one by one; a longer one is summed in chunks, for accuracy
+    waves: int = 1  # long columns are cut into this many times `tasks`, so that the last to finish are short
+    busy_width: int = 1  # tasks that reduce rows and columns count for less where rows are shorter than this
+    one_step_elements: int = 0  # up to this size, a second kernel for column sums costs more than it saves
 
     def row_chunk(self, rows: int, length: int) -> int | None:
         """The length of the pieces to cut few, long rows into; None to leave them whole."""
@@ -19,7 +22,14 @@ class Machine:
             return None
         return max(self.task_elements, length * rows // self.tasks)
 
-    def column_chunk(self, tasks: int, width: int, length: int) -> int | None:
+    def column_chunk(self, tasks: int, width: int, length: int, with_rows: bool = False) -> int | None:
         """The same for columns, of which there are `tasks` groups of `width`."""
-        chunk = min(self.longest_column, max(length * tasks // self.tasks, self.task_elements // width, 16))
+        if with_rows:
+            share = -(-length * tasks // (self.tasks * min(8, max(1, self.busy_width // width))))
+        elif tasks * width * length <= self.one_step_elements and length <= self.longest_column:
+            return None
+        else:
+            share = length * tasks // self.tasks
+            share = max(share // self.waves, min(share, 64))
+        chunk = min(self.longest_column, max(share, self.task_elements // width, 16))
         return chunk if length >= 2 * chunk else None

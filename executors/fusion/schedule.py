@@ -11,6 +11,8 @@ from .lowering import TRUE, Lowering, indexed, offset
 from .machine import Machine
 from .nest import Domain
 
+_MOST_PARTS = 8192  # of a column sum, that the second step adds up without a third
+
 
 def schedule(axes: Sequence[Axis], stores: Sequence[Store], machine: Machine) -> list[Kernel]:
     """Kernels that make `stores`, which are expressions over `axes` that a `LoopNest` accepted."""
@@ -33,7 +35,7 @@ def schedule(axes: Sequence[Axis], stores: Sequence[Store], machine: Machine) ->
     if columns:
         tasks = tasks if row else ceil_divide(tasks * width, machine.columns_per_task)  # type: ignore[assignment]
         chunk = machine.column_chunk(
-            tasks, width if row else min(width, machine.columns_per_task), hint(count(serial))
+            tasks, width if row else min(width, machine.columns_per_task), hint(count(serial)), bool(row)
         )
         return _in_two_steps(kernel, kernel.serial, chunk, machine)
     if row and (chunk := machine.row_chunk(tasks, width)) and _rows_end_late(kernel):
@@ -71,7 +73,8 @@ def _chunked(kernel: Kernel, group: tuple[Axis, ...], chunk: int) -> Kernel:
     """Cut the longest axis of `group` into pieces that run in parallel, each with about `chunk` of its points."""
     axis = max(group, key=lambda a: hint(a.extent))
     length = max(1, chunk * hint(axis.extent) // hint(count(group)))
-    length = length - length % 16 if length > 16 else length  # keeps vectors aligned
+    if length > 16 and axis in kernel.inner:
+        length -= length % 16  # keeps vectors aligned
     if length >= hint(axis.extent):
         return kernel
     pieces, within = Axis(ceil_divide(axis.extent, length)), Axis(length)
@@ -116,8 +119,9 @@ def _in_two_steps(
         by_shape.setdefault((*kept, *across) if node in kernel.rows else (*across, *kept), []).append(
             rewriter.store(store)
         )
+    last_step = replace(machine, longest_column=_MOST_PARTS, one_step_elements=2**62)
     return kernels + [
-        second for axes, stores in by_shape.items() for second in schedule(axes, stores, machine)
+        second for axes, stores in by_shape.items() for second in schedule(axes, stores, last_step)
     ]
 
 

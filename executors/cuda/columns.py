@@ -1,0 +1,84 @@
+"""Column reductions and scans."""
+
+from dataclasses import replace
+
+from ...tracer.expr import hint
+from ..fusion.loops import Kernel, count
+from ..fusion.writer import C_TYPES, identity
+from .choices import WARP, Choices, power_of_two
+from .lanes import vectorise
+from .vectors import COMBINERS, VectorWriter, register, updates
+
+
+def columns(kernel: Kernel, choices: Choices) -> VectorWriter:
+    if kernel.family == "scan" and not kernel.inner:
+        return _RowScan(vectorise(replace(kernel, serial=(), inner=kernel.serial)), choices)
+    return _Columns(vectorise(kernel), choices)
+
+
+class _Columns(VectorWriter):
+    """Threads side by side take neighbouring columns; several layers of them share out the rows."""
+
+    streams = True
+
+    def _layers(self, points: int) -> int:
+        if self.kernel.family == "scan":
+            return 1
+        # Few columns make narrow blocks, and more of them. Four vectors still fill two sectors.
+        width = power_of_two(points, WARP)
+        while width > 4 and points // width * self.threads < self.choices.busy_threads:
+            width //= 2
+        return power_of_two(hint(count(self.kernel.serial)) // self.choices.vectors, self.threads // width)
+
+    def write(self) -> None:
+        kernel, axes = self.kernel, [*self.kernel.outer, *self.across]
+        layers = self._layers(hint(count(axes)))
+        width = self.threads // layers
+        self.let(layer=f"thread / {width}")
+        self.take(f"block * {width} + thread % {width}", axes, width)
+        arrays = self.accumulators(self.lanes)
+        entries = {node: f"{array}[lane]" for node, array in arrays.items()}
+        totals = {node: f"{C_TYPES[node.dtype]}({entry})" for node, entry in entries.items()}
+        self.hoist(self.roots, [*kernel.serial, self.lane])
+        stores = kernel.stores_over(serial=True, inner=True)
+        unroll = max(1, self.choices.vectors // (2 if stores else 1))
+        with self.where(self.active), self.strided("row", kernel.serial, "layer", layers, unroll):
+            self.vector(stores, updates(entries), totals if kernel.family == "scan" else None)
+        if layers > 1:
+            self.features.append("layered")
+            itemsize = max(4, *(node.dtype.itemsize for node in arrays))
+            shared = self.shared(
+                f"u{8 * itemsize}", itemsize, self.threads // max(1, WARP // width) * self.lanes
+            )
+            for node, array in arrays.items():
+                combiner = COMBINERS[node.attr.combine]
+                self.line(f"tf::reduce_layers<{width}, {self.threads}, {combiner}>({array}, {shared});")
+        if stores := kernel.stores_over(serial=False, inner=True):
+            with self.where(self.active, "layer == 0"):
+                self.vector(stores, known=totals)
+
+
+class _RowScan(VectorWriter):
+    """A group of threads moves along a row, scanning one vector each and carrying the total on."""
+
+    def write(self) -> None:
+        self.features.append("cooperative")
+        (node,), vectors = self.kernel.columns, count(self.across)
+        group = power_of_two(hint(vectors), self.threads)
+        self.let(member=f"thread % {group}")
+        self.take(
+            f"block * {self.threads // group} + thread / {group}", self.kernel.outer, self.threads // group
+        )
+        type, start = register(node), identity(node.attr.combine, node.dtype)
+        shared = self.shared(type, max(4, node.dtype.itemsize), self.threads // WARP)
+        self.line(f"{type} carry = {start};")
+        self.hoist(self.roots, self.kernel.inner)
+        with self.loop("start", "0", self.index(vectors), group, unroll=1):
+            self.let(place="start + member")
+            self.unflatten("place", self.across)
+            inside, array = f"place < {self.index(vectors)}", self.accumulators(self.lanes)[node]
+            with self.where(inside):
+                self.vector((), [(f"{array}[lane] = {{}};".format, node.args[0])])
+            self.line(f"tf::scan_row<{group}, {COMBINERS[node.attr.combine]}>({array}, carry, {shared});")
+            with self.where(self.active, inside):
+                self.vector(self.kernel.stores, known={node: f"{C_TYPES[node.dtype]}({array}[lane])"})

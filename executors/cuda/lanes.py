@@ -1,0 +1,83 @@
+"""Cuts a kernel's innermost axis into vectors, so that a thread moves 16 bytes at a time."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...tracer import expr
+from ...tracer.expr import Size, ceil_divide, exact_quotient, hint
+from ...tracer.trace import Value
+from ..fusion.loops import Axis, Kernel, Rewriter, axes_of, count, gathers, linear
+
+
+@dataclass(frozen=True)
+class Peel:
+    """A row that begins `shift` lanes into its first vector, so that the others are aligned.
+
+    Its length is the least of `ends`. The vectors at its two edges are taken element by element.
+    """
+
+    shift: Size
+    ends: tuple[Size, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class _Peeled(Kernel):
+    peel: Peel = Peel(0, ())
+
+    @cached_property
+    def indices(self) -> list[Size]:
+        return [*super().indices, self.peel.shift, *self.peel.ends]
+
+
+@dataclass(frozen=True)
+class Vectorised:
+    """The last two inner axes of `kernel` are the vectors and `lane`."""
+
+    kernel: Kernel
+    lane: Axis
+    peel: Peel | None = None
+
+
+def vectorise(kernel: Kernel, least_peeled: int | None = None) -> Vectorised:
+    """Rows of `least_peeled` elements or more get whole vectors whatever their length."""
+    if not kernel.inner:
+        return Vectorised(kernel, Axis(1))
+    last, limit = kernel.inner[-1], kernel.limit
+    accesses = _contiguous(kernel)
+    traffic: Counter[int] = Counter()
+    for buffer, index in accesses:
+        traffic[buffer.dtype.itemsize] += _bytes(buffer, index)
+    # Wider elements than the vectors are sized for would leave half of each fetched sector to the next load.
+    itemsize = max(traffic, key=lambda size: (traffic[size], size), default=16)
+    wanted = lanes = 1 if kernel.is_scatter else min(8, 16 // itemsize)
+    limited = limit is not None and limit[0] is last
+    ends = (last.extent, limit[1]) if limit and limited else (last.extent,)
+    while any(exact_quotient(end, lanes) is None for end in ends):
+        lanes //= 2
+    peel = None
+    if least_peeled is not None and lanes <= 2 < wanted and hint(last.extent) >= least_peeled:
+        start = max(accesses, key=lambda access: _bytes(*access))[1] - last.expr
+        if last not in axes_of(start) and not gathers(start):
+            lanes, peel = wanted, Peel(start % wanted, ends)
+    shift = peel.shift if peel else 0
+    vector, lane = Axis(ceil_divide(last.extent + (lanes - 1 if shift != 0 else 0), lanes)), Axis(lanes)
+    stores = tuple(map(Rewriter({last: linear([vector, lane]) - shift}).store, kernel.stores))
+    if limit and limited:
+        limit = None if peel else (vector, limit[1] // lanes)
+    inner = (*kernel.inner[:-1], vector, lane)
+    if peel is None:
+        return Vectorised(Kernel(kernel.outer, kernel.serial, inner, stores, limit), lane)
+    return Vectorised(_Peeled(kernel.outer, kernel.serial, inner, stores, limit, peel), lane, peel)
+
+
+def _contiguous(kernel: Kernel) -> list[tuple[Value, Size]]:
+    accesses = [
+        *((store.buffer, store.offset) for store in kernel.stores),
+        *((node.attr, node.index) for node in kernel.nodes if node.op == "load"),
+    ]
+    return [access for access in accesses if expr.terms(access[1]).get((kernel.inner[-1],)) == 1]
+
+
+def _bytes(buffer: Value, index: Size) -> int:
+    return hint(count(axes_of(index))) * buffer.dtype.itemsize

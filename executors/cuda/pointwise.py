@@ -1,0 +1,117 @@
+"""Pointwise kernels and scatters, and tiles for operands that lie across the output."""
+
+from ...tracer import expr
+from ...tracer.expr import ceil_divide, exact_quotient, hint
+from ..fusion.loops import Axis, Kernel, Node, count
+from ..fusion.writer import stored_type
+from .choices import Choices
+from .lanes import vectorise
+from .vectors import VectorWriter, element
+
+_TILE_BYTES = 40 * 1024  # of all tiles together; static shared memory ends at 48 KB
+
+
+def pointwise(kernel: Kernel, choices: Choices) -> VectorWriter:
+    if not kernel.is_scatter and kernel.inner and hint(kernel.inner[-1].extent) >= choices.least_tiled:
+        vectorised = vectorise(kernel)
+        for axis in kernel.axes[:-1]:
+            loads = _loads_along(vectorised.kernel, axis)
+            if loads and hint(axis.extent) >= choices.least_tiled:
+                writer = _Tiled(vectorised, choices)
+                writer.down, writer.crossing = axis, loads
+                return writer
+    return _Flat(vectorise(kernel, choices.least_peeled), choices)
+
+
+def _loads_along(kernel: Kernel, axis: Axis) -> list[Node]:
+    """The loads that are contiguous along `axis`, and stride through memory along the innermost one."""
+    vector, lane = kernel.inner[-2:]
+
+    def crosses(node: Node) -> bool:
+        steps = expr.terms(node.index)
+        plain = axis not in expr.variables(node.index - axis.expr) and not node.operands
+        return plain and steps.get((axis,)) == 1 and steps.get((lane,)) != 1 and vector in node.axes
+
+    return [node for node in kernel.nodes if node.op == "load" and crosses(node)]
+
+
+class _Flat(VectorWriter):
+    """One vector for each thread. A scatter combines with atomics."""
+
+    def write(self) -> None:
+        axes, stores = [axis for axis in self.kernel.axes if axis is not self.lane], self.kernel.stores
+        self.blocks = ceil_divide(count(axes), self.threads)
+        self.let(point=f"block * {self.threads} + thread")
+        self.line(f"if (point >= {self.index(count(axes))}) return;")
+        self.unflatten("point", axes)
+        if not self.peel:
+            self.vector(stores)
+            return
+        place = self.names[axes[-1]]
+        self.bound_row()
+        with self.where(f"{place} >= first", f"{place} < last"):
+            self.vector(stores)
+            self.line("return;")
+        with self.loop("lane", "0", str(self.lanes), 1, unroll=1):
+            self.let(edge=f"{place} * {self.lanes} + lane")
+            with self.where("edge >= head", "edge < tail"):
+                self.scalar(stores)
+
+
+class _Tiled(VectorWriter):
+    """A block reads a square of the `crossing` loads along `down`, and uses it along the innermost axis."""
+
+    down: Axis
+    crossing: list[Node]
+
+    def write(self) -> None:
+        self.features.append("tiled")
+        vector, side = self.across[-1], self.choices.tile
+        if side * (side + 4) * sum(node.attr.dtype.itemsize for node in self.crossing) > _TILE_BYTES:
+            side //= 2
+        width = side // self.lanes
+        rows, columns = Axis(ceil_divide(self.down.extent, side)), Axis(ceil_divide(vector.extent, width))
+        self.names.update({rows: "tile_row", columns: "tile_column"})
+        others = [axis for axis in self.kernel.axes if axis not in (self.down, vector, self.lane)]
+        self.blocks = count([*others, rows, columns])
+        self.unflatten("block", [*others, rows, columns])
+        known = {}
+        for node in self.crossing:
+            itemsize = node.attr.dtype.itemsize
+            pitch = side + max(1, 4 // itemsize)  # an odd number of banks
+            if self.static_bytes + side * pitch * itemsize <= _TILE_BYTES:
+                tile = self.shared(stored_type(node.attr.dtype), itemsize, side * pitch)
+                self._stage(node, tile, side, pitch)
+                at = f"(slot % {width} * {self.lanes} + lane) * {pitch} + slot / {width}"
+                known[node] = element(f"{tile}[{at}]", node)
+        self.line("__syncthreads();")
+        with self.unrolled("step", -(-side * width // self.threads)):
+            self.let(slot=f"step * {self.threads} + thread")
+            self.let(**{self.names[self.down]: f"tile_row * {side} + slot / {width}"})
+            self.let(**{self.names[vector]: f"tile_column * {width} + slot % {width}"})
+            with self.where(*self._inside(side, side * width)):
+                self.vector(self.kernel.stores, known=known)
+
+    def _inside(self, side: int, slots: int) -> list[str]:
+        steps = (self.down, side), (self.across[-1], side // self.lanes)
+        ragged = [axis for axis, step in steps if exact_quotient(axis.extent, step) is None]
+        conditions = [f"{self.names[axis]} < {self.index(axis.extent)}" for axis in ragged]
+        return [*conditions, f"slot < {slots}"] if slots % self.threads else conditions
+
+    def _stage(self, node: Node, tile: str, side: int, pitch: int) -> None:
+        run = min(8, 16 // node.attr.dtype.itemsize)
+        while any(exact_quotient(n, run) is None for n in (self.down.extent, node.index - self.down.expr)):
+            run //= 2
+        if run > 1:
+            self.aligned[node.attr] = None
+        runs = side // run
+        with self.unrolled("step", -(-side * runs // self.threads)):
+            self.let(slot=f"step * {self.threads} + thread", x=f"slot / {runs}", y=f"slot % {runs} * {run}")
+            self.let(**{self.names[self.down]: f"tile_row * {side} + y"}, lane=f"x % {self.lanes}")
+            self.let(**{self.names[self.across[-1]]: f"(tile_column * {side} + x) / {self.lanes}"})
+            with self.where(*self._inside(side, side * runs)):
+                self.line(
+                    f"const auto run = tf::load<{run}>({self.names[node.attr]} + ({self.index(node.index)}));"
+                )
+                with self.unrolled("k", run):
+                    self.line(f"{tile}[x * {pitch} + y + k] = run.v[k];")

@@ -1,0 +1,226 @@
+"""What all CUDA schedules share: loops over a block's threads, and the code for one thread's vector."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from ...tracer import expr
+from ...tracer.expr import Size, exact_quotient, hint
+from ...tracer.trace import Value
+from ..fusion.loops import Axis, Kernel, Node, Store, axes_of, count, ordered
+from ..fusion.writer import C_TYPES, Writer, from_memory, identity, stored_type
+from .choices import Choices
+from .lanes import Vectorised
+
+COMBINERS = {"sum": "tf::Sum", "prod": "tf::Prod", "amax": "tf::Max", "amin": "tf::Min"}
+
+Assignment = tuple[Callable[[str], str], Node]  # makes a statement from the text of a value
+
+
+def register(node: Node) -> str:
+    """The type in which a reduction runs: shuffles move nothing narrower than 32 bits."""
+    return C_TYPES[node.dtype if node.dtype.itemsize >= 4 else torch.int32]
+
+
+def updates(totals: Mapping[Node, str]) -> list[Assignment]:
+    return [
+        (f"{total} = {COMBINERS[node.attr.combine]}()({total}, {register(node)}({{}}));".format, node.args[0])
+        for node, total in totals.items()
+    ]
+
+
+def element(text: str, load: Node) -> str:
+    """The value of `load`, from the text of its stored form."""
+    return f"{C_TYPES[load.dtype]}({from_memory(text, load.attr.dtype)})"
+
+
+def _fits_32_bits(kernel: Kernel) -> bool:
+    def reach(index: Size) -> float:
+        return sum(abs(c) * math.prod(map(atom_reach, monomial)) for monomial, c in expr.terms(index).items())
+
+    def atom_reach(atom: expr.Atom) -> float:
+        if isinstance(atom, expr.Quotient):
+            inner = reach(atom.dividend)
+            return inner / atom.divisor + 1 if inner < 2**31 and isinstance(atom.divisor, int) else math.inf
+        return atom.extent if isinstance(atom, expr.Index) and isinstance(atom.extent, int) else math.inf
+
+    return all(reach(index) < 2**31 - 2**16 for index in (*kernel.indices, count(kernel.axes)))
+
+
+class VectorWriter(Writer):
+    """A schedule's `write` emits the body, in terms of `block` and `thread`, and sets the launch shape."""
+
+    blocks: Size
+    streams = False  # it loops over memory, so loads in flight matter more than resident blocks
+
+    def __init__(self, vectorised: Vectorised, choices: Choices) -> None:
+        kernel = vectorised.kernel
+        super().__init__(kernel)
+        self.choices, self.threads = choices, choices.threads
+        self.lane, self.lanes, self.peel = vectorised.lane, hint(vectorised.lane.extent), vectorised.peel
+        self.index_type = "i32" if _fits_32_bits(kernel) else "i64"
+        self.names.update({axis: self.fresh("i") for axis in kernel.axes if axis is not self.lane})
+        self.names[self.lane] = "lane"
+        self.across = [axis for axis in kernel.inner if axis is not self.lane]  # shared out among threads
+        self.roots = [root for store in kernel.stores for root in store.roots]
+        self.features: list[str] = ["peeled"] if self.peel else []
+        self.aligned: dict[Value, None] = {}  # the buffers that must start on a 16-byte boundary
+        self.passes: dict[Node, int] = {}  # how often a load goes over its memory
+        self.active = "true"  # the condition that this thread has work of its own
+        self.static_bytes = self.dynamic_bytes = 0  # of shared memory
+
+    def write(self) -> None:
+        raise NotImplementedError
+
+    def fault_unless(self, condition: str) -> None:
+        self.line(f"if ({'active && ' * (self.active != 'true')}!{condition}) tf::fault();")
+
+    def let(self, **values: object) -> None:
+        self.line(f"const {self.index_type} {', '.join(f'{n} = {v}' for n, v in values.items())};")
+
+    def shared(self, type: str, itemsize: int, length: int) -> str:
+        name = self.fresh("shared")
+        self.line(f"__shared__ {type} {name}[{length}];")
+        self.static_bytes += itemsize * length
+        return name
+
+    # Loops
+
+    def unflatten(self, position: str, axes: Sequence[Axis]) -> None:
+        for at, axis in enumerate(axes):
+            step = count(axes[at + 1 :])
+            text = position if step == 1 else f"{position} / ({self.index(step)})"
+            self.let(**{self.names[axis]: f"{text} % ({self.index(axis.extent)})" if at else text})
+
+    def take(self, wanted: str, axes: Sequence[Axis], per_block: int) -> None:
+        """Give the thread point `wanted` of `axes`. Spare threads repeat the first, as barriers need them."""
+        self.blocks = expr.ceil_divide(count(axes), per_block)
+        if exact_quotient(count(axes), per_block) is not None:
+            self.let(point=wanted)
+        else:
+            self.active = "active"
+            self.line(f"const bool active = {wanted} < {self.index(count(axes))};")
+            self.let(point=f"active ? {wanted} : 0")
+        self.unflatten("point", axes)
+
+    @contextmanager
+    def where(self, *conditions: str) -> Iterator[None]:
+        text = " && ".join(condition for condition in conditions if condition != "true")
+        with ExitStack() as stack:
+            if text:
+                stack.enter_context(self.block(f"if ({text})"))
+            yield
+
+    @contextmanager
+    def unrolled(self, name: str, steps: int) -> Iterator[None]:
+        self.line("#pragma unroll")
+        with self.block(f"for (int {name} = 0; {name} < {steps}; ++{name})"):
+            yield
+
+    def within_limit(self, axes: Sequence[Axis]) -> str:
+        limit = self.kernel.limit
+        return f"{self.names[limit[0]]} < {self.index(limit[1])}" if limit and limit[0] in axes else "true"
+
+    @contextmanager
+    def loop(self, name: str, first: str, end: str, step: int, unroll: int) -> Iterator[None]:
+        self.line(f"#pragma unroll {unroll}")
+        with self.block(f"for ({self.index_type} {name} = {first}; {name} < {end}; {name} += {step})"):
+            yield
+
+    @contextmanager
+    def strided(self, name: str, axes: Sequence[Axis], first: str, step: int, unroll: int) -> Iterator[None]:
+        """A loop over every `step`-th point of `axes`."""
+        end, limit = self.index(count(axes)), self.kernel.limit
+        # A branch in the loop would keep the loads of its unrolled turns from being in flight together.
+        if leads := bool(limit and axes and limit[0] is axes[0]):
+            assert limit is not None
+            end = f"tf::minimum<{self.index_type}>({end}, {self.index(limit[1] * count(axes[1:]))})"
+        with self.loop(name, first, end, step, unroll):
+            self.unflatten(name, axes)
+            with self.where("true" if leads else self.within_limit(axes)):
+                yield
+
+    def bound_row(self) -> None:
+        """A peeled row has the lanes from `head` to `tail`, and whole vectors from `first` to `last`."""
+        assert self.peel is not None
+        length, *limits = map(self.index, self.peel.ends)
+        length = f"tf::minimum<{self.index_type}>({length}, {limits[0]})" if limits else length
+        self.let(head=self.index(self.peel.shift), tail=f"head + {length}")
+        self.let(first="head > 0", last=f"tail / {self.lanes}")
+
+    # One thread's vector
+
+    def is_vector(self, index: Size) -> bool:
+        """Whether the lanes are neighbours in memory, and aligned."""
+        start = index - self.lane.expr
+        return self.lane not in axes_of(start) and exact_quotient(start, self.lanes) is not None
+
+    def is_vector_load(self, node: Node) -> bool:
+        whole = node.op == "load" and not (node.args and self.lane in node.args[0].axes)
+        return whole and self.is_vector(node.index)
+
+    def pack(self, buffer: Value) -> str:
+        return f"tf::Pack<{stored_type(buffer.dtype)}, {self.lanes}>"
+
+    def _address(self, buffer: Value, index: Size) -> str:
+        if self.lanes > 1:
+            self.aligned[buffer] = None
+        return f"{self.names[buffer]} + ({self.index(index - self.lane.expr)})"
+
+    def load_vector(self, node: Node) -> str:
+        loaded = f"tf::load<{self.lanes}>({self._address(node.attr, node.index)})"
+        return f"{self.value(node.args[0])} ? {loaded} : {self.pack(node.attr)}{{}}" if node.args else loaded
+
+    def vector(
+        self,
+        stores: Sequence[Store],
+        others: Sequence[Assignment] = (),
+        known: Mapping[Node, str] | None = None,
+        guard: str = "true",
+    ) -> None:
+        """Load whole vectors, compute lane by lane, and store whole vectors if `guard` holds.
+
+        `known` has the text of nodes that are at hand for each lane.
+        """
+        roots = [*(root for store in stores for root in store.roots), *(node for _, node in others)]
+        known = dict(known or {})
+        self.hoist(roots, [self.lane], known)
+        for node in filter(self.is_vector_load, ordered(roots, {*self.names, *known})):
+            # An address or mask that comes from `known` is at hand only inside the loop over the lanes.
+            if all(operand in self.names for operand in node.operands):
+                pack = self.fresh("v")
+                self.line(f"const auto {pack} = {self.load_vector(node)};")
+                known[node] = element(f"{pack}.v[lane]", node)
+        packs = {s: self.fresh("w") for s in stores if not s.combine and self.is_vector(s.offset)}
+        for store, pack in packs.items():
+            self.line(f"{self.pack(store.buffer)} {pack};")
+        with self.unrolled("lane", self.lanes):
+            self.names.update(known)
+            self.scalar([store for store in stores if store not in packs], others, guard)
+            for store, pack in packs.items():
+                self.line(f"{pack}.v[lane] = {self.to_memory(store.value, store.buffer.dtype)};")
+        with self.where(guard if packs else "true"):
+            for store, pack in packs.items():
+                self.line(f"tf::store<{self.lanes}>({self._address(store.buffer, store.offset)}, {pack});")
+
+    def scalar(self, stores: Sequence[Store], others: Sequence[Assignment] = (), guard: str = "true") -> None:
+        for make, node in others:
+            self.line(make(self.value(node)))
+        prefix = "" if guard == "true" else f"if ({guard}) "
+        for store in stores:
+            value, offset = self.to_memory(store.value, store.buffer.dtype), self.index(store.offset)
+            buffer = self.names[store.buffer]
+            if store.combine:
+                self.line(f"{prefix}tf::atomic<{COMBINERS[store.combine]}>({buffer} + ({offset}), {value});")
+            else:
+                self.line(f"{prefix}{buffer}[{offset}] = {value};")
+
+    def accumulators(self, length: int) -> dict[Node, str]:
+        """An array for each column reduction or scan."""
+        arrays = {node: self.fresh("column") for node in self.kernel.columns}
+        for node, name in arrays.items():
+            self.line(f"{register(node)} {name}[{length}];")
+            self.line(f"tf::fill({name}, {identity(node.attr.combine, node.dtype)});")
+        return arrays

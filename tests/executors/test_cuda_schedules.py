@@ -1,0 +1,191 @@
+"""Each CUDA schedule, at sizes that force it, against eager: in the simulator, and on a GPU if there is one."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Executor
+
+import tracefuse
+from tracefuse.executors.cuda import nvrtc
+
+BF16, F16, F64 = torch.bfloat16, torch.float16, torch.float64
+
+
+@pytest.fixture(params=["cuda-sim", "cuda"])
+def cuda(request):
+    executor = Executor(request.param)
+    if reason := executor.unavailable():
+        pytest.skip(f"executor {executor.name}: {reason}")
+    return executor
+
+
+def launches(compiled):
+    traces = (tracefuse.last_traces(compiled), tracefuse.last_backward_traces(compiled))
+    return [k for each in traces if each for op in each[-1].ops for k in getattr(op.symbol, "kernels", ())]
+
+
+def randn(*shape, dtype=torch.float32, grad=False):
+    return torch.randn(shape).to(dtype).requires_grad_(grad)
+
+
+def integers(*shape):
+    return torch.randint(-9, 10, shape)
+
+
+def norm(x, weight):
+    return F.layer_norm(x, weight.shape, weight, weight * 2)
+
+
+def loss(logits, labels):
+    return F.cross_entropy(logits.float(), labels, reduction="none")
+
+
+def scaled_softmax(x, y):
+    return (x * y).softmax(-1)
+
+
+# The function, its arguments, and a family with the features that one of its kernels must have.
+CASES = {
+    "odd flat length": (lambda x, y: x * y + 1, lambda: (randn(1001), randn(1001)), "pointwise peeled"),
+    "odd rows with a bias": (
+        lambda x, b: (x + b).relu(),
+        lambda: (randn(9, 77, dtype=BF16), randn(77, dtype=BF16)),
+        "pointwise peeled",
+    ),
+    "transpose": (lambda x: x.t().contiguous(), lambda: (randn(72, 136, dtype=BF16),), "pointwise tiled"),
+    "odd batched transpose": (
+        lambda x, y: x + y.transpose(1, 2),
+        lambda: (randn(2, 67, 33), randn(2, 33, 67)),
+        "pointwise tiled",
+    ),
+    "more transposes than tiles": (
+        lambda x, *ys: x + sum(y.t() for y in ys),
+        lambda: (randn(40, 20, dtype=F64), *(randn(20, 40, dtype=F64) for _ in range(6))),
+        "pointwise tiled",
+    ),
+    "short rows": (lambda x: x.softmax(-1), lambda: (randn(37, 24, grad=True),), "row short registers"),
+    "rows in registers": (lambda x: x.log_softmax(-1), lambda: (randn(3, 4096, dtype=F16),), "row registers"),
+    "odd rows in registers": (
+        lambda x: x.softmax(-1),
+        lambda: (randn(5, 1031, dtype=BF16),),
+        "row registers peeled",
+    ),
+    "strided rows in registers": (
+        lambda x: F.pad(x[:, ::2], (3, 1)).softmax(-1),
+        lambda: (randn(5, 200),),
+        "row registers",
+    ),
+    "rows in shared memory": (lambda x: x.softmax(-1), lambda: (randn(2, 20000),), "row shared"),
+    "odd rows in shared memory": (lambda x: x.softmax(-1), lambda: (randn(3, 20001),), "row shared peeled"),
+    "rows too long for the chip": (scaled_softmax, lambda: (randn(2, 24000), randn(2, 24000)), "row online"),
+    "loss": (
+        loss,
+        lambda: (randn(3, 8200, dtype=BF16, grad=True), torch.tensor([5, -100, 8199])),
+        "row online",
+    ),
+    "loss, odd vocabulary": (
+        loss,
+        lambda: (randn(4, 8201, dtype=BF16, grad=True), torch.tensor([0, 1, -100, 8200])),
+        "row online peeled",
+    ),
+    "few long rows": (lambda x: (x.sum(-1), x.amax(-1)), lambda: (integers(2, 40000).float(),), "row"),
+    "one long odd row": (lambda x: x.sum(), lambda: (integers(50257).float(),), "row peeled"),
+    "narrow columns": (lambda x: (x.sum(0), x.amin(0)), lambda: (randn(700, 12),), "column layered"),
+    "columns in two steps": (
+        lambda x: x.sum(0),
+        lambda: (integers(9000, 6).to(torch.int8),),
+        "column layered",
+    ),
+    "columns of several types": (
+        lambda x: (x.sum(1), x.double().amax(1), (x > 0).any(1)),
+        lambda: (randn(3, 50, 40),),
+        "column layered",
+    ),
+    "rows and columns": (
+        norm,
+        lambda: (randn(70, 384, grad=True), randn(384, grad=True)),
+        "row_column registers",
+    ),
+    "scan of long rows": (lambda x: x.cumsum(-1), lambda: (integers(3, 2500).float(),), "scan cooperative"),
+    "scan of short rows": (lambda x: (x * 0.1 + 1).cumprod(-1), lambda: (randn(21, 7),), "scan cooperative"),
+    "scan of integers": (lambda x: x.flip(-1).cumsum(-1), lambda: (integers(5, 131),), "scan cooperative"),
+    "scan of columns": (lambda x: x.cumsum(0), lambda: (randn(9, 40),), "scan"),
+    "scatter": (
+        lambda x, i, y: x.index_add(0, i, y),
+        lambda: (randn(5, 8), integers(30) % 5, randn(30, 8)),
+        "scatter",
+    ),
+    "independent kernels": (
+        lambda a, b, c, d: (a.exp(), b.exp(), c.sum(0), d.amax(-1)),
+        lambda: (randn(300, 8), randn(33), randn(50, 12), randn(7, 20)),
+        "packed",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_schedule_matches_eager(cuda, case):
+    fn, make, wanted = CASES[case]
+    family, *features = wanted.split()
+    kernels = launches(cuda.check(fn, *make()))
+    assert any(k.kernel.family == family and k.features >= set(features) for k in kernels), [
+        (k.name, k.features) for k in kernels
+    ]
+    if nvrtc.available():
+        cubins = nvrtc.compile_all([nvrtc.PRELUDE + k.body for k in kernels], "sm_90")
+        assert [(c.spill_bytes, c.stack_bytes) for c in cubins] == [(0, 0)] * len(kernels)
+
+
+def test_few_long_rows_are_split_between_blocks(cuda):
+    first, second = launches(cuda.check(lambda x: x.sum(-1), integers(2, 40000).float()))
+    assert first.blocks > 2 and second.bytes < 100
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_online_softmax_with_infinities_and_nan(cuda, dtype):
+    x = randn(8, 8195, dtype=dtype) * 30
+    x[0] = -math.inf
+    x[1, :8000] = -math.inf
+    x[2, 77] = math.inf
+    x[3, 8194] = math.nan
+    x[4] = torch.linspace(-1e4, 1e4, 8195)
+    x[5] -= 1e30
+    x[6, 1:] = -math.inf
+    compiled = cuda.check(lambda x: (x.logsumexp(-1), x.log_softmax(-1)[:, 0].clone()), x)
+    assert any("online" in k.features for k in launches(compiled))
+
+
+def test_rows_of_any_length_stay_vectorised_in_one_kernel(cuda):
+    def fn(x):
+        return x.softmax(-1), x.sum(-1)
+
+    compiled = cuda.jit(fn, dynamic=True)
+    for length in (301, 2, 3, 4, 9, 64, 1001):
+        x = randn(5, length).to(cuda.device)
+        torch.testing.assert_close(compiled(x), fn(x), rtol=1e-4, atol=1e-4)
+    assert tracefuse.cache_misses(compiled) == 1
+    assert all("peeled" in k.features for k in launches(compiled))
+
+
+@pytest.mark.parametrize("start", [1, 2, 4])
+def test_misaligned_views(cuda, start):
+    def fn(x, y):
+        y.add_(x)
+        return x.softmax(-1), x.t().contiguous()
+
+    cuda.check(fn, *(randn(1100, dtype=BF16)[start : start + 1024].view(32, 32) for _ in range(2)))
+
+
+def test_an_adamw_step_over_many_shapes_is_one_launch(cuda):
+    def step(params, grads, means, squares):
+        for p, g, m, v in zip(params, grads, means, squares):
+            m.lerp_(g, 0.1)
+            v.mul_(0.999).addcmul_(g, g, value=0.001)
+            p.mul_(0.99).addcdiv_(m, v.sqrt() + 1e-8, value=-0.01)
+
+    shapes = [(16, 24), (24,), (7, 11), (3, 4, 5), (1,), (130,)] * 4
+    compiled = cuda.check(step, *([torch.rand(shape) for shape in shapes] for _ in range(4)))
+    (kernel,) = launches(compiled)
+    assert kernel.body.count("TF_FN void part") < len(kernel.kernel.parts)
