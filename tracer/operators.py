@@ -45,6 +45,7 @@ class OperatorRecorder(TorchDispatchMode):
         self.aliases: dict[int, tuple[Tensor, Alias]] = {}
         self.inputs: dict[int, Value] = {}
         self.varying: set[Value] = set()  # values that a gradient can flow through
+        self.resolved: set[int] = set()  # conjugates that torch copied below autograd, unknown to it
         self.follows_autograd = True  # mark where autograd stops gradients
         self.muted = False
         self.failure: Unsupported | None = None
@@ -97,10 +98,17 @@ class OperatorRecorder(TorchDispatchMode):
             value = alias.read()
             if alias.storage.value not in self.varying or not self.follows_autograd:
                 return value
-            if with_gradient and fake.requires_grad and (id(fake) in self.inputs or not fake.is_leaf):
+            if with_gradient and self._passes_gradients(fake, alias):
                 self.varying.add(value)
                 return value
             return prims.stop_gradient(value)
+
+    def _passes_gradients(self, fake: Tensor, alias: Alias) -> bool:
+        if id(fake) in self.resolved or not fake.requires_grad:
+            return id(fake) in self.resolved
+        if alias.storage.version and fake._is_view():
+            return alias.has_history  # `is_leaf` would rebuild its grad_fn, which fails below autograd
+        return id(fake) in self.inputs or not fake.is_leaf
 
     def operands(self, tree: Any) -> Any:
         tracking = torch.is_grad_enabled()
@@ -181,6 +189,8 @@ class OperatorRecorder(TorchDispatchMode):
         if slots := torch_calls.written_slots(func, args, kwargs):
             return self._mutation(func, args, kwargs, slots, operands, options)
         result = real_layouts.corrected(func, args, kwargs, func(*args, **kwargs))
+        if func is aten.clone.default and args[0].is_conj() and operands[0] in self.varying:
+            self.resolved.add(id(result))
         if result is None or any(True for _ in leaves(result, Tensor)):
             if any(id(fake) in self.aliases for fake in leaves(result, Tensor)):
                 raise Unsupported(f"{func} returns one of its arguments without saying so")

@@ -37,6 +37,12 @@ def writes_in_a_row_through_one_view(x, y):
     return between, view.neg_()[1:] + 1, x
 
 
+def stale_view_in_an_op_without_a_gradient(x, y):
+    view = x.sin().reshape(2, 8)
+    view[1].neg_()
+    return torch.zeros_like(view), view * y[0]
+
+
 PROGRAMS = [value for value in list(globals().values()) if getattr(value, "__module__", None) == __name__]
 
 
