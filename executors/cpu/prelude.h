@@ -199,6 +199,11 @@ TF_FN f32 from_bf16(u16 x) { return bit_cast<f32>(u32(x) << 16); }
 TF_FN u16 to_bf16(f32 x) { return u16(bf16_in_high_half(x) >> 16); }
 TF_FN f32 round_bf16(f32 x) { return bit_cast<f32>(bf16_in_high_half(x) & 0xFFFF0000); }
 
+// The same for an x that, if it is NaN, has a low half of zeros: no carry can then reach the exponent.
+TF_FN u32 short_bf16_in_high_half(f32 x) { return bit_cast<u32>(x) + 0x7FFF + (bit_cast<u32>(x) >> 16 & 1); }
+TF_FN u16 to_short_bf16(f32 x) { return u16(short_bf16_in_high_half(x) >> 16); }
+TF_FN f32 round_short_bf16(f32 x) { return bit_cast<f32>(short_bf16_in_high_half(x) & 0xFFFF0000); }
+
 TF_FN f32 from_f16(u16 x) {
   i32 wide = i32(u32(x) << 16), magnitude = (wide & 0x7FFFFFFF) >> 3;
   f32 normal = bit_cast<f32>(magnitude + select(magnitude >= 31 << 23, 224 << 23, 112 << 23));

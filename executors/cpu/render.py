@@ -34,6 +34,20 @@ _THREADED_WORK = 300_000  # operations; less is done before a second thread has 
 _TILE = 1024  # elements that a row reduction takes at a time, in L1
 _BLOCK = 4096  # elements of a pointwise task
 _TRANSPOSE_BLOCK = 32
+_PASS_NANS_ON = {
+    "const",
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "neg",
+    "abs",
+    "where",
+    "maximum",
+    "minimum",
+    "exp",
+    "reduce",
+}
 _BEYOND_CACHE, _SHORT_RUN = 1 << 20, 1024  # bytes
 _KEPT_ELEMENTS = 32768  # costly results that a row keeps on the stack for its later passes
 
@@ -52,6 +66,7 @@ class _CpuWriter(Writer):
         self.names.update({axis: self.fresh("i") for axis in kernel.axes})
         self.vector = kernel.inner[-1] if kernel.inner else None
         self.checks = " reduction(|:fault)" * any(node.op == "check" for node in kernel.nodes)
+        self._bfloats = {n for n in kernel.nodes if n.op == "narrow" and n.attr == torch.bfloat16}
         self.roots = [root for store in kernel.stores for root in store.roots]
 
     def function(self) -> tuple[str, str]:
@@ -81,6 +96,11 @@ class _CpuWriter(Writer):
                 for n, a in zip(node.args, args)
             ]
         return super()._expression(node, args)
+
+    def rounding(self, verb: str, node: Node, dtype: torch.dtype) -> str:
+        if dtype == torch.bfloat16 and all(map(_keeps_nans_short, ordered([node], self._bfloats))):
+            return f"tf::{verb}_short_bf16({self.value(node)})"
+        return super().rounding(verb, node, dtype)
 
     def load(self, node: Node) -> str:
         """Under a mask that is one for the whole SIMD loop, read the start of the buffer instead of branching."""
@@ -238,10 +258,19 @@ class _CpuWriter(Writer):
                 continue
             steps, size = expr.terms(node.index), node.attr.dtype.itemsize
             run, jump = hint(axis.extent), steps.get((loops[-1],), 0)
-            if steps.get((axis,)) == 1 and jump > run and run * size <= _SHORT_RUN and node.attr not in wanted:
+            if (
+                steps.get((axis,)) == 1
+                and jump > run
+                and run * size <= _SHORT_RUN
+                and node.attr not in wanted
+            ):
                 wanted[node.attr] = node
                 follows = next((a for a in loops[:-1] if steps.get((a,)) == run), None)
-                ahead = {axis: 0, follows: follows.expr + 1} if follows else {axis: 0, loops[-1]: loops[-1].expr + 4}
+                ahead = (
+                    {axis: 0, follows: follows.expr + 1}
+                    if follows
+                    else {axis: 0, loops[-1]: loops[-1].expr + 4}
+                )
                 start = f"{self.names[node.attr]} + ({self.index(expr.substitute(node.index, ahead))})"
                 self.line(f"tf::prefetch({start}, {run * size});")
 
@@ -309,6 +338,13 @@ class _CpuWriter(Writer):
         for node, total in totals.items():
             self.names[node] = self.fresh("t")
             self.line(f"const {C_TYPES[node.dtype]} {self.names[node]} = {total};")
+
+
+def _keeps_nans_short(node: Node) -> bool:
+    """Whether a NaN from `node` fits bfloat16, if those of its operands do. Rounding then needs no test for it."""
+    if node.op == "load":
+        return node.attr.dtype == torch.bfloat16 or not node.dtype.is_floating_point
+    return node.op in _PASS_NANS_ON or not node.dtype.is_floating_point
 
 
 def _is_small(index: Size) -> bool:

@@ -1,0 +1,78 @@
+"""What is particular to the generated C++."""
+
+import shlex
+import subprocess
+
+import pytest
+import torch
+import workloads
+
+import tracefuse
+from tracefuse.executors import toolchain
+from tracefuse.executors.cpu import build, products
+
+
+@pytest.mark.parametrize(
+    "name", ["loss_phi3", "rope_backward", "setitem_backward", "layer_norm", "bias_gelu"]
+)
+def test_the_large_loops_are_vectorised_and_threaded(cpu, name):
+    if toolchain.is_clang():
+        pytest.skip("reads GCC's report")
+    work = workloads.WORKLOADS[name]("meta", "cpu")
+    kernels = [k for k in tracefuse.explain(work.fn, *work.args).kernels if k.bytes > 2**22]
+    assert kernels
+    for kernel in kernels:
+        command = [
+            *shlex.split(toolchain.compiler()),
+            *build.flags(),
+            "-fopt-info-vec",
+            "-S",
+            "-o-",
+            "-xc++",
+            "-",
+        ]
+        report = subprocess.run(
+            command, input=kernel.source, text=True, capture_output=True, check=True
+        ).stderr
+        assert report.count("loop vectorized") >= kernel.body.count("omp simd") > 0, kernel.body
+        assert "omp parallel" in kernel.body
+
+
+def test_results_do_not_depend_on_the_thread_count(cpu):
+    compiled = cpu.jit(lambda x: (x.sum(), x.sum(0), x.exp().sum(1)))
+    x, before, results = torch.randn(3000, 700), torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 3):
+            torch.set_num_threads(threads)
+            results.append(torch.cat([part.flatten() for part in compiled(x)]))
+    finally:
+        torch.set_num_threads(before)
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("shape", [(1, 4_000_000), (500_000, 8)])
+def test_long_sums_are_as_accurate_as_eagers(cpu, shape):
+    x, dim = torch.rand(shape) + 100, shape.index(max(shape))
+    exact = x.double().sum(dim)
+    error, eagers = (
+        (total - exact).abs().max() / exact.max() for total in (cpu.jit(torch.sum)(x, dim), x.sum(dim))
+    )
+    assert error <= max(2 * eagers, 2**-22)
+
+
+def test_every_bfloat16_rounds_as_in_eager(cpu):
+    def fn(x, wide):
+        return x * 1.7 + x, (x.float() * wide).bfloat16()
+
+    x = torch.arange(2**16, dtype=torch.int32).to(torch.int16).view(torch.bfloat16)
+    wide = torch.full((2**16,), -1, dtype=torch.int32).view(torch.float32)  # a NaN with every bit set
+    torch.testing.assert_close(cpu.jit(fn)(x, wide), fn(x, wide), rtol=0, atol=0, equal_nan=True)
+
+
+def test_half_products_run_in_float32_where_the_processor_lacks_them(cpu, monkeypatch):
+    monkeypatch.setattr(products, "_is_native", lambda dtype: False)
+    x, w = (torch.randn(shape, dtype=torch.bfloat16, requires_grad=True) for shape in ((32, 24), (24, 16)))
+    compiled = cpu.check(lambda x, w: (x @ w).relu(), x, w)
+    forward = tracefuse.last_traces(compiled)[-1]
+    assert [op.result.dtype for op in forward.ops if op.symbol.name == "aten.mm.default"] == [torch.float32]
+    assert {value.dtype for value in forward.outputs} == {torch.bfloat16}  # what is saved stays narrow
