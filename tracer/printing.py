@@ -14,7 +14,7 @@ import torch
 
 from .expr import Expr
 from .layout import dense_strides, same_layout
-from .trace import Float, Op, TensorType, Trace, Value
+from .trace import Float, Op, Symbol, TensorType, Trace, Value
 
 _IMPORTS = {
     "torch": "import torch",
@@ -54,10 +54,13 @@ def identifier(text: str) -> str:
 
 
 class Printer:
-    """Names a trace's values and writes its ops. What has no literal form goes into `bound`."""
+    """Names a trace's values and writes its ops. What has no literal form goes into `bound`.
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
+    `standalone` text is for another process, so it spells out the constants that would be bound.
+    """
+
+    def __init__(self, trace: Trace, standalone: bool = False) -> None:
+        self.trace, self.standalone = trace, standalone
         self.bound: dict[str, Any] = {}
         self._names: dict[Any, str] = {}
         self._taken = {
@@ -102,15 +105,30 @@ class Printer:
             return f"slice{self.text((item.start, item.stop, item.step))}"
         if kind is torch.device:
             return f"torch.device('{item}')"
+        if self.standalone and kind is Trace:
+            return "None"  # a custom backward, which running the trace does not use
+        if self.standalone and kind is torch.Tensor:
+            data = f"torch.tensor({self.text(item.flatten().tolist())}, dtype={item.dtype})"
+            return f"{data}.reshape({list(item.shape)}).to({self.text(item.device)})"
         return repr(item) if kind in _LITERALS + _TORCH_NAMES else self._bind(item, kind.__name__.lower())
 
     def _call(self, op: Op) -> str:
         module, dot, _ = op.symbol.name.partition(".")
         if dot:
             self._modules.add(module)
-        callee = op.symbol.name if dot else self._bind(op.symbol.run, op.symbol.name)
-        arguments = [*map(self.text, op.args), *(f"{key}={self.text(v)}" for key, v in op.kwargs.items())]
-        return f"{callee}({', '.join(arguments)})"
+        arguments = [*map(self.text, op.args), *(self._keyword(*item) for item in op.kwargs.items())]
+        return f"{op.symbol.name if dot else self._callee(op.symbol)}({', '.join(arguments)})"
+
+    def _callee(self, symbol: Symbol) -> str:
+        run: Any = symbol.run
+        if not (self.standalone and hasattr(run, "slots")):
+            return self._bind(run, symbol.name)
+        self._modules.add("torch_calls")
+        return f"torch_calls.on_copies(torch.ops.{run.operator}, {run.slots})"
+
+    def _keyword(self, key: str, item: Any) -> str:
+        plain = key.isascii() and key.isidentifier() and not keyword.iskeyword(key)
+        return f"{key}={self.text(item)}" if plain else f"**{{{key!a}: {self.text(item)}}}"
 
     def _target(self, result: Any) -> str:
         if isinstance(result, tuple | list):

@@ -230,11 +230,14 @@ class Trace:
     def after(self, stage: str, ops: Iterable[Op], **changes: Any) -> Trace:
         return replace(self, stage=stage, ops=tuple(ops), **changes)
 
-    def python(self, depth: int = 0) -> str:
-        """The source text, with decompositions as comments down to `depth` levels."""
+    def python(self, depth: int = 0, standalone: bool = False) -> str:
+        """The source text, with decompositions as comments down to `depth` levels.
+
+        If `standalone`, a trace that holds no kernels also runs in another process.
+        """
         from .printing import Printer
 
-        return Printer(self).source(depth)
+        return Printer(self, standalone).source(depth)
 
     def python_callable(self) -> Callable[..., Any]:
         from .printing import Printer
