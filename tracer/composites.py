@@ -93,6 +93,18 @@ def standardize(x: Value, dims: tuple[int, ...], eps: Scalar) -> Value:
     return (x - mean) * prims.rsqrt(variance + eps)
 
 
+@composite(lambda x, dims: (x - x.mean(dims, True)).square().sum(dims))
+def squared_deviation(x: Value, dims: tuple[int, ...]) -> Value:
+    centred = x - ops.mean(x, dims, keepdim=True)
+    return ops.sum(centred * centred, dims)
+
+
+@composite(torch.sqrt)
+def spread(variance: Value) -> Value:
+    """A square root whose gradient at zero is zero, as that of `std` is."""
+    return prims.sqrt(variance)
+
+
 @composite(torch.split_with_sizes)
 def split(x: Value, sizes: tuple[Size, ...], dim: int) -> tuple[Value, ...]:
     parts = []

@@ -225,3 +225,11 @@ def log_softmax(g: Value, y: Value, x: Value, dim: int) -> Gradients:
 def standardize(g: Value, y: Value, x: Value, dims: tuple[int, ...], eps: Scalar) -> Gradients:
     scale = prims.rsqrt(composites.moments(x, dims)[1] + eps)
     return [(g - ops.mean(g, dims, keepdim=True) - y * ops.mean(g * y, dims, keepdim=True)) * scale]
+
+
+@vjp_rule(composites.squared_deviation)
+def squared_deviation(g: Value, y: Value, x: Value, dims: tuple[int, ...]) -> Gradients:
+    return [ops.unsqueeze(2.0 * g, dims) * (x - ops.mean(x, dims, keepdim=True))]
+
+
+vjp_rule(composites.spread)(lambda g, y, variance: [ops.where(ops.eq(y, 0), 0, g / (2.0 * y))])

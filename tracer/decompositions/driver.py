@@ -1,6 +1,7 @@
 """Applies the decompositions to a recorded trace."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -173,6 +174,20 @@ def record_call(function: Callable[..., Any], types: list[TensorType], requires_
     return Trace("call", inputs, tuple(recorder.builder.ops), tuple(outputs))
 
 
+@contextmanager
+def no_new_scalars() -> Iterator[None]:
+    """A trace's scalars are fixed once it is recorded, so torch code that works out another cannot join it."""
+    scalars = active_symbols().scalars
+    count = len(scalars)
+    try:
+        yield
+        if len(scalars) > count:
+            raise Unsupported("it computes a number from sizes that vary")
+    finally:
+        while len(scalars) > count:
+            scalars.popitem()
+
+
 def _recorded(op: Op, function: Callable[..., Any]) -> Any:
     """What `function` does with the arguments of `op`, if all of it can be fused."""
     operator, symbols = op.symbol.run, active_symbols()
@@ -188,13 +203,13 @@ def _recorded(op: Op, function: Callable[..., Any]) -> Any:
     if key not in symbols.recorded:
         token = _recording.set((*_recording.get(), operator))
         try:
-            try:
-                trace = record_call(call, [x.type for x in op.inputs], [False] * len(op.inputs))
-            except (Exception, Unsupported):  # torch's decompositions refuse much that its kernels take
-                return NotImplemented
-            symbols.recorded[key] = decompose(trace)
+            with no_new_scalars():
+                trace = decompose(record_call(call, [x.type for x in op.inputs], [False] * len(op.inputs)))
+        except (Exception, Unsupported):  # torch's decompositions refuse much that its kernels take
+            return NotImplemented
         finally:
             _recording.reset(token)
+        symbols.recorded[key] = trace
     trace = symbols.recorded[key]
     fusible = all(
         leaf.symbol.infer and leaf.symbol is not indexing.masked_assign for leaf in flatten(trace.ops)

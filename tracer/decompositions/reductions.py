@@ -96,20 +96,19 @@ def _variance(root: bool, with_mean: bool) -> Any:
             return NotImplemented
         if count <= math.floor(correction):
             return NotImplemented  # eager warns
-        mean = ops.mean(ops.widen(x), dims, keepdim=True)
-        centred = ops.widen(x) - mean
-        freedom = ops.convert(ops.full((), count, torch.float64, x.device) - correction, centred.dtype)
-        spread = ops.sum(centred * centred, dims) / freedom
-        spread = prims.sqrt(spread) if root else spread
-        return (spread, mean) if with_mean else spread
+        x, dims = ops.reshape(ops.widen(x), x.shape or (1,)), dims or (0,)
+        freedom = ops.convert(ops.full((), count, torch.float64, x.device) - correction, x.dtype)
+        spread = composites.squared_deviation(x, dims) / freedom
+        spread = composites.spread(spread) if root else spread
+        return (spread, ops.mean(x, dims, keepdim=True)) if with_mean else spread
 
     return rule
 
 
-decomposes(aten.var.correction, torch_gradient=True)(_variance(root=False, with_mean=False))
-decomposes(aten.std.correction, torch_gradient=True)(_variance(root=True, with_mean=False))
-decomposes(aten.var_mean.correction, torch_gradient=True)(_variance(root=False, with_mean=True))
-decomposes(aten.std_mean.correction, torch_gradient=True)(_variance(root=True, with_mean=True))
+decomposes(aten.var.correction)(_variance(root=False, with_mean=False))
+decomposes(aten.std.correction)(_variance(root=True, with_mean=False))
+decomposes(aten.var_mean.correction)(_variance(root=False, with_mean=True))
+decomposes(aten.std_mean.correction)(_variance(root=True, with_mean=True))
 
 
 @decomposes(aten.logsumexp.default, torch_gradient=True)
