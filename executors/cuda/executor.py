@@ -26,16 +26,24 @@ _STATIC_SHARED_BYTES = 3 * 1024  # left for the reductions of a kernel that hold
 
 
 def _span(tensor: Tensor) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    steps = zip(tensor.shape, tensor.stride())
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
+def memory_of(tensor: Tensor) -> Tensor:
+    """All elements from the tensor's first to its last, as one row."""
+    return tensor.detach().as_strided((_span(tensor),), (1,))
+
+
+def copied(tensor: Tensor) -> Tensor:
+    """A copy with the same strides, even overlapping ones, that starts where an allocation does."""
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    memory_of(copy).copy_(memory_of(tensor))
+    return copy
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    """The tensor if it starts on a 16-byte boundary, else a copy with the same strides that does."""
-    if tensor.data_ptr() % 16 == 0:
-        return tensor
-    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    copy.as_strided((_span(tensor),), (1,)).copy_(tensor.detach().as_strided((_span(tensor),), (1,)))
-    return copy
+    return copied(tensor) if tensor.data_ptr() % 16 else tensor
 
 
 def _scans_in_parallel(x: Value, dim: int) -> bool:
@@ -131,7 +139,7 @@ class SimulatedCudaExecutor(CudaExecutor):
         args = tuple(
             float(x) if kind == "d" else int(x) for x, kind in zip(args, function.signature, strict=True)
         )
-        ranges = [(x.data_ptr(), _span(x) * x.element_size() if x.numel() else 0) for x in tensors]
+        ranges = [(x.data_ptr(), _span(x) * x.element_size()) for x in tensors]
         reads = len(kernel.kernel.reads)
         any_order = any(
             store.combine and store.value.dtype.is_floating_point for store in kernel.kernel.stores

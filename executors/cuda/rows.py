@@ -98,7 +98,7 @@ class _Rows(VectorWriter):
         self.threads = self.group * per_block
         if plan.held:
             self.features.append("shared" if plan.in_shared else "registers")
-        self.streams = plan.steps is None
+        self.streams = plan.steps is None or len(kernel.passes()) == 1
         if per_block > 1:
             self.features.append("short")
         for node in (n for used in self._loads_by_pass() for n in used if n not in plan.held):

@@ -1,4 +1,4 @@
-"""Each CUDA schedule, at sizes that force it, against eager: in the simulator, and on a GPU if there is one."""
+"""Each CUDA schedule against eager, at sizes that force it: in the simulator, and on a GPU if present."""
 
 import math
 
@@ -185,7 +185,7 @@ def test_an_adamw_step_over_many_shapes_is_one_launch(cuda):
             v.mul_(0.999).addcmul_(g, g, value=0.001)
             p.mul_(0.99).addcdiv_(m, v.sqrt() + 1e-8, value=-0.01)
 
-    shapes = [(16, 24), (24,), (7, 11), (3, 4, 5), (1,), (130,)] * 4
+    shapes = [(16, 24), (24,), (7, 11), (3, 4, 5), (1,), (130,)] * 10
     compiled = cuda.check(step, *([torch.rand(shape) for shape in shapes] for _ in range(4)))
     (kernel,) = launches(compiled)
     assert kernel.body.count("TF_FN void part") < len(kernel.kernel.parts)

@@ -1,0 +1,132 @@
+"""What the CUDA kernels of the memory-bound workloads move at full size. Needs NVRTC and g++, but no GPU.
+
+    python benchmarks/traffic.py [WORKLOAD ...]
+
+"Least" is each input read once and each output written once in each phase. Sector use comes from running
+the first blocks of each full-size kernel in the simulator.
+"""
+
+import re
+import sys
+from dataclasses import dataclass
+
+import numpy
+import torch
+import workloads
+from torch.utils._pytree import tree_leaves
+
+import tracefuse
+from tracefuse.executors.cuda import nvrtc, simulator
+from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
+from tracefuse.executors.fusion.loops import span
+
+# The arrays as large as the first argument that a backward must read or write.
+BACKWARD_ARRAYS = {
+    **dict.fromkeys(("loss_phi3", "loss_qwen2", "loss_mistral_nemo"), ("logits", "their gradient")),
+    "rope_backward": (),
+    "layer_norm_backward": (),
+    "layer_norm_backward_large": (),
+    "rms_norm": ("x", "residual", "cotangent", "the gradient of both"),
+    "layer_norm": ("x", "residual", "cotangent", "the gradient of both"),
+    "swiglu": ("gate", "up", "cotangent", "gate's gradient", "up's gradient"),
+    "bias_gelu": ("x", "cotangent", "x's gradient"),
+    "scaled_softmax": ("scores", "result", "cotangent", "scores' gradient", "mask's gradient"),
+}
+ARCHITECTURES = ("sm_80", "sm_90")
+SAMPLED_BYTES = 2**19
+
+
+@dataclass(frozen=True)
+class Figures:
+    kernels: int
+    moved: int
+    least: int
+    registers: int
+    spilled: int  # bytes of spills and stack frames
+    wide: bool  # whether all large buffers go through 128-bit accesses
+    sector_use: float
+
+
+class _Keeping(SimulatedCudaExecutor):
+    def __init__(self):
+        self.kernels = []
+
+    def render(self, kernel):
+        self.kernels.append(super().render(kernel))
+        return self.kernels[-1]
+
+
+def planned(name):
+    """The workload on the meta device, and the kernels of its forward and backward."""
+    work, executor = workloads.WORKLOADS[name]("meta", "full"), _Keeping()
+    report = tracefuse.explain(tracefuse.jit(work.fn, executors=[executor], on_error="raise"), *work.args)
+    assert not report.fallbacks, report
+    assert [k.name for k in report.kernels] == [k.name for k in executor.kernels]
+    return work, executor.kernels
+
+
+def least_bytes(name, work):
+    with torch.no_grad():
+        tensors = [*work.args, *tree_leaves(work.fn(*work.args))]
+    storages = {x.untyped_storage()._cdata: x.untyped_storage().nbytes() for x in tensors}
+    return sum(storages.values()) + len(BACKWARD_ARRAYS[name]) * work.args[0].nbytes
+
+
+def is_wide(kernel, ptx, large):
+    """Large buffers are moved in whole vectors, and the vectors are of 128 bits."""
+    loads = [n.attr for n in kernel.kernel.nodes if n.op == "load" and n.attr.type.nbytes >= large]
+    stores = [x for x in kernel.kernel.writes if x.type.nbytes >= large]
+    return all(
+        set(buffers) <= set(kernel.aligned) and len(re.findall(pattern, ptx)) >= len(set(buffers))
+        for buffers, pattern in (
+            (loads, r"ld\.global(\.nc)?\.v4\.[ubf]32"),
+            (stores, r"st\.global\.v4\.[ubf]32"),
+        )
+    )
+
+
+def sectors(kernel):
+    """The bytes that the whole grid fetches in 32-byte sectors, and those of them that it uses."""
+    buffers = [*kernel.kernel.reads, *kernel.kernel.writes]
+    # Pages that the sampled blocks leave alone take no memory.
+    memory = [numpy.zeros(span(x) * x.dtype.itemsize + 512, numpy.uint8) for x in buffers]
+    ranges = [(m.ctypes.data + -m.ctypes.data % 512, m.size - 512) for m in memory]
+    blocks = min(kernel.blocks, max(1, kernel.blocks * SAMPLED_BYTES // kernel.bytes))
+    (function,) = simulator.load([(kernel.name, kernel.body)])
+    shape, pointers = (blocks, kernel.threads, kernel.shared_bytes), tuple(start for start, _ in ranges)
+    counted = function(*shape, pointers, (), ranges, any_order=True, count_sectors=True)
+    return numpy.array([32 * counted.sectors, counted.sector_bytes_used]) * kernel.blocks / blocks
+
+
+def figures(name):
+    work, kernels = planned(name)
+    sources, least = [nvrtc.PRELUDE + kernel.body for kernel in kernels], least_bytes(name, work)
+    cubins = [pair for arch in ARCHITECTURES for pair in zip(kernels, nvrtc.compile_all(sources, arch))]
+    fetched, used = sum(map(sectors, kernels))
+    return Figures(
+        kernels=len(kernels),
+        moved=sum(kernel.bytes for kernel in kernels),
+        least=least,
+        registers=max(cubin.registers for _, cubin in cubins),
+        spilled=sum(cubin.spill_bytes + cubin.stack_bytes for _, cubin in cubins),
+        wide=all(is_wide(kernel, cubin.ptx, least // 50) for kernel, cubin in cubins),
+        sector_use=used / fetched,
+    )
+
+
+def main():
+    print(
+        "| Workload | Kernels | Moved, MB | Least, MB | Ratio | Registers | Spills | 128-bit | Sector use |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|---|--:|")
+    for name in sys.argv[1:] or BACKWARD_ARRAYS:
+        f = figures(name)
+        print(
+            f"| `{name}` | {f.kernels} | {f.moved / 1e6:.1f} | {f.least / 1e6:.1f} | {f.moved / f.least:.3f} "
+            f"| {f.registers} | {f.spilled} | {'yes' if f.wide else 'no'} | {f.sector_use:.1%} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
