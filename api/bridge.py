@@ -96,6 +96,9 @@ def _laid_out(ctx: Any, cotangent: Tensor, type: TensorType) -> Tensor:
 def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Tensor | None, ...]:
     program: Program = ctx.program
     inputs = _saved(ctx)[: ctx.saved_count]
+    if any(map(_is_wrapped, cotangents)):
+        by_torch = program.unfused_backward(tuple(g is not None for g in cotangents))
+        return by_torch(*inputs, *[g for g in cotangents if g is not None], *ctx.scalars)
     strides: list[Shape | None] = []
     for cotangent, type in zip(cotangents, program.cotangents):
         if cotangent is None:
@@ -121,14 +124,18 @@ def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Tensor | No
     return run(inputs, *ctx.scalars)
 
 
+def _is_wrapped(cotangent: Tensor | None) -> bool:
+    """Whether it is a tensor subclass or batched, so that no kernel can read its memory."""
+    functorch = torch._C._functorch
+    return cotangent is not None and (
+        type(cotangent) not in (Tensor, torch.nn.Parameter)
+        or functorch.is_functorch_wrapped_tensor(cotangent)
+        or functorch.is_legacy_batchedtensor(cotangent)
+    )
+
+
 def _plain(cotangent: Tensor) -> Tensor:
     """Kernels read memory as it lies."""
-    if type(cotangent) not in (Tensor, torch.nn.Parameter) or torch._C._functorch.is_functorch_wrapped_tensor(
-        cotangent
-    ):
-        raise TracefuseError(
-            f"a gradient of type {type(cotangent).__name__}, or a batched one, reached a compiled function"
-        )
     if cotangent.layout != torch.strided:
         return cotangent.to_dense()
     return cotangent.clone() if cotangent._is_zerotensor() else cotangent.resolve_conj().resolve_neg()
@@ -141,6 +148,10 @@ def _second_order(ctx: Any, cotangents: list[Tensor | None]) -> list[Tensor | No
     if any(not x.is_inference() and x._version != version for x, version in zip(held, versions)):
         raise TracefuseError(
             "create_graph=True needs the inputs of a compiled function, and one was changed in place"
+        )
+    if any(map(_is_wrapped, cotangents)):
+        raise TracefuseError(
+            "with create_graph=True, a compiled function takes no batched or subclassed gradient"
         )
     gradients, exists = program.second_order(tuple(g is not None for g in cotangents))
     given = [

@@ -98,6 +98,7 @@ class Program:
         self.outputs = len(trace.outputs)
         self.trains = any(signature.differentiable)
         self._backwards: dict[Any, Backward] = {}
+        self._unfused: dict[Any, Callable[..., Any]] = {}
         self._second_orders: dict[Any, tuple[Program, list[bool]]] = {}
         self.last_backward: Backward | None = None
         with compiler.stage("transform"):
@@ -217,6 +218,14 @@ class Program:
                 self._backwards[key] = Backward(stages, stages[-1].python_callable())
         self.last_backward = found = self._backwards[key]
         return found
+
+    def unfused_backward(self, present: tuple[bool, ...]) -> Callable[..., Any]:
+        """The backward as plain torch calls, for cotangents of any kind."""
+        if present not in self._unfused:
+            with self.compiler.stage("transform"):
+                strides = [type.strides if flag else None for type, flag in zip(self.cotangents, present)]
+                self._unfused[present] = specialize(self._backward, strides).python_callable()
+        return self._unfused[present]
 
     @property
     def backward_count(self) -> int:

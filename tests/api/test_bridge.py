@@ -1,0 +1,88 @@
+"""A compiled function as one node of torch's autograd graph."""
+
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same
+from torch.utils.checkpoint import checkpoint
+
+
+def mixed(x):
+    y = (x * 2).tanh()
+    return torch.cat([y[1:].softmax(-1), y[:1] @ x.t() @ x]).sum(0)
+
+
+def test_vectorised_jacobians(cpu):
+    x = torch.randn(3, 4)
+    jacobian = torch.autograd.functional.jacobian
+    assert_same(jacobian(cpu.jit(mixed), x, vectorize=True), jacobian(mixed, x))
+
+
+def test_gradcheck_and_gradgradcheck(cpu):
+    x = torch.randn(3, 2, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(cpu.jit(mixed), x, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(cpu.jit(mixed), x)
+
+
+def test_cotangents_of_any_layout(executor):
+    x = torch.randn(4, 6, device=executor.device, requires_grad=True)
+    compiled, big = executor.jit(torch.sin), torch.randn(40, 40, device=executor.device)
+    layouts = [big[:6, :4].t(), big[0, :6].expand(4, 6), big[0, 0].expand(4, 6), big[:4, :6].to_sparse()]
+    for cotangent in (*layouts, *(big[1 : 1 + 4 * n : n, 1:7] for n in range(1, 10))):
+        assert_same(torch.autograd.grad(compiled(x), x, cotangent)[0], x.cos() * cotangent.to_dense())
+
+
+def test_create_graph_through_an_op_that_has_no_second_derivative(cpu):
+    q = torch.randn(1, 2, 4, 8, requires_grad=True)
+    fn = lambda q: F.scaled_dot_product_attention(q, q, q).sum()  # noqa: E731
+    assert_same(*(torch.autograd.grad(f(q), q, create_graph=True) for f in (cpu.jit(fn), fn)))
+
+
+def test_a_second_backward_raises_as_in_eager(cpu):
+    out = cpu.jit(torch.sin)(torch.randn(3, requires_grad=True)).sum()
+    out.backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        out.backward()
+
+
+def test_backward_lets_go_of_the_inputs(cpu):
+    hidden = torch.randn(5, requires_grad=True) * 2
+    out, reference = cpu.jit(lambda x: x.exp().sum())(hidden), weakref.ref(hidden)
+    del hidden
+    out.backward()
+    assert reference() is None
+
+
+def test_a_checkpoint_around_it_keeps_nothing(cpu):
+    x, references = torch.randn(3, 4, requires_grad=True), []
+    compiled = cpu.jit(mixed)
+
+    def block(x):
+        hidden = x + 1
+        references.append(weakref.ref(hidden))
+        return compiled(hidden)
+
+    out = checkpoint(block, x, use_reentrant=False)
+    assert references[0]() is None
+    assert_same(torch.autograd.grad(out.sum(), x), torch.autograd.grad(mixed(x + 1).sum(), x))
+
+
+def test_gradients_that_are_equal_do_not_share_memory(executor):
+    x, y = (torch.randn(2, 3, device=executor.device, requires_grad=True) for _ in range(2))
+    out = executor.jit(lambda x, y: x * 2 + y * 2)(x, y)
+    first, second = torch.autograd.grad(out, (x, y), torch.ones_like(out))
+    first.zero_()
+    assert second.eq(2).all()
+
+
+def test_a_result_may_be_changed_in_place(executor):
+    x, w = (torch.randn(shape, device=executor.device, requires_grad=True) for shape in ((2, 3, 4), (4, 4)))
+
+    def gradients(fn):
+        with torch.no_grad():
+            constant = fn(x, w)
+        return torch.autograd.grad(constant.add_(fn(x, w).relu_()).sum(), (x, w))
+
+    assert_same(gradients(executor.jit(torch.matmul)), gradients(torch.matmul))
