@@ -5,11 +5,20 @@ from collections.abc import Iterable
 from .base import Executor, Options, claim, claimant, execute
 from .cpu.executor import CpuExecutor
 from .cuda.executor import CudaExecutor, SimulatedCudaExecutor
+from .cuda.graphs import GraphedCudaExecutor
+from .cuda.tuning import TunedCudaExecutor
 from .torch_executor import TorchExecutor
 
 BUILT_IN: dict[str, Executor] = {
     executor.name: executor
-    for executor in (CudaExecutor(), CpuExecutor(), SimulatedCudaExecutor(), TorchExecutor())
+    for executor in (
+        CudaExecutor(),
+        CpuExecutor(),
+        SimulatedCudaExecutor(),
+        TunedCudaExecutor(),
+        GraphedCudaExecutor(),
+        TorchExecutor(),
+    )
 }
 DEFAULT = ("cuda", "cpu", "torch")
 
