@@ -11,7 +11,7 @@ from tracefuse.tracer.state import Prologue
 from tracefuse.tracer.trace import Trace
 
 from .entry import Entry, Transform
-from .function import JitFunction, Settings
+from .function import JitFunction, Settings, Split
 from .module import JitModule
 
 
@@ -68,6 +68,8 @@ def last_entries(compiled: Any) -> list[Entry]:
     function = _function(compiled)
     if function.last is None:
         raise ValueError("this compiled function has not been called yet")
+    if isinstance(function.last, Split):
+        return list(dict.fromkeys(function.last.entries))
     return [function.last] if isinstance(function.last, Entry) else []
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import sys
 import threading
 import time
 import types
@@ -21,20 +22,29 @@ from tracefuse.tracer.capture import capture, recording_lock
 from tracefuse.tracer.errors import (
     CompileError,
     GraphBreakError,
+    KernelFault,
     TracefuseWarning,
     Unsupported,
+    UnsupportedContext,
     line_of,
     located,
     user_line,
 )
 from tracefuse.tracer.symbolic import Varying
+from tracefuse.tracer.torch_private import _StopRecomputationError
 from tracefuse.tracer.trace import Trace
 
 from .entry import Entry, Transform
+from .misses import Lessons
+from .pieces import Piece
 from .program import Compiler
 from .repro import write_repro
+from .splitting import Splitter, current
 
 RECOMPILE_LIMIT = 16
+PIECE_LIMIT = 128
+_is_dynamo_tracing = torch.compiler.is_dynamo_compiling
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # type: ignore[attr-defined]
 _log = logging.getLogger("tracefuse")
 
 
@@ -66,31 +76,68 @@ def recording() -> Iterator[None]:
         _thread.recording = was
 
 
+class _Failure(UnsupportedContext):
+    """Our own fault, which has been reported."""
+
+
+class Split(Unsupported):
+    """A call that ran in pieces: why, the recordings that ran, and where one gave way to the next."""
+
+    def __init__(self, refusal: Unsupported) -> None:
+        super().__init__(refusal.reason, refusal.at)
+        self.entries: list[Entry] = []
+        self.breaks: list[Unsupported] = []
+
+    def note(self, last: Entry | Unsupported | None) -> None:
+        if isinstance(last, Entry):
+            self.entries += [last] if last.capture.trace.ops else []
+        elif isinstance(last, Split):
+            self.entries += last.entries
+            self.breaks += last.breaks
+        elif last is not None:
+            self.breaks.append(last)
+
+
 class JitFunction:
     _tracefuse_opaque = True  # inside another recording, only `__wrapped__` matters
 
-    def __init__(self, fn: Callable[..., Any], settings: Settings) -> None:
+    def __init__(self, fn: Callable[..., Any], settings: Settings, whole: JitFunction | None = None) -> None:
+        """`whole` is the function that this one is a piece of."""
         functools.update_wrapper(self, fn, updated=())
         self.__wrapped__ = fn
         self.settings = settings
-        self.entries: list[Entry] = []
+        self.entries: list[Entry] = []  # the newest first
         self.refusals: dict[Hashable, Unsupported] = {}
         self.last: Entry | Unsupported | None = None
-        self.last_miss: str | None = None
         self.hits = self.misses = 0
-        self._varying = Varying(all_arguments=bool(settings.dynamic))
-        self._warned: set[Hashable] = set()
+        self._lessons = Lessons(settings.dynamic)
+        self._is_piece = whole is not None
+        self._pieces: dict[Piece, JitFunction] = {}
+        self._keep_apart = False
+        self._warned: set[Hashable] = whole._warned if whole else set()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
+        """A decorated function goes by its name, which no longer leads to the original."""
+        name, home = self._name, sys.modules.get(getattr(self.__wrapped__, "__module__", ""))
+        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), home) is self:
+            return name
         return JitFunction, (self.__wrapped__, self.settings)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _thread.recording:
+        if _is_dynamo_tracing() or _thread.recording:
             return self.__wrapped__(*args, **kwargs)
-        for entry in self.entries:
+        if (splitter := current.splitter) is not None:
+            with splitter.aside(f"{self._name} is compiled by itself"):
+                result = self(*args, **kwargs)
+            splitter.note(self.last)
+            return result
+        entries = self.entries
+        if len(entries) > 1 and _saved_tensor_hooks(True) is not None:
+            entries = entries[::-1]  # a checkpoint must find the same one again, whatever is compiled since
+        for entry in entries:
             found = entry.check(args, kwargs)
             if (
                 found is not None
@@ -104,19 +151,24 @@ class JitFunction:
         self, entry: Entry, inputs: list[Any], context: Any, scalars: Any, args: Any, kwargs: Any
     ) -> Any:
         if entry.capture.mutated and entry.writes_shared_memory(inputs):
-            return self._unrecorded(
-                Unsupported("an input that is changed in place overlaps another"), args, kwargs
-            )
+            refusal = UnsupportedContext("an input that is changed in place overlaps another")
+            return self._unrecorded(refusal, args, kwargs)
         self.last = entry
         try:
             outputs = entry.compute(inputs, scalars)
+        except torch.OutOfMemoryError:
+            if entry.capture.mutated:  # some may have been written
+                raise
+            failure = None
+        except _StopRecomputationError:  # a checkpoint has all that it needs
+            raise
         except Exception as error:
-            failure = error.with_traceback(None) if isinstance(error, torch.OutOfMemoryError) else error
+            failure = error
         else:
             return entry.finish(inputs, scalars, outputs, context)
         # Nothing has changed yet. If the fault is the program's, eager now raises its own error.
         result = self.__wrapped__(*args, **kwargs)
-        if not isinstance(failure, torch.OutOfMemoryError):
+        if failure is not None and not _is_about_values(failure):
             self._failed(failure, entry.recorded[0])
         return result
 
@@ -126,82 +178,50 @@ class JitFunction:
         kind = _kind_of_call(self.__wrapped__, args, kwargs)
         if kind in self.refusals:
             return self._unrecorded(self.refusals[kind], args, kwargs)
-        self.misses += 1
         with recording_lock:
-            self._learn_what_varies(args, kwargs)
+            self._lessons.learn(self.entries, args, kwargs)
+        if self._lessons.restless and self._may_split:
+            self.refusals[kind] = Unsupported(f"each call changes {self._lessons.restless}")
+            return self._unrecorded(self.refusals[kind], args, kwargs)
         if len(self.entries) + len(self.refusals) >= RECOMPILE_LIMIT:
-            reason = f"it was compiled {RECOMPILE_LIMIT} times, and a guard keeps failing: {self.last_miss}"
-            self.last = Unsupported(reason)
-            self._warn(
-                "limit", f"{self._name} runs eagerly from now on where no compilation fits: {self.last}"
-            )
+            guard = self._lessons.failing_guard
+            self.last = Unsupported(f"it was compiled {RECOMPILE_LIMIT} times, and a guard keeps failing: {guard}")
+            self._warn("limit", f"{self._name} runs eagerly where no compilation fits: {self.last}")
             return self.__wrapped__(*args, **kwargs)
+        self.misses += 1
         try:
             entry = self._compile(args, kwargs)
-        except Unsupported as refusal:
-            outcome: BaseException = refusal.with_traceback(None)
+        except Unsupported as error:
+            self.refusals[kind] = refusal = _bare(error)
+        except CompileError:
+            raise
         except Exception as error:
-            outcome = error
+            reason = f"{type(error).__name__} on fake tensors: {str(error).partition(chr(10))[0]}"
+            refusal = Unsupported(reason, line_of(error))
         else:
             found = entry.check(args, kwargs)
             scalars = found and (entry.scalars(*found[0]) if entry.scalars else ())
             self.entries = [entry, *self.entries]
             if found is not None and scalars is not None:
                 return self._run(entry, *found, scalars, args, kwargs)
-            return self.__wrapped__(
-                *args, **kwargs
-            )  # recording filled some cache, or another thread changed state
-        if isinstance(outcome, Unsupported):
-            self.refusals[kind] = outcome
-            return self._unrecorded(outcome, args, kwargs)
-        if isinstance(outcome, CompileError):
-            raise outcome
-        # The run on fake tensors raised. If the fault is the program's, eager now raises its own error.
-        result = self.__wrapped__(*args, **kwargs)
-        reason = f"{type(outcome).__name__} on fake tensors: {str(outcome).partition(chr(10))[0]}"
-        self.last = self.refusals[kind] = Unsupported(reason, line_of(outcome))
-        self._announce(self.last)
+            refusal = Unsupported("state changed while it was recorded")  # by a cache or another thread
+            return self._in_pieces(refusal, args, kwargs) if self._may_split else self.__wrapped__(*args, **kwargs)
+        if kind in self.refusals:
+            return self._unrecorded(refusal, args, kwargs)
+        # If the fault is the program's, it now raises its own error, and nothing is held against later calls.
+        result = self._in_pieces(refusal, args, kwargs) if self._may_split else self.__wrapped__(*args, **kwargs)
+        self.refusals[kind] = refusal
+        if not self._may_split:
+            self._announce(refusal)
         return result
 
-    def _learn_what_varies(self, args: Any, kwargs: Any) -> None:
-        """Where only sizes or numbers keep a recording from applying, the next is to be generic in them."""
-        sizes_may_vary = self.settings.dynamic is not False
-        for age, entry in enumerate(self.entries):
-            misses = entry.capture.prologue.misses(args, kwargs)
-            if age == 0:
-                self.last_miss = (
-                    str(misses[0]) if misses else "a size is outside of what the compiled code assumes"
-                )
-            shapes = [(miss.path, miss.old, miss.new) for miss in misses if miss.kind == "shape"]
-            if not misses and (found := entry.check(args, kwargs)) is not None:
-                shapes = [
-                    (i.path, i.shape, getattr(now, "shape", ()))
-                    for i, now in zip(entry.capture.inputs, found[0])
-                ]
-            if all(miss.kind != "other" for miss in misses) and all(
-                len(old) == len(new) for _, old, new in shapes
-            ):
-                numbers = (miss for miss in misses if miss.kind == "number")
-                self._varying.numbers.update(
-                    m.path for m in numbers if sizes_may_vary or isinstance(m.new, float)
-                )
-                for path, old, new in shapes if sizes_may_vary else ():
-                    if changed := {dim for dim in range(len(old)) if old[dim] != new[dim]}:
-                        self._varying.dims.setdefault(path, set()).update(changed)
-                return
-
     def _compile(self, args: Any, kwargs: Any) -> Entry:
-        """Some code cannot take symbols where it takes numbers: try with fewer, and at last with none."""
-        dims, numbers, everywhere = self._varying.dims, self._varying.numbers, self._varying.all_arguments
-        attempts = [self._varying] if self._varying else []
-        if numbers and (dims or everywhere):
-            attempts += [Varying(dims, all_arguments=everywhere), Varying(numbers=numbers)]
-        for varying in attempts:
+        for varying in self._lessons.attempts():
             try:
                 return self._compile_for(varying, args, kwargs)
-            except (Exception, Unsupported) as error:
-                if isinstance(error, CompileError):
-                    raise
+            except CompileError:
+                raise
+            except (Exception, Unsupported):
                 _log.debug("%s cannot be recorded with %s", self._name, varying, exc_info=True)
         return self._compile_for(Varying(), args, kwargs)
 
@@ -223,20 +243,55 @@ class JitFunction:
             raise
         except Exception as error:
             self._failed(error, recorded.trace)
-            raise Unsupported(f"tracefuse failed ({type(error).__name__})") from None
+            raise _Failure(f"tracefuse failed ({type(error).__name__})") from None
 
-    # Running without a trace
+    # Running without one trace
+
+    @property
+    def _may_split(self) -> bool:
+        return not (self.settings.fullgraph or self._is_piece)
 
     def _unrecorded(self, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
-        self.last = refusal
+        if self._may_split and not isinstance(refusal, UnsupportedContext):
+            return self._in_pieces(refusal, args, kwargs)
         self._announce(refusal)
         return self.__wrapped__(*args, **kwargs)
 
+    def _in_pieces(self, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
+        split, misses = Split(refusal), self.misses
+        splitter = Splitter(functools.partial(self._run_piece, split), split.note, self._keep_apart)
+        try:
+            result = splitter.run(self.__wrapped__, args, kwargs)
+        finally:
+            self.last, self._keep_apart = split, splitter.keep_apart
+            split.breaks += [Unsupported(reason, at) for reason, at in splitter.breaks]
+        self.hits += self.misses == misses
+        if not split.entries and not self._pieces:
+            self._warn("eager", f"{self._name} runs eagerly: {refusal}")
+        return result
+
+    def _run_piece(self, split: Split, piece: Piece, lines: Any, arguments: list[Any]) -> list[Tensor]:
+        function = self._pieces.get(piece)
+        if function is None:
+            fn = piece.function(self._name, lines)
+            if len(self._pieces) >= PIECE_LIMIT:
+                self._warn("pieces", f"{self._name} has {PIECE_LIMIT} pieces, and runs further ones eagerly")
+                return fn(*arguments)
+            function = self._pieces[piece] = JitFunction(fn, self.settings, whole=self)
+        misses = function.misses
+        with torch.set_grad_enabled(any(step.grad_enabled for step in piece.steps)):
+            results = function(*arguments)
+        self.misses += function.misses - misses
+        split.note(function.last)
+        return results
+
     def _announce(self, refusal: Unsupported) -> None:
+        self.last = refusal
+        if isinstance(refusal, _Failure):
+            return
         if self.settings.fullgraph:
             raise GraphBreakError(f"{self._name} is not one graph: {refusal}")
-        if not refusal.reason.startswith("tracefuse failed"):
-            self._warn((refusal.reason, refusal.at), f"{self._name} runs eagerly: {refusal}")
+        self._warn("eager", f"{'a piece of ' * self._is_piece}{self._name} runs eagerly: {refusal}")
 
     def _failed(self, error: Exception, trace: Trace) -> None:
         """Our own code failed on `trace`."""
@@ -258,6 +313,17 @@ class JitFunction:
     @property
     def _name(self) -> str:
         return getattr(self.__wrapped__, "__qualname__", type(self.__wrapped__).__name__)
+
+
+def _bare(refusal: Unsupported) -> Unsupported:
+    """Without the frames of the recording, which hold the caller's tensors."""
+    refusal.__cause__ = refusal.__context__ = None
+    return refusal.with_traceback(None)
+
+
+def _is_about_values(error: Exception) -> bool:
+    """Whether eager may have met the same error, and the program have caught it."""
+    return isinstance(error, KernelFault | IndexError | torch.linalg.LinAlgError)  # type: ignore[attr-defined]
 
 
 def _warn(message: str) -> None:
@@ -296,5 +362,7 @@ def _kind_of_call(fn: Any, args: Any, kwargs: Any) -> Hashable:
         torch.is_grad_enabled(),
         torch._C._are_functorch_transforms_active(),
         torch._C._len_torch_dispatch_stack(),
+        torch._C._is_tracing(),
+        torch.autograd.forward_ad._current_level,
     )
     return *map(kind, (fn, *args, *kwargs.values())), *kwargs, *modes, torch._C._len_torch_function_stack()

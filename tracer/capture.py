@@ -14,7 +14,7 @@ from .aliasing import Alias, Storage
 from .decompositions.driver import without_hidden_values
 from .errors import Unsupported
 from .numbers import SYMBOLIC, passing_for_plain
-from .recorder import Input, Recorder
+from .recorder import Input, NeedsSymbols, Recorder
 from .state import Epilogue, Prologue, Watcher
 from .symbolic import Symbols, Varying
 from .torch_calls import aten, operator
@@ -46,7 +46,7 @@ class Capture:
 
     def scalars_function(self) -> Callable[..., tuple[Any, ...] | None]:
         """From the inputs to the trace's scalars, or None if they break what was assumed of their sizes."""
-        return self.symbols.scalars_function([(item.fake, item.formulas) for item in self.inputs])
+        return self.symbols.scalars_function([(i.fake, i.formulas, i.item_name) for i in self.inputs])
 
 
 def capture(
@@ -60,12 +60,18 @@ def capture(
 
     Tensors on the meta device are taken to be on `meta_device`. Raises `Unsupported` where it cannot follow the program.
     """
-    symbols = Symbols(varying=bool(varying))
+    if not varying:
+        with contextlib.suppress(NeedsSymbols):
+            return _capture(fn, args, kwargs, varying, meta_device, Symbols())
+    return _capture(fn, args, kwargs, varying, meta_device, Symbols(varying=True))
+
+
+def _capture(fn: Any, args: Any, kwargs: Any, varying: Varying, meta_device: str, symbols: Symbols) -> Capture:
     recorder = Recorder(symbols, varying)
     recorder.meta_device = torch.device(meta_device)
     with recording_lock, symbols.active():
         watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
-        numbers = passing_for_plain(symbols) if varying else contextlib.nullcontext()
+        numbers = passing_for_plain(symbols) if symbols.env else contextlib.nullcontext()
         with numbers, custom_functions.intercepted(recorder), recorder.listening(), watcher:
             result = fn(*watcher.args, **watcher.kwargs)
         results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
@@ -150,9 +156,9 @@ class _Ending:
         }
         inputs = tuple(value for value in tensors if value in used)
         taken = [tensors[value] for value in inputs]
-        taken += [
-            item for item in recorder.inputs.values() if item.formulas and not any(item is t for t in taken)
-        ]
+        others = (item for item in recorder.inputs.values() if item.formulas or item.item_name)
+        known = set(map(id, taken))
+        taken += [item for item in others if id(item) not in known]
         dynamic = {item.path for item in taken if item.formulas}
         scalars = tuple(recorder.symbols.scalars.values())
         return Capture(

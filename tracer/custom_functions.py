@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
 
 from . import prims
 from .aliasing import Alias
@@ -33,6 +34,8 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
                 for position, arg in enumerate(args)
                 if isinstance(arg, Tensor) and arg.requires_grad and tracking
             }
+        if cls is CheckpointFunction and inputs:
+            return _checkpointed(recorder, args[0], args[2:])
         result = original(*args, **kwargs)
         if inputs:
             _attach_backward(recorder, inputs, result if isinstance(result, tuple) else (result,))
@@ -43,6 +46,16 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
         yield
     finally:
         del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+
+
+def _checkpointed(recorder: Recorder, function: Any, args: tuple[Any, ...]) -> Any:
+    """The backward of a reentrant checkpoint runs the engine, to the same end as our own recomputation."""
+    outer = recorder.checkpoint
+    recorder.checkpoint = outer or object()
+    try:
+        return function(*args)
+    finally:
+        recorder.checkpoint = outer
 
 
 @contextmanager

@@ -5,7 +5,8 @@ import os
 import sys
 import sysconfig
 import traceback
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import cache
 from types import FrameType
 
@@ -16,6 +17,7 @@ import torch
 class SourceLine:
     file: str
     number: int
+    checkpoint: int | None = field(default=None, compare=False)  # which checkpointed call it ran in
 
     @property
     def text(self) -> str:
@@ -37,8 +39,14 @@ def is_user_file(file: str) -> bool:
     return not file.startswith(tuple(folder + os.sep for folder in folders))
 
 
+# While queued calls are made, the line that asked for the current one.
+replayed_line: ContextVar[SourceLine | None] = ContextVar("replayed_line", default=None)
+
+
 def user_line(frame: FrameType | None = None) -> SourceLine | None:
     """The innermost line of the user's code on the stack."""
+    if frame is None and (line := replayed_line.get()) is not None:
+        return line
     frame = frame or sys._getframe(1)
     while frame is not None:
         if is_user_file(frame.f_code.co_filename):
@@ -93,3 +101,7 @@ class Unsupported(BaseException):
 
     def __str__(self) -> str:
         return located(self.reason, self.at)
+
+
+class UnsupportedContext(Unsupported):
+    """The obstacle is how the function is called, so splitting the program would not get around it."""

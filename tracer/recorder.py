@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import aliasing, torch_calls
-from .errors import Unsupported, user_line
+from . import aliasing, counters, torch_calls
+from .errors import SourceLine, Unsupported, user_line
+from .numbers import Number
 from .operators import OperatorRecorder
 from .printing import is_printable
 from .state import Watcher
@@ -29,7 +30,7 @@ _REFUSED = {
 }
 _REFUSED_CALLS = {name: reason for reason, names in _REFUSED.items() for name in names}
 # The fake of an input cannot answer these as the real tensor would, and no guard covers them.
-_UNGUARDED = {"is_leaf", "grad_fn", "_base", "_is_view", "_version", "storage_offset", "retains_grad"}
+_UNGUARDED = {"is_leaf", "_base", "_is_view", "_version", "storage_offset", "retains_grad"}
 
 
 @dataclass
@@ -39,6 +40,12 @@ class Input:
     shape: tuple[int, ...]  # in the recorded call
     is_leaf: bool
     formulas: list[Any]  # its sizes and strides, or its value, in torch's symbols
+    is_argument: bool
+    item_name: str = ""  # what the symbols call its `item()`, if the program reads that
+
+
+class NeedsSymbols(Unsupported):
+    """A number varies, and the recording was begun without symbols."""
 
 
 class Recorder(TorchFunctionMode):
@@ -54,6 +61,8 @@ class Recorder(TorchFunctionMode):
         self.builder = self.operators.builder
         self.inputs: dict[str, Input] = {}
         self.saved: set[aliasing.Storage] = set()  # what eager would keep for backward
+        self.checkpoints: list[Any] = []  # something that stands for each checkpointed call
+        self.checkpoint: Any = None  # the reentrant one that is running
 
     def stand_in(self, real: Any, path: str, is_argument: bool = True) -> Any:
         """The fake that takes the place of an input."""
@@ -64,7 +73,7 @@ class Recorder(TorchFunctionMode):
                 self._fake(real, path, is_argument) if isinstance(real, Tensor) else self.symbols.number(real)
             )
             shape, is_leaf = (tuple(real.shape), real.is_leaf) if isinstance(real, Tensor) else ((), False)
-            self.inputs[path] = Input(path, fake, shape, is_leaf, self.symbols.formulas(fake))
+            self.inputs[path] = Input(path, fake, shape, is_leaf, self.symbols.formulas(fake), is_argument)
         return fake
 
     def _fake(self, real: Tensor, path: str, is_argument: bool) -> Tensor:
@@ -74,11 +83,9 @@ class Recorder(TorchFunctionMode):
         geometry = self.symbols.geometry(
             real, range(real.ndim) if everywhere else self.varying.dims.get(path, ())
         )
-        fake = self.symbols.fake(*geometry, real.dtype, self.meta_device if real.is_meta else real.device)
-        fake.requires_grad_(real.requires_grad)
-        if not real.is_leaf:
-            with torch.enable_grad():
-                fake = torch._C._functions.DelayedError("", 1)(fake)  # type: ignore[attr-defined]
+        no_gpu = real.is_cuda and self.meta_device.type != "meta" and not torch.cuda.is_available()
+        device = self.meta_device if real.is_meta or no_gpu else real.device
+        fake = self.symbols.fake_input(*geometry, real.dtype, device, real.requires_grad, real.is_leaf)
         if isinstance(real, torch.nn.Parameter):
             fake._is_param = True  # type: ignore[attr-defined]
         self.operators.add_input(fake, Value(self.symbols.type_of(fake), path.removeprefix("self.")))
@@ -128,16 +135,52 @@ class Recorder(TorchFunctionMode):
             attribute = func.__self__.__name__ if name.startswith("__") else name
             if attribute == "grad" and name == "__get__":
                 return self._gradient_of(args[0])
+            if attribute == "grad_fn":  # hooks may be put on it, unseen
+                raise Unsupported("the program uses the `grad_fn` of a tensor")
             if attribute in _UNGUARDED and self.operators.alias(args[0]).storage.is_input:
                 raise Unsupported(f"the program reads `{attribute}` of an input")
             if name in ("__set__", "requires_grad_"):
                 wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
                 if not attribute.startswith("requires_grad") or wanted != args[0].requires_grad:
                     raise Unsupported(f"the program sets `{attribute.rstrip('_')}` of a tensor")
-        self.builder.line = user_line()
+        self.builder.line = self._line()
+        if name == "item" and (count := self._count(args[0])) is not None:
+            return count
         if name == "__setitem__" and _is_plain_assignment(*args):
             return self._setitem(*args)
         return self._grouped(func, args, kwargs)
+
+    def _line(self) -> SourceLine | None:
+        """The user's line, marked if what it computes is to be computed again in backward."""
+        line, checkpoint = user_line(), self.checkpoint
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+        if hooks is not None and hooks[0] != self._pack:
+            if getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+                raise Unsupported("the program sets hooks for saved tensors")
+            checkpoint = checkpoint or hooks[0]
+        if checkpoint is None:
+            return line
+        if checkpoint not in self.checkpoints:
+            self.checkpoints.append(checkpoint)
+        return replace(line or SourceLine("", 0), checkpoint=self.checkpoints.index(checkpoint))
+
+    def _count(self, fake: Tensor) -> Number | None:
+        alias = self.operators.alias(fake)
+        found = None if alias.parent else counters.increments(alias.storage.value, self.builder.producers)
+        if found is None:
+            return None
+        values = self.operators.inputs
+        item = next((i for i in self.inputs.values() if values.get(id(i.fake)) is found[0]), None)
+        if item is None or item.is_argument or item.fake.requires_grad:
+            return None
+        if self.symbols.env is None:
+            raise NeedsSymbols(f"{item.path} is read")
+        item.item_name = f"item{list(self.inputs).index(item.path)}"
+        with _disable_current_modes():
+            count = Number(self.symbols, item.item_name, self.watcher.value_at(item.path).item())
+        for amount in found[1]:
+            count = self.symbols.derive(counters.add_rounded, count, amount, fake.dtype)
+        return count
 
     def _gradient_of(self, fake: Tensor) -> Tensor | None:
         path = next((item.path for item in self.inputs.values() if item.fake is fake), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -42,6 +43,27 @@ class Varying:
         return bool(self.dims or self.numbers or self.all_arguments)
 
 
+class _FakeMode(FakeTensorMode):
+    """Where torch's shape rule refuses what its kernel accepts."""
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._grouped_mm.default and args[0].dtype in (torch.float32, torch.float16):
+            left, right, offsets = (*args, (kwargs or {}).get("offs"))[:3]
+            if left.dtype == right.dtype and not any(x is not None for x in args[3:]):
+                with self:
+                    return left.new_empty(_grouped_shape(left, right, offsets))
+        return super().dispatch(func, types, args, kwargs or {})
+
+
+def _grouped_shape(left: Tensor, right: Tensor, offsets: Any) -> tuple[Any, ...]:
+    groups = offsets.shape[:1] if left.ndim == 2 else left.shape[:1]
+    return *(groups if left.ndim == right.ndim else ()), left.shape[-2], right.shape[-1]
+
+
+# A call that fails on fake tensors is made again on real ones, so torch's log of the failure is noise.
+logging.getLogger(FakeTensor.__module__).addFilter(lambda record: _active.get() is None)
+
+
 class Symbols:
     """The fake tensors and symbols of one compilation. With `varying=False`, everything is constant."""
 
@@ -56,7 +78,7 @@ class Symbols:
 
     @cached_property
     def mode(self) -> FakeTensorMode:
-        return FakeTensorMode(shape_env=self.env, allow_fallback_kernels=False)
+        return _FakeMode(shape_env=self.env, allow_fallback_kernels=False)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -150,6 +172,15 @@ class Symbols:
     ) -> Tensor:
         return FakeTensor(self.mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device)
 
+    def fake_input(
+        self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device, grad: bool, is_leaf: bool
+    ) -> Tensor:
+        fake = self.fake(shape, strides, dtype, device).requires_grad_(grad)
+        if is_leaf:
+            return fake
+        with torch.enable_grad():
+            return torch._C._functions.DelayedError("", 1)(fake)  # type: ignore[attr-defined]
+
     def fake_of(self, type: TensorType) -> Tensor:
         return self.fake(self.for_torch(type.shape), self.for_torch(type.strides), type.dtype, type.device)
 
@@ -213,15 +244,16 @@ class Symbols:
         """`tree` in view of the equalities between symbols that have been found since it was recorded."""
         return map_leaves(tree, Expr | Float, lambda x: self.for_trace(self.for_torch(x)))
 
-    def scalars_function(self, inputs: Sequence[tuple[Any, list[Any]]]) -> Callable[..., Any]:
+    def scalars_function(self, inputs: Sequence[tuple[Any, list[Any], str]]) -> Callable[..., Any]:
         """From the inputs to the trace's scalars, or None if they break what was assumed of them.
 
-        It is given the fake and the `formulas` of each input.
+        It is given each input's fake, its `formulas`, and the name of its `item()` if that was read.
         """
         lines, bound = [], set()
         checks: list[str] = []
-        for position, (fake, formulas) in enumerate(inputs):
+        for position, (fake, formulas, item_name) in enumerate(inputs):
             name = f"input{position}"
+            lines += [f"{item_name} = {name}.item()"] if item_name else []
             texts = [name]
             if isinstance(fake, Tensor):
                 texts = [f"{name}.{of}({dim})" for of in ("size", "stride") for dim in range(fake.ndim)]

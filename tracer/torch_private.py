@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils.checkpoint import _StopRecomputationError
 
 __all__ = [
     "ConstantSource",
@@ -38,6 +39,7 @@ __all__ = [
     "TorchDispatchMode",
     "UnsupportedOperatorException",
     "_SingleLevelFunction",
+    "_StopRecomputationError",
     "_disable_current_modes",
     "decomposition_table",
     "dict_version",

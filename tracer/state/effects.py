@@ -34,15 +34,18 @@ _TORCH_EFFECTS = {
 }
 
 
+def package_of_builtin(function: Any) -> str:
+    module, owner = function.__module__, function.__self__
+    if module is None:
+        module = builtin_base(owner if isinstance(owner, type) else type(owner)).__module__
+    return package_of(module).lstrip("_")
+
+
 def effect_of(function: Any) -> str | None:
     """The name of a C function, if a replay that skipped calling it could go wrong."""
     if not isinstance(function, types.BuiltinFunctionType):
         return None
-    name, owner = function.__name__, function.__self__
-    module: str | None = function.__module__
-    if module is None:
-        module = builtin_base(owner if isinstance(owner, type) else type(owner)).__module__
-    package = package_of(module).lstrip("_")
+    name, package = function.__name__, package_of_builtin(function)
     impure = name in _IMPURE_NAMES or (package == "torch" and name in _GENERATOR_STATE)
     if name in _PURE_NAMES or (package in _PURE_PACKAGES and not impure):
         return None

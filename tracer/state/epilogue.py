@@ -33,8 +33,9 @@ _EMPTY_THEN_FILLED = {
 class Epilogue:
     """`run(context, values)` takes the prologue's context and the real values of the traced leaves."""
 
-    def __init__(self, source: str, constants: Constants) -> None:
+    def __init__(self, source: str, constants: Constants, written: set[str]) -> None:
         self._source = source
+        self.written = written  # the paths of the guards that its writes can fail
         self.run: Callable[[Any, Sequence[Any]], Any] = constants.define("epilogue", source)
 
     def __str__(self) -> str:
@@ -70,7 +71,15 @@ class EpilogueWriter:
         except RecursionError:
             raise Unsupported("tuples are nested too deeply to be rebuilt") from None
         body = "".join(f"    {line}\n" for line in (*self._creations, *fills, *writes, f"return {returned}"))
-        return Epilogue(f"def epilogue(context, values):\n{body}", self._constant)
+        return Epilogue(f"def epilogue(context, values):\n{body}", self._constant, self._written_paths())
+
+    def _written_paths(self) -> set[str]:
+        paths = set()
+        for store in self._graph.stores:
+            if store.written:
+                paths |= {f"len({store.owner.path})", f"{store.owner.path}.keys()"}
+                paths |= {self._graph.path(store, key) for key, _ in store.written}
+        return paths
 
     def _fills(self) -> list[str]:
         attributes: list[str] = []

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.errors import UnsupportedContext
 from tracefuse.tracer.torch_private import FakeTensor
 
 _C: Any = torch._C
@@ -53,6 +53,7 @@ MODES = [
     Setting("number of torch function modes", _C._len_torch_function_stack),
     Setting("number of dispatch modes", _C._len_torch_dispatch_stack),
     Setting("torch.func transform", _C._are_functorch_transforms_active),
+    Setting("torch.jit.trace", _C._is_tracing),
     Setting("forward AD level", partial(getattr, forward_ad, "_current_level")),
 ]
 DEFAULT_DEVICE = Setting("default device", default_devices)
@@ -73,17 +74,19 @@ def restore_settings(saved: dict[Setting, Any]) -> list[str]:
 
 def require_no_modes() -> None:
     if None in default_devices() or _C._len_torch_dispatch_stack():
-        raise Unsupported("a torch function mode or dispatch mode is active")
+        raise UnsupportedContext("a torch function mode or dispatch mode is active")
+    if _C._is_tracing():
+        raise UnsupportedContext("torch.jit.trace is recording")
     if _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        raise Unsupported("a torch.func transform or forward-mode AD is active")
+        raise UnsupportedContext("a torch.func transform or forward-mode AD is active")
 
 
 def require_plain_tensor(tensor: torch.Tensor, path: str) -> None:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter, FakeTensor):
-        raise Unsupported(f"{path} is a {type(tensor).__name__}, a subclass of Tensor")
+        raise UnsupportedContext(f"{path} is a {type(tensor).__name__}, a subclass of Tensor")
     with _C.DisableTorchFunction():
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise Unsupported(f"{path} is a sparse, nested or quantized tensor")
+            raise UnsupportedContext(f"{path} is a sparse, nested or quantized tensor")
 
 
 def metadata(tensor: torch.Tensor) -> dict[str, Any]:

@@ -127,6 +127,9 @@ class Watcher:
         self._used.add(node)
         return node.path
 
+    def value_at(self, path: str) -> Any:
+        return self._graph.paths[path].value
+
     def grad_of(self, path: str) -> tuple[torch.Tensor | None, str]:
         """The `.grad` of the input at `path`, which is fetched afresh on each call, and its own path."""
         with self._paused():

@@ -1,0 +1,22 @@
+"""`torch.compile(model, backend="tracefuse")`, which finds this by its entry point."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .compile import jit
+
+
+def backend(
+    graph: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Compile one of Dynamo's graphs. `options` are the keywords of `jit`; `mode` tunes only Inductor."""
+    graph.recompile()
+    if force := getattr(graph, "real_recompile", None):  # otherwise its first call would write its code
+        force()
+    return jit(graph.forward, **(options or {}))

@@ -1,0 +1,87 @@
+"""Calls that no torch function mode sees, and that queued torch calls must not be moved past."""
+
+import dis
+import enum
+import functools
+import os
+import types
+from dataclasses import dataclass
+from typing import Any
+
+from tracefuse.tracer.state.effects import effect_of, package_of_builtin
+from tracefuse.tracer.state.values import Origin, file_origin
+
+_AUTOGRAD_NAMES = {"backward", "grad", "register_hook", "retain_grad"}
+_TORCH_SETTERS = ("set_", "_set_", "_cuda_set", "_cuda_sync", "_make_", "_to_dlpack", "_enter_", "_exit_")
+_OPERATOR_MODULES = ("_nn", "_linalg", "_special", "_fft", "_C", "torch")
+_HARMLESS_CONTEXTS = ("no_grad.", "enable_grad.", "set_grad_enabled.", "record_function.")
+
+
+class Role(enum.Enum):
+    BARRIER = enum.auto()  # the queue runs first
+    SEALED = enum.auto()  # and nothing is queued until it returns: native code takes its results
+
+
+@dataclass(frozen=True)
+class Code:
+    role: Role | None = None
+    uses_autograd: bool = False  # it may ask about the gradient of an intermediate result
+    catching: tuple[range, ...] = ()  # the offsets in the body of a `try` that has an `except`
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def code_facts(code: types.CodeType) -> Code | None:
+    origin, name = file_origin(code.co_filename), code.co_qualname
+    if origin is Origin.USER:
+        facts = Code(None, not _AUTOGRAD_NAMES.isdisjoint(code.co_names), _catching(code))
+        return None if facts == Code() else facts
+    if origin in (Origin.STDLIB, Origin.OURS):
+        return None
+    if name == "Function.apply" or f"{os.sep}_dynamo{os.sep}eval_frame" in code.co_filename:
+        return Code(Role.SEALED) if code.co_name in ("apply", "compile_wrapper") else None
+    is_context = code.co_name in ("__enter__", "__exit__") and not name.startswith(_HARMLESS_CONTEXTS)
+    return Code(Role.BARRIER) if is_context else None
+
+
+def _catching(code: types.CodeType) -> tuple[range, ...]:
+    if not code.co_exceptiontable:
+        return ()
+    bytecode: Any = dis.Bytecode(code)
+    instructions = list(bytecode)
+    positions = {instruction.offset: position for position, instruction in enumerate(instructions)}
+
+    def is_caught(offset: int) -> bool:
+        entry = next((e for e in bytecode.exception_entries if e.start <= offset < e.end), None)
+        if entry is None:
+            return False
+        handler = [i.opname for i in instructions[positions[entry.target] :][:12]]
+        if handler[:2] == ["PUSH_EXC_INFO", "POP_TOP"] or (
+            "CHECK_EXC_MATCH" in handler and handler[1] != "WITH_EXCEPT_START"
+        ):
+            return True
+        return entry.target > offset and is_caught(entry.target)  # a `with` or `finally` passes it on
+
+    return tuple(range(e.start, e.end) for e in bytecode.exception_entries if is_caught(e.start))
+
+
+_verdicts: dict[tuple[Any, str], bool] = {}
+
+
+def is_barrier(function: Any) -> bool:
+    """Whether a C function has an effect, changes torch's settings, or could read a tensor unseen."""
+    key = function.__module__, function.__qualname__
+    if key not in _verdicts:
+        _verdicts[key] = _is_barrier(function)
+    return _verdicts[key]
+
+
+def _is_barrier(function: Any) -> bool:
+    name, package = function.__name__, package_of_builtin(function)
+    if package == "thread":  # another thread may be about to be handed a tensor
+        return name not in ("get_ident", "allocate_lock")
+    if package != "torch":
+        return effect_of(function) is not None
+    if name == "_set_grad_enabled":
+        return False
+    is_operator = (function.__module__ or "torch").rpartition(".")[2] in _OPERATOR_MODULES
+    return not is_operator or name.startswith(_TORCH_SETTERS) or effect_of(function) is not None

@@ -1,0 +1,62 @@
+"""What a function learns from the calls that none of its recordings fits."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tracefuse.tracer.state import Miss
+from tracefuse.tracer.symbolic import Varying
+
+from .entry import Entry
+
+_PATIENCE = 3  # misses that the function's own writes may cause before it is no longer recorded whole
+
+
+class Lessons:
+    def __init__(self, dynamic: bool | None) -> None:
+        self.varying = Varying(all_arguments=bool(dynamic))
+        self.failing_guard = "none"
+        self.restless: str | None = None  # state that the function changes so that no recording lasts
+        self._sizes_may_vary = dynamic is not False
+        self._self_inflicted: Counter[str] = Counter()
+
+    def learn(self, entries: Sequence[Entry], args: Any, kwargs: Any) -> None:
+        """Where only sizes or numbers keep a recording from applying, the next is to be generic in them."""
+        self.restless = None
+        for age, entry in enumerate(entries):
+            misses = entry.capture.prologue.misses(args, kwargs)
+            if age == 0:
+                self._note_failure(entry, misses)
+            shapes = [(miss.path, miss.old, miss.new) for miss in misses if miss.kind == "shape"]
+            if not misses and (found := entry.check(args, kwargs)) is not None:
+                given = zip(entry.capture.inputs, found[0])
+                shapes = [(item.path, item.shape, getattr(now, "shape", ())) for item, now in given]
+            same_ranks = all(len(old) == len(new) for _, old, new in shapes)
+            if same_ranks and all(miss.kind != "other" for miss in misses):
+                self._generalize(misses, shapes)
+                return
+
+    def _note_failure(self, entry: Entry, misses: list[Miss]) -> None:
+        self.failing_guard = str(misses[0]) if misses else "a size or number is not as the code assumes"
+        if misses:
+            own = {m.path for m in misses if m.kind == "other" and m.path in entry.capture.epilogue.written}
+        else:
+            own = {item.path for item in entry.capture.inputs if item.item_name}
+        self._self_inflicted.update(own)
+        self.restless = next((path for path in sorted(own) if self._self_inflicted[path] >= _PATIENCE), None)
+
+    def _generalize(self, misses: list[Miss], shapes: list[tuple[str, Any, Any]]) -> None:
+        numbers = (miss for miss in misses if miss.kind == "number")
+        self.varying.numbers.update(m.path for m in numbers if self._sizes_may_vary or type(m.new) is float)
+        for path, old, new in shapes if self._sizes_may_vary else ():
+            if changed := {dim for dim in range(len(old)) if old[dim] != new[dim]}:
+                self.varying.dims.setdefault(path, set()).update(changed)
+
+    def attempts(self) -> Iterator[Varying]:
+        """Some code cannot take symbols where it takes numbers: all that varies, then less of it."""
+        varying = self.varying
+        if varying:
+            yield varying
+        if varying.numbers and (varying.dims or varying.all_arguments):
+            yield Varying(varying.dims, all_arguments=varying.all_arguments)
+            yield Varying(numbers=varying.numbers)

@@ -1,0 +1,198 @@
+"""Torch calls that are put off, and the pieces that they are then compiled in."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tracefuse.tracer.errors import SourceLine, TracefuseError, replayed_line, user_line
+from tracefuse.tracer.prediction import Form, Layout, Prediction, put_together
+from tracefuse.tracer.trace import leaves, map_leaves
+
+
+class Pending(Tensor):
+    """The result of a call that has not run. Once it has, this very object turns into the real tensor."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _promise: Promise
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Native code got hold of one unnoticed."""
+
+        def computed(pending: Pending) -> Tensor:
+            if "_promise" in vars(pending) and pending._promise.queue.error is not None:
+                raise pending._promise.queue.error
+            raise TracefuseError(f"{func} was given a tensor that tracefuse has not computed yet")
+
+        return map_leaves((args, kwargs), Pending, computed)
+
+
+class Promise(NamedTuple):
+    queue: Queue
+    slot: int
+    layout: Layout
+
+
+class Step(NamedTuple):
+    """One call. Tensors are named by slots; a result that is an argument handed back has none."""
+
+    func: Any
+    form: Form
+    grad_enabled: bool
+    reads: tuple[int, ...]
+    makes: tuple[int | None, ...]
+
+
+class Piece(NamedTuple):
+    """Steps whose slots count from 0 in the order in which they first appear."""
+
+    steps: tuple[Step, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    def function(self, name: str, lines: Sequence[SourceLine | None]) -> Callable[..., list[Tensor]]:
+        """It takes the tensors, then the numbers. To `jit` it is a function like any other."""
+
+        def piece(*given: Any) -> list[Tensor]:
+            values, numbers = dict(zip(self.inputs, given)), iter(given[len(self.inputs) :])
+            last_use = {slot: step for step in self.steps for slot in step.reads if slot not in self.outputs}
+            grad_enabled, token = torch.is_grad_enabled(), replayed_line.set(None)
+            try:
+                for step, line in zip(self.steps, lines):
+                    replayed_line.set(line)
+                    _run_step(step, values, numbers)
+                    for slot in {slot for slot in step.reads if last_use.get(slot) is step}:
+                        del values[slot]
+            except Exception as error:
+                vars(error)["_tracefuse_values"] = values
+                raise
+            finally:
+                replayed_line.reset(token)
+                torch.set_grad_enabled(grad_enabled)
+            return [values[slot] for slot in self.outputs]
+
+        piece.__name__ = piece.__qualname__ = name
+        return piece
+
+
+def _run_step(step: Step, values: dict[int, Tensor], numbers: Iterator[Any]) -> None:
+    args, kwargs = put_together(step.form, map(values.__getitem__, step.reads), numbers)
+    if step.grad_enabled != torch.is_grad_enabled():
+        torch.set_grad_enabled(step.grad_enabled)
+    results = leaves(step.func(*args, **kwargs), Tensor)
+    values.update((slot, tensor) for slot, tensor in zip(step.makes, results) if slot is not None)
+
+
+Runner = Callable[[Piece, Sequence[SourceLine | None], list[Any]], list[Tensor]]
+
+
+class Queue:
+    """The calls since the last break."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.error: BaseException | None = None
+        self._numbers: list[list[Any]] = []
+        self._lines: list[SourceLine | None] = []
+        self._values: dict[int, Tensor] = {}  # by slot
+        self._inputs: dict[int, int] = {}  # the slot of each real tensor, by its id
+        self._storages: set[int] = set()
+        self._pending: dict[int, weakref.ref[Pending]] = {}
+
+    def touches(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether the queued calls make, read or write any of these."""
+        return any(type(x) is Pending or x.untyped_storage()._cdata in self._storages for x in tensors)
+
+    def add(self, func: Any, form: Form, tensors: list[Tensor], numbers: list[Any], result: Prediction) -> Any:
+        """Queue a call, and return what stands for its result."""
+        reads = tuple(map(self._slot, tensors))
+        results = [tensors[item] if type(item) is int else self._promise(item) for item in result.results]  # type: ignore[arg-type]
+        makes = tuple([None if type(i) is int else self._slot(x) for i, x in zip(result.results, results)])
+        self.steps.append(Step(func, form, torch.is_grad_enabled(), reads, makes))
+        self._numbers.append(numbers)
+        self._lines.append(user_line())
+        return result.container(results) if result.container else results[0] if results else None
+
+    def _slot(self, tensor: Tensor) -> int:
+        if type(tensor) is Pending:
+            return tensor._promise.slot
+        if id(tensor) not in self._inputs:
+            slot = self._inputs[id(tensor)] = ~len(self._inputs)
+            self._values[slot] = tensor
+            self._storages.add(tensor.untyped_storage()._cdata)
+        return self._inputs[id(tensor)]
+
+    def _promise(self, layout: Layout) -> Pending:
+        shape, strides, dtype, device, requires_grad = layout
+        pending = Tensor._make_wrapper_subclass(
+            Pending, shape, strides, dtype=dtype, device=device, requires_grad=requires_grad
+        )
+        pending._promise = Promise(self, len(self._pending), layout)
+        self._pending[len(self._pending)] = weakref.ref(pending)
+        return pending
+
+    def run(self, runner: Runner, keep_apart: bool) -> None:
+        """Compute the results that the program still holds.
+
+        With `keep_apart`, a piece ends at each of them that has a gradient, so that each is a node of
+        its own in autograd's graph.
+        """
+        held = {slot: tensor for slot, ref in self._pending.items() if (tensor := ref()) is not None}
+        ends = [
+            position + 1
+            for position, step in enumerate(self.steps[:-1] if keep_apart else ())
+            if any(slot in held and held[slot].requires_grad for slot in step.makes if slot is not None)
+        ]
+        try:
+            for start, end in zip([0, *ends], [*ends, len(self.steps)]):
+                needed = {*held, *(slot for step in self.steps[end:] for slot in step.reads)}
+                self._run_piece(runner, start, end, needed)
+                self._values = {slot: x for slot, x in self._values.items() if slot in needed}
+        except BaseException as error:
+            self.error = error
+            raise
+        finally:
+            taken = set(self._inputs)
+            for slot in held.keys() & self._values.keys():
+                _become(held[slot], self._values, slot, taken)
+            self._values.clear()
+
+    def _run_piece(self, runner: Runner, start: int, end: int, needed: set[int]) -> None:
+        local: dict[int, int] = {}
+        steps = []
+        for func, form, grad_enabled, reads, makes in self.steps[start:end]:
+            reads = tuple([local.setdefault(slot, len(local)) for slot in reads])
+            makes = tuple([None if slot is None else local.setdefault(slot, len(local)) for slot in makes])
+            steps.append(Step(func, form, grad_enabled, reads, makes))
+        inputs = [slot for slot in local if slot in self._values]
+        outputs = [slot for slot in local if slot in needed and slot not in self._values]
+        piece = Piece(tuple(steps), tuple([local[s] for s in inputs]), tuple([local[s] for s in outputs]))
+        arguments = [self._values[slot] for slot in inputs]
+        arguments += [number for numbers in self._numbers[start:end] for number in numbers]
+        try:
+            self._values.update(zip(outputs, runner(piece, self._lines[start:end], arguments)))
+        except Exception as error:  # what came before the failing call is still good, as in eager
+            made = vars(error).pop("_tracefuse_values", {})
+            self._values.update((slot, made[local[slot]]) for slot in outputs if local[slot] in made)
+            raise
+
+
+def _become(pending: Pending, values: dict[int, Tensor], slot: int, taken: set[int]) -> None:
+    """Turn `pending` into `values[slot]`, by exchanging the tensors behind the two Python objects."""
+    real = values.pop(slot)
+    if id(real) in taken or any(real is other for other in values.values()):
+        with torch.enable_grad():
+            real = real.view_as(real)
+    del pending._promise
+    torch._C._swap_tensor_impl(pending, real)
+    pending.__class__, real.__class__ = Tensor, Pending  # type: ignore[assignment]
+    survivor = weakref.ref(real)
+    del real
+    if (kept := survivor()) is not None:  # a hook for saved tensors holds it, and needs its values
+        torch._C._swap_tensor_impl(kept, spare := pending.detach())
+        kept.__class__, spare.__class__ = Tensor, Pending  # type: ignore[assignment]

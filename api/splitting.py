@@ -1,0 +1,222 @@
+"""Runs a program that is not one graph.
+
+Its Python runs on every call, so it needs no guards, and its side effects are its own. Its torch calls are
+queued, and run as one compiled piece whenever something needs a value or could notice the delay.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tracefuse.tracer.errors import SourceLine, user_line
+from tracefuse.tracer.prediction import Layout, NoForm, name_of, predict, take_apart
+from tracefuse.tracer.state import torch_state
+from tracefuse.tracer.trace import leaves
+
+from .barriers import Role, code_facts, is_barrier
+from .pieces import Pending, Queue, Runner
+
+_C: Any = torch._C
+# A pending tensor answers these as the real one will.
+_METADATA = {
+    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride", "dtype"),
+    *("device", "layout", "requires_grad", "is_contiguous", "is_floating_point", "is_complex", "is_cuda"),
+    *("is_cpu", "is_meta", "is_mps", "is_xpu", "is_xla", "is_sparse", "is_nested", "is_quantized"),
+    *("element_size", "itemsize", "get_device", "__hash__", "_set_grad_enabled", "result_type"),
+    *("_record_function_enter_new", "_record_function_exit._RecordFunction", "promote_types"),
+}
+# These only read their arguments, so they may go ahead of queued calls that do not touch them.
+_READERS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "tensor", "as_tensor"}
+_COUNTERS = {"add_", "__iadd__", "_foreach_add_"}
+_GRAPH_QUERIES = {"backward", "grad", "register_hook", "retain_grad"}
+
+
+class _Thread(threading.local):
+    splitter: Splitter | None = None
+
+
+current = _Thread()
+
+
+class Splitter(TorchFunctionMode):
+    """One call. `runner` compiles and runs a piece, and `keep_apart` is as for `Queue.run`.
+
+    The compiled functions that the program calls run on their own, and tell `note` what they ran.
+    """
+
+    def __init__(self, runner: Runner, note: Callable[[Any], None], keep_apart: bool) -> None:
+        super().__init__()
+        self.note, self.keep_apart = note, keep_apart
+        self.breaks: dict[tuple[str, SourceLine | None], None] = {}
+        self._runner, self._queue = runner, Queue()
+        self._context: Any = None  # torch's settings, which are the same for all queued calls
+        self._sealed: FrameType | None = None
+        self._catchers: list[tuple[FrameType, tuple[range, ...]]] = []
+        self._ambient = self._modes()
+        _intercept_torchscript()
+
+    def run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        outer: Any = sys.getprofile()
+        try:
+            with self:
+                current.splitter = self
+                sys.setprofile(self._listen)
+                try:
+                    return fn(*args, **kwargs)
+                finally:
+                    sys.setprofile(None)
+                    current.splitter = None
+        finally:
+            outer.enable() if hasattr(outer, "enable") else sys.setprofile(outer)  # cProfile
+            self._flush(None)
+
+    @contextmanager
+    def aside(self, reason: str) -> Iterator[None]:
+        """Run the queue, and then the block as if the program were not being split."""
+        listener = sys.getprofile()
+        sys.setprofile(None)
+        modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+        position = modes.index(self) if self in modes else len(modes)
+        _push(modes[:position])
+        current.splitter = None
+        try:
+            self._flush(reason)
+            _push(modes[position + 1 :])
+            yield
+        finally:
+            current.splitter = self
+            for _ in range(_C._len_torch_function_stack()):
+                _C._pop_torch_function_stack()
+            _push(modes)
+            sys.setprofile(listener)
+
+    def _flush(self, reason: str | None) -> None:
+        queue, self._queue = self._queue, Queue()
+        if queue.steps:
+            if reason is not None:
+                self.breaks[reason, user_line()] = None
+            queue.run(self._runner, self.keep_apart)
+
+    # What the function mode sees
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        sys.setprofile(None)
+        current.splitter = None
+        try:
+            return self._call(func, args, kwargs or {})
+        finally:
+            current.splitter = self
+            sys.setprofile(self._listen)
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = name_of(func)
+        is_grad_field = name == "grad" and func.__name__ == "__get__"
+        if name in _METADATA or (is_grad_field and type(args[0]) is not Pending):
+            return func(*args, **kwargs)
+        tensors: list[Tensor] = []
+        numbers: list[Any] = []
+        try:
+            form = take_apart((args, kwargs), tensors, numbers)
+            layouts = tuple(map(self._layout, tensors))
+        except NoForm:
+            pass
+        else:
+            counts = name in _COUNTERS and all(not x.shape and x.device.type == "cpu" for x in layouts)
+            if (name in _READERS or counts) and not self._queue.touches(tensors):
+                return func(*args, **kwargs)
+            if not self._queue.steps:
+                self._context = self._settings()
+            context = self._context, torch.is_grad_enabled()
+            result = self._context and not self._sealed and predict(func, form, layouts, numbers, context)
+            if result and not (result.checks_values and self._is_catching()):
+                value = self._queue.add(func, form, tensors, numbers, result)
+                if result.changes_requires_grad:
+                    self._flush(f"{name} gives a tensor a gradient history in place")
+                return value
+        self.keep_apart |= name in _GRAPH_QUERIES
+        self._flush(f"{name} needs real tensors")
+        for tensor in leaves((args, kwargs), Pending):
+            raise tensor._promise.queue.error  # the call that was to make it failed
+        return func(*args, **kwargs)
+
+    def _layout(self, tensor: Tensor) -> Layout:
+        cls = type(tensor)
+        if cls is Pending and tensor._promise.queue is self._queue:  # type: ignore[attr-defined]
+            return tensor._promise.layout  # type: ignore[attr-defined]
+        if (cls is not Tensor and cls is not torch.nn.Parameter) or not _C._has_storage(tensor):
+            raise NoForm
+        layout = Layout.of(tensor)
+        if cls is Tensor and not tensor.untyped_storage().resizable():  # numpy may read or write it unseen
+            raise NoForm
+        return layout
+
+    def _modes(self) -> tuple[Any, ...]:
+        hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+        return hooks, *(setting.get() for setting in torch_state.MODES)
+
+    def _settings(self) -> Any:
+        """None where the program has entered a mode, under which calls run as they come."""
+        if self._modes() != self._ambient:
+            return None
+        return *torch_state.read_settings().values(), *torch_state.default_devices()
+
+    def _is_catching(self) -> bool:
+        """Whether an error would be caught here, and perhaps not where the queue will run."""
+        return any(frame.f_lasti in offsets for frame, ranges in self._catchers for offsets in ranges)
+
+    # What it does not see
+
+    def _listen(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "c_call":
+            if self._queue.steps and is_barrier(argument) and frame.f_globals is not globals():
+                sys.call_tracing(self._barrier, (f"{argument.__name__}() may have an effect",))
+        elif event == "call":
+            if (facts := code_facts(frame.f_code)) is not None:
+                self.keep_apart |= facts.uses_autograd
+                if facts.catching:
+                    self._catchers.append((frame, facts.catching))
+                if facts.role is not None and self._queue.steps:
+                    sys.call_tracing(self._barrier, (f"{frame.f_code.co_qualname} is called",))
+                if facts.role is Role.SEALED:
+                    self._sealed = self._sealed or frame
+        elif event == "return":
+            if frame is self._sealed:
+                self._sealed = None
+            elif self._catchers and frame is self._catchers[-1][0]:
+                self._catchers.pop()
+
+    def _barrier(self, reason: str) -> None:
+        with self.aside(reason):
+            pass
+
+
+def _push(modes: list[Any]) -> None:
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+@functools.cache
+def _intercept_torchscript() -> None:
+    """Neither a mode nor a profile function is told of a call into TorchScript."""
+
+    def intercepted(call: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if current.splitter is None:
+                return call(*args, **kwargs)
+            with current.splitter.aside("TorchScript is called"):
+                return call(*args, **kwargs)
+
+        return wrapper
+
+    for cls in (_C.ScriptFunction, _C.ScriptMethod):
+        cls.__call__ = intercepted(cls.__call__)

@@ -1,0 +1,145 @@
+"""What a torch call would return, worked out on fake tensors so that the call itself can be put off."""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .symbolic import Symbols
+from .torch_private import OpOverload, OpOverloadPacket
+from .trace import leaves
+
+# A call's form is its arguments with the tensors and numbers taken out: it is hashable.
+Form = Any
+_CONSTANTS = {type(None), type(...), bool, str, torch.dtype, torch.device, torch.layout, torch.memory_format}
+_NOT_ARITHMETIC = {
+    *("requires_grad_", "detach_", "share_memory_", "apply_", "map_", "map2_", "set_", "resize_"),
+    *("resize_as_", "as_strided_", "pin_memory", "__deepcopy__", "__set__", "__delete__", "as_subclass"),
+    *("grad", "backward", "_base", "tensor", "as_tensor", "asarray", "new_tensor", "new"),
+}
+_RETURNS_NOTHING = ("__setitem__", "_foreach_", "_fused_")
+# The values of the floats given to these do not bear on the type of the result.
+_ANY_FLOAT = re.compile(
+    r"_foreach_.*|_*[ir]?(add|sub|mul|div|truediv|pow|lerp|addcmul|addcdiv|clamp\w*|[lg][te]|eq|ne|where"
+    r"|(masked_)?fill|full\w*|setitem)_*"
+)
+_CHECKS_VALUES = re.compile(r"linalg|cholesky|inverse|lu|multinomial|bernoulli|normal|assert|binary_cross")
+
+
+class NoForm(Exception):
+    """An argument is neither a tensor, a number, a constant nor a sequence of these."""
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Layout":
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise NoForm
+        if tensor.is_conj() or tensor.is_neg() or tensor.is_meta:
+            raise NoForm
+        return Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    container: Any  # the type of the result if it is a sequence of tensors
+    results: tuple[Layout | int, ...]  # a new tensor, or the position of an argument that is handed back
+    changes_requires_grad: bool  # of an argument
+    checks_values: bool  # whether it can fail on some values and not on others
+
+
+def take_apart(item: Any, tensors: list[Tensor], numbers: list[Any]) -> Form:
+    cls = type(item)
+    if cls is int or cls is float:
+        numbers.append(item)
+        return cls
+    if cls in _CONSTANTS:
+        return None, item
+    if cls is tuple or cls is list or cls is torch.Size:
+        return list if cls is list else tuple, *[take_apart(part, tensors, numbers) for part in item]
+    if isinstance(item, Tensor):
+        tensors.append(item)
+        return Tensor
+    if cls is slice:
+        return slice, *[take_apart(part, tensors, numbers) for part in (item.start, item.stop, item.step)]
+    if cls is dict:
+        return dict, *[(key, take_apart(part, tensors, numbers)) for key, part in item.items()]
+    if cls is np.float64 or cls is np.int64:
+        return take_apart(item.item(), tensors, numbers)
+    raise NoForm
+
+
+def put_together(form: Form, tensors: Iterator[Tensor], numbers: Iterator[Any]) -> Any:
+    if type(form) is not tuple:
+        return next(tensors if form is Tensor else numbers)
+    cls, *parts = form
+    if cls is None:
+        return parts[0]
+    if cls is dict:
+        return {key: put_together(part, tensors, numbers) for key, part in parts}
+    items = [put_together(part, tensors, numbers) for part in parts]
+    return slice(*items) if cls is slice else cls(items)
+
+
+def name_of(func: Any) -> str:
+    """The name of a function that a torch function mode is handed; for a getter, that of its attribute."""
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", name) if name == "__get__" else name
+
+
+def predict(func: Any, form: Form, layouts: tuple[Layout, ...], numbers: list[Any], context: Any) -> Any:
+    """The `Prediction` for a call, or None if it has to run now. `context` stands for torch's settings."""
+    if _takes_any_float(func):
+        numbers = [1.5 if type(number) is float else number for number in numbers]
+    return _predict(func, form, layouts, tuple(numbers), context)
+
+
+@functools.lru_cache(maxsize=4096)
+def _takes_any_float(func: Any) -> bool:
+    return _ANY_FLOAT.fullmatch(name_of(func)) is not None
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _predict(func: Any, form: Form, layouts: tuple[Layout, ...], numbers: Any, context: Any) -> Any:
+    name, is_operator = name_of(func), isinstance(func, OpOverload | OpOverloadPacket)
+    home = getattr(func, "__module__", None) or "torch"
+    if name in _NOT_ARITHMETIC or home.partition(".")[0] != "torch" or home.startswith("torch.distributed"):
+        return None
+    symbols = Symbols()
+    fakes = [_fake(symbols, layout) for layout in layouts]
+    args, kwargs = put_together(form, iter(fakes), iter(numbers))
+    try:
+        with symbols.active(), symbols.mode, torch.autograd.graph.saved_tensors_hooks(id, id):
+            result = func(*args, **kwargs)
+        positions = {id(fake): position for position, fake in enumerate(fakes)}
+        tensors = list(leaves(result, Tensor))
+        results = tuple(positions[id(x)] if id(x) in positions else Layout.of(x) for x in tensors)
+        after = [Layout.of(fake) for fake in fakes]
+    except Exception:  # the real call will raise the real error, or give what fakes cannot
+        return None
+    container = type(result) if isinstance(result, tuple | list) else None
+    if result is None:
+        is_plain = name.startswith(_RETURNS_NOTHING)
+    else:
+        is_plain = len(tensors) == (len(result) if container else 1) > 0
+    if not is_plain or any(old[:4] != new[:4] for old, new in zip(layouts, after)):
+        return None
+    has_indices = any(layout.dtype in (torch.int64, torch.int32) for layout in layouts)
+    checks_values = has_indices or is_operator or _CHECKS_VALUES.match(name.lstrip("_")) is not None
+    return Prediction(container, results, tuple(after) != layouts, checks_values)
+
+
+def _fake(symbols: Symbols, layout: Layout) -> Tensor:
+    with torch.inference_mode(False):
+        return symbols.fake_input(*layout, is_leaf=not layout.requires_grad)
