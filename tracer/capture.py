@@ -160,7 +160,7 @@ class _Ending:
         known = set(map(id, taken))
         taken += [item for item in others if id(item) not in known]
         dynamic = {item.path for item in taken if item.formulas}
-        scalars = tuple(recorder.symbols.scalars.values())
+        scalars = recorder.symbols.parameters
         return Capture(
             trace=Trace(name, inputs, tuple(ops), outputs, scalars),
             effects=Trace("effects", (*inputs, *received), tuple(self.effects.ops), returned, scalars),

@@ -105,6 +105,7 @@ class Recorder(TorchFunctionMode):
     def listening(self) -> Iterator[None]:
         hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, lambda fake: fake)
         with self.operators.listening(), hooks, self:
+            self._depth = torch._C._len_torch_dispatch_stack()
             yield
 
     def _pack(self, fake: Tensor) -> Tensor:
@@ -115,6 +116,8 @@ class Recorder(TorchFunctionMode):
             return fake.detach()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch._C._len_torch_dispatch_stack() < self._depth:  # the operator recorder itself is calling
+            return func(*args, **(kwargs or {}))
         self.watcher.pause()
         try:
             return self._call(func, args, kwargs or {})

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import sympy
@@ -71,12 +71,14 @@ class Symbols:
         options = {"allow_scalar_outputs": False, "allow_dynamic_output_shape_ops": False}
         self.env = ShapeEnv(specialize_zero_one=True, duck_shape=False, **options) if varying else None
         self.scalars: dict[Any, Variable | Float] = {}  # by sympy expression
+        # The same in order. The traces share this list, as a later stage may need one more.
+        self.parameters: Any = []
         self.recorded: dict[Any, Trace] = {}  # what torch did for a call, so that equal layers record once
         self._sizes: dict[int, list[Any]] = {}  # the inputs' symbols, by their values
         self._steps: list[str] = []  # the statements that work out the derived numbers
         self._scope: dict[str, Any] = {"math": math, "torch": torch}
 
-    @cached_property
+    @functools.cached_property
     def mode(self) -> FakeTensorMode:
         return _FakeMode(shape_env=self.env, allow_fallback_kernels=False)
 
@@ -213,7 +215,13 @@ class Symbols:
             return self._size(expression)
         if expression.is_number:
             return float(expression)
-        return self.scalars.setdefault(expression, Float(f"f{len(self.scalars)}", number))
+        if expression not in self.scalars:
+            self._add_scalar(expression, Float(f"f{len(self.scalars)}", number))
+        return self.scalars[expression]
+
+    def _add_scalar(self, expression: Any, scalar: Variable | Float) -> None:
+        self.scalars[expression] = scalar
+        self.parameters.append(scalar)
 
     def _size(self, expression: Any) -> Size:
         assert self.env is not None
@@ -234,7 +242,7 @@ class Symbols:
             least = self.env.bound_sympy(expression).lower
             symint = self.env.create_symintnode(expression, hint=value)
             name = f"s{len(self.scalars)}"
-            self.scalars[expression] = Variable(name, value, int(least) if least >= 0 else None, symint)
+            self._add_scalar(expression, Variable(name, value, int(least) if least >= 0 else None, symint))
         return self.scalars[expression].expr  # type: ignore[union-attr]
 
     def _values(self) -> dict[Any, Any]:
@@ -249,7 +257,12 @@ class Symbols:
 
         It is given each input's fake, its `formulas`, and the name of its `item()` if that was read.
         """
-        lines, bound = [], set()
+        assert self.env is not None
+        parameters = ", ".join(f"input{position}" for position in range(len(inputs)))
+        # Backward is compiled later, and may assume more.
+        renewed = self._bound(functools.cache(lambda: self.scalars_function(inputs)))
+        stale = f"len({self._bound(self.env.guards)}) != {len(self.env.guards)}"
+        lines, bound = [f"if {stale}: return {renewed}()({parameters})"], set()
         checks: list[str] = []
         for position, (fake, formulas, item_name) in enumerate(inputs):
             name = f"input{position}"
@@ -266,7 +279,6 @@ class Symbols:
         lines += self._steps
         lines += [f"if not ({check}): return None" for check in (*checks, *self.conditions())]
         lines.append(f"return ({''.join(f'{python_text(formula)}, ' for formula in self.scalars)})")
-        parameters = ", ".join(f"input{position}" for position in range(len(inputs)))
         body = "".join(f"        {line}\n" for line in lines)
         handler = "    except (ArithmeticError, TypeError, ValueError):\n        return None\n"
         return define(f"def scalars({parameters}):\n    try:\n{body}{handler}", "scalars", self._scope)

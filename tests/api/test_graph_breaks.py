@@ -1,0 +1,337 @@
+"""Programs that are not one graph run in pieces, and the pieces are fused."""
+
+import contextlib
+import copy
+import logging
+import os
+import random
+import threading
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same, run
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tracefuse
+
+pytestmark = pytest.mark.filterwarnings("error::tracefuse.TracefuseWarning")
+
+
+def split(executor, fn, **options):
+    return executor.jit(fn, fullgraph=False, **options)
+
+
+def branch(x):
+    y = x.tanh() * 2
+    return y.exp() + 1 if y.sum() > 0 else y.cos() - 1
+
+
+def item(x):
+    return (x.sin() / x.square().sum().item()).exp()
+
+
+def nonzero(x):
+    y = x.sin() * 2
+    return (y[(y > 0).nonzero(as_tuple=True)].exp() + y[y < 0].sum()).tanh()
+
+
+def loop(x):
+    y = x.abs() * 9
+    while y.max() > 1:
+        y = (y / 2).tanh() * y.sqrt()
+    return y + 1
+
+
+def views_and_writes(x):
+    y = x * 2
+    row = y[1]
+    count = int((y > 0).sum())
+    row.mul_(count)
+    y[0, :2] = 0.5
+    return y.sin(), row, y.t()
+
+
+def through_numpy(x):
+    y = x.sin() + 1
+    array = y.detach().clone().numpy()
+    shared = torch.from_numpy(array)
+    before = shared * 2
+    array[:] = np.arange(3)
+    return (before + shared) * y.cos()
+
+
+def gradient_inside(x):
+    hidden = x.sin() * 2
+    energy = hidden.square().sum()
+    (force,) = torch.autograd.grad(energy, hidden, create_graph=True)
+    return (force * x).tanh()
+
+
+def late_hook(x):
+    hidden = x.exp() + 1
+    out = hidden.square() * 2
+    hidden.register_hook(lambda grad: grad * 3)
+    return out
+
+
+def modes(x):
+    y = x.sin() * 2
+    y.tolist()
+    with torch.no_grad():
+        peak = y.abs().amax()
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        product = y.round() @ y.round().T
+    with torch.inference_mode():
+        frozen = y + 1
+    return y / peak, product, frozen, frozen.is_inference(), y @ y.T
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x + x.max().item()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+def custom_function(x):
+    return Doubled.apply(x.sin() + 1).cos() * 2
+
+
+def checkpointed(x):
+    y = x.sin() * x.max().item()
+    return checkpoint(branch, y, use_reentrant=False).square() + 1
+
+
+def transformed(x):
+    return torch.vmap(torch.dot)(x.sin() + 1, x).tanh() * 2
+
+
+def cond(x):
+    y = x.detach().sin() + 1
+    return torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,)).exp() * x
+
+
+@pytest.mark.parametrize("fn", [branch, item, nonzero, loop, views_and_writes])
+def test_pieces_are_fused(executor, fn):
+    g = split(executor, fn)
+    for sign in (1, -1, 1):
+        args = (((torch.rand(4, 3) - 0.2) * sign).requires_grad_(),)
+        assert_same(run(g, args, executor.device), run(fn, args, executor.device))
+        report = tracefuse.explain(g)
+        assert report.graphs >= 2 and (len(report.kernels) >= 2 or not executor.fuses)
+    assert any(fallback.line and fallback.line.file == __file__ for fallback in report.fallbacks)
+    assert all(line.file == __file__ for kernel in report.kernels for line in kernel.lines)
+    assert len({id(trace) for trace in tracefuse.last_traces(g) if trace.stage == "record"}) == report.graphs
+
+
+@pytest.mark.parametrize(
+    "fn", [through_numpy, gradient_inside, late_hook, modes, custom_function, checkpointed, transformed, cond]
+)
+def test_what_could_notice_the_delay(cpu, fn):
+    g = split(cpu, fn)
+    for _ in range(2):
+        args = (torch.randn(4, 3, requires_grad=True),)
+        assert_same(run(g, args, "cpu"), run(fn, args, "cpu"))
+    assert tracefuse.explain(g).kernels
+
+
+def test_values_that_differ_on_every_call_stop_compiling(cpu):
+    for fn in (item, nonzero):
+        g = split(cpu, fn)
+        for _ in range(30):
+            x = torch.randn(9, 7)
+            torch.testing.assert_close(g(x), fn(x))
+        assert tracefuse.cache_misses(g) <= 10 and tracefuse.cache_hits(g) >= 24
+
+
+def test_side_effects_happen_once_per_call(cpu, capsys, caplog):
+    seen = []
+
+    def f(x):
+        seen.append(y := x.sin() * 2)
+        print("sum", y.sum())
+        logging.getLogger("program").warning("halfway")
+        return y.cos() + random.random()
+
+    g, x = split(cpu, f), torch.zeros(3)
+    random.seed(0)
+    results = [g(x) for _ in range(3)]
+    random.seed(0)
+    assert_same(results, [torch.ones(3) + random.random() for _ in range(3)])
+    assert capsys.readouterr().out == "sum tensor(0.)\n" * 3 and caplog.messages.count("halfway") == 3
+    assert [type(y) for y in seen] == [torch.Tensor] * 3 and not vars(seen[0])
+
+
+def test_nothing_goes_stale(cpu, monkeypatch):
+    class Net(nn.Linear):
+        def forward(self, x):
+            return branch(super().forward(x)) * int(os.environ.get("TRACEFUSE_TEST_GAIN", "1"))
+
+    model, x = nn.Sequential(Net(3, 3)), torch.randn(2, 3)
+    g = split(cpu, model)
+    changes = [
+        lambda: model[0].register_forward_hook(lambda module, args, out: out + 1),
+        lambda: monkeypatch.setenv("TRACEFUSE_TEST_GAIN", "3"),
+        lambda: monkeypatch.setattr(Net, "forward", lambda self, x: item(x)),
+    ]
+    for change in [lambda: None, *changes]:
+        change()
+        torch.testing.assert_close(g(x), model(x))
+
+
+def test_seeding_inside(cpu):
+    def f(x):
+        first = torch.rand_like(x) * 2
+        torch.manual_seed(5)
+        second = torch.rand_like(x) * 2
+        torch.manual_seed(5)
+        return first, second, torch.rand_like(x) * 2
+
+    first, second, third = split(cpu, f)(torch.ones(8))
+    assert torch.equal(second, third) and not torch.equal(first, second)
+
+
+def test_errors_are_raised_where_eager_raises_them(cpu):
+    def f(x, ids, log):
+        x.add_(1)
+        log.append(x * 2)
+        try:
+            y = x[ids] * 2
+        except IndexError:
+            y = x.sum().item() * x
+        log.append(y + 1)
+        return F.embedding(ids, y[:, None].expand(-1, 2))
+
+    g = split(cpu, f)
+    for index in (0, 7, 0):
+        outcomes = []
+        for fn in (g, f):
+            x, log, result = torch.zeros(3), [], None
+            with pytest.raises(IndexError) if index else contextlib.nullcontext():
+                result = fn(x, torch.tensor([index]), log)
+            outcomes.append((x, log, result))
+        assert_same(*outcomes)
+
+
+def test_a_whole_adversarial_step(cpu):
+    def step(generator, critic, optimizers, noise):
+        fake = generator(noise).tanh()
+        losses = []
+        for optimizer, sign in zip(optimizers, (1, -1)):
+            optimizer.zero_grad()
+            loss = F.softplus(sign * critic(fake.detach() if sign > 0 else fake)).mean()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return losses
+
+    models, noise, results = (nn.Linear(3, 4), nn.Linear(4, 1)), torch.randn(5, 3), []
+    for fn in (step, split(cpu, step)):
+        generator, critic = copy.deepcopy(models)
+        optimizers = [torch.optim.Adam(model.parameters()) for model in (critic, generator)]
+        losses = [fn(generator, critic, optimizers, noise) for _ in range(4)]
+        results.append((losses, generator.state_dict(), critic.state_dict()))
+    assert_same(results[1], results[0])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_threads_and_nested_functions(cpu):
+    scripted, inner = torch.jit.trace(torch.tanh, torch.ones(1)), cpu.jit(lambda x: x.exp() + 1)
+
+    def f(x):
+        y, box = inner(scripted(x.sin() * 2) + 1) * 2, []
+        worker = threading.Thread(target=lambda: box.append(y.cos()))
+        worker.start()
+        worker.join()
+        return box[0] * y
+
+    args = (torch.randn(3, requires_grad=True),)
+    assert_same(run(split(cpu, f), args, "cpu"), run(f, args, "cpu"))
+
+
+def test_fullgraph_names_the_line(cpu):
+    with pytest.raises(tracefuse.GraphBreakError, match=r"y\.sum\(\) > 0"):
+        cpu.jit(branch)(torch.ones(3))
+
+
+def test_what_is_wholly_eager_warns_once(cpu):
+    class Tagged(torch.Tensor):
+        pass
+
+    def listed(x):
+        return x.tolist()
+
+    g, x = split(cpu, branch), torch.ones(2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [type(g(x.as_subclass(Tagged))) for _ in range(2)] == [Tagged] * 2
+        h = split(cpu, listed)
+        assert h(x) == h(x) == [1, 1]
+        torch.testing.assert_close(torch.func.grad(split(cpu, torch.sum))(x), x)
+    assert len(caught) == 3 and "x.tolist()" in str(caught[1].message)
+
+
+@pytest.fixture
+def dynamo(cpu):
+    """`torch.compile` by the backend's name, and the functions that the backend has made."""
+    torch.compiler.reset()
+    stages = []
+
+    def note(trace):
+        stages.append(trace)
+        return trace
+
+    options = {"executors": ["cpu"], "on_error": "raise", "transforms": [note]}
+    yield (lambda fn, **more: torch.compile(fn, backend="tracefuse", options=options, **more)), stages
+    torch.compiler.reset()
+
+
+def test_backend_resumes_with_an_input_as_output(dynamo):
+    compile, traces = dynamo
+
+    def f(x):
+        hidden = branch(x)
+        torch._dynamo.graph_break()
+        return hidden, x, hidden.square().mean()
+
+    g = compile(f)
+    for rows in (3, 4, 5):
+        args = (torch.rand(rows, 2, requires_grad=True),)
+        assert_same(run(g, args, "cpu"), run(f, args, "cpu"))
+    assert len(traces) >= 3
+
+
+def test_backend_with_higher_order_operators(dynamo):
+    compile, traces = dynamo
+
+    class Through(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.round()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2
+
+    def f(x, scale):
+        y = Through.apply(x * scale).sin()
+        y.register_hook(lambda grad: grad + 1)
+        return checkpoint(torch.cos, y, use_reentrant=False) * 2
+
+    g = compile(f)
+    for scale in (1.5, 2.5, 3.5):
+        args = (torch.randn(5, requires_grad=True), scale)
+        assert_same(run(g, args, "cpu"), run(f, args, "cpu"))
+    assert traces
+
+
+def test_backend_accepts_a_mode_and_jit_inside(dynamo):
+    model, x = nn.Sequential(tracefuse.jit(nn.Linear(2, 2)), nn.GELU()), torch.randn(3, 2)
+    torch.testing.assert_close(torch.compile(model, backend="tracefuse", mode="max-autotune")(x), model(x))
