@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tracefuse.tracer import prims
 from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.decompositions import decompose
-from tracefuse.tracer.trace import Trace
+from tracefuse.tracer.trace import Trace, flatten
 
 from . import bridge
 from .program import Compiler, Program, Signature
@@ -36,6 +37,7 @@ class Entry:
         self.program = Program(
             self.recorded[-1], signature, compiler, [x.type.strides for x in capture.trace.outputs]
         )
+        self._unrelated = _unrelated_inputs(capture) if self.program.trains else set()
         self.check = capture.prologue.check
         self.scalars = capture.scalars_function() if capture.symbols.env is not None else None
         effects = capture.effects
@@ -65,6 +67,8 @@ class Entry:
     def compute(self, inputs: list[Any], scalars: tuple[Any, ...]) -> tuple[Tensor, ...]:
         """The pure part of a call: if it raises, nothing has changed."""
         tensors = inputs if self.scalars is None else inputs[: self._tensors]
+        if self._unrelated:
+            tensors = [x.detach() if i in self._unrelated else x for i, x in enumerate(tensors)]
         if not (self._autocast or self._needs_grad_mode):
             return bridge.run(self.program, tensors, scalars)
         with torch._C._DisableAutocast(), torch.set_grad_enabled(self.program.trains):
@@ -77,6 +81,17 @@ class Entry:
             with torch.enable_grad() if self._needs_grad_mode else contextlib.nullcontext():
                 outputs = self._effects(*inputs[: self._tensors], *outputs, *scalars)
         return self._epilogue(context, outputs)
+
+
+def _unrelated_inputs(capture: Capture) -> set[int]:
+    """Inputs that require a gradient and get none. Backward must not go on to their graphs and free them."""
+    trace = capture.trace
+    reached = {value for value, flag in zip(trace.outputs, capture.differentiable) if flag}
+    for op in reversed(list(flatten(trace.ops))):
+        if op.symbol is not prims.stop_gradient and not reached.isdisjoint(op.outputs):
+            reached.update(v for v in op.inputs if v.dtype.is_floating_point or v.dtype.is_complex)
+    unrelated = {i for i, x in enumerate(trace.inputs) if capture.requires_grad[i] and x not in reached}
+    return unrelated if len(unrelated) < sum(capture.requires_grad) else set()
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:

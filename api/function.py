@@ -185,7 +185,9 @@ class JitFunction:
             return self._unrecorded(self.refusals[kind], args, kwargs)
         if len(self.entries) + len(self.refusals) >= RECOMPILE_LIMIT:
             guard = self._lessons.failing_guard
-            self.last = Unsupported(f"it was compiled {RECOMPILE_LIMIT} times, and a guard keeps failing: {guard}")
+            self.last = Unsupported(
+                f"it was compiled {RECOMPILE_LIMIT} times, and a guard keeps failing: {guard}"
+            )
             self._warn("limit", f"{self._name} runs eagerly where no compilation fits: {self.last}")
             return self.__wrapped__(*args, **kwargs)
         self.misses += 1
@@ -205,11 +207,17 @@ class JitFunction:
             if found is not None and scalars is not None:
                 return self._run(entry, *found, scalars, args, kwargs)
             refusal = Unsupported("state changed while it was recorded")  # by a cache or another thread
-            return self._in_pieces(refusal, args, kwargs) if self._may_split else self.__wrapped__(*args, **kwargs)
+            return (
+                self._in_pieces(refusal, args, kwargs)
+                if self._may_split
+                else self.__wrapped__(*args, **kwargs)
+            )
         if kind in self.refusals:
             return self._unrecorded(refusal, args, kwargs)
         # If the fault is the program's, it now raises its own error, and nothing is held against later calls.
-        result = self._in_pieces(refusal, args, kwargs) if self._may_split else self.__wrapped__(*args, **kwargs)
+        result = (
+            self._in_pieces(refusal, args, kwargs) if self._may_split else self.__wrapped__(*args, **kwargs)
+        )
         self.refusals[kind] = refusal
         if not self._may_split:
             self._announce(refusal)
@@ -291,7 +299,8 @@ class JitFunction:
             return
         if self.settings.fullgraph:
             raise GraphBreakError(f"{self._name} is not one graph: {refusal}")
-        self._warn("eager", f"{'a piece of ' * self._is_piece}{self._name} runs eagerly: {refusal}")
+        if not (self._is_piece and isinstance(refusal, UnsupportedContext)):
+            self._warn("eager", f"{'a piece of ' * self._is_piece}{self._name} runs eagerly: {refusal}")
 
     def _failed(self, error: Exception, trace: Trace) -> None:
         """Our own code failed on `trace`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -108,7 +109,9 @@ class Queue:
         """Whether the queued calls make, read or write any of these."""
         return any(type(x) is Pending or x.untyped_storage()._cdata in self._storages for x in tensors)
 
-    def add(self, func: Any, form: Form, tensors: list[Tensor], numbers: list[Any], result: Prediction) -> Any:
+    def add(
+        self, func: Any, form: Form, tensors: list[Tensor], numbers: list[Any], result: Prediction
+    ) -> Any:
         """Queue a call, and return what stands for its result."""
         reads = tuple(map(self._slot, tensors))
         results = [tensors[item] if type(item) is int else self._promise(item) for item in result.results]  # type: ignore[arg-type]
@@ -151,16 +154,24 @@ class Queue:
         try:
             for start, end in zip([0, *ends], [*ends, len(self.steps)]):
                 needed = {*held, *(slot for step in self.steps[end:] for slot in step.reads)}
-                self._run_piece(runner, start, end, needed)
+                try:
+                    self._run_piece(runner, start, end, needed)
+                finally:
+                    self._deliver(held)
                 self._values = {slot: x for slot, x in self._values.items() if slot in needed}
         except BaseException as error:
             self.error = error
             raise
         finally:
-            taken = set(self._inputs)
-            for slot in held.keys() & self._values.keys():
-                _become(held[slot], self._values, slot, taken)
             self._values.clear()
+
+    def _deliver(self, held: dict[int, Pending]) -> None:
+        copies = Counter(map(id, self._values.values()))
+        for slot in held.keys() & self._values.keys():
+            if copies[id(self._values[slot])] > 1:  # the call handed back its argument after all
+                with torch.enable_grad():
+                    self._values[slot] = self._values[slot].view_as(self._values[slot])
+            _become(held.pop(slot), self._values, slot)
 
     def _run_piece(self, runner: Runner, start: int, end: int, needed: set[int]) -> None:
         local: dict[int, int] = {}
@@ -182,12 +193,9 @@ class Queue:
             raise
 
 
-def _become(pending: Pending, values: dict[int, Tensor], slot: int, taken: set[int]) -> None:
+def _become(pending: Pending, values: dict[int, Tensor], slot: int) -> None:
     """Turn `pending` into `values[slot]`, by exchanging the tensors behind the two Python objects."""
-    real = values.pop(slot)
-    if id(real) in taken or any(real is other for other in values.values()):
-        with torch.enable_grad():
-            real = real.view_as(real)
+    real, values[slot] = values[slot], pending
     del pending._promise
     torch._C._swap_tensor_impl(pending, real)
     pending.__class__, real.__class__ = Tensor, Pending  # type: ignore[assignment]

@@ -10,7 +10,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from tracefuse.tracer.errors import SourceLine, user_line
 from tracefuse.tracer.prediction import Layout, NoForm, name_of, predict, take_apart
 from tracefuse.tracer.state import torch_state
+from tracefuse.tracer.torch_private import skip_code
 from tracefuse.tracer.trace import leaves
 
 from .barriers import Role, code_facts, is_barrier
@@ -60,7 +61,6 @@ class Splitter(TorchFunctionMode):
         self.breaks: dict[tuple[str, SourceLine | None], None] = {}
         self._runner, self._queue = runner, Queue()
         self._context: Any = None  # torch's settings, which are the same for all queued calls
-        self._sealed: FrameType | None = None
         self._catchers: list[tuple[FrameType, tuple[range, ...]]] = []
         self._ambient = self._modes()
         _intercept_torchscript()
@@ -137,7 +137,7 @@ class Splitter(TorchFunctionMode):
             if not self._queue.steps:
                 self._context = self._settings()
             context = self._context, torch.is_grad_enabled()
-            result = self._context and not self._sealed and predict(func, form, layouts, numbers, context)
+            result = self._context and predict(func, form, layouts, numbers, context)
             if result and not (result.checks_values and self._is_catching()):
                 value = self._queue.add(func, form, tensors, numbers, result)
                 if result.changes_requires_grad:
@@ -185,15 +185,22 @@ class Splitter(TorchFunctionMode):
                 self.keep_apart |= facts.uses_autograd
                 if facts.catching:
                     self._catchers.append((frame, facts.catching))
-                if facts.role is not None and self._queue.steps:
-                    sys.call_tracing(self._barrier, (f"{frame.f_code.co_qualname} is called",))
                 if facts.role is Role.SEALED:
-                    self._sealed = self._sealed or frame
-        elif event == "return":
-            if frame is self._sealed:
-                self._sealed = None
-            elif self._catchers and frame is self._catchers[-1][0]:
-                self._catchers.pop()
+                    sys.call_tracing(self._stand_aside, (frame,))
+                elif facts.role is not None and self._queue.steps:
+                    sys.call_tracing(self._barrier, (f"{frame.f_code.co_qualname} is called",))
+        elif event == "return" and self._catchers and frame is self._catchers[-1][0]:
+            self._catchers.pop()
+
+    def _stand_aside(self, sealed: FrameType) -> None:
+        def wait(frame: FrameType, event: str, argument: Any) -> None:
+            if frame is sealed and event == "return":
+                stack.close()
+
+        stack = ExitStack()
+        stack.enter_context(self.aside(f"{sealed.f_code.co_qualname} is called"))
+        skip_code(wait.__code__)  # or Dynamo, called from there, would compile it
+        sys.setprofile(wait)
 
     def _barrier(self, reason: str) -> None:
         with self.aside(reason):

@@ -66,7 +66,9 @@ def capture(
     return _capture(fn, args, kwargs, varying, meta_device, Symbols(varying=True))
 
 
-def _capture(fn: Any, args: Any, kwargs: Any, varying: Varying, meta_device: str, symbols: Symbols) -> Capture:
+def _capture(
+    fn: Any, args: Any, kwargs: Any, varying: Varying, meta_device: str, symbols: Symbols
+) -> Capture:
     recorder = Recorder(symbols, varying)
     recorder.meta_device = torch.device(meta_device)
     with recording_lock, symbols.active():

@@ -3,6 +3,7 @@
 from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards, dict_version
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.source import ConstantSource
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
@@ -45,5 +46,6 @@ __all__ = [
     "dict_version",
     "enable_python_dispatcher",
     "pytree",
+    "skip_code",
     "suggest_memory_format",
 ]

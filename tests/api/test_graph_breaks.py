@@ -51,6 +51,7 @@ def views_and_writes(x):
     row = y[1]
     count = int((y > 0).sum())
     row.mul_(count)
+    print(end="")
     y[0, :2] = 0.5
     return y.sin(), row, y.t()
 

@@ -7,7 +7,9 @@ from harness import assert_same
 
 import tracefuse
 
-CASES = {name.removeprefix("case_"): case for name, case in vars(reported).items() if name.startswith("case_")}
+CASES = {
+    name.removeprefix("case_"): case for name, case in vars(reported).items() if name.startswith("case_")
+}
 IN_PIECES = {
     "hook_on_intermediate_changes_gradient",
     "branch_and_loop_on_tensor_values",
