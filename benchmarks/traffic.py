@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 import tracefuse
 from tracefuse.executors.cuda import nvrtc, simulator
 from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
-from tracefuse.executors.fusion.loops import span
+from tracefuse.executors.fusion.loops import axes_of, count, span
 
 # The arrays as large as the first argument that a backward must read or write.
 BACKWARD_ARRAYS = {
@@ -74,8 +74,12 @@ def least_bytes(name, work):
 
 def is_wide(kernel, ptx, large):
     """Large buffers are moved in whole vectors, and the vectors are of 128 bits."""
-    loads = [n.attr for n in kernel.kernel.nodes if n.op == "load" and n.attr.type.nbytes >= large]
-    stores = [x for x in kernel.kernel.writes if x.type.nbytes >= large]
+
+    def bulk(accesses):
+        return [x for x, index in accesses if count(axes_of(index)) * x.dtype.itemsize >= large]
+
+    loads = bulk((node.attr, node.index) for node in kernel.kernel.nodes if node.op == "load")
+    stores = bulk((store.buffer, store.offset) for store in kernel.kernel.stores)
     return all(
         set(buffers) <= set(kernel.aligned) and len(re.findall(pattern, ptx)) >= len(set(buffers))
         for buffers, pattern in (

@@ -109,7 +109,7 @@ def _dispatch(writer: Writer, parts: Sequence[VectorWriter]) -> str:
                     settings = ", ".join(f"{name} = {v}" for (_, name), v in zip(parameters, values))
                     writer.line(f"if (block >= {values[0]}) {settings};")
             writer.line(
-                f"part{number}(block - start, threadIdx.x, {', '.join(n for _, n in parameters[1:])});"
+                f"{NAME}_{number}(block - start, threadIdx.x, {', '.join(n for _, n in parameters[1:])});"
             )
             writer.line("return;")
-    return "".join(f"TF_FN void part{number}{text}" for number, text in enumerate(alike))
+    return "".join(f"TF_FN void {NAME}_{number}{text}" for number, text in enumerate(alike))

@@ -188,4 +188,4 @@ def test_an_adamw_step_over_many_shapes_is_one_launch(cuda):
     shapes = [(16, 24), (24,), (7, 11), (3, 4, 5), (1,), (130,)] * 10
     compiled = cuda.check(step, *([torch.rand(shape) for shape in shapes] for _ in range(4)))
     (kernel,) = launches(compiled)
-    assert kernel.body.count("TF_FN void part") < len(kernel.kernel.parts)
+    assert kernel.body.count("TF_FN void") < len(kernel.kernel.parts)

@@ -1,0 +1,100 @@
+"""What CUDA kernels move: close to the least possible at full size, and what `Kernel.bytes` says they do."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import traffic
+import workloads
+
+import tracefuse
+from tracefuse.executors.cuda import nvrtc
+from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
+
+pytestmark = pytest.mark.skipif(SimulatedCudaExecutor().missing() is not None, reason="needs a C++ compiler")
+needs_nvrtc = pytest.mark.skipif(not nvrtc.available(), reason="needs NVRTC")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("name", traffic.BACKWARD_ARRAYS)
+def test_kernels_at_full_size(name):
+    figures = traffic.figures(name)
+    # At 6 MB, the small layer norm backward's partial sums weigh more.
+    assert figures.least <= figures.moved <= (1.15 if name == "layer_norm_backward" else 1.1) * figures.least
+    assert figures.spilled == 0 and figures.wide and figures.sector_use >= 0.9
+
+
+def test_rope_backward_is_one_kernel():
+    assert len(traffic.planned("rope_backward")[1]) == 1
+
+
+@pytest.mark.parametrize("name", ["layer_norm_backward", "layer_norm_backward_large"])
+def test_layer_norm_backward_reads_each_large_input_once_in_three_kernels(name):
+    work, kernels = traffic.planned(name)
+    assert len(kernels) <= 3
+    large = [x for k in kernels for x in k.kernel.reads if x.type.nbytes >= work.args[-1].nbytes]
+    assert len(large) == len(set(large)) == 5
+    for kernel in kernels:
+        assert kernel.bytes <= sum(x.type.nbytes for x in (*kernel.kernel.reads, *kernel.kernel.writes))
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("name", ["setitem_backward", "index_reduce_on_view", "attention_autocast", "llama"])
+def test_other_workloads_compile_at_full_size(name):
+    if name in workloads.MODELS:
+        pytest.importorskip("transformers")
+    with torch.device("meta"):
+        work = workloads.WORKLOADS[name]("meta", "full")
+    sources = [kernel.source for kernel in tracefuse.explain(work.fn, *work.args, target="sm_90").kernels]
+    assert sources
+    for arch in traffic.ARCHITECTURES:
+        assert {(c.spill_bytes, c.stack_bytes) for c in nvrtc.compile_all(sources, arch)} == {(0, 0)}
+
+
+def counted(run):
+    executor = SimulatedCudaExecutor()
+    executor.traffic = []
+    run(lambda fn: tracefuse.jit(fn, executors=[executor], on_error="raise"))
+    assert executor.traffic
+    return executor.traffic
+
+
+@pytest.mark.parametrize("name", list(traffic.BACKWARD_ARRAYS)[2:])
+def test_reported_bytes_are_those_that_the_simulator_sees(name):
+    work = workloads.WORKLOADS[name]("cpu", "tiny")
+    for kernel, seen in counted(lambda jit: work.stepper(jit(work.fn))()):
+        # Which elements a mask or a gather leaves out is not known in advance.
+        estimated = any(node.op == "load" and node.operands for node in kernel.kernel.nodes)
+        distinct = seen.distinct_read + seen.distinct_written
+        assert distinct <= kernel.bytes <= distinct * (1.25 if estimated else 1), kernel.name
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "passes"),
+    [
+        (lambda x: x.softmax(-1), (2, 2048), 2),  # in registers
+        (lambda x: x.softmax(-1), (2, 20000), 2),  # in shared memory
+        (lambda x: x.logsumexp(-1), (2, 20000), 1),  # online
+        (lambda x: (x[0] * x[1]).softmax(-1), (2, 2, 24000), 2.5),  # online, then read again
+        (lambda x: F.layer_norm(x[0] + x[1], (24000,)), (2, 2, 24000), 3.5),  # read three times
+    ],
+)
+def test_a_second_pass_over_memory_counts_again(fn, shape, passes):
+    x = torch.randn(shape)
+    ((kernel, seen),) = counted(lambda jit: jit(fn)(x))
+    assert kernel.bytes == seen.bytes_read + seen.bytes_written == pytest.approx(passes * x.nbytes, abs=16)
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "dtype"),
+    [
+        (lambda x: x.t().contiguous(), (128, 192), torch.bfloat16),
+        (lambda x: x.sum(0), (256, 64), torch.float32),
+        (lambda x: x.softmax(-1), (6, 5027), torch.bfloat16),
+        (lambda x: x.softmax(-1), (256, 32), torch.bfloat16),
+        (lambda x: x.cumsum(-1), (8, 2048), torch.float32),
+        (lambda x: x.float(), (64, 256), torch.bfloat16),
+    ],
+)
+def test_schedules_use_the_sectors_that_they_fetch(fn, shape, dtype):
+    for kernel, seen in counted(lambda jit: jit(fn)(torch.randn(shape).to(dtype))):
+        assert seen.sector_bytes_used >= 0.9 * 32 * seen.sectors, kernel.name
