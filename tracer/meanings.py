@@ -62,9 +62,8 @@ def conform(x: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: 
 
 
 def overlay(x: Tensor, patch: Tensor, dim: int, start: int, step: int) -> Tensor:
-    result = x.clone()
-    narrow(result, dim, start, patch.shape[dim], step).copy_(patch)
-    return result
+    x = x.clone() if 0 in x.stride() else x  # `slice_scatter` keeps the strides of `x`
+    return torch.slice_scatter(x, patch, dim, start, start + patch.shape[dim] * step, step)
 
 
 def _in_range(x: Tensor, indices: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -188,7 +188,7 @@ class OperatorRecorder(TorchDispatchMode):
         operands, options = self.operands((args, kwargs))
         if slots := torch_calls.written_slots(func, args, kwargs):
             return self._mutation(func, args, kwargs, slots, operands, options)
-        result = real_layouts.corrected(func, args, kwargs, func(*args, **kwargs))
+        result = real_layouts.fake_result(func, args, kwargs)
         if func is aten.clone.default and args[0].is_conj() and operands[0] in self.varying:
             self.resolved.add(id(result))
         if result is None or any(True for _ in leaves(result, Tensor)):

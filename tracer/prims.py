@@ -126,7 +126,7 @@ def custom_gradient(
 # Views
 
 
-@primitive(Kind.VIEW, torch.broadcast_to)
+@primitive(Kind.VIEW, torch.Tensor.expand)
 def broadcast(x: Value, shape: Shape) -> TensorType:
     """Stretch dims of size 1. The rank stays."""
     _require(len(shape) == x.rank, "broadcast keeps the rank", x, shape)

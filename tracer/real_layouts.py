@@ -1,6 +1,6 @@
-"""Where a fake tensor is laid out otherwise than the CPU kernel's result, the kernel's layout."""
+"""Where torch's fake kernel gives another result than its real kernel, a fake like the real result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,17 +10,72 @@ from .torch_calls import aten
 from .torch_private import OpOverload, suggest_memory_format
 
 
-def _like_input_channels(result: Tensor, x: Tensor, *_: Any, **__: Any) -> Tensor:
-    return torch.empty_like(result, memory_format=suggest_memory_format(x))
+def _in_the_format_of_its_input(op: OpOverload, x: Tensor, *args: Any) -> Tensor:
+    return torch.empty_like(op(x, *args), memory_format=suggest_memory_format(x))
 
 
-_LAYOUTS: dict[Any, Callable[..., Any]] = {
-    aten.max_unpool2d.default: _like_input_channels,
+def _loop_order(shape: Sequence[Any], operands: Sequence[Sequence[Any]]) -> list[int]:
+    """Dims from slowest to fastest, as eager's pointwise loops sort them by the strides of `operands`."""
+
+    def compare(a: int, b: int) -> int:
+        for strides in (s for s in operands if s[a] != 0 and s[b] != 0):
+            if strides[a] != strides[b]:
+                return 1 if strides[a] > strides[b] else -1
+            if shape[a] > shape[b]:
+                return 1
+        return 0
+
+    order = list(reversed(range(len(shape))))
+    for moving in range(1, len(order)):
+        for other in reversed(range(moving)):
+            if (verdict := compare(order[other], order[moving])) < 0:
+                break
+            if verdict > 0:
+                order[other], order[moving], moving = order[moving], order[other], other
+    return order[::-1]
+
+
+def _index(op: OpOverload, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """The fake kernel forgets that the strides of the indices count too."""
+    result = op(x, indices)
+    found = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if all(index.is_contiguous() for index in found.values()) or result.numel() == 0:
+        return result
+    rank = result.ndim - x.ndim + len(found)
+    before = min(found) if max(found) - min(found) == len(found) - 1 else 0
+    others = [x.stride(dim) for dim in range(x.ndim) if dim not in found]
+    strides = [index.expand(result.shape[before : before + rank]).stride() for index in found.values()]
+    if x.device.type != "cpu" and strides.count(strides[0]) != len(strides):
+        return result  # eager makes them contiguous
+    operands = [[*others[:before], *[0] * rank, *others[before:]]]
+    operands += [[*[0] * before, *own, *[0] * (len(others) - before)] for own in strides]
+    order = _loop_order(result.shape, operands)
+    return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
+
+
+def _grouped_mm(op: OpOverload, a: Tensor, b: Tensor, offsets: Any = None, *rest: Any) -> Tensor:
+    """The fake kernel takes only bfloat16. The real one takes more, and starts each row on 16 bytes."""
+    if (
+        a.dtype != b.dtype
+        or a.dtype not in (torch.float32, torch.float16)
+        or any(v is not None for v in rest)
+    ):
+        return op(a, b, offsets, *rest)
+    groups = [] if a.ndim != b.ndim else [a.shape[0] if a.ndim == 3 else offsets.shape[0]]
+    alignment, columns = 16 // a.dtype.itemsize, b.shape[-1]
+    padded = a.new_empty([*groups, a.shape[-2], (columns + alignment - 1) // alignment * alignment])
+    return a.new_empty_strided([*groups, a.shape[-2], columns], padded.stride())
+
+
+_EVERYWHERE: dict[Any, Callable[..., Any]] = {
+    aten.index.Tensor: _index,
+    aten._grouped_mm.default: _grouped_mm,
 }
+_ON_THE_CPU: dict[Any, Callable[..., Any]] = {aten.max_unpool2d.default: _in_the_format_of_its_input}
 
 
-def corrected(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
-    """The fake `result` of `op`, or fresh fakes in its place that have eager's strides."""
-    layout = _LAYOUTS.get(op)
-    first = result[0] if layout and isinstance(result, tuple | list) else result
-    return layout(result, *args, **kwargs) if layout and first.device.type == "cpu" else result
+def fake_result(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`op(*args, **kwargs)` on fake tensors."""
+    if op in _ON_THE_CPU and args[0].device.type == "cpu":
+        return _ON_THE_CPU[op](op, *args, **kwargs)
+    return _EVERYWHERE[op](op, *args, **kwargs) if op in _EVERYWHERE else op(*args, **kwargs)

@@ -120,7 +120,7 @@ def on_copies(op: OpOverload, slots: tuple[int | str, ...]) -> Symbol:
         result = op(*[arguments.pop(i) for i in range(len(args))], **arguments)
         return copies, fresh_results(op, result)
 
-    run.operator = op  # type: ignore[attr-defined]
+    run.operator, run.slots = op, slots  # type: ignore[attr-defined]
     return Symbol(
         identifier(f"{op.overloadpacket.__name__}_on_copies"), Kind.OPAQUE, run, random=_is_random(op)
     )
