@@ -20,7 +20,7 @@ from tracefuse.tracer.trace import Kind, Op, Trace
 
 from .compile import function_of, last_entries
 from .entry import Entry
-from .function import Settings, recording
+from .function import Settings, Split, recording
 from .program import Compiler
 
 
@@ -78,7 +78,10 @@ def explain(fn: Any, /, *args: Any, target: str | None = None, **kwargs: Any) ->
         except Unsupported as error:
             entries, refusal = [], error
     report = Report(graphs=len(entries))
-    if isinstance(refusal, Unsupported):
+    if isinstance(refusal, Split):
+        breaks = {item.at: item for item in (*refusal.breaks, refusal)}
+        report.fallbacks += [Fallback("graph break", item.reason, at) for at, item in breaks.items()]
+    elif isinstance(refusal, Unsupported):
         report.fallbacks.append(Fallback("the function", refusal.reason, refusal.at))
     for entry in entries:
         program = entry.program

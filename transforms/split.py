@@ -6,7 +6,7 @@ from typing import Any
 import networkx
 
 from ..tracer.trace import Kind, Op, Trace, Value, leaves, producers, viewed
-from .simplify import needed_ops
+from .simplify import has_effect, needed_ops
 
 _RECOMPUTABLE = (Kind.ELEMENTWISE, Kind.VIEW, Kind.MOVEMENT)
 _TENSOR_OVERHEAD = 1024  # bytes that one more saved tensor is counted as, so that ties go to fewer
@@ -36,23 +36,20 @@ def split(
 
     # What torch's kernels read must be in memory, so recomputing it would save nothing.
     everywhere = producers(joint.ops)
-    fixed = {viewed(v, everywhere) for v in _read_by_torch(backward, is_fused)} | _outliving(
-        forward, is_fused
-    )
-    stored = {
-        viewed(v, producer) for v in (*_read_by_torch(forward, is_fused), *leaves(results, Value))
-    } | fixed
+    fixed = {viewed(v, everywhere) for v in _read_by_torch(backward, is_fused)}
+    stored = {viewed(v, producer) for v in (*_read_by_torch(forward, is_fused), *leaves(results, Value))}
+    dropped, checkpoints = _checkpointed(forward, results)
+    fixed |= _outliving(forward, is_fused) | checkpoints
+    stored |= fixed
 
     def recipe(value: Value) -> Op | None:
         op = producer.get(value)
-        cheap = op is not None and (
-            op.symbol.kind is Kind.VIEW or (op.symbol.kind in _RECOMPUTABLE and is_fused(op))
-        )
-        return op if cheap and value not in fixed else None
+        cheap = op is not None and _is_inlined(op, is_fused) and value not in fixed
+        return op if cheap or value in dropped else None
 
     def cost(value: Value) -> int | None:
         op = producer.get(value)
-        if op is not None and op.symbol.kind is Kind.VIEW:
+        if value in dropped or (op is not None and op.symbol.kind is Kind.VIEW):
             return None
         in_memory = op is None or value in stored or not is_fused(op)
         return int(value.type.nbytes * weights.get(value, 1 if in_memory else 2)) + _TENSOR_OVERHEAD
@@ -71,6 +68,21 @@ def split(
     )
 
 
+def _is_inlined(op: Op, is_fused: Callable[[Op], bool]) -> bool:
+    return op.symbol.kind is Kind.VIEW or (op.symbol.kind in _RECOMPUTABLE and is_fused(op))
+
+
+def _checkpointed(forward: list[Op], results: Any) -> tuple[set[Value], set[Value]]:
+    """The values inside `torch.utils.checkpoint` calls, which are never saved, and those that leave one."""
+    producer = producers(forward)
+    call = {value: op.line.checkpoint if op.line else None for value, op in producer.items()}
+    used = [(v, op.line.checkpoint if op.line else None) for op in forward for v in op.inputs]
+    used += [(v, None) for v in leaves(results, Value)]
+    leaving = {viewed(v, producer) for v, user in used if call.get(v) not in (None, user)}
+    inside = {v for v, op in producer.items() if call[v] is not None and not has_effect(op)}
+    return inside - leaving, leaving
+
+
 def _read_by_torch(ops: list[Op], is_fused: Callable[[Op], bool]) -> Iterable[Value]:
     return (v for op in ops if op.symbol.kind is not Kind.VIEW and not is_fused(op) for v in op.inputs)
 
@@ -85,7 +97,7 @@ def _outliving(forward: list[Op], is_fused: Callable[[Op], bool]) -> set[Value]:
     producer, found = producers(forward), set()
     for op in forward:
         level = max((depth.get(v, 0) for v in op.inputs), default=0)
-        inlined = op.symbol.kind is Kind.VIEW or (op.symbol.kind in _RECOMPUTABLE and is_fused(op))
+        inlined = _is_inlined(op, is_fused)
         read: set[Value] = set()
         for value in (viewed(v, producer) for v in op.inputs):
             behind = sources.get(value, frozenset([value]))
