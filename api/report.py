@@ -9,6 +9,7 @@ import torch
 
 from tracefuse.executors import BUILT_IN, Options, resolve
 from tracefuse.executors.base import is_library_call
+from tracefuse.executors.cpu.products import allocation
 from tracefuse.executors.cuda.executor import CudaExecutor
 from tracefuse.executors.fusion.region import Fusion
 from tracefuse.executors.torch_executor import free
@@ -139,7 +140,7 @@ def _add(report: Report, trace: Trace, phase: str) -> None:
                 Kernel(k.name, executor.name, phase, executor.prelude + k.body, k.bytes, k.body, lines)
                 for k in symbol.kernels
             ]
-        elif symbol.kind is not Kind.VIEW and symbol not in (free, torch_calls.constant):
+        elif symbol.kind is not Kind.VIEW and symbol not in (free, allocation, torch_calls.constant):
             report.fallbacks.append(Fallback(symbol.name, _why(op), op.line, phase))
 
 

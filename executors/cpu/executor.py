@@ -15,7 +15,7 @@ from ..fusion.region import FusionExecutor
 from ..fusion.writer import Rendered
 from . import build, render
 from .memory import allocate_large
-from .products import widen_products
+from .products import products_on_huge_pages, widen_products
 
 
 class CpuExecutor(FusionExecutor):
@@ -32,7 +32,7 @@ class CpuExecutor(FusionExecutor):
         return None
 
     def prepare(self, trace: Trace) -> Trace:
-        return widen_products(trace)
+        return products_on_huge_pages(widen_products(trace))
 
     def render(self, kernel: Kernel) -> Rendered:
         return render.render(kernel)

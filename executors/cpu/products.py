@@ -1,15 +1,18 @@
-"""Matrix products of half types, on processors that have no instructions for them."""
+"""Two ways to speed up the matrix products that torch runs on the CPU."""
 
 from functools import cache
+from typing import Any
 
 import torch
 
 from ...tracer import ops
 from ...tracer.expr import hint
-from ...tracer.torch_calls import aten
-from ...tracer.trace import Builder, Op, Trace, Value, substituted
+from ...tracer.torch_calls import aten, operator
+from ...tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, substituted
+from .memory import allocate_large
 
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
+_ALWAYS_FRESH = 32 << 20  # bytes; from this size on, malloc maps new pages for every buffer
 _THINNEST = 16  # with fewer rows or columns, the casts cost more than the faster product saves
 
 
@@ -46,3 +49,37 @@ def widen_products(trace: Trace) -> Trace:
         if values
         else trace
     )
+
+
+def _accumulates(op: Op) -> bool:
+    """Such a product may be added into its first argument in place."""
+    return op.symbol.run is aten.addmm.default and op.args[0].type == op.result.type
+
+
+allocation = Symbol("allocate_large", Kind.OPAQUE, allocate_large)
+
+
+def products_on_huge_pages(trace: Trace) -> Trace:
+    """Give the largest products a buffer of ours to write into."""
+    with Builder() as builder:
+        for op in trace.ops:
+            product: Any = op.symbol.run
+            if (
+                product in _PRODUCTS
+                and not _accumulates(op)
+                and op.result.device.type == "cpu"
+                and op.result.type.nbytes >= _ALWAYS_FRESH
+            ):
+                builder.line, type = op.line, op.result.type
+                out = builder.add(
+                    allocation,
+                    (type.shape, type.strides),
+                    {"dtype": type.dtype, "device": type.device},
+                    Value(type),
+                )
+                builder.add(
+                    operator(product.overloadpacket.out), op.args, op.kwargs | {"out": out}, op.result
+                )
+            else:
+                builder.append(op)
+    return trace.after("huge pages", builder.ops) if len(builder.ops) > len(trace.ops) else trace
