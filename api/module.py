@@ -51,6 +51,12 @@ class JitModule(nn.Module):
     def __getitem__(self, key: Any) -> Any:
         return self.__wrapped__[key]  # type: ignore[index]
 
+    def __len__(self) -> int:
+        return len(self.__wrapped__)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self.__wrapped__)
+
     def __iter__(self) -> Iterator[Any]:
         return iter(self.__wrapped__)  # type: ignore[call-overload]
 

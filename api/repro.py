@@ -23,7 +23,7 @@ def write_repro(trace: Trace, executors: Sequence[str], error: Exception) -> Pat
     lines = [
         f"# With torch {torch.__version__}, tracefuse failed on the trace below:",
         *(f"#   {ascii(line)[1:-1]}" for line in report.splitlines()),
-        trace.python(),
+        trace.python(standalone=True),
         "import tracefuse",
         "",
         "def example(shape, strides, dtype, device):",

@@ -74,11 +74,13 @@ def _capture(
     with recording_lock, symbols.active():
         watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
         numbers = passing_for_plain(symbols) if symbols.env else contextlib.nullcontext()
-        with numbers, custom_functions.intercepted(recorder), recorder.listening(), watcher:
-            result = fn(*watcher.args, **watcher.kwargs)
-        results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
-        name = getattr(fn, "__name__", type(fn).__name__)
-        return _Ending(recorder).capture(name, results, epilogue)
+        try:
+            with numbers, custom_functions.intercepted(recorder), recorder.listening(), watcher:
+                result = fn(*watcher.args, **watcher.kwargs)
+            results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
+            return _Ending(recorder).capture(getattr(fn, "__name__", type(fn).__name__), results, epilogue)
+        finally:
+            watcher.release()
 
 
 class _Ending:

@@ -77,6 +77,8 @@ def _attach_backward(recorder: Recorder, inputs: dict[int, Value], results: tupl
         node = outputs[0].grad_fn
         if not isinstance(node, torch.autograd.function.BackwardCFunction):
             raise Unsupported("an autograd.Function changes a view in place")
+        if len(outputs) > 1 and recorder.watcher.has_named("materialize_grads"):
+            raise Unsupported("an autograd.Function asks which of its outputs get a gradient")
         raw = tuple(operators.read(fake, with_gradient=False) for fake in outputs)
         linked = tuple(Value(value.type) for value in raw)
         for fake, value in zip(outputs, linked):

@@ -120,7 +120,7 @@ def _predict(func: Any, form: Form, layouts: tuple[Layout, ...], numbers: Any, c
     fakes = [_fake(symbols, layout) for layout in layouts]
     args, kwargs = put_together(form, iter(fakes), iter(numbers))
     try:
-        with symbols.active(), symbols.mode, torch.autograd.graph.saved_tensors_hooks(id, id):
+        with symbols.active(), symbols.mode:
             result = func(*args, **kwargs)
         positions = {id(fake): position for position, fake in enumerate(fakes)}
         tensors = list(leaves(result, Tensor))

@@ -142,6 +142,8 @@ class Recorder(TorchFunctionMode):
                 raise Unsupported("the program uses the `grad_fn` of a tensor")
             if attribute in _UNGUARDED and self.operators.alias(args[0]).storage.is_input:
                 raise Unsupported(f"the program reads `{attribute}` of an input")
+            if attribute == "_backward_hooks" and args[1:] == (None,):  # by `mark_dirty`
+                return None
             if name in ("__set__", "requires_grad_"):
                 wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
                 if not attribute.startswith("requires_grad") or wanted != args[0].requires_grad:

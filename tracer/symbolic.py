@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -84,10 +84,16 @@ class Symbols:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        token = _active.set(self)
+        """The caller's hooks for saved tensors are set aside: a checkpoint would count our fakes."""
+        token, autograd, hooks = _active.set(self), cast(Any, torch._C._autograd), []
+        while (top := autograd._top_saved_tensors_default_hooks(True)) is not None:
+            hooks.append(top)
+            autograd._pop_saved_tensors_default_hooks()
         try:
             yield
         finally:
+            for pack, unpack in reversed(hooks):
+                autograd._push_saved_tensors_default_hooks(pack, unpack)
             _active.reset(token)
 
     # From real things to fake ones

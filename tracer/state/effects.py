@@ -31,6 +31,8 @@ _GENERATOR_STATE = {
 _TORCH_EFFECTS = {
     "random.py": {"manual_seed", "manual_seed_all", "seed", "get_rng_state", "set_rng_state", "initial_seed"},
     "serialization.py": {"save", "load"},
+    "__init__.py": {"compile"},
+    "eval_frame.py": {"compile_wrapper"},
 }
 
 
@@ -53,7 +55,7 @@ def effect_of(function: Any) -> str | None:
 
 
 def is_torch_effect(code: types.CodeType) -> bool:
-    """Whether this Python function of torch's uses a file or the state of a generator."""
+    """Whether this Python function of torch's uses a file, the state of a generator, or Dynamo."""
     return code.co_name in _TORCH_EFFECTS.get(os.path.basename(code.co_filename), ())
 
 

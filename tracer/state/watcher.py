@@ -127,6 +127,19 @@ class Watcher:
         self._used.add(node)
         return node.path
 
+    def has_named(self, attribute: str) -> bool:
+        """Whether code that has run so far uses an attribute of this name."""
+        return attribute in self._graph.names
+
+    def release(self) -> None:
+        """Let go of the call's real objects now: the graph has cycles, and fakes' autograd nodes hold it."""
+        for store in self._graph.stores:
+            store.before, store.watched, store.swapped, store.written = {}, {}, {}, []
+            store.owner.value = None
+        for node in self._graph.paths.values():
+            node.value = node.stand_in = None
+        self.args, self.kwargs = (), {}
+
     def value_at(self, path: str) -> Any:
         return self._graph.paths[path].value
 
