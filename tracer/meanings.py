@@ -33,6 +33,11 @@ def where(condition: Tensor, a: Any, b: Any) -> Tensor:
     return on_tensors(lambda a, b: torch.where(condition, a, b))(a, b)
 
 
+def copy(x: Tensor, strides: Sequence[int]) -> Tensor:
+    result = x.new_empty_strided(x.shape, strides)
+    return result.copy_(x) if x.numel() else result
+
+
 def check(x: Tensor, ok: Tensor) -> Tensor:
     if not ok.all():
         raise KernelFault("an index is out of range, or an integer was divided by zero")

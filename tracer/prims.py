@@ -90,7 +90,7 @@ def convert(x: Value, dtype: torch.dtype) -> TensorType:
     return x.type.dense(dtype=dtype)
 
 
-@primitive(Kind.ELEMENTWISE, lambda x, strides: x.new_empty_strided(x.shape, strides).copy_(x))
+@primitive(Kind.ELEMENTWISE, meanings.copy)
 def copy(x: Value, strides: Shape) -> TensorType:
     return replace(x.type, strides=strides)
 

@@ -1,6 +1,5 @@
 """Reverse-mode differentiation: from a trace to one joint trace of ordinary ops."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from ..tracer import ops, prims
 from ..tracer.decompositions import rule_for
 from ..tracer.decompositions.driver import has_empty, without_hidden_values
-from ..tracer.trace import Builder, Op, Trace, Value, flatten, leaves, map_leaves, substituted
+from ..tracer.trace import Builder, Kind, Op, Trace, Value, flatten, leaves, map_leaves, substituted
 from .torch_formula import torch_formula
 from .vjp_rules import RULES
 
@@ -76,7 +75,7 @@ def _tied(gradients: Any, arriving: list[Value | None], added: list[Op]) -> Any:
     If that cotangent never arrives they are then absent, as in eager, and not zero.
     """
     dependent = set(leaves(arriving, Value))
-    anchor = next((g for g in leaves(arriving, Value) if 0 not in g.shape and not g.dtype.is_complex), None)
+    anchor = next((g for g in leaves(arriving, Value) if not g.dtype.is_complex), None)
     for op in flatten(added):
         if not dependent.isdisjoint(op.inputs):
             dependent.update(op.outputs)
@@ -84,7 +83,9 @@ def _tied(gradients: Any, arriving: list[Value | None], added: list[Op]) -> Any:
     def tie(gradient: Value) -> Value:
         if gradient in dependent or anchor is None or anchor.device != gradient.device:
             return gradient
-        corner = functools.reduce(lambda x, dim: ops.narrow(x, dim, 0, 1), range(anchor.rank), anchor)
+        corner = prims.sum(anchor, tuple(range(anchor.rank))) if 0 in anchor.shape else anchor
+        for dim in range(corner.rank):
+            corner = ops.narrow(corner, dim, 0, 1)
         never = ops.full((), False, torch.bool, anchor.device)
         return ops.where(never, ops.convert(ops.reshape(corner, ()), gradient.dtype), gradient)
 
@@ -105,5 +106,5 @@ def _is_differentiated_whole(op: Op) -> bool:
         return True
     decomposition = rule_for(op.symbol)
     return decomposition is not None and (
-        decomposition.torch_gradient or (has_empty(op) and not decomposition.any_tensor)
+        decomposition.torch_gradient or (has_empty(op) and op.symbol.kind is not Kind.VIEW)
     )

@@ -50,7 +50,9 @@ def test_windows_fuse_with_their_gradients(executor):
 def test_short_sorts_are_stable_and_put_nan_last(executor):
     x = with_ties(4, 9).detach()
     x[1, 2] = x[1, 6] = math.nan
-    executor.check(lambda x: (x.sort(stable=True), x.sort(dim=0, descending=True, stable=True), x.cummax(1)), x)
+    executor.check(
+        lambda x: (x.sort(stable=True), x.sort(dim=0, descending=True, stable=True), x.cummax(1)), x
+    )
 
 
 def test_one_compilation_serves_other_sizes(cpu):
@@ -168,3 +170,24 @@ def test_dropout_keeps_its_share_and_its_mask(fusing, p):
     assert y.unique().tolist() == [0, pytest.approx(1 / (1 - p))]
     assert (y == 0).float().mean().item() == pytest.approx(p, abs=0.01)
     assert_same(x.grad, y.detach())
+
+
+SPECIAL = """digamma erfcx log_ndtr erfinv ndtri spherical_bessel_j0 i0 i1 i0e i1e modified_bessel_k0
+    modified_bessel_k1 scaled_modified_bessel_k0 scaled_modified_bessel_k1 bessel_j0 bessel_j1 bessel_y0 bessel_y1"""
+
+
+def test_special_functions_over_their_range(cpu):
+    sizes = torch.cat(
+        [torch.logspace(-30, 3, 400), torch.linspace(0, 30, 601), 1 - torch.logspace(-7, -1, 50)]
+    )
+    x = torch.cat([sizes, -sizes, torch.tensor([math.inf, -math.inf, math.nan])])
+    names = SPECIAL.split()
+    compiled = cpu.jit(lambda x: [getattr(torch.special, name)(x) for name in names])
+    for name, got in zip(names, compiled(x)):
+        single, double = (getattr(torch.special, name)(v) for v in (x, x.double()))
+        want = torch.where(single.isfinite(), double.float(), single)
+        floor = 1e-5 if name.startswith(("bessel", "digamma")) else 1e-37  # these cross zero
+        torch.testing.assert_close(
+            got, want, rtol=1e-5, atol=floor, equal_nan=True, msg=lambda text, name=name: f"{name}: {text}"
+        )
+    assert computed_by_torch(compiled) == []

@@ -19,12 +19,13 @@ _NAMES = """
 
     mse_loss mse_loss_backward huber_loss huber_loss_backward smooth_l1_loss smooth_l1_loss_backward
     binary_cross_entropy_backward binary_cross_entropy_with_logits soft_margin_loss
-    soft_margin_loss_backward multi_margin_loss nll_loss_backward nll_loss2d_backward
+    soft_margin_loss_backward nll_loss_backward nll_loss2d_backward
 
     lerp nan_to_num logaddexp logaddexp2 xlogy special_xlog1py special_entr sinc mvlgamma
     addr linalg_cross renorm _weight_norm_interface linspace logspace affine_grid_generator grid_sampler_2d
 
-    select_backward slice_backward diagonal_backward diagonal_scatter diag_embed trace block_diag roll rot90
+    select_backward slice_backward diagonal_backward diag_embed tril_indices triu_indices
+    trace block_diag roll rot90
     pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im unfold_backward _chunk_cat
     _unsafe_masked_index _unsafe_masked_index_put_accumulate
 """
@@ -37,6 +38,18 @@ for _packet in (getattr(aten, name) for name in _NAMES.split()):
 @decomposes_in_torch(aten.hardshrink_backward, aten.softshrink_backward)
 def shrink_backward(g: Tensor, x: Tensor, width: float) -> Tensor:
     return torch.where((x >= -width) & (x <= width), 0, g)
+
+
+@decomposes_in_torch(aten.multi_margin_loss.default)
+def multi_margin_loss(
+    x: Tensor, target: Tensor, p: int = 1, margin: float = 1, weight: Tensor | None = None, reduction: int = 1
+) -> Tensor:
+    rows, column = torch.atleast_2d(x), target.reshape(-1, 1)
+    excess = margin - rows.gather(1, column) + rows
+    counted = (excess > 0) & (torch.arange(rows.shape[1], device=x.device) != column)
+    terms = torch.where(counted, excess**p if weight is None else excess**p * weight[column], 0)
+    losses = terms.mean(1)
+    return losses.view(target.shape) if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
 
 
 @decomposes_in_torch(aten.ldexp.Tensor)

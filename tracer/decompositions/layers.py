@@ -97,8 +97,10 @@ def batch_norm(
 )
 def batch_norm_with_update(out: Any, x: Value, weight: Any, bias: Any, *rest: Any) -> Any:
     old_mean, old_variance, training, momentum, _ = rest
-    if old_mean is None or old_variance is None or not training:
+    if old_mean is None or old_variance is None:
         return NotImplemented
+    if not training:
+        return (old_mean, old_variance), batch_norm(out[1], x, weight, bias, *rest)
     wide, dims = ops.widen(x), (0, *range(2, x.rank))
     mean, variance = composites.moments(wide, dims)
     count = ops.full((), math.prod(x.shape[dim] for dim in dims), wide.dtype, x.device)
@@ -108,6 +110,11 @@ def batch_norm_with_update(out: Any, x: Value, weight: Any, bias: Any, *rest: An
         for old, new in ((old_mean, mean), (old_variance, variance * count / (count - 1.0)))
     ]
     return updated, batch_norm(out[1], x, weight, bias, *rest)
+
+
+decomposes(on_copies(aten._batch_norm_with_update.default))(
+    lambda out, *args: batch_norm_with_update(out, *args[:5], True, *args[5:])
+)
 
 
 @decomposes(aten._native_batch_norm_legit.no_stats)

@@ -27,23 +27,49 @@ def _count(found: Value) -> Value:
     return ops.sum(ops.convert(found, torch.int64), [found.rank - 1])
 
 
+def _ranks(x: Value, descending: bool = False) -> Value:
+    """Each element's place in its sorted row: the number of those that go before it. Ties keep their order."""
+    own, other = ops.broadcast(*(ops.unsqueeze(ops.widen(x), [at]) for at in (x.rank, x.rank - 1)))
+    own_place, other_place = (ops.positions(own.shape, at, x.device) for at in (x.rank - 1, x.rank))
+    own, other = (other, own) if descending else (own, other)
+    return _count(ops.where(other_place < own_place, ~_before(own, other), _before(other, own)))
+
+
+def _with_rank(x: Value, ranks: Value, wanted: Value) -> tuple[Value, Value]:
+    """The elements of each row that have the `wanted` ranks, and their places."""
+    found = ops.eq(ops.unsqueeze(ranks, [x.rank - 1]), ops.unsqueeze(wanted, [wanted.rank]))
+    places = ops.sum(ops.where(found, ops.positions(found.shape, x.rank, x.device), 0), [x.rank])
+    return prims.take(x, indexing.along(x, x.rank - 1, places)), places
+
+
 @decomposes(aten.sort.default, aten.sort.stable, torch_gradient=True)
 def sort(
     out: Sequence[TensorType], x: Value, dim: int = -1, descending: bool = False, stable: Any = None
 ) -> Any:
-    """An element's rank is the number of those that go before it. Ties keep their order, as on the CPU."""
-    x = ops.reshape(x, x.shape or (1,))
-    if not _is_short(x.shape[dim]) or not (stable or x.device.type == "cpu"):
+    x = ops.move_dim(ops.reshape(x, x.shape or (1,)), dim, -1)
+    if not _is_short(x.shape[-1]) or not (stable or x.device.type == "cpu"):  # the CPU's is always stable
         return NotImplemented
-    x = ops.move_dim(x, dim, -1)
-    own, other = ops.broadcast(*(ops.unsqueeze(ops.widen(x), [at]) for at in (x.rank, x.rank - 1)))
-    own_place, other_place = (ops.positions(own.shape, at, x.device) for at in (x.rank - 1, x.rank))
-    own, other = (other, own) if descending else (own, other)
-    ranks = _count(ops.where(other_place < own_place, ~_before(own, other), _before(other, own)))
-    order = ops.sum(
-        ops.where(ops.eq(ops.unsqueeze(ranks, [x.rank - 1]), own_place), other_place, 0), [x.rank]
-    )
-    return [ops.move_dim(v, -1, dim) for v in (prims.take(x, indexing.along(x, x.rank - 1, order)), order)]
+    found = _with_rank(x, _ranks(x, descending), prims.iota(x.shape[-1], x.device))
+    return [ops.move_dim(v, -1, dim) for v in found]
+
+
+def _median(skips_nan: bool) -> Any:
+    def rule(out: Any, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
+        x = ops.reshape(x, (x.numel,)) if dim is None or x.rank == 0 else ops.move_dim(x, dim, -1)
+        if not _is_short(x.shape[-1]) or x.device.type != "cpu":  # a GPU picks another of equal elements
+            return NotImplemented
+        numbers = ops.unsqueeze(_count(~ops.is_nan(x)), [x.rank - 1])
+        middle = prims.shift_right(ops.where(numbers > 0, numbers, x.shape[-1]) - 1, 1)
+        # NaN is sorted last, so the first one has the rank `numbers`.
+        wanted = middle if skips_nan else ops.where(numbers < x.shape[-1], numbers, middle)
+        found = _with_rank(x, _ranks(x), wanted)
+        return found[0] if dim is None else found
+
+    return rule
+
+
+decomposes(aten.median.default, aten.median.dim, torch_gradient=True)(_median(skips_nan=False))
+decomposes(aten.nanmedian.default, aten.nanmedian.dim, torch_gradient=True)(_median(skips_nan=True))
 
 
 def _alike(a: Operand, b: Operand, like: TensorType) -> list[Value]:

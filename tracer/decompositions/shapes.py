@@ -7,7 +7,7 @@ import torch
 
 from .. import composites, indexing, ops, prims
 from ..expr import Size
-from ..layout import replaced
+from ..layout import inverse, replaced
 from ..torch_calls import aten
 from ..trace import Operand, Scalar, TensorType, Value
 from .arithmetic import fits, promoted
@@ -245,3 +245,16 @@ def slice_scatter(
 @decomposes(aten.select_scatter)
 def select_scatter(out: TensorType, x: Value, patch: Value, dim: int, index: Size) -> Value:
     return indexing.copy_with_setitem(x, (*[slice(None)] * (dim % x.rank), index), patch)
+
+
+@decomposes(aten.diagonal_scatter, torch_gradient=True)
+def diagonal_scatter(
+    out: TensorType, x: Value, patch: Value, offset: Size = 0, first: int = 0, second: int = 1
+) -> Value:
+    dims = first % x.rank, second % x.rank
+    rows, columns = (ops.positions([x.shape[dim] for dim in dims], at, x.device) for at in (0, 1))
+    steps = ops.minimum(ops.minimum(rows, columns), patch.shape[-1] - 1)
+    spread = prims.take(ops.move_dim(ops.convert(patch, x.dtype), -1, 0), (steps,))
+    order = (*dims, *(dim for dim in range(x.rank) if dim not in dims))
+    on_it = ops.unsqueeze(ops.eq(columns - rows, offset), range(2, x.rank))
+    return ops.permute(ops.where(on_it, spread, ops.permute(x, order)), inverse(order))
