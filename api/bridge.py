@@ -77,8 +77,8 @@ def _saved(ctx: Any) -> list[Tensor]:
             raise
         raise TracefuseError(
             f"a tensor that backward needs was changed in place. To save memory, tracefuse kept the input "
-            f"{', '.join(ctx.program.borrowed)} instead of a larger result of it, which eager keeps. Change it "
-            f"after backward, or pass save_inputs=False to jit. Torch said: {error}"
+            f"{', '.join(ctx.program.borrowed)} instead of a larger result of it, which eager keeps. "
+            f"Change it after backward, or pass save_inputs=False to jit. Torch said: {error}"
         ) from None
 
 
@@ -142,7 +142,7 @@ def _plain(cotangent: Tensor) -> Tensor:
 
 
 def _second_order(ctx: Any, cotangents: list[Tensor | None]) -> list[Tensor | None]:
-    """`create_graph=True`: saved intermediates have no graph, so the gradients are computed from the inputs again."""
+    """For `create_graph=True`. Saved values have no graph, so this starts again from the inputs."""
     program: Program = ctx.program
     held, versions = ctx.held or (_saved(ctx)[ctx.saved_count :], ())
     if any(not x.is_inference() and x._version != version for x, version in zip(held, versions)):

@@ -96,11 +96,10 @@ def run(device: str) -> int:
     for kernel in [kernel for kernel in report.kernels if "rsqrt" in kernel.name][1:2]:
         print(f"\nOne of the kernels, a residual sum and a norm:\n\n{kernel.body}")
     matches = error <= TOLERANCE
-    print(
-        f"Loss and gradients {'match' if matches else 'DO NOT match'} eager: largest relative error {error:.1e}"
-    )
+    print(f"Loss and gradients {'match' if matches else 'DO NOT match'} eager (relative error {error:.1e})")
     print(f"First step, with compilation: {first:.1f} s")
     print(
-        f"Step on {device}: eager {eager * 1e3:.1f} ms, tracefuse {fused * 1e3:.1f} ms, speed-up {eager / fused:.2f}x"
+        f"Step on {device}: eager {eager * 1e3:.1f} ms, tracefuse {fused * 1e3:.1f} ms, "
+        f"speed-up {eager / fused:.2f}x"
     )
     return 0 if matches else 1

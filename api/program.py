@@ -31,7 +31,7 @@ from tracefuse.transforms.vjp import vjp
 
 # An input that eager would not save is saved all the same only from this size, where a copy would hurt.
 WORTH_BORROWING = 2**20
-# Torch's random operators whose results have a gradient: their draws cannot be held apart from their arithmetic.
+# Torch's random operators whose results have a gradient, so that their draws cannot be held apart.
 _DIFFERENTIABLE_DRAWS = (
     "aten.native_dropout",
     "aten.rrelu",
@@ -88,7 +88,7 @@ class Backward:
 
 
 class Program:
-    """`forward(*inputs, *scalars)` returns the outputs and, if any is differentiable, `draws` and the saved values."""
+    """`forward(*inputs, *scalars)` returns the outputs and, if it `trains`, `draws` and the saved values."""
 
     def __init__(
         self, trace: Trace, signature: Signature, compiler: Compiler, strides: Sequence[Shape] = ()
@@ -197,7 +197,7 @@ class Program:
         return weights, shareable
 
     def backward(self, strides: tuple[Shape | None, ...] | None = None, is_last: bool = True) -> Backward:
-        """For cotangents with these strides, None where one is absent. By default all arrive, laid out densely.
+        """For cotangents with these strides, None where one is absent; by default all, laid out densely.
 
         If it `is_last` to need the saved values, it may write over them.
         """
@@ -232,7 +232,7 @@ class Program:
         return len(self._backwards)
 
     def second_order(self, present: tuple[bool, ...]) -> tuple[Program, list[bool]]:
-        """The gradients as a differentiable program of `(*held, *draws, *cotangents)`, and which of them exist."""
+        """The gradients as a program of `(*held, *draws, *cotangents)`, and which of them exist."""
         if present not in self._second_orders:
             with self.compiler.stage("transform"):
                 trace, exists = self._gradient_trace(present)

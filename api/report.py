@@ -1,6 +1,7 @@
 """`explain`: the kernels that a function compiled to, and what was left to torch."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,13 +54,14 @@ class Report:
 
     def __str__(self) -> str:
         lines = [
-            f"{self.graphs} graph(s), {len(self.kernels)} kernel(s), {len(self.fallbacks)} op(s) left to torch"
+            f"{self.graphs} graph(s), {len(self.kernels)} kernel(s), {len(self.fallbacks)} left to torch"
         ]
         for k in self.kernels:
-            lines.append(
-                f"  {k.phase:8} {k.executor:8} {k.name:48} {k.bytes:>14,} B  {', '.join(map(str, k.lines[:3]))}"
-            )
-        lines += [f"  {f.phase:8} {'torch':8} {f.op:48} {f.reason}  {f.line or ''}" for f in self.fallbacks]
+            where = ", ".join(map(str, k.lines[-3:]))
+            lines.append(f"  {k.phase:8} {k.executor:8} {k.name:48} {k.bytes:>14,} B  {where}")
+        for f, times in Counter(self.fallbacks).items():
+            what = f.op if times == 1 else f"{f.op} ({times} times)"
+            lines.append(f"  {f.phase:8} {'torch':8} {what:48} {f.reason}  {f.line or ''}")
         return "\n".join(lines)
 
 

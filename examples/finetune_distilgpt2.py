@@ -41,9 +41,7 @@ def main():
 
     gaps = []
     for step, (eager, fused) in enumerate(zip(train(model, batches), train(compiled, batches))):
-        print(
-            f"step {step}: eager {eager[0]:.5f} ({eager[1]:.2f} s), tracefuse {fused[0]:.5f} ({fused[1]:.2f} s)"
-        )
+        print(f"{step}: eager {eager[0]:.5f} ({eager[1]:.2f} s), jit {fused[0]:.5f} ({fused[1]:.2f} s)")
         gaps.append(abs(eager[0] - fused[0]))
     print(f"largest gap {max(gaps):.1e}, compilations {tracefuse.cache_misses(compiled)}")
     return int(not max(gaps) <= 1e-3)

@@ -14,7 +14,7 @@ _LIBRARY = re.compile(r"aten\.((add|badd)?b?mm_?|(add)?mv|dot|_?convolution\w*|_
 
 @dataclass(frozen=True)
 class Options:
-    """`failed(error, trace)` hears of a part that could not be compiled. If it returns, torch runs that part."""
+    """`failed(error, trace)` hears of a part that did not compile. If it returns, torch runs that part."""
 
     failed: Callable[[Exception, Trace], None]
     load: bool = True  # False to generate code without compiling it
@@ -33,7 +33,7 @@ class Executor:
         return True
 
     def prepare(self, trace: Trace) -> Trace:
-        """Rewrite a forward or backward trace into a form that suits this executor, before its ops are shared out."""
+        """Rewrite a forward or backward trace to suit this executor, before its ops are shared out."""
         return trace
 
     def claims(self, op: Op) -> bool:

@@ -35,7 +35,7 @@ class Executor:
         return tracefuse.jit(fn, executors=[self.name], **{"on_error": "raise", "fullgraph": True, **options})
 
     def check(self, fn, *args, fused=True, **options):
-        """Compare values, strides, changed inputs and gradients with eager's, and return the compiled function.
+        """Compare values, strides, changed inputs and gradients with eager's; return the compiled function.
 
         With `fused`, a generating executor must have left nothing but library calls to torch.
         """

@@ -1,4 +1,4 @@
-"""The programs that broke other compilers, common layers and whole models, against eager under every executor."""
+"""The programs that broke other compilers, common layers and whole models, under every executor."""
 
 import pytest
 import torch

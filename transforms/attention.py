@@ -39,7 +39,7 @@ _LARGEST_MASK = 2**27  # elements; the proof is by computing the mask
 
 
 def fold_attention(trace: Trace) -> Trace:
-    """Turn a mask that is constant and causal into `is_causal=True`, and repeated key/value heads into `enable_gqa`."""
+    """Turn a constant causal mask into `is_causal=True`, and repeated key/value heads into `enable_gqa`."""
     calls = [op for op in flatten(trace.ops) if op.symbol.run in _FUSED]
     if not calls:
         return trace
@@ -158,7 +158,7 @@ def _recorded(operands: list[Value], settings: dict[str, Any]) -> Trace:
     key = "attention", signature((operands, settings))
     if key not in symbols.recorded:
 
-        def attend(recorder: Any, *fakes: Tensor) -> list[Tensor]:
+        def attend(recorder: Any, *fakes: Any) -> list[Tensor]:
             with torch.enable_grad():  # so that the kernel also returns what its backward needs
                 return [F.scaled_dot_product_attention(*fakes, **symbols.for_torch(settings))]
 

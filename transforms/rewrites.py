@@ -111,7 +111,7 @@ def _is_position(x: Operand, dim: int) -> bool:
 
 @rewrite(prims.sum)
 def sum_of_one_hot(x: Value, dims: tuple[int, ...]) -> Value | None:
-    """A row that is zero but for one place adds up to that entry. Cross entropy's backward saves a pass by it."""
+    """A row that is zero but for one place adds up to that entry, as in cross entropy's backward."""
     choice = made_by(prims.where, x)
     test = made_by(prims.eq, choice[0]) if choice and choice[2] == 0 and len(dims) == 1 else ()
     dim = dims[0]

@@ -1,4 +1,4 @@
-"""Splits a joint trace into forward and backward, choosing by a minimum cut what to save and what to recompute."""
+"""Splits a joint trace into forward and backward. A minimum cut chooses what to save and to recompute."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -117,7 +117,8 @@ def _minimum_cut(
 ) -> set[Value]:
     """The cheapest set of values from which all `wanted` ones can be recomputed."""
     flow: Any = networkx.DiGraph()
-    pending, number = list(wanted), {}
+    pending = list(wanted)
+    number: dict[Value, int] = {}
     while pending:
         value = pending.pop()
         if value not in number:
@@ -148,7 +149,7 @@ def _minimum_cut(
 def _in_order_of_need(
     backward: list[Op], gradients: Any, producer: Mapping[Value, Op], available: set[Value], cut: set[Value]
 ) -> tuple[list[Op], list[Value]]:
-    """The backward ops, with each recomputed op just before its first use, and the saved values that they read."""
+    """The backward ops, each recomputed one just before its first use, and the saved values they read."""
     ordered: list[Op] = []
     saved: list[Value] = []
     done: set[Value] = set()

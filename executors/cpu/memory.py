@@ -1,4 +1,4 @@
-"""Memory for the kernels' results. Page faults on a fresh large buffer cost more than the kernel that fills it."""
+"""Memory for results. Page faults on a fresh large buffer cost more than the kernel that fills it."""
 
 import ctypes
 import mmap

@@ -103,7 +103,7 @@ class _CpuWriter(Writer):
         return super().rounding(verb, node, dtype)
 
     def load(self, node: Node) -> str:
-        """Under a mask that is one for the whole SIMD loop, read the start of the buffer instead of branching."""
+        """Under a mask that is one for the whole SIMD loop, read the buffer's start and do not branch."""
         if node.args and self.vector is not None and self.vector not in node.args[0].axes:
             along, rest = expr.partition(node.index, lambda monomial, _: self.vector in monomial)
             if self.vector not in axes_of(rest) and expr.is_within(along, span(node.attr)):
@@ -147,7 +147,7 @@ class _CpuWriter(Writer):
         others: Sequence[Assignment] = (),
         kept: dict[Node, str] | None = None,
     ) -> None:
-        """The innermost loop. It is cut where a pad or cat changes source, which leaves no masks in the pieces."""
+        """The innermost loop, cut where a pad or cat changes source so that the pieces have no masks."""
         roots = [*(root for store in stores for root in store.roots), *(node for _, node in others)]
         axis, kept = self.vector, kept or {}
         self.hoist(roots, [axis] if axis else [], kept)
@@ -242,37 +242,27 @@ class _CpuWriter(Writer):
             entries = self._accumulators(width, f"{self.names[axis]}{' - start' * tiled}" if axis else "0")
             totals = {node: f"{C_TYPES[node.dtype]}({entry})" for node, entry in entries.items()}
             self.hoist(self.roots, [*kernel.serial, *kernel.inner[-1:]])
-            if not kernel.serial and not tiled and at == len(parallel):
-                self._prefetch_short_runs(parallel)
+            if axis and parallel and not kernel.serial and not tiled:
+                self._prefetch_short_runs(parallel, axis)
             with self._nested([self._header(a) for a in kernel.serial]):
                 scans = {node: total for node, total in totals.items() if node.op == "scan"}
                 self._simd(first, end, kernel.stores_over(serial=True, inner=True), _updates(entries), scans)
             if stores := kernel.stores_over(serial=False, inner=True):
                 self._simd(first, end, stores, kept=totals)
 
-    def _prefetch_short_runs(self, loops: list[Axis]) -> None:
-        """Where loops read an operand in short runs far apart, the hardware cannot guess the next: ask for it."""
-        axis, wanted = self.vector, {}
-        for node in self.kernel.nodes if axis is not None and loops else ():
+    def _prefetch_short_runs(self, loops: list[Axis], axis: Axis) -> None:
+        """The hardware cannot guess the next of an operand's short runs that lie far apart: ask for it."""
+        run, asked = hint(axis.extent), set()
+        for node in self.kernel.nodes:
             if node.op != "load" or node.attr.type.nbytes < _BEYOND_CACHE or gathers(node.index):
                 continue
-            steps, size = expr.terms(node.index), node.attr.dtype.itemsize
-            run, jump = hint(axis.extent), steps.get((loops[-1],), 0)
-            if (
-                steps.get((axis,)) == 1
-                and jump > run
-                and run * size <= _SHORT_RUN
-                and node.attr not in wanted
-            ):
-                wanted[node.attr] = node
-                follows = next((a for a in loops[:-1] if steps.get((a,)) == run), None)
-                ahead = (
-                    {axis: 0, follows: follows.expr + 1}
-                    if follows
-                    else {axis: 0, loops[-1]: loops[-1].expr + 4}
-                )
-                start = f"{self.names[node.attr]} + ({self.index(expr.substitute(node.index, ahead))})"
-                self.line(f"tf::prefetch({start}, {run * size});")
+            steps, size = expr.terms(node.index), run * node.attr.dtype.itemsize
+            scattered = steps.get((axis,)) == 1 and steps.get((loops[-1],), 0) > run and size <= _SHORT_RUN
+            if scattered and node.attr not in asked:
+                asked.add(node.attr)
+                loop, turns = next(((a, 1) for a in loops if steps.get((a,)) == run), (loops[-1], 4))
+                start = self.index(expr.substitute(node.index, {axis: 0, loop: loop.expr + turns}))
+                self.line(f"tf::prefetch({self.names[node.attr]} + ({start}), {size});")
 
     def _rows(self) -> None:
         """A task takes whole rows, and passes over each as often as reductions feed one another, in cache."""
@@ -314,7 +304,7 @@ class _CpuWriter(Writer):
         others: list[Assignment],
         kept: dict[Node, str],
     ) -> None:
-        """One pass over a row. What is to be reduced goes into a tile, which a hand-tuned routine then folds."""
+        """One pass over a row. What is to be reduced goes into a tile, which the prelude then folds."""
         axis = self.vector
         assert axis is not None
         totals = {node: self.fresh("total") for node in rows}
@@ -341,7 +331,7 @@ class _CpuWriter(Writer):
 
 
 def _keeps_nans_short(node: Node) -> bool:
-    """Whether a NaN from `node` fits bfloat16, if those of its operands do. Rounding then needs no test for it."""
+    """Whether a NaN from `node` fits bfloat16 if its operands' do. Rounding then need not test for it."""
     if node.op == "load":
         return node.attr.dtype == torch.bfloat16 or not node.dtype.is_floating_point
     return node.op in _PASS_NANS_ON or not node.dtype.is_floating_point

@@ -67,7 +67,7 @@ def _covered(ops: list[Op], roots: Roots) -> set[Op]:
 
 
 def _group(ops: Sequence[Op], claimed: Container[Op], roots: Roots, machine: Machine) -> list[_Step]:
-    """Each root joins a nest that it can move up to, or that can move down to it. So there is never a cycle."""
+    """Each root joins a nest that it can move up to, or that can move down to it, so no cycle forms."""
     steps: list[_Step] = []
     maker: dict[Value, _Step] = {}
     reader: dict[Value, _Step] = {}

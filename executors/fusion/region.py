@@ -56,7 +56,8 @@ class FusionExecutor(Executor):
     def namespace(self) -> dict[str, Any]:
         """The names that those lines may use.
 
-        `allocate` and `allocate_large` have the signature of `torch.empty_strided`; `reuse` readies a tensor to be written over.
+        `allocate` and `allocate_large` have the signature of `torch.empty_strided`.
+        `reuse` readies a tensor to be written over.
         """
         return {
             "torch": torch,

@@ -1,8 +1,7 @@
-"""Chooses the *roots*: the values that get a place in a loop nest. All others are computed where they are used."""
+"""Chooses the *roots*, the values with a place in a loop nest. Others are computed where they are used."""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ...tracer import prims
 from ...tracer.expr import hint
@@ -57,7 +56,7 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
     stored = set(outputs)
     roots: set[Value] = set()
     users: dict[Value, list[Op]] = {}
-    paths: dict[Value, set[Any]] = {}  # the (loop nest, way there) pairs that want the value
+    paths: dict[Value, dict[Op, set[int]]] = {}  # the loop nests that want a value, and their ways to it
     stretched: set[Value] = set()  # computed again for each element of a broadcast
     for op in reversed(ops):
         kind, result = op.symbol.kind, op.result
@@ -65,19 +64,22 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
             stored.update(op.inputs)
         if op not in claimed:
             continue
-        wanted = paths.get(result, set())
+        wanted = paths.get(result, {})
         if kind is not Kind.VIEW and (
             result in stored or kind in _LOOPS or (op.inputs and _too_many_points(wanted))
         ):
             roots.add(result)
-            wanted = {(op, None)}
+            wanted = {op: {0}}
         if kind is not Kind.ELEMENTWISE and op.symbol not in _SAME_POINT:
-            wanted = {(nest, hash((way, op))) for nest, way in wanted}
+            wanted = {nest: {hash((way, op)) for way in ways} for nest, ways in wanted.items()}
         stretches = op.symbol is prims.broadcast and hint(result.numel) >= 8 * hint(op.inputs[0].numel)
         for value in op.inputs:
             users.setdefault(value, []).append(op)
-            known = paths.setdefault(value, set())
-            known.update(wanted if len(known) < 4 * _MAX_POINTS else ())
+            known = paths.setdefault(value, {})
+            for nest, ways in wanted.items():
+                # A few nests are enough to tell that a value is shared; any with several ways matters.
+                if len(known) < 4 or nest in known or (len(ways) > 1 and len(known) < 32):
+                    known.setdefault(nest, set()).update(ways)
             if stretches or (kind is Kind.VIEW and result in stretched):
                 stretched.add(value)
 
@@ -93,9 +95,8 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
         value = op.result
         behind = frozenset([op]).union(*(work.get(v, ()) for v in op.inputs))
         if op.symbol.kind is not Kind.VIEW:
-            nests = {nest for nest, _ in paths.get(value, ())}
-            shared = len(nests) > 1 and _branches(value, users)
-            traffic = sum(min(v.type.nbytes, _elements(value) * v.dtype.itemsize) for v in reads[op])
+            shared = len(paths.get(value, ())) > 1 and _branches(value, users)
+            traffic = sum(min(v.type.nbytes, hint(value.numel) * v.dtype.itemsize) for v in reads[op])
             costly = any(o.symbol.name.removeprefix("prims.") in COSTLY for o in behind)
             if (
                 len(behind) > _MAX_OPS
@@ -107,16 +108,12 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
     return Roots(inlined, stored, reads)
 
 
-def _elements(value: Value) -> int:
-    return hint(value.numel)
-
-
-def _too_many_points(paths: set[Any]) -> bool:
-    return len(paths) > _MAX_POINTS * len({nest for nest, _ in paths})
+def _too_many_points(paths: dict[Op, set[int]]) -> bool:
+    return any(len(ways) > _MAX_POINTS for ways in paths.values())
 
 
 def _branches(value: Value, users: dict[Value, list[Op]]) -> bool:
     """Whether several ops use `value`, directly or through views."""
-    while len(found := users.get(value, ())) == 1 and found[0].symbol.kind is Kind.VIEW:
+    while len(found := users.get(value, [])) == 1 and found[0].symbol.kind is Kind.VIEW:
         value = found[0].result
     return len(found) > 1

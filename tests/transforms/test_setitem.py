@@ -1,4 +1,4 @@
-"""`copy_with_setitem`: eager's values, and its gradients to the target and to the value, for every form of index."""
+"""`copy_with_setitem`: eager's values, and its gradients to target and value, for every form of index."""
 
 import pytest
 import torch
