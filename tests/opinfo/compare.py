@@ -29,6 +29,11 @@ _FREE = """empty empty_strided empty_like new_empty new_empty_strided as_strided
     unsqueeze split split_with_sizes chunk unbind detach detach_ alias lift_fresh to contiguous
     resolve_conj resolve_neg set_ item _local_scalar_dense scaled_dot_product_attention"""
 _FREE_CALLS = frozenset(_FREE.split())
+# These need well-formed matrices or coordinates: on others, torch itself may hang or crash.
+_FRAGILE = re.compile(
+    r"linalg\.|svd|pca|cholesky|lu|pinverse|qr|geqrf|ormqr|matrix_exp|logdet|triangular_solve"
+    r"|(nn.functional.)?grid_sample|_segment_reduce|special\."
+)
 
 
 @dataclass
@@ -236,7 +241,7 @@ def check(name, dtype, executor="cpu", samples=3, seed=0):
         working = []
         errors = error_cases(run.info, None) if dtype == "fp32" and executor != "cuda" else []
         for case in [*cases(run.info, DTYPES[dtype], samples, seed), *errors]:
-            if case.invented and name.startswith(_LAPACK):
+            if case.invented and _FRAGILE.match(name):
                 continue
             expected = run.eager_error(case)
             if expected is not None:
@@ -249,20 +254,3 @@ def check(name, dtype, executor="cpu", samples=3, seed=0):
         for start in range(0, len(working), 12):
             run.working(working[start : start + 12])
     return run.verdict
-
-
-# These need well-formed matrices or coordinates: on others, torch itself may hang or crash.
-_LAPACK = (
-    "linalg.",
-    "svd",
-    "pca",
-    "cholesky",
-    "lu",
-    "pinverse",
-    "qr",
-    "geqrf",
-    "ormqr",
-    "matrix_exp",
-    "logdet",
-)
-_LAPACK += ("grid_sampler", "nn.functional.grid_sample", "_segment_reduce", "special.", "triangular_solve")

@@ -1,0 +1,33 @@
+"""A seeded slice of the OpInfo sweep. `python -m tests.opinfo` runs all of it."""
+
+import random
+
+import pytest
+
+from .cases import DTYPES, OPERATORS
+from .compare import check
+
+# One operator of each family must be generated in full; the others are drawn from all that the dtype has.
+FUSED = ["div.no_rounding_mode", "std", "argmax", "cummin", "scatter_reduce.amax", "nn.functional.huber_loss"]
+DRAWN = [
+    (name, dtype)
+    for dtype, count in {"fp32": 8, "bf16": 4, "int64": 3, "bool": 2}.items()
+    for name in random.Random(dtype).sample(
+        sorted(name for name, info in OPERATORS.items() if DTYPES[dtype] in info.supported_dtypes("cpu")),
+        count,
+    )
+]
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_an_operator_matches_eager_and_is_generated(executor, name):
+    verdict = check(name, "fp32", executor.name, samples=1)
+    assert (verdict.faults, verdict.unrecorded) == ([], "")
+    assert bool(verdict.left) != executor.fuses
+
+
+@pytest.mark.parametrize(("name", "dtype"), DRAWN)
+def test_a_drawn_operator_matches_eager(executor, name, dtype):
+    verdict = check(name, dtype, executor.name, samples=1)
+    assert verdict.cases > 0
+    assert verdict.faults == []
