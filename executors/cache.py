@@ -13,8 +13,6 @@ import uuid
 import warnings
 from pathlib import Path
 
-import platformdirs
-
 from tracefuse.tracer.errors import TracefuseWarning
 
 # For each cache folder that could not be written, the private folder that takes its new entries.
@@ -23,7 +21,10 @@ _stand_ins: dict[Path, Path] = {}
 
 def folder() -> Path:
     """Where compiled kernels and repro scripts go. It may not exist yet."""
-    chosen = os.environ.get("TRACEFUSE_CACHE_DIR") or platformdirs.user_cache_dir("tracefuse")
+    if not (chosen := os.environ.get("TRACEFUSE_CACHE_DIR")):
+        import platformdirs  # a bare checkout with the variable set works without it
+
+        chosen = platformdirs.user_cache_dir("tracefuse")
     return Path(chosen).expanduser().absolute()
 
 

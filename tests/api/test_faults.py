@@ -10,10 +10,12 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import tracemalloc
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -72,8 +74,9 @@ def in_children(count, work):
     children = [multiprocessing.get_context("fork").Process(target=work) for _ in range(count)]
     for child in children:
         child.start()
+    deadline = time.monotonic() + 120
     for child in children:
-        child.join(60)
+        child.join(max(0, deadline - time.monotonic()))
     codes = [child.exitcode for child in children]
     for child in children:
         child.kill()
@@ -282,9 +285,13 @@ def test_no_leak_over_1000_steps(executor):
     gc.disable()  # tensors must go at once, not when the collector next runs
     tracemalloc.start()
     try:
-        assert [ref() for ref in train(1000)] == [None, None]
-        gc.collect()
-        assert tracemalloc.get_traced_memory()[0] < 16_000  # a pointer a step would be half of this
+        held = []
+        for _ in range(4):
+            assert [ref() for ref in train(250)] == [None, None]
+            gc.collect()
+            held.append(tracemalloc.get_traced_memory()[0])
+        # Bounded caches fill up at first. The smallest object a step would add 4,000 bytes to each round.
+        assert min(after - before for before, after in pairwise(held)) < 2000, held
     finally:
         tracemalloc.stop()
         gc.enable()

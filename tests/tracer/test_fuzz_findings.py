@@ -43,6 +43,10 @@ def stale_view_in_an_op_without_a_gradient(x, y):
     return torch.zeros_like(view), view * y[0]
 
 
+def dense_unfold(x, y):
+    return (x + y).unfold(-1, 2, 2)
+
+
 PROGRAMS = [value for value in list(globals().values()) if getattr(value, "__module__", None) == __name__]
 
 
