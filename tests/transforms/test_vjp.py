@@ -12,8 +12,8 @@ from tracefuse.tracer.trace import flatten
 from tracefuse.transforms.vjp import vjp
 from tracefuse.transforms.vjp_rules import RULES
 
-UNARY = """neg abs exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh
-    atanh erf erfc sigmoid relu floor ceil trunc round""".split()
+UNARY = """neg abs exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh
+    asinh atanh erf erfc sigmoid relu floor ceil trunc round""".split()
 BINARY = "add sub mul div pow remainder fmod hypot copysign atan2 maximum minimum".split()
 
 
