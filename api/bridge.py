@@ -44,11 +44,12 @@ class CompiledFunction(torch.autograd.Function):
         ctx.hooked = _autograd._top_saved_tensors_default_hooks(True) is not None
         if not ctx.hooked:
             # Only a second derivative needs these, so a write to one must not make the first fail.
-            ctx.held = held, [0 if x.is_inference() else x._version for x in held]
+            ctx.held = held, _versions(held)
             ctx.save_for_backward(*results[kept:])
         else:  # checkpointing or offloading: keep nothing that the hooks do not see
             ctx.held = None
             ctx.save_for_backward(*results[kept:], *held)
+        ctx.rest = None
         ctx.set_materialize_grads(False)
         if not all(program.signature.differentiable):
             ctx.mark_non_differentiable(
@@ -95,9 +96,13 @@ def _laid_out(ctx: Any, cotangent: Tensor, type: TensorType) -> Tensor:
 
 def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Tensor | None, ...]:
     program: Program = ctx.program
-    inputs = _saved(ctx)[: ctx.saved_count]
+    present = tuple([g is not None for g in cotangents])
+    inputs = _saved(ctx)[: ctx.saved_count] if ctx.rest is None else _from_rest(ctx, present)
+    is_last = not _autograd._get_current_graph_task_keep_graph()
+    if is_last and (ctx.rest is not None or not all(present)):
+        is_last = not _keep_rest(ctx, present, inputs)
     if any(map(_is_wrapped, cotangents)):
-        by_torch = program.unfused_backward(tuple(g is not None for g in cotangents))
+        by_torch, _ = program.unfused_backward(present)
         return by_torch(*inputs, *[g for g in cotangents if g is not None], *ctx.scalars)
     strides: list[Shape | None] = []
     for cotangent, type in zip(cotangents, program.cotangents):
@@ -116,12 +121,45 @@ def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Tensor | No
         else:
             strides.append(type.strides)
             inputs.append(_laid_out(ctx, cotangent, type))
-    is_last = not _autograd._get_current_graph_task_keep_graph()
     run = program.backward(tuple(strides), is_last and not ctx.hooked).run
     if is_last:
         ctx.maybe_clear_saved_tensors()
-        ctx.held = None
+        ctx.held = ctx.rest = None
     return run(inputs, *ctx.scalars)
+
+
+def _versions(tensors: list[Any]) -> list[int]:
+    return [0 if x is None or x.is_inference() else x._version for x in tensors]
+
+
+def _keep_rest(ctx: Any, present: tuple[bool, ...], saved: list[Tensor]) -> bool:
+    """Autograd is about to free the saved tensors. Keep those of independent outputs still to come."""
+    program: Program = ctx.program
+    done = {group for group, flag in zip(program.groups, present) if flag}.union(
+        ctx.rest[0] if ctx.rest else ()
+    )
+    waiting = tuple(group not in done for group in program.groups)
+    if any(waiting):
+        # Detached, or a saved output would keep its own graph alive.
+        kept = [x.detach() if flag else None for x, flag in zip(saved, program.unfused_backward(waiting)[1])]
+        ctx.rest = done, kept, _versions(kept)
+    return any(waiting)
+
+
+def _from_rest(ctx: Any, present: tuple[bool, ...]) -> list[Tensor]:
+    _, kept, versions = ctx.rest
+    for x, now, then, needed in zip(
+        kept, _versions(kept), versions, ctx.program.unfused_backward(present)[1]
+    ):
+        if needed and x is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, without retain_graph=True"
+            )
+        if needed and now != then:
+            raise RuntimeError(
+                "a variable needed for gradient computation has been modified by an inplace operation"
+            )
+    return list(kept)
 
 
 def _is_wrapped(cotangent: Tensor | None) -> bool:
@@ -145,7 +183,7 @@ def _second_order(ctx: Any, cotangents: list[Tensor | None]) -> list[Tensor | No
     """For `create_graph=True`. Saved values have no graph, so this starts again from the inputs."""
     program: Program = ctx.program
     held, versions = ctx.held or (_saved(ctx)[ctx.saved_count :], ())
-    if any(not x.is_inference() and x._version != version for x, version in zip(held, versions)):
+    if versions and _versions(held) != versions:
         raise TracefuseError(
             "create_graph=True needs the inputs of a compiled function, and one was changed in place"
         )

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from tracefuse.executors import Executor, Options, claim, claimant, execute
@@ -22,7 +23,7 @@ from tracefuse.tracer.trace import Builder, Op, Trace, Value, flatten, leaves, p
 from tracefuse.transforms.attention import fold_attention
 from tracefuse.transforms.checks import keep_checks
 from tracefuse.transforms.chunked_loss import chunk_linear_cross_entropy
-from tracefuse.transforms.cotangents import specialize
+from tracefuse.transforms.cotangents import independent_groups, specialize
 from tracefuse.transforms.ownership import own_outputs
 from tracefuse.transforms.randomness import seed_once
 from tracefuse.transforms.simplify import dce, has_effect, needed_ops, simplify
@@ -98,7 +99,7 @@ class Program:
         self.outputs = len(trace.outputs)
         self.trains = any(signature.differentiable)
         self._backwards: dict[Any, Backward] = {}
-        self._unfused: dict[Any, Callable[..., Any]] = {}
+        self._unfused: dict[Any, tuple[Callable[..., Any], list[bool]]] = {}
         self._second_orders: dict[Any, tuple[Program, list[bool]]] = {}
         self.last_backward: Backward | None = None
         with compiler.stage("transform"):
@@ -219,13 +220,23 @@ class Program:
         self.last_backward = found = self._backwards[key]
         return found
 
-    def unfused_backward(self, present: tuple[bool, ...]) -> Callable[..., Any]:
-        """The backward as plain torch calls, for cotangents of any kind."""
+    def unfused_backward(self, present: tuple[bool, ...]) -> tuple[Callable[..., Any], list[bool]]:
+        """The backward as plain torch calls, for cotangents of any kind, and which saved values it reads."""
         if present not in self._unfused:
             with self.compiler.stage("transform"):
                 strides = [type.strides if flag else None for type, flag in zip(self.cotangents, present)]
-                self._unfused[present] = specialize(self._backward, strides).python_callable()
+                trace = specialize(self._backward, strides)
+                read = {*trace.outputs, *(value for op in trace.ops for value in op.inputs)}
+                saved = self._backward.inputs[: -len(present)]
+                self._unfused[present] = trace.python_callable(), [value in read for value in saved]
         return self._unfused[present]
+
+    @cached_property
+    def groups(self) -> list[int]:
+        """For each cotangent. In eager, backward from one group's outputs leaves the others' graphs alone."""
+        return independent_groups(
+            dce(self._trace), self.signature.requires_grad, self.signature.differentiable
+        )
 
     @property
     def backward_count(self) -> int:

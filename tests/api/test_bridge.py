@@ -86,3 +86,21 @@ def test_a_result_may_be_changed_in_place(executor):
         return torch.autograd.grad(constant.add_(fn(x, w).relu_()).sum(), (x, w))
 
     assert_same(gradients(executor.jit(torch.matmul)), gradients(torch.matmul))
+
+
+def test_independent_outputs_run_backward_one_after_the_other(executor):
+    def gradients(fn):
+        a, b, shared = (
+            torch.full((3,), n, device=executor.device, requires_grad=True) for n in (1.0, 2.0, 3.0)
+        )
+        first, second = fn(a, b, shared)
+        first.backward()
+        with torch.no_grad():
+            a.sub_(a.grad)  # as an optimizer would, between the two
+        second.backward()
+        with pytest.raises(RuntimeError, match="second time"):
+            first.backward()
+        return a.grad, b.grad, shared.grad
+
+    fn = lambda a, b, shared: ((a * shared).sin().sum(), (b * shared).exp().sum())  # noqa: E731
+    assert_same(gradients(executor.jit(fn)), gradients(fn))
