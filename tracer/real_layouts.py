@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .errors import Unsupported
 from .torch_calls import aten
 from .torch_private import OpOverload, suggest_memory_format
 
@@ -67,9 +68,16 @@ def _grouped_mm(op: OpOverload, a: Tensor, b: Tensor, offsets: Any = None, *rest
     return a.new_empty_strided([*groups, a.shape[-2], columns], padded.stride())
 
 
+def _recurrent(op: OpOverload, *args: Any) -> Any:
+    if torch.is_grad_enabled() or op is not aten.mkldnn_rnn_layer.default:
+        raise Unsupported(f"{op} keeps a workspace whose size only its kernel knows")
+    return op(*args)
+
+
 _EVERYWHERE: dict[Any, Callable[..., Any]] = {
     aten.index.Tensor: _index,
     aten._grouped_mm.default: _grouped_mm,
+    **{op.default: _recurrent for op in (aten.mkldnn_rnn_layer, aten._cudnn_rnn, aten.miopen_rnn)},
 }
 _ON_THE_CPU: dict[Any, Callable[..., Any]] = {aten.max_unpool2d.default: _in_the_format_of_its_input}
 

@@ -173,7 +173,8 @@ def test_dropout_keeps_its_share_and_its_mask(fusing, p):
 
 
 SPECIAL = """digamma erfcx log_ndtr erfinv ndtri spherical_bessel_j0 i0 i1 i0e i1e modified_bessel_k0
-    modified_bessel_k1 scaled_modified_bessel_k0 scaled_modified_bessel_k1 bessel_j0 bessel_j1 bessel_y0 bessel_y1"""
+    modified_bessel_k1 scaled_modified_bessel_k0 scaled_modified_bessel_k1 bessel_j0 bessel_j1
+    bessel_y0 bessel_y1"""
 
 
 def test_special_functions_over_their_range(cpu):
@@ -191,3 +192,18 @@ def test_special_functions_over_their_range(cpu):
             got, want, rtol=1e-5, atol=floor, equal_nan=True, msg=lambda text, name=name: f"{name}: {text}"
         )
     assert computed_by_torch(compiled) == []
+
+
+def test_weight_norm_fuses_with_its_gradient(cpu):
+    cpu.check(
+        lambda v, g, h: torch._weight_norm(v, g, 0) + torch._weight_norm(v, h, 1),
+        leaf(3, 4),
+        leaf(3, 1),
+        leaf(1, 4),
+    )
+
+
+@pytest.mark.filterwarnings("ignore::tracefuse.TracefuseWarning")
+def test_an_lstm_trains(cpu):
+    lstm = torch.nn.LSTM(4, 4)
+    cpu.check(lambda x: lstm(x.sin())[0].cos(), leaf(3, 2, 4), fused=False, fullgraph=False)

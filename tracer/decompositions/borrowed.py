@@ -52,6 +52,13 @@ def multi_margin_loss(
     return losses.view(target.shape) if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
 
 
+@decomposes_in_torch(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(g: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int) -> Any:
+    g, direction, length = (x.to(norms.dtype) for x in (g, direction, length))
+    along = (g * direction).sum_to_size(norms.shape) / norms
+    return length / norms * (g - direction * (along / norms)), along
+
+
 @decomposes_in_torch(aten.ldexp.Tensor)
 def ldexp(x: Tensor, exponent: Tensor) -> Any:
     """With an integer exponent eager scales exactly, even where the power alone would overflow."""

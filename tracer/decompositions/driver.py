@@ -138,7 +138,7 @@ def _fit(value: Value, recorded: Value, kind: Kind) -> Value:
     value = ops.convert(value, recorded.dtype)
     if value.shape != recorded.shape:
         value = (ops.reshape if same(value.numel, recorded.numel) else ops.expand)(value, recorded.shape)
-    if kind is Kind.VIEW:
+    if kind is Kind.VIEW and not recorded.type.is_dense:
         return value
     repeats = not recorded.type.is_dense and 0 in recorded.type.strides
     return ops.with_strides(value, (recorded.type.dense() if repeats else recorded.type).strides)
@@ -176,7 +176,7 @@ def record_call(function: Callable[..., Any], types: list[TensorType], requires_
 
 @contextmanager
 def no_new_scalars() -> Iterator[None]:
-    """A trace's scalars are fixed once it is recorded, so torch code that works out another cannot join it."""
+    """A trace's scalars are fixed once it is recorded: torch code that works out another cannot join it."""
     scalars = active_symbols().scalars
     count = len(scalars)
     try:

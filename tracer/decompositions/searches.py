@@ -28,7 +28,7 @@ def _count(found: Value) -> Value:
 
 
 def _ranks(x: Value, descending: bool = False) -> Value:
-    """Each element's place in its sorted row: the number of those that go before it. Ties keep their order."""
+    """Each element's place in its sorted row: how many go before it. Ties keep their order."""
     own, other = ops.broadcast(*(ops.unsqueeze(ops.widen(x), [at]) for at in (x.rank, x.rank - 1)))
     own_place, other_place = (ops.positions(own.shape, at, x.device) for at in (x.rank - 1, x.rank))
     own, other = (other, own) if descending else (own, other)

@@ -24,12 +24,17 @@ def special(*operators: Any) -> Callable[[Callable[[Value], Value]], Callable[[V
         def rule(out: TensorType, x: Value) -> Any:
             if out.dtype == torch.float64:
                 return NotImplemented
-            return ops.convert(formula(ops.convert(ops.convert(x, out.dtype), torch.float64)), torch.float32)
+            return _single(formula(ops.convert(ops.convert(x, out.dtype), torch.float64)))
 
         decomposes(*operators, torch_gradient=True)(rule)
         return formula
 
     return register
+
+
+def _single(x: Value) -> Value:
+    """Where float32 is enough: its functions are vectorised, and those of float64 are not."""
+    return ops.convert(x, torch.float32)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -62,29 +67,29 @@ def log_ndtr(x: Value) -> Value:
     return ops.where(x < -1, prims.log(0.5 * erfcx(-t)) - t * t, prims.log1p(-0.5 * prims.erfc(t)))
 
 
-def _erfc_inverse(tail: Value, centre: Value) -> Value:
-    """For `tail` in [0, 1] and `centre = 1 - tail`: Winitzki's estimate, then two of Halley's steps."""
+def _erfc_inverse(tail: Value, centre: Value, steps: int) -> Value:
+    """For `tail` in [0, 1] and `centre = 1 - tail`: Winitzki's estimate, then some of Halley's steps."""
     log = ops.where(tail < 0.5, prims.log(tail * (2.0 - tail)), prims.log1p(-centre * centre))
-    half = 2 / (math.pi * 0.147) + 0.5 * log
-    y = prims.sqrt(prims.sqrt(half * half - log / 0.147) - half)
-    for _ in range(2):
-        step = (tail - prims.erfc(y)) * prims.exp(y * y) * (math.sqrt(math.pi) / 2)
+    half, scaled = 2 / (math.pi * 0.147) + 0.5 * log, log / -0.147
+    y = prims.sqrt(scaled / (prims.sqrt(half * half + scaled) + half))
+    for _ in range(steps):
+        excess = ops.where(tail < 0.5, tail - prims.erfc(y), prims.erf(y) - centre)
+        step = excess * prims.exp(y * y) * (math.sqrt(math.pi) / 2)
         y = y - step / (1.0 + y * step)
-    return ops.where(
-        ops.eq(tail, 0), math.inf, ops.where(centre < 1e-5, centre * (math.sqrt(math.pi) / 2), y)
-    )
+    return ops.where(ops.eq(tail, 0), math.inf, y)
 
 
 @special(aten.erfinv)
 def erfinv(x: Value) -> Value:
-    return prims.copysign(_erfc_inverse(1.0 - prims.abs(x), prims.abs(x)), x)
+    x = _single(x)
+    return prims.copysign(_erfc_inverse(1.0 - prims.abs(x), prims.abs(x), steps=1), x)
 
 
 @special(aten.special_ndtri)
 def ndtri(p: Value) -> Value:
     centre = 2.0 * p - 1.0
     return prims.copysign(
-        math.sqrt(2) * _erfc_inverse(2.0 * ops.minimum(p, 1.0 - p), prims.abs(centre)), centre
+        math.sqrt(2) * _erfc_inverse(2.0 * ops.minimum(p, 1.0 - p), prims.abs(centre), steps=2), centre
     )
 
 
@@ -131,7 +136,7 @@ def _bessel_i(x: Value, order: int, scaled: bool) -> Value:
     if scaled:
         near = near * prims.exp(-size)
     else:  # eager's exponential overflows a little before the result would
-        far = far * ops.convert(prims.exp(ops.convert(size, torch.float32)), x.dtype)
+        far = far * ops.convert(prims.exp(_single(size)), x.dtype)
     return _with_parity(ops.where(size < 12, near, far), x, order)
 
 
@@ -146,7 +151,9 @@ def _wave(x: Value, order: int, lag: float) -> Value:
     """J far from zero, and with a quarter turn of `lag`, Y."""
     phase, inverse_square = x - ((2 * order + 1) * math.pi / 4 + lag), -1.0 / (x * x)
     even, odd = (_polynomial(inverse_square, _hankel(order)[start::2]) for start in (0, 1))
-    return prims.sqrt(2 / math.pi / x) * (even * prims.cos(phase) - odd / x * prims.sin(phase))
+    phase = _single(phase - prims.round(phase * (0.5 / math.pi)) * (2 * math.pi))
+    cos, sin = (ops.convert(wave(phase), x.dtype) for wave in (prims.cos, prims.sin))
+    return prims.sqrt(2 / math.pi / x) * (even * cos - odd / x * sin)
 
 
 def _bessel_j(x: Value, order: int) -> Value:

@@ -117,7 +117,7 @@ def adaptive_max_pool(out: Sequence[TensorType], x: Value, sizes: Sequence[Size]
 def _max_pool_backward(rank: int) -> Any:
     def rule(out: TensorType, g: Value, x: Value, *rest: Any) -> Value:
         g, places = (ops.reshape(v, (*v.shape[:-rank], math.prod(v.shape[-rank:]))) for v in (g, rest[-1]))
-        planes = ops.full((*x.shape[:-rank], math.prod(x.shape[-rank:])), 0, g.dtype, g.device)
+        planes = ops.full_like(g, 0, (*x.shape[:-rank], math.prod(x.shape[-rank:])))
         return indexing.put(planes, indexing.along(planes, planes.rank - 1, places), g, "sum")
 
     return rule
@@ -277,7 +277,7 @@ def _interpolating(cubic: bool) -> Any:
     return rule
 
 
-decomposes(
-    aten.upsample_linear1d.default, aten.upsample_bilinear2d.default, aten.upsample_trilinear3d.default
-)(_interpolating(cubic=False))
-decomposes(aten.upsample_bicubic2d.default)(_interpolating(cubic=True))
+# Torch's backward kernels are several times faster than the scatters that these rules would give.
+_LINEAR = aten.upsample_linear1d.default, aten.upsample_bilinear2d.default, aten.upsample_trilinear3d.default
+decomposes(*_LINEAR, torch_gradient=True)(_interpolating(cubic=False))
+decomposes(aten.upsample_bicubic2d.default, torch_gradient=True)(_interpolating(cubic=True))
