@@ -168,7 +168,7 @@ def cat(out: TensorType, parts: Sequence[Value], dim: int = 0) -> Any:
     filled = tuple(ops.convert(part, out.dtype) for part in parts if 0 not in part.shape)
     if not filled or any(part.device != out.device or part.dtype not in FUSIBLE_DTYPES for part in parts):
         return NotImplemented
-    return filled[0] if len(filled) == 1 else prims.cat(filled, dim % len(out.shape))
+    return filled[0] if len(parts) == 1 else prims.cat(filled, dim % len(out.shape))
 
 
 @decomposes(aten.stack.default)
