@@ -42,6 +42,7 @@ from .repro import write_repro
 from .splitting import Splitter, current
 
 RECOMPILE_LIMIT = 16
+TOTAL_LIMIT = 256
 PIECE_LIMIT = 128
 _is_dynamo_tracing = torch.compiler.is_dynamo_compiling
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # type: ignore[attr-defined]
@@ -111,6 +112,7 @@ class JitFunction:
         self.last: Entry | Unsupported | None = None
         self.hits = self.misses = 0
         self._lessons = Lessons(settings.dynamic)
+        self._modules: dict[Entry, list[int]] = {}
         self._is_piece = whole is not None
         self._pieces: dict[Piece, JitFunction] = {}
         self._keep_apart = False
@@ -178,15 +180,18 @@ class JitFunction:
         kind = _kind_of_call(self.__wrapped__, args, kwargs)
         if kind in self.refusals:
             return self._unrecorded(self.refusals[kind], args, kwargs)
+        # A recording is tied to the modules that it was given, as `self` for instance. Each has its own limit.
+        modules = [id(item) for item in (*args, *kwargs.values()) if isinstance(item, torch.nn.Module)]
+        rivals = [entry for entry in self.entries if self._modules[entry] == modules]
         with recording_lock:
-            self._lessons.learn(self.entries, args, kwargs)
+            self._lessons.learn(rivals, args, kwargs)
         if self._lessons.restless and self._may_split:
             self.refusals[kind] = Unsupported(f"each call changes {self._lessons.restless}")
             return self._unrecorded(self.refusals[kind], args, kwargs)
-        if len(self.entries) + len(self.refusals) >= RECOMPILE_LIMIT:
+        if len(rivals) >= RECOMPILE_LIMIT or len(self.entries) + len(self.refusals) >= TOTAL_LIMIT:
             guard = self._lessons.failing_guard
             self.last = Unsupported(
-                f"it was compiled {RECOMPILE_LIMIT} times, and a guard keeps failing: {guard}"
+                f"it was compiled {len(self.entries)} times, and a guard keeps failing: {guard}"
             )
             self._warn("limit", f"{self._name} runs eagerly where no compilation fits: {self.last}")
             return self.__wrapped__(*args, **kwargs)
@@ -203,6 +208,7 @@ class JitFunction:
         else:
             found = entry.check(args, kwargs)
             scalars = found and (entry.scalars(*found[0]) if entry.scalars else ())
+            self._modules[entry] = modules
             self.entries = [entry, *self.entries]
             if found is not None and scalars is not None:
                 return self._run(entry, *found, scalars, args, kwargs)

@@ -15,7 +15,7 @@ _PATIENCE = 3  # misses that the function's own writes may cause before it is no
 class Lessons:
     def __init__(self, dynamic: bool | None) -> None:
         self.varying = Varying(all_arguments=bool(dynamic))
-        self.failing_guard = "none"
+        self.failing_guard = "it is given other modules"
         self.restless: str | None = None  # state that the function changes so that no recording lasts
         self._sizes_may_vary = dynamic is not False
         self._self_inflicted: Counter[str] = Counter()
