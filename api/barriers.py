@@ -8,8 +8,9 @@ import types
 from dataclasses import dataclass
 from typing import Any
 
+from tracefuse.tracer.state.bytecode import exact_type_tests
 from tracefuse.tracer.state.effects import effect_of, package_of_builtin
-from tracefuse.tracer.state.values import Origin, file_origin
+from tracefuse.tracer.state.values import TENSOR_TYPES, Origin, file_origin
 
 _AUTOGRAD_NAMES = {"backward", "grad", "register_hook", "retain_grad"}
 _TORCH_SETTERS = ("set_", "_set_", "_cuda_set", "_cuda_sync", "_make_", "_to_dlpack", "_enter_", "_exit_")
@@ -19,7 +20,15 @@ _HARMLESS_CONTEXTS = ("no_grad.", "enable_grad.", "set_grad_enabled.", "record_f
 
 class Role(enum.Enum):
     BARRIER = enum.auto()  # the queue runs first
-    SEALED = enum.auto()  # and nothing is queued until it returns: native code takes its results
+    SEALED = enum.auto()  # and nothing is queued until it returns
+    SEALED_IN_INFERENCE = enum.auto()
+
+
+_TORCH_ROLES = {
+    "Function.apply": Role.SEALED,  # native code takes its results
+    "Parameter.__new__": Role.BARRIER,  # it tests the exact type of its argument
+    "TransformerEncoder.forward": Role.SEALED_IN_INFERENCE,  # under a mode, it would not zero the padding
+}
 
 
 @dataclass(frozen=True)
@@ -33,12 +42,15 @@ class Code:
 def code_facts(code: types.CodeType) -> Code | None:
     origin, name = file_origin(code.co_filename), code.co_qualname
     if origin is Origin.USER:
-        facts = Code(None, not _AUTOGRAD_NAMES.isdisjoint(code.co_names), _catching(code))
+        role = Role.SEALED if exact_type_tests(code) & TENSOR_TYPES else None
+        facts = Code(role, not _AUTOGRAD_NAMES.isdisjoint(code.co_names), _catching(code))
         return None if facts == Code() else facts
     if origin in (Origin.STDLIB, Origin.OURS):
         return None
-    if name == "Function.apply" or f"{os.sep}_dynamo{os.sep}eval_frame" in code.co_filename:
-        return Code(Role.SEALED) if code.co_name in ("apply", "compile_wrapper") else None
+    if name in _TORCH_ROLES:
+        return Code(_TORCH_ROLES[name])
+    if f"{os.sep}_dynamo{os.sep}eval_frame" in code.co_filename:
+        return Code(Role.SEALED) if code.co_name == "compile_wrapper" else None
     is_context = code.co_name in ("__enter__", "__exit__") and not name.startswith(_HARMLESS_CONTEXTS)
     return Code(Role.BARRIER) if is_context else None
 

@@ -11,8 +11,9 @@ from tracefuse.tracer.state import Prologue
 from tracefuse.tracer.trace import Trace
 
 from .entry import Entry, Transform
-from .function import JitFunction, Settings, Split
+from .function import JitFunction, Settings
 from .module import JitModule
+from .refusals import Split
 
 
 def jit(

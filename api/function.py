@@ -22,7 +22,6 @@ from tracefuse.tracer.capture import capture, recording_lock
 from tracefuse.tracer.errors import (
     CompileError,
     GraphBreakError,
-    KernelFault,
     TracefuseWarning,
     Unsupported,
     UnsupportedContext,
@@ -38,6 +37,7 @@ from .entry import Entry, Transform
 from .misses import Lessons
 from .pieces import Piece
 from .program import Compiler
+from .refusals import ErrorListener, Failure, LimitReached, Raised, Split, kind_of_call
 from .repro import write_repro
 from .splitting import Splitter, current
 
@@ -77,28 +77,6 @@ def recording() -> Iterator[None]:
         _thread.recording = was
 
 
-class _Failure(UnsupportedContext):
-    """Our own fault, which has been reported."""
-
-
-class Split(Unsupported):
-    """A call that ran in pieces: why, the recordings that ran, and where one gave way to the next."""
-
-    def __init__(self, refusal: Unsupported) -> None:
-        super().__init__(refusal.reason, refusal.at)
-        self.entries: list[Entry] = []
-        self.breaks: list[Unsupported] = []
-
-    def note(self, last: Entry | Unsupported | None) -> None:
-        if isinstance(last, Entry):
-            self.entries += [last] if last.capture.trace.ops else []
-        elif isinstance(last, Split):
-            self.entries += last.entries
-            self.breaks += last.breaks
-        elif last is not None:
-            self.breaks.append(last)
-
-
 class JitFunction:
     _tracefuse_opaque = True  # inside another recording, only `__wrapped__` matters
 
@@ -136,7 +114,7 @@ class JitFunction:
                 result = self(*args, **kwargs)
             splitter.note(self.last)
             return result
-        entries = self.entries
+        entries = seen = self.entries
         if len(entries) > 1 and _saved_tensor_hooks(True) is not None:
             entries = entries[::-1]  # a checkpoint must find the same one again, whatever is compiled since
         for entry in entries:
@@ -147,7 +125,7 @@ class JitFunction:
             ):
                 self.hits += 1
                 return self._run(entry, *found, scalars, args, kwargs)
-        return self._miss(args, kwargs)
+        return self._miss(seen, args, kwargs)
 
     def _run(
         self, entry: Entry, inputs: list[Any], context: Any, scalars: Any, args: Any, kwargs: Any
@@ -169,65 +147,71 @@ class JitFunction:
         else:
             return entry.finish(inputs, scalars, outputs, context)
         # Nothing has changed yet. If the fault is the program's, eager now raises its own error.
-        result = self.__wrapped__(*args, **kwargs)
-        if failure is not None and not _is_about_values(failure):
+        with ErrorListener() as listener, recording():
+            result = self.__wrapped__(*args, **kwargs)
+        if failure is not None and not listener.heard:
             self._failed(failure, entry.recorded[0])
         return result
 
     # Misses
 
-    def _miss(self, args: Any, kwargs: Any) -> Any:
-        kind = _kind_of_call(self.__wrapped__, args, kwargs)
-        if kind in self.refusals:
-            return self._unrecorded(self.refusals[kind], args, kwargs)
-        # A recording is tied to the modules that it was given, as `self` for instance. Each has its own limit.
+    def _miss(self, seen: list[Entry], args: Any, kwargs: Any) -> Any:
+        kind = kind_of_call(self.__wrapped__, args, kwargs)
+        known = self.refusals.get(kind)
+        if known is not None and (isinstance(known, Failure) or not self._lessons.deserves_retry(kind)):
+            return self._unrecorded(known, args, kwargs)
+        with recording_lock:
+            outcome = self._record(kind, args, kwargs) if self.entries is seen else None
+        if outcome is None:  # another thread has compiled meanwhile
+            return self(*args, **kwargs)
+        if isinstance(outcome, Entry):
+            found = outcome.check(args, kwargs)
+            scalars = found and (outcome.scalars(*found[0]) if outcome.scalars else ())
+            if found is not None and scalars is not None:
+                return self._run(outcome, *found, scalars, args, kwargs)
+            self.last = Unsupported("a cache or another thread changed state while it was recorded")
+            return self.__wrapped__(*args, **kwargs)
+        if isinstance(outcome, LimitReached):
+            self.last = outcome
+            self._warn("limit", f"{self._name} runs eagerly where no compilation fits: {outcome}")
+            return self.__wrapped__(*args, **kwargs)
+        if not isinstance(outcome, Raised):
+            self.refusals[kind] = outcome
+            return self._unrecorded(outcome, args, kwargs)
+        # If the fault is the program's, it now raises its own error, and nothing is held against later calls.
+        if self._may_split:
+            result = self._in_pieces(outcome, args, kwargs)
+        else:
+            result = self.__wrapped__(*args, **kwargs)
+            self._announce(outcome)
+        self.refusals[kind] = outcome
+        return result
+
+    def _record(self, kind: Hashable, args: Any, kwargs: Any) -> Entry | Unsupported:
+        # A recording is tied to the modules that it was given, such as `self`. Each has its own limit.
         modules = [id(item) for item in (*args, *kwargs.values()) if isinstance(item, torch.nn.Module)]
         rivals = [entry for entry in self.entries if self._modules[entry] == modules]
-        with recording_lock:
-            self._lessons.learn(rivals, args, kwargs)
+        self._lessons.learn(rivals, args, kwargs)
         if self._lessons.restless and self._may_split:
-            self.refusals[kind] = Unsupported(f"each call changes {self._lessons.restless}")
-            return self._unrecorded(self.refusals[kind], args, kwargs)
+            return Unsupported(f"each call changes {self._lessons.restless}")
         if len(rivals) >= RECOMPILE_LIMIT or len(self.entries) + len(self.refusals) >= TOTAL_LIMIT:
             guard = self._lessons.failing_guard
-            self.last = Unsupported(
-                f"it was compiled {len(self.entries)} times, and a guard keeps failing: {guard}"
-            )
-            self._warn("limit", f"{self._name} runs eagerly where no compilation fits: {self.last}")
-            return self.__wrapped__(*args, **kwargs)
-        self.misses += 1
+            return LimitReached(f"after {len(self.entries)} compilations a guard keeps failing: {guard}")
+        self.misses += kind not in self.refusals
         try:
             entry = self._compile(args, kwargs)
-        except Unsupported as error:
-            self.refusals[kind] = refusal = _bare(error)
+        except Unsupported as refusal:  # its frames would keep the caller's tensors alive
+            refusal.__cause__ = refusal.__context__ = None
+            return refusal.with_traceback(None)
         except CompileError:
             raise
         except Exception as error:
-            reason = f"{type(error).__name__} on fake tensors: {str(error).partition(chr(10))[0]}"
-            refusal = Unsupported(reason, line_of(error))
-        else:
-            found = entry.check(args, kwargs)
-            scalars = found and (entry.scalars(*found[0]) if entry.scalars else ())
-            self._modules[entry] = modules
-            self.entries = [entry, *self.entries]
-            if found is not None and scalars is not None:
-                return self._run(entry, *found, scalars, args, kwargs)
-            refusal = Unsupported("state changed while it was recorded")  # by a cache or another thread
-            return (
-                self._in_pieces(refusal, args, kwargs)
-                if self._may_split
-                else self.__wrapped__(*args, **kwargs)
-            )
-        if kind in self.refusals:
-            return self._unrecorded(refusal, args, kwargs)
-        # If the fault is the program's, it now raises its own error, and nothing is held against later calls.
-        result = (
-            self._in_pieces(refusal, args, kwargs) if self._may_split else self.__wrapped__(*args, **kwargs)
-        )
-        self.refusals[kind] = refusal
-        if not self._may_split:
-            self._announce(refusal)
-        return result
+            summary = str(error).partition("\n")[0]
+            return Raised(f"{type(error).__name__} on fake tensors: {summary}", line_of(error))
+        self.misses += self.refusals.pop(kind, None) is not None
+        self._modules[entry] = modules
+        self.entries = [entry, *self.entries]
+        return entry
 
     def _compile(self, args: Any, kwargs: Any) -> Entry:
         for varying in self._lessons.attempts():
@@ -257,7 +241,7 @@ class JitFunction:
             raise
         except Exception as error:
             self._failed(error, recorded.trace)
-            raise _Failure(f"tracefuse failed ({type(error).__name__})") from None
+            raise Failure(f"tracefuse failed ({type(error).__name__})") from None
 
     # Running without one trace
 
@@ -301,7 +285,7 @@ class JitFunction:
 
     def _announce(self, refusal: Unsupported) -> None:
         self.last = refusal
-        if isinstance(refusal, _Failure):
+        if isinstance(refusal, Failure):
             return
         if self.settings.fullgraph:
             raise GraphBreakError(f"{self._name} is not one graph: {refusal}")
@@ -330,17 +314,6 @@ class JitFunction:
         return getattr(self.__wrapped__, "__qualname__", type(self.__wrapped__).__name__)
 
 
-def _bare(refusal: Unsupported) -> Unsupported:
-    """Without the frames of the recording, which hold the caller's tensors."""
-    refusal.__cause__ = refusal.__context__ = None
-    return refusal.with_traceback(None)
-
-
-def _is_about_values(error: Exception) -> bool:
-    """Whether eager may have met the same error, and the program have caught it."""
-    return isinstance(error, KernelFault | IndexError | torch.linalg.LinAlgError)  # type: ignore[attr-defined]
-
-
 def _warn(message: str) -> None:
     at = user_line()
     warnings.warn_explicit(
@@ -361,23 +334,3 @@ def _usable(executors: Sequence[Executor], trace: Trace) -> list[Executor]:
             _missing_warned.add(executor)
             _warn(f"torch runs what the {executor.name!r} executor would fuse, because {advice}")
     return usable
-
-
-def _kind_of_call(fn: Any, args: Any, kwargs: Any) -> Hashable:
-    """What calls share if one's refusal is likely to be the other's. A wrong guess costs only speed."""
-
-    def kind(item: Any) -> Hashable:
-        if isinstance(item, Tensor):
-            return type(item), item.dtype, item.layout, item.ndim
-        return (
-            item if item is None or isinstance(item, bool) else (type(item), getattr(item, "training", None))
-        )
-
-    modes = (
-        torch.is_grad_enabled(),
-        torch._C._are_functorch_transforms_active(),
-        torch._C._len_torch_dispatch_stack(),
-        torch._C._is_tracing(),
-        torch.autograd.forward_ad._current_level,
-    )
-    return *map(kind, (fn, *args, *kwargs.values())), *kwargs, *modes, torch._C._len_torch_function_stack()

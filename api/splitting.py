@@ -185,7 +185,9 @@ class Splitter(TorchFunctionMode):
                 self.keep_apart |= facts.uses_autograd
                 if facts.catching:
                     self._catchers.append((frame, facts.catching))
-                if facts.role is Role.SEALED:
+                if facts.role is Role.SEALED or (
+                    facts.role is Role.SEALED_IN_INFERENCE and not frame.f_locals["self"].training
+                ):
                     sys.call_tracing(self._stand_aside, (frame,))
                 elif facts.role is not None and self._queue.steps:
                     sys.call_tracing(self._barrier, (f"{frame.f_code.co_qualname} is called",))

@@ -1,6 +1,7 @@
 """Runs a function once on fake tensors, and gives a pure trace with all that must happen around it."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,10 +20,16 @@ from .state import Epilogue, Prologue, Watcher
 from .symbolic import Symbols, Varying
 from .torch_calls import aten, operator
 from .torch_private import FakeTensor
-from .trace import Builder, Trace, Value, leaves
+from .trace import Builder, Kind, Symbol, Trace, Value, leaves
 
 # A recording changes the user's objects and one class of torch's until it ends.
 recording_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit half a recording, or a lock that stays held
+    os.register_at_fork(
+        before=recording_lock.acquire,
+        after_in_parent=recording_lock.release,
+        after_in_child=recording_lock.release,
+    )
 
 
 @dataclass
@@ -83,6 +90,15 @@ def _capture(
             watcher.release()
 
 
+def _update_together(targets: Any, values: Any, counted: Any) -> None:
+    with torch.no_grad():
+        torch._foreach_copy_([x if flag else x.data for x, flag in zip(targets, counted)], list(values))
+
+
+# `torch_calls.update` for several inputs, none of them tracked.
+update_together = Symbol("update_together", Kind.OPAQUE, _update_together)
+
+
 class _Ending:
     """Decides what the trace returns, and how the caller's tensors are made from that."""
 
@@ -103,14 +119,21 @@ class _Ending:
             return True
         return fake.requires_grad
 
-    def _write_back(self, item: Input) -> None:
-        storage = self.operators.alias(item.fake).storage
-        tracked = storage.tracked and item.fake.requires_grad
-        new = self._output(storage.value, tracked and storage.value in self.operators.varying, storage)
-        counted = item.fake.is_inference() or item.fake._version > 0
-        self.effects.add(
-            torch_calls.update, (self.operators.inputs[id(item.fake)], new, tracked, counted), {}, None
-        )
+    def _write_back(self, items: list[Input], trains: bool) -> None:
+        """Kernels write in place only where nothing trains. Otherwise one call copies what autograd ignores."""
+        together = []
+        for item in items:
+            storage = self.operators.alias(item.fake).storage
+            tracked = storage.tracked and item.fake.requires_grad
+            new = self._output(storage.value, tracked and storage.value in self.operators.varying, storage)
+            counted = item.fake.is_inference() or item.fake._version > 0
+            target = self.operators.inputs[id(item.fake)]
+            if trains and not tracked and len(items) > 1:
+                together.append((target, new, counted))
+            else:
+                self.effects.add(torch_calls.update, (target, new, tracked, counted), {}, None)
+        if together:
+            self.effects.add(update_together, tuple(zip(*together)), {}, None)
 
     def _tensor(self, fake: Tensor, siblings: list[Tensor]) -> Value:
         alias = self.operators.alias(fake)
@@ -141,8 +164,8 @@ class _Ending:
         storages = {value: operators.alias(item.fake).storage for value, item in tensors.items()}
         for value, item in tensors.items():
             self.real[operators.alias(item.fake)] = value
-            if storages[value].version:
-                self._write_back(item)
+        trains = any(fake.requires_grad and not fake.is_leaf for fake in leaves(results, Tensor))
+        self._write_back([item for value, item in tensors.items() if storages[value].version], trains)
         siblings: dict[Storage, list[Tensor]] = {}
         for fake in leaves(results, Tensor):
             siblings.setdefault(operators.alias(fake).storage, []).append(fake)

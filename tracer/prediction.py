@@ -20,6 +20,7 @@ _CONSTANTS = {type(None), type(...), bool, str, torch.dtype, torch.device, torch
 _NOT_ARITHMETIC = {
     *("requires_grad_", "detach_", "share_memory_", "apply_", "map_", "map2_", "set_", "resize_"),
     *("resize_as_", "as_strided_", "pin_memory", "__deepcopy__", "__set__", "__delete__", "as_subclass"),
+    *("lstm", "gru", "rnn_tanh", "rnn_relu"),  # as the recorder may refuse them
     *("grad", "backward", "_base", "tensor", "as_tensor", "asarray", "new_tensor", "new"),
 }
 _RETURNS_NOTHING = ("__setitem__", "_foreach_", "_fused_")

@@ -29,6 +29,7 @@ _REFUSED = {
     }.items()
 }
 _REFUSED_CALLS = {name: reason for reason, names in _REFUSED.items() for name in names}
+_RECURRENT = ("gru", "rnn_tanh", "rnn_relu")
 # The fake of an input cannot answer these as the real tensor would, and no guard covers them.
 _UNGUARDED = {"is_leaf", "_base", "_is_view", "_version", "storage_offset", "retains_grad"}
 
@@ -134,6 +135,8 @@ class Recorder(TorchFunctionMode):
         if name in _REFUSED_CALLS or isinstance(func, HigherOrderOperator):
             raise Unsupported(f"{name} {_REFUSED_CALLS.get(name, 'is a higher-order operator')}")
         args, kwargs = self.swapped((args, kwargs))
+        if name == "lstm" or (name in _RECURRENT and not args[0].is_cpu):
+            raise Unsupported(f"{name} keeps a workspace whose size only its library knows")
         if name in ("__get__", "__set__", "requires_grad_") or name in _UNGUARDED:
             attribute = func.__self__.__name__ if name.startswith("__") else name
             if attribute == "grad" and name == "__get__":
@@ -207,6 +210,9 @@ class Recorder(TorchFunctionMode):
         except Exception:  # the user's code may catch this and go on
             self.builder.ops += children
             raise
+        line = self.builder.line
+        if line and line.checkpoint is not None and any(s.is_input and s.version != v for s, v in versions):
+            raise Unsupported("a checkpointed call changes state, which eager's backward does a second time")
         symbol = torch_calls.function(func) if children else None
         pure = all(storage.version == version for storage, version in versions) and "out" not in kwargs
         # Under autocast the same call, printed and run elsewhere, would mean something else.

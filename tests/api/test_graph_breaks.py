@@ -257,6 +257,52 @@ def test_torchscript_threads_and_nested_functions(cpu):
     assert_same(run(split(cpu, f), args, "cpu"), run(f, args, "cpu"))
 
 
+def test_exact_type_tests(cpu):
+    def scale(x):
+        return x * 2 if type(x) is torch.Tensor else x * 3
+
+    def f(x, n):
+        weight = nn.Parameter(x.cos() + 1)
+        return scale(x.sin() + 1).exp() * n, type(weight).__name__
+
+    def count(x, n):
+        return x * n if type(n) is int else x
+
+    for fn in (f, count):
+        g, x = split(cpu, fn), torch.randn(3)
+        assert_same([g(x, n) for n in (2, 3, 4)], [fn(x, n) for n in (2, 3, 4)])
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_library_layers_that_the_recorder_leaves_alone(cpu):
+    lstm, padding = nn.LSTM(8, 8), torch.tensor([[False, False, True]])
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+
+    def f(x):
+        hidden = lstm(x.sin() * 2)[0].tanh() + 1
+        with torch.no_grad():
+            return hidden, encoder(hidden, src_key_padding_mask=padding)
+
+    cpu.check(f, torch.randn(1, 3, 8, requires_grad=True), fused=False, fullgraph=False)
+
+
+def test_a_break_on_the_first_call_alone_is_forgotten(cpu):
+    class Calibrated(nn.Module):
+        scale = None
+
+        def forward(self, x):
+            self.scale = self.scale or x.std().item()
+            return x / self.scale
+
+    for model in (Calibrated(), nn.LazyLinear(2)):
+        g, x = split(cpu, model), torch.randn(3)
+        with warnings.catch_warnings(action="ignore"):
+            first = g(x)
+        assert_same([first, g(x)], [model(x)] * 2)
+        report = tracefuse.explain(g)
+        assert report.graphs == 1 and all(f.reason == "a library call" for f in report.fallbacks)
+
+
 def test_fullgraph_names_the_line(cpu):
     with pytest.raises(tracefuse.GraphBreakError, match=r"y\.sum\(\) > 0"):
         cpu.jit(branch)(torch.ones(3))

@@ -311,6 +311,18 @@ def test_checkpoint_around(cpu, reentrant):
     both_ways(cpu, scenario)
 
 
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_running_statistics(cpu, checkpointed):
+    def scenario(jit):
+        norm = nn.BatchNorm1d(4)
+        g = jit(lambda x: checkpoint(norm, x * 2, use_reentrant=False) if checkpointed else norm(x))
+        for _ in range(2):
+            g(leaf(5, 4)).sin().sum().backward()
+        return norm.state_dict(), norm.weight.grad
+
+    both_ways(cpu, scenario, fullgraph=not checkpointed)
+
+
 def test_retain_graph_and_double_backward(cpu):
     def scenario(jit):
         model, x = mlp(), leaf(3, 4)
@@ -395,6 +407,16 @@ def test_an_error_half_way_leaves_what_eager_leaves(cpu, fault, fullgraph):
     both_ways(cpu, scenario, fullgraph=fullgraph)
 
 
+def test_an_error_that_the_program_catches_is_not_ours(cpu):
+    def f(x):
+        try:
+            return torch.linalg.cholesky(x * 2)
+        except RuntimeError:
+            return x + 1
+
+    both_ways(cpu, lambda jit: [*map(jit(f), (torch.eye(2), -torch.eye(2), torch.eye(2)))])
+
+
 # The compiled object
 
 
@@ -416,6 +438,15 @@ def test_methods_and_nesting_make_one_graph(cpu):
         assert_same(run(model, (x,), "cpu"), run(want, (x,), "cpu"))
     assert tracefuse.explain(models[0].forward).graphs == 1
     assert pickle.loads(pickle.dumps(helper)) is helper
+
+
+def test_a_method_serves_more_instances_than_the_limit():
+    class Block(nn.Linear):
+        forward = tracefuse.jit(nn.Linear.forward, executors=["torch"])
+
+    model = nn.Sequential(*(Block(2, 2) for _ in range(20)))
+    assert torch.equal(model(torch.ones(2)), model(torch.ones(2)))
+    assert tracefuse.cache_hits(Block.forward) == 20
 
 
 def saved_and_loaded(module):

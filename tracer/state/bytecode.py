@@ -98,3 +98,16 @@ def assigned_variables(code: CodeType) -> set[str]:
 def writes_nonlocal(code: CodeType) -> bool:
     writes = (i for i in _instructions(code) if i.opname in ("STORE_DEREF", "DELETE_DEREF"))
     return any(instruction.argval in code.co_freevars for instruction in writes)
+
+
+def exact_type_tests(code: CodeType) -> frozenset[str]:
+    """The names on each line that compares a `type(...)`, as `type(x) is torch.Tensor` does."""
+    if "type" not in code.co_names or "type" not in names_in(code).globals:
+        return frozenset()
+    found: set[str] = set()
+    for _, group in itertools.groupby(_instructions(code), lambda i: i.positions and i.positions.lineno):
+        line = list(group)
+        calls_type = any(i.opname == "LOAD_GLOBAL" and i.argval == "type" for i in line)
+        if calls_type and any(i.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP") for i in line):
+            found.update(i.argval for i in line if i.opcode in _NAME_OPS)
+    return frozenset(found)

@@ -93,6 +93,7 @@ class Graph:
         self._argument_data: set[int] = set()
         self._methods: set[Node] = set()
         self._placing = False
+        self.has_symbolic_numbers = bool(symbolic)
 
     def add_arguments(self, arguments: dict[str, Any]) -> Store:
         """Watch the arguments, given by path. The store's baseline is what the run should be given."""

@@ -17,6 +17,7 @@ from tracefuse.tracer.state.bytecode import (
     assigned_variables,
     call_argument,
     dict_owners,
+    exact_type_tests,
     names_in,
     variable_of,
 )
@@ -24,7 +25,7 @@ from tracefuse.tracer.state.effects import asked_by_user, effect_of, is_checkpoi
 from tracefuse.tracer.state.graph import Graph
 from tracefuse.tracer.state.stores import Store, identical, reachable
 from tracefuse.tracer.state.torch_state import Setting
-from tracefuse.tracer.state.values import PLAIN_MODULES, Origin, file_origin, package_of
+from tracefuse.tracer.state.values import PLAIN_MODULES, TENSOR_TYPES, Origin, file_origin, package_of
 from tracefuse.tracer.torch_private import FakeTensor
 
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
@@ -118,6 +119,9 @@ class Listener:
             self._graph.name_globals(frame.f_globals, names.globals)
         if origin is not Origin.USER:
             return None
+        tested = exact_type_tests(code)
+        if tested & TENSOR_TYPES or (tested & {"int", "float"} and self._graph.has_symbolic_numbers):
+            raise Unsupported("the program tests the exact type of a value", user_line(frame))
         self.stored.update(names.stored)
         self._find_function(code)
         self._note_imports(names.imports, frame.f_globals.get("__package__") or "")

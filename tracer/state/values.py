@@ -19,6 +19,7 @@ import torch
 from tracefuse.tracer.errors import is_user_file
 
 MISSING: Any = enum.Enum("Absent", "MISSING").MISSING  # type: ignore[attr-defined]
+TENSOR_TYPES = {"Tensor", "Parameter"}
 LruCache: Any = type(functools.cache(len))
 
 
