@@ -47,7 +47,10 @@ def test_other_workloads_compile_at_full_size(name):
     sources = [kernel.source for kernel in tracefuse.explain(work.fn, *work.args, target="sm_90").kernels]
     assert sources
     for arch in traffic.ARCHITECTURES:
-        assert {(c.spill_bytes, c.stack_bytes) for c in nvrtc.compile_all(sources, arch)} == {(0, 0)}
+        for source, cubin in zip(sources, nvrtc.compile_all(sources, arch)):
+            # CUDA's sine and cosine keep a small array for huge arguments.
+            assert cubin.spill_bytes == 0
+            assert cubin.stack_bytes == 0 or "tf::sin(" in source or "tf::cos(" in source
 
 
 def counted(run):
