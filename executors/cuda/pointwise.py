@@ -1,5 +1,8 @@
 """Pointwise kernels and scatters, and tiles for operands that lie across the output."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from ...tracer import expr
 from ...tracer.expr import ceil_divide, exact_quotient, hint
 from ..fusion.loops import Axis, Kernel, Node, count
@@ -20,7 +23,13 @@ def pointwise(kernel: Kernel, choices: Choices) -> VectorWriter:
                 writer = _Tiled(vectorised, choices)
                 writer.down, writer.crossing = axis, loads
                 return writer
-    return _Flat(vectorise(kernel, choices.least_peeled), choices)
+    vectorised = vectorise(kernel, choices.least_peeled)
+    unrolled = _Unrolled(vectorised, choices)
+    return (
+        unrolled
+        if kernel.inner and not kernel.is_scatter and unrolled.steps() > 1
+        else _Flat(vectorised, choices)
+    )
 
 
 def _loads_along(kernel: Kernel, axis: Axis) -> list[Node]:
@@ -56,6 +65,56 @@ class _Flat(VectorWriter):
             self.let(edge=f"{place} * {self.lanes} + lane")
             with self.where("edge >= head", "edge < tail"):
                 self.scalar(stores)
+
+
+class _Unrolled(VectorWriter):
+    """A thread that would load little takes several vectors of one row, and does the row's own work once."""
+
+    def _loads(self) -> list[Node]:
+        whole = {axis for axis in self.kernel.axes if axis.extent != 1}
+        return [n for n in self.kernel.nodes if self.is_vector_load(n) and not n.operands and n.axes >= whole]
+
+    def steps(self) -> int:
+        loaded = self.lanes * sum(node.attr.dtype.itemsize for node in self._loads())
+        in_row, in_all = hint(self.across[-1].extent), hint(count(self.kernel.axes)) // self.lanes
+        most = 16 * self.choices.vectors // loaded if loaded else 1
+        steps = min(
+            most, self.choices.vectors, in_row // self.threads, in_all // (8 * self.choices.busy_threads)
+        )
+        return 1 << max(1, steps).bit_length() - 1
+
+    def write(self) -> None:
+        self.features.append("unrolled")
+        *slow, vector, _ = self.kernel.axes
+        tiles = Axis(ceil_divide(vector.extent, self.threads * self.steps()))
+        self.names[tiles], self.blocks = "tile", count([*slow, tiles])
+        self.unflatten("block", [*slow, tiles])
+        if self.peel:
+            self.bound_row()
+        packs = {node: self.fresh("ahead") for node in self._loads()}
+        for node, pack in packs.items():
+            self.line(f"{self.pack(node.attr)} {pack}[{self.steps()}];")
+        with self._along_tile():
+            for node, pack in packs.items():
+                self.line(f"{pack}[step] = {self.load_vector(node)};")
+        self.hoist(self.roots, [vector, self.lane])
+        with self._along_tile():
+            known = {node: element(f"{pack}[step].v[lane]", node) for node, pack in packs.items()}
+            self.vector(self.kernel.stores, known=known)
+        if self.peel:
+            with self.where("tile == 0"), self.along_edges("thread", self.threads):
+                self.scalar(self.kernel.stores)
+
+    @contextmanager
+    def _along_tile(self) -> Iterator[None]:
+        vector, steps = self.across[-1], self.steps()
+        with self.unrolled("step", steps):
+            self.let(place=f"(tile * {steps} + step) * {self.threads} + thread")
+            self.unflatten("place", [vector])
+            is_even = exact_quotient(vector.extent, self.threads * steps) is not None
+            inside = "true" if is_even else f"place < {self.index(vector.extent)}"
+            with self.where("place >= first && place < last" if self.peel else inside):
+                yield
 
 
 class _Tiled(VectorWriter):

@@ -24,7 +24,15 @@ TF_BINARY(pow) TF_BINARY(atan2) TF_BINARY(hypot) TF_BINARY(nextafter) TF_BINARY(
 #undef TF_BINARY
 
 // Half types are stored as u16 and computed as f32. Narrowing rounds to nearest, ties to even.
-TF_FN f32 from_bf16(u16 h) { return bit_cast<f32>(u32(h) << 16); }
+TF_FN f32 from_bf16(u16 h) {
+#ifdef __CUDA_ARCH__
+  f32 x;
+  asm("mov.b32 %0, {0, %1};" : "=f"(x) : "h"(h));
+  return x;
+#else
+  return bit_cast<f32>(u32(h) << 16);
+#endif
+}
 
 TF_FN u16 to_bf16(f32 x) {
 #if __CUDA_ARCH__ >= 800
@@ -64,7 +72,16 @@ TF_FN u16 to_f16(f32 x) {
 #endif
 }
 
-TF_FN f32 round_bf16(f32 x) { return from_bf16(to_bf16(x)); }
+// The pair (x, 0) is already the float that we want, and converting a pair avoids the slow special-function unit.
+TF_FN f32 round_bf16(f32 x) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f));
+  return bit_cast<f32>(pair);
+#else
+  return from_bf16(to_bf16(x));
+#endif
+}
 TF_FN f32 round_f16(f32 x) { return from_f16(to_f16(x)); }
 
 // N neighbouring elements, moved in accesses of up to 16 bytes. The address must be aligned like the pack.

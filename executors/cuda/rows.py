@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 from ...tracer.expr import ceil_divide, hint
 from ..fusion.loops import Kernel, Node, Store, count, ordered
+from ..fusion.roots import COSTLY
 from ..fusion.writer import C_TYPES, identity
 from .choices import WARP, Choices, power_of_two
 from .lanes import vectorise
 from .online import SUM_EXP, online, peak_of
-from .vectors import COMBINERS, VectorWriter, element, register, updates
+from .vectors import COMBINERS, Assignment, VectorWriter, element, register, updates
+
+Texts = dict[Node, str]
 
 _MOST_STEPS = 8  # vectors of one operand that a thread holds in registers
 
@@ -29,6 +32,14 @@ def rows(kernel: Kernel, choices: Choices) -> VectorWriter:
     return planned(streamed) if not plain.plan().held or (is_long and len(streamed.passes()) == 1) else plain
 
 
+def _into(places: Texts) -> list[Assignment]:
+    return [(f"{place} = {{}};".format, node) for node, place in places.items()]
+
+
+def _roots(folds: list[Node], stores: list[Store]) -> list[Node]:
+    return [*(node.args[0] for node in folds), *(root for store in stores for root in store.roots)]
+
+
 @dataclass(frozen=True)
 class _Plan:
     group: int  # the threads that share a row
@@ -38,21 +49,17 @@ class _Plan:
 
 
 class _Rows(VectorWriter):
-    def _needed(self, folds: list[Node], stores: list[Store]) -> list[Node]:
-        return ordered([*(n.args[0] for n in folds), *(r for s in stores for r in s.roots)], self.kernel.rows)
+    def _is_per_row(self, node: Node) -> bool:
+        """Whether each element of each row has its own value. Others, such as a weight, stay in the cache."""
+        slow = {*self.kernel.outer, *self.kernel.serial}
+        return self.lane in node.axes and (not slow or not slow.isdisjoint(node.axes))
+
+    def _needed_by_pass(self) -> list[list[Node]]:
+        needed = (ordered(_roots(*each), self.kernel.rows) for each in self.kernel.passes())
+        return [list(filter(self._is_per_row, nodes)) for nodes in needed]
 
     def _loads_by_pass(self) -> list[list[Node]]:
-        """The loads that bring new memory for each row. Others, such as a weight, stay in the cache."""
-        kernel = self.kernel
-        slow = {*kernel.outer, *kernel.serial}
-        return [
-            [
-                node
-                for node in self._needed(folds, stores)
-                if node.op == "load" and self.lane in node.axes and (node.axes & slow or not slow)
-            ]
-            for folds, stores in kernel.passes()
-        ]
+        return [[node for node in needed if node.op == "load"] for needed in self._needed_by_pass()]
 
     def plan(self) -> _Plan:
         kernel, choices, uses = self.kernel, self.choices, self._loads_by_pass()
@@ -89,6 +96,32 @@ class _Rows(VectorWriter):
             min(group, self.threads) if tasks * self.threads >= 2 * choices.busy_threads else group, None
         )
 
+    def _worth_keeping(self, plan: _Plan) -> list[list[Node]]:
+        """For each pass, the results that stay in registers, so that later ones need not compute them."""
+        passes, kernel = self.kernel.passes(), self.kernel
+        keeps: list[list[Node]] = [[] for _ in passes]
+        if not plan.held or plan.in_shared or plan.steps is None:
+            return keeps
+        done: set[Node] = set()
+        live: list[Node] = []
+        most = 0
+        for at, needed in enumerate(self._needed_by_pass()[:-1]):
+            done.update(node for node in needed if node.dtype.is_floating_point and node.op != "load")
+            later = [root for each in passes[at + 1 :] for root in _roots(*each)]
+            operands = (
+                o for node in ordered(later, {*kernel.rows, *done, *plan.held}) for o in node.operands
+            )
+            before, live = (
+                live,
+                [n for n in dict.fromkeys([*later, *operands]) if n in done or n in plan.held],
+            )
+            keeps[at] += [node for node in live if node in done and node not in before]
+            most = max(most, sum((n.dtype if n in done else n.attr.dtype).itemsize for n in live))
+        is_free = most <= sum(node.attr.dtype.itemsize for node in plan.held)
+        fits = plan.steps * self.lanes * (most + 4 * len(kernel.columns)) <= self.choices.register_bytes
+        is_costly = any(node.op in COSTLY for keep in keeps for node in keep)
+        return keeps if is_free or (fits and is_costly) else [[] for _ in passes]
+
     def _per_block(self, group: int) -> int:
         return 1 if self.kernel.columns else max(1, self.threads // group)
 
@@ -113,9 +146,10 @@ class _Rows(VectorWriter):
         with self.strided("row", kernel.serial, "0", 1, unroll=1) if kernel.serial else self.block():
             self.hoist(self.roots, kernel.inner)
             packs = self._hold(plan, per_block)
-            for folds, stores in kernel.passes():
+            kept: Texts = {}
+            for (folds, stores), keep in zip(kernel.passes(), self._worth_keeping(plan)):
                 self.hoist(self.roots, kernel.inner)
-                self._pass(folds, stores, entries, packs)
+                kept |= self._pass(folds, stores, entries, packs, kept, keep)
             if stores := kernel.stores_over(serial=True, inner=False):
                 with self.where(self.active, "member == 0"):
                     self.scalar(stores)
@@ -142,17 +176,6 @@ class _Rows(VectorWriter):
                 yield
         else:
             with self.strided("place", self.across, "member", self.group, self.choices.vectors):
-                yield
-
-    @contextmanager
-    def _along_edges(self) -> Iterator[None]:
-        """A loop over the elements of a peeled row that no whole vector has."""
-        lanes = self.lanes
-        with self.loop("edge", "member", str(2 * lanes), self.group, unroll=1):
-            self.let(place=f"edge < {lanes} ? 0 : last > 0 ? last : 1", lane=f"edge % {lanes}")
-            self.let(position=f"place * {lanes} + lane")
-            self.unflatten("place", self.across)
-            with self.where("position >= head", "position < tail", "(place < first || place >= last)"):
                 yield
 
     def _hold(self, plan: _Plan, per_block: int) -> dict[Node, str]:
@@ -182,47 +205,56 @@ class _Rows(VectorWriter):
         return packs
 
     def _pass(
-        self, folds: list[Node], stores: list[Store], entries: dict[Node, str], packs: dict[Node, str]
-    ) -> None:
-        if not folds and not stores:
-            return
-        needed = self._needed(folds, stores)
+        self,
+        folds: list[Node],
+        stores: list[Store],
+        entries: Texts,
+        packs: Texts,
+        kept: Texts,
+        keep: list[Node],
+    ) -> Texts:
+        """One pass over the row, which has `packs` and `kept` at hand. Returns where it has put `keep`."""
         totals = {node: self.fresh("total") for node in folds if node not in entries}
         peaks = {node: peak_of(node) for node in totals if node.attr.combine == SUM_EXP}
         for node, total in totals.items():
             start = identity("sum" if node in peaks else node.attr.combine, node.dtype)
             self.line(f"{register(node)} {total} = {start};")
+        places = {}
+        for node in keep:
+            array = self.fresh("kept")
+            self.line(f"{C_TYPES[node.dtype]} {array}[{self.steps} * {self.lanes}];")
+            places[node] = f"{array}[step * {self.lanes} + lane]"
         plain = updates({n: entries.get(n) or totals[n] for n in folds if n not in (*peaks, *peaks.values())})
 
-        def fold(whole: bool) -> None:
-            lanes = self.lanes if whole else 1
+        @contextmanager
+        def assignments(lanes: int) -> Iterator[list[Assignment]]:
+            """An online sum takes a vector's values together, to rescale once for all of them."""
             terms = {node: self.fresh("terms") for node in peaks}
             for node, array in terms.items():
                 self.line(f"{register(node)} {array}[{lanes}];")
-            at = "lane" if lanes > 1 else "0"
-            others = [*plain, *((f"{array}[{at}] = {{}};".format, n.args[0]) for n, array in terms.items())]
-            if whole:
-                known = {node: self.fresh("held") for node in packs if node in needed}
-                for node, name in known.items():
-                    self.line(f"const auto {name} = {packs[node]};")
-                known = {node: element(f"{name}.v[lane]", node) for node, name in known.items()}
-                self.vector(stores, others, known, self.active)
-            else:
-                self.scalar(stores, others, self.active)
+            yield plain + _into({n.args[0]: f"{a}[{'lane' if lanes > 1 else 0}]" for n, a in terms.items()})
             for node, array in terms.items():
                 self.line(f"tf::add_exponentials({totals[peaks[node]]}, {totals[node]}, {array});")
 
-        with self._along_row():
-            fold(whole=True)
+        with self._along_row(), assignments(self.lanes) as others:
+            known = dict(kept)
+            for node in filter(
+                packs.__contains__, ordered(_roots(folds, stores), {*self.kernel.rows, *kept})
+            ):
+                name = self.fresh("held")
+                self.line(f"const auto {name} = {packs[node]};")
+                known[node] = element(f"{name}.v[lane]", node)
+            self.vector(stores, others + _into(places), known, self.active)
         if self.peel:
-            with self._along_edges():
-                fold(whole=False)
+            with self.along_edges("member", self.group), assignments(1) as others:
+                self.scalar(stores, others, self.active)
         for node in sorted(totals, key=peaks.__contains__):
-            total, combine = totals[node], node.attr.combine
+            total = totals[node]
             if node in peaks:
                 self.features.append("online")
                 total = f"tf::rescaled({total}, {totals[peaks[node]]}, {self.names[peaks[node]]})"
-            self._reduce(node, total, COMBINERS["sum" if node in peaks else combine])
+            self._reduce(node, total, COMBINERS["sum" if node in peaks else node.attr.combine])
+        return places
 
     def _reduce(self, node: Node, total: str, combiner: str) -> None:
         type = register(node)

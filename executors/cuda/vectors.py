@@ -150,6 +150,17 @@ class VectorWriter(Writer):
         self.let(head=self.index(self.peel.shift), tail=f"head + {length}")
         self.let(first="head > 0", last=f"tail / {self.lanes}")
 
+    @contextmanager
+    def along_edges(self, member: str, group: int) -> Iterator[None]:
+        """A loop over the elements of a peeled row that no whole vector has."""
+        lanes = self.lanes
+        with self.loop("edge", member, str(2 * lanes), group, unroll=1):
+            self.let(place=f"edge < {lanes} ? 0 : last > 0 ? last : 1", lane=f"edge % {lanes}")
+            self.let(position=f"place * {lanes} + lane")
+            self.unflatten("place", self.across[-1:])
+            with self.where("position >= head", "position < tail", "(place < first || place >= last)"):
+                yield
+
     # One thread's vector
 
     def is_vector(self, index: Size) -> bool:

@@ -3,54 +3,107 @@
 `python tests/executors/test_cuda_fuzz.py FIRST_SEED COUNT` runs more of them.
 """
 
+import random
 import sys
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
+import torch.nn.functional as F
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from fuzzer.sweep import BATCH, sweep
+from harness import Executor
 
 from tracefuse.executors import BUILT_IN
 from tracefuse.executors.cuda.choices import Choices
 from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
 
-SMALL = Choices(64, 64, 2, 32, 4096, busy_threads=1, tile=16, least_tiled=2, least_peeled=2, least_online=2)
+SMALL = Choices(32, 64, 2, 32, 4096, busy_threads=1, tile=16, least_tiled=2, least_peeled=2, least_online=2)
 VARIANTS = (SMALL, replace(SMALL, register_bytes=0), replace(SMALL, register_bytes=0, shared_bytes=0))
 
 
-def fuzz(seeds, report=lambda text: None):
-    """The reports of the programs that failed, and how many kernels had each family and feature."""
-    failures, reached, render = {}, Counter(), SimulatedCudaExecutor.render
+# What the fuzzer draws too rarely, or at sizes too small: `x` and `y` have three dims, and `w` the last of them.
+LAYERS = (
+    lambda x, y, w: (x * w + y).softmax(-1),
+    lambda x, y, w: (x.logsumexp(-1), x.sin().mul_(w.detach())),
+    lambda x, y, w: F.cross_entropy(x.flatten(0, 1), y.flatten(0, 1).argmax(-1)),
+    lambda x, y, w: F.layer_norm(x + y, w.shape, w, w),
+    lambda x, y, w: x.flatten(1).log_softmax(-1) - y.flatten(1).softmax(0),
+    lambda x, y, w: (x.transpose(0, 2).contiguous(), (x * y).cumsum(-1)),
+    lambda x, y, w: (x * y.mean(-1, keepdim=True)).tanh(),
+)
 
-    def counting(self, kernel):
+
+@contextmanager
+def counting(seed, reached):
+    """Render with the small choices for this seed, and count the kernels of each family and feature."""
+    render = SimulatedCudaExecutor.render
+
+    def counted(self, kernel):
         rendered = render(self, kernel)
         reached.update([rendered.kernel.family, *rendered.features])
         return rendered
 
+    with mock.patch.multiple(SimulatedCudaExecutor, choices=VARIANTS[seed % len(VARIANTS)], render=counted):
+        yield
+
+
+def fuzz(seeds, reached, report=lambda text: None):
+    failures = {}
     for batch in dict.fromkeys(seed // BATCH for seed in seeds):
-        choices = VARIANTS[batch % len(VARIANTS)]
-        with mock.patch.multiple(SimulatedCudaExecutor, choices=choices, render=counting):
+        with counting(batch, reached):
             own = [seed for seed in seeds if seed // BATCH == batch]
             failures |= sweep(own, "cuda-sim", shrinks=25, report=report).failures
-    return failures, reached
+    return failures
+
+
+def check_layer(seed, reached):
+    source = random.Random(seed)
+    torch.manual_seed(seed)
+    length = source.choice([source.randint(2, 20), source.randint(21, 700), 8 * source.randint(16, 90)])
+    shape, dtype = (
+        (source.randint(1, 9), source.randint(2, 9), length),
+        source.choice([torch.float32] * 3 + [torch.float64]),
+    )
+    x, y = (
+        torch.randn(*shape[:2], length + pad, dtype=dtype)[..., pad:]
+        for pad in source.choices([0, 0, 0, 1, 4], k=2)
+    )
+    args = [tensor.requires_grad_() for tensor in (x, y, torch.randn(length, dtype=dtype))]
+    with counting(seed, reached):
+        Executor("cuda-sim").check(LAYERS[seed % len(LAYERS)], *args, fused=False, dynamic=seed % 5 == 4)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_random_programs_match_eager_under_every_schedule():
     if reason := BUILT_IN["cuda-sim"].missing():
         pytest.skip(reason)
-    failures, reached = fuzz(range(60))
+    reached = Counter()
+    failures = fuzz(range(30), reached)
     assert not failures, "\n\n".join(failures.values())
-    assert {"peeled", "tiled", "registers", "shared", "online", "short", "layered", "packed"} <= set(reached)
+    for seed in range(21):
+        check_layer(seed, reached)
+    assert set(reached) >= {
+        *("pointwise", "row", "column", "row_column", "scan", "packed"),
+        *("peeled", "unrolled", "tiled", "registers", "shared", "online", "short", "layered", "cooperative"),
+    }
 
 
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
-    failed, counts = fuzz(range(first, first + count), lambda text: print(text, flush=True))
-    print(f"{len(failed)} of {count} programs failed; kernels: {dict(sorted(counts.items()))}")
+    counts = Counter()
+    failed = fuzz(range(first, first + count), counts, lambda text: print(text, flush=True))
+    for number in range(first, first + count, 4):
+        try:
+            check_layer(number, counts)
+        except Exception as error:
+            failed[number] = error
+            print(f"# layer seed {number}: {error!r}"[:600], flush=True)
+    print(f"{len(failed)} failed; kernels: {dict(sorted(counts.items()))}")
     sys.exit(bool(failed))
