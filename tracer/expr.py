@@ -24,6 +24,7 @@ class Atom:
     """A factor that is not taken apart further. Atoms are equal only if they are one object."""
 
     least: int | None = None
+    weight = 1  # of its text, in atoms
 
     def __init__(self) -> None:
         self.order = next(_creation_order)
@@ -67,6 +68,7 @@ class Quotient(Atom):
     def __init__(self, dividend: Size, divisor: Size) -> None:
         super().__init__()
         self.dividend, self.divisor = dividend, divisor
+        self.weight = 1 + weight(dividend) + weight(divisor)
         self.variables = tuple(dict.fromkeys((*variables(dividend), *variables(divisor))))
         least = _least(bounds(dividend)[0])
         if least is not None and least >= 0:
@@ -179,6 +181,10 @@ def partition(size: Size, test: Callable[[Monomial, int], bool]) -> tuple[Size, 
 
 def atoms(size: Size) -> Iterator[Atom]:
     return (atom for monomial in terms(size) for atom in monomial)
+
+
+def weight(size: Size) -> int:
+    return sum(atom.weight for atom in atoms(size))
 
 
 def variables(size: Size) -> tuple[Variable, ...]:

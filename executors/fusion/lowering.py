@@ -18,6 +18,7 @@ Point = tuple[Size, ...]  # an element's coordinates
 
 # These give one of their operands, or its negation, so a half type needs no rounding after them.
 _EXACT = {prims.neg, prims.abs, prims.maximum, prims.minimum, prims.where, prims.check, prims.copysign}
+_HEAVIEST_INDEX = 48
 
 
 class CannotFuse(Exception):
@@ -49,7 +50,7 @@ class Lowering:
                 if point != own_point:
                     raise CannotFuse
             elif value in self.inlined:
-                node = self.apply(self.inlined[value], point, mask)
+                node = self.apply(self.inlined[value], tuple(map(_bounded, point, value.shape)), mask)
             else:
                 node = load(value, offset(value, point), mask)
             self._known[key] = node
@@ -71,6 +72,13 @@ class Lowering:
             return known
         in_range = both(make("le", torch.bool, (size(0), node)), make("lt", torch.bool, (node, size(extent))))
         return make("clamp", torch.int64, (_checked(node, in_range, mask),), extent).variable.expr
+
+
+def _bounded(index: Size, extent: Size) -> Size:
+    """Give a long coordinate a variable of its own. Each reshape would otherwise double its text."""
+    if isinstance(index, int) or expr.weight(index) <= _HEAVIEST_INDEX:
+        return index
+    return make("clamp", torch.int64, (size(index),), extent).variable.expr
 
 
 def _checked(node: Node, ok: Node, mask: Node) -> Node:

@@ -15,7 +15,6 @@ import tracemalloc
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -127,7 +126,9 @@ def test_repro_script_fails_the_same_way_and_runs_once_the_fault_is_gone(folder,
 
 def test_ctrl_c_during_a_compile(folder, tmp_path, monkeypatch):
     once = tmp_path / "interrupted"
-    script = f"mkdir '{once}' && kill -INT {os.getpid()} && exec sleep 100\nexec {toolchain.compiler()} \"$@\""
+    script = (
+        f"mkdir '{once}' && kill -INT {os.getpid()} && exec sleep 100\nexec {toolchain.compiler()} \"$@\""
+    )
     use_compiler(script, tmp_path / Path(toolchain.compiler().split()[-1]).name, monkeypatch)
     compiled, (x, total) = tracefuse.jit(step, on_error="raise"), arguments()
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -161,7 +162,9 @@ def test_ctrl_c_during_a_recording(cpu):
 # The cache
 
 
-@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[: len(data) // 2], lambda data: data[::-1]])
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[: len(data) // 2], lambda data: data[::-1]]
+)
 def test_corrupt_cache(cpu, folder, damage):
     assert in_children(1, lambda: assert_like_eager(cpu.jit(step))) == [0]
     for path in filter(Path.is_file, folder.rglob("*")):
@@ -220,7 +223,12 @@ def test_threads_share_one_compiled_function(executor):
     def work(number):
         barrier.wait()
         for call in range(20):
-            args = (torch.arange(3.0 + 3 * (number % 2 + 1)).reshape(-1, 3) / (call + number + 1)).requires_grad_(), torch.ones(3)
+            args = (
+                (
+                    torch.arange(3.0 + 3 * (number % 2 + 1)).reshape(-1, 3) / (call + number + 1)
+                ).requires_grad_(),
+                torch.ones(3),
+            )
             assert_same(run(compiled, args, executor.device), run(fn, args, executor.device))
 
     with ThreadPoolExecutor(6) as pool:
@@ -269,7 +277,9 @@ def test_fork_while_another_thread_compiles(cpu):
 
 
 def test_no_leak_over_1000_steps(executor):
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(), torch.nn.Tanh())
+    model = torch.nn.Sequential(
+        torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(), torch.nn.Tanh()
+    )
     compiled = executor.jit(model.to(executor.device))
 
     def train(steps):
@@ -289,9 +299,9 @@ def test_no_leak_over_1000_steps(executor):
         for _ in range(4):
             assert [ref() for ref in train(250)] == [None, None]
             gc.collect()
+            getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
             held.append(tracemalloc.get_traced_memory()[0])
-        # Bounded caches fill up at first. The smallest object a step would add 4,000 bytes to each round.
-        assert min(after - before for before, after in pairwise(held)) < 2000, held
+        assert held[-1] - held[0] < 6000, held  # one pointer for each step would be this much
     finally:
         tracemalloc.stop()
         gc.enable()

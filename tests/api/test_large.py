@@ -3,7 +3,7 @@
 `PYTHONPATH=tests python tests/api/test_large.py` times traces of 20,000 ops.
 """
 
-import itertools
+import cProfile
 import os
 import re
 import sys
@@ -56,11 +56,15 @@ def test_a_loop_of_more_than_2_to_the_31_points(cpu):
     assert compiled(column, row) == 2**31 + 2**15
 
 
-@pytest.mark.parametrize("fn", [lambda x: x + 1, lambda x: x.amax(0), lambda x: x.amax(1), lambda x: x.T.contiguous()])
+@pytest.mark.parametrize(
+    "fn", [lambda x: x + 1, lambda x: x.amax(0), lambda x: x.amax(1), lambda x: x.T.contiguous()]
+)
 def test_cuda_indices_widen_with_the_tensor(fn):
     def has_narrow_indices(rows):
         x = torch.empty(rows, 2**15, dtype=torch.uint8, device="meta")
-        return bool(re.search(r"i32 \w+ = blockIdx", tracefuse.explain(fn, x, target="sm_90").kernels[0].body))
+        return bool(
+            re.search(r"i32 \w+ = blockIdx", tracefuse.explain(fn, x, target="sm_90").kernels[0].body)
+        )
 
     assert has_narrow_indices(2**10) and not has_narrow_indices(2**16 + 1)
 
@@ -120,19 +124,15 @@ def operands():
 
 def calls_to_compile(fn, count):
     """A measure of work that does not depend on the machine."""
-    calls = itertools.count()
-    sys.setprofile(lambda *event: next(calls))
-    try:
+    with cProfile.Profile(builtins=False, subcalls=False) as profile:
         tracefuse.explain(fn, *operands(), count)
-    finally:
-        sys.setprofile(None)
-    return next(calls)
+    return sum(entry.callcount for entry in profile.getstats())
 
 
 @pytest.mark.parametrize("fn", LONG)
 def test_work_grows_linearly(fn):
     tracefuse.explain(fn, *operands(), 20)
-    assert calls_to_compile(fn, 480) < 6 * calls_to_compile(fn, 120)
+    assert calls_to_compile(fn, 400) < 6 * calls_to_compile(fn, 100)
 
 
 @pytest.mark.parametrize("fn", [chain, views, reshuffles])

@@ -1,6 +1,5 @@
 """Runs a program compiled and in eager, says where they differ, and makes a failing program small."""
 
-import copy
 import traceback
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -22,7 +21,7 @@ class Setup:
     def jit(self, function):
         executor = BUILT_IN[self.executor]
         if self.tiny and self.executor != "torch":
-            executor = copy.copy(executor)
+            executor = type(executor)()
             executor.machine = replace(executor.machine, task_elements=5, longest_column=3, accumulators=64)
         options = {"on_error": "raise", "fullgraph": True, "dynamic": self.dynamic}
         return tracefuse.jit(function, executors=[executor], **options)
