@@ -1,0 +1,124 @@
+"""The measurements behind docs/performance.md. `cpu_report.py` runs each in a process of its own."""
+
+import ctypes
+import json
+import statistics
+import sys
+import timeit
+import warnings
+from functools import partial
+
+import timing
+import torch
+import workloads
+from torch.profiler import ProfilerActivity, profile
+
+import tracefuse
+
+CONTESTANTS = ("eager", "tracefuse", "torch.compile")  # building a case resets torch.compile, so it comes last
+ROUNDS = 9
+
+
+def keep_freed_memory():
+    """Have glibc serve every allocation from a heap that it never shrinks, so that no step faults in pages."""
+    trim_threshold, mmap_max, libc = -1, -4, ctypes.CDLL("libc.so.6")
+    assert libc.mallopt(trim_threshold, -1) and libc.mallopt(mmap_max, 0)
+
+
+def medians(steps, rounds=ROUNDS):
+    """Seconds of each step. They take turns, so that a slow spell of the machine hits all alike."""
+    repeats = max(1, min(200, int(0.05 / max(timing.seconds(step, "cpu") for step in steps.values()))))
+    samples = [{name: timeit.timeit(step, number=repeats) for name, step in steps.items()} for _ in range(rounds)]
+    return {name: statistics.median(sample[name] for sample in samples) / repeats for name in steps}
+
+
+def peak_bytes(step):
+    """The most that torch's allocator holds during a step, beyond what it held before."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        step()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return torch.tensor([0, *changes]).cumsum(0).max().item()
+
+
+def steps(*names):
+    started, table = [], {}
+    sys.addaudithook(lambda event, args: started.append(args) if event == "subprocess.Popen" else None)
+    for name in names:
+        cases, table[name] = {}, {}
+        for contestant in CONTESTANTS:
+            started.clear()
+            try:
+                case = cases[contestant] = timing.Case(name, contestant, "cpu", "cpu")
+            except Exception as error:
+                if contestant != "torch.compile":
+                    raise
+                print(f"{name}: torch.compile does not count: {error!s:.100}", file=sys.stderr)
+                continue
+            table[name][contestant] = {"first": case.first_seconds, "processes": len(started)}
+            table[name][contestant]["peak"] = peak_bytes(case.step) if case.work.trains else None
+        for contestant, seconds in medians({key: case.step for key, case in cases.items()}).items():
+            table[name][contestant]["step"] = seconds
+    return table
+
+
+def bandwidth():
+    """Each kernel's bytes per second as a share of a threaded copy's. Every tensor has 128 MiB or more."""
+    x, y = (torch.randn(8192, 4096) for _ in range(2))
+    row, halves = torch.randn(4096), [torch.randn(16384, 4096).bfloat16() for _ in range(2)]
+    norm_backward = workloads.WORKLOADS["layer_norm_backward_large"]("cpu", "full")
+    programs = {
+        "`x * y + row`": (lambda x, y, row: x * y + row, x, y, row),
+        "`x + y` in bfloat16": (torch.add, *halves),
+        "`cat` of two halves": (lambda x: torch.cat([-x[:, 2048:], x[:, :2048]], 1), x),
+        "row sums": (lambda x: x.sum(1), x),
+        "column sums": (lambda x: x.sum(0), x),
+        "`rms_norm` forward": (workloads.rms_norm, x, y, row),
+        "`layer_norm` forward": (workloads.layer_norm, x, y, row),
+        "`layer_norm_backward_large`, full size": (norm_backward.fn, *norm_backward.args),
+    }
+    target, table = torch.zeros_like(x), {}
+    for name, (fn, *args) in programs.items():
+        compiled = tracefuse.jit(fn, on_error="raise")
+        compiled(*args)
+        moved = sum(kernel.bytes for kernel in tracefuse.explain(compiled).kernels)
+        seconds = medians({"copy": partial(target.copy_, x), "kernel": partial(compiled, *args)})
+        table[name] = {"kernel": moved / seconds["kernel"], "copy": 2 * x.nbytes / seconds["copy"]}
+    return table
+
+
+def calls():
+    x, table = torch.randn(8), {}
+    for contestant in CONTESTANTS:
+        call = partial(timing.compiled(contestant, lambda x: x.sin() + 1), x)
+        call()
+        table[contestant] = statistics.median(timeit.repeat(call, number=2000, repeat=15)) / 2000
+    return table
+
+
+def growth(what, count):
+    """The first step and a later one, of a Llama with `count` layers or of a norm over `count` rows."""
+    if what == "layers":
+        import transformers
+
+        config = transformers.LlamaConfig(
+            vocab_size=512, hidden_size=128, intermediate_size=384, num_hidden_layers=int(count), num_attention_heads=4
+        )
+        model = workloads.LanguageModelLoss(transformers.LlamaForCausalLM(config))
+        work = workloads.Workload(model, (torch.randint(512, (4, 128),),), trains=True)
+    else:
+        tensors = (torch.randn(shape, requires_grad=True) for shape in ((int(count), 2048),) * 2 + ((2048,),))
+        work = workloads.Workload(workloads.rms_norm, tuple(tensors), trains=True)
+    work.stepper(work.fn)()
+    tracefuse.jit(torch.sin)(torch.ones(1, requires_grad=True)).backward()
+    step = work.stepper(tracefuse.jit(work.fn, on_error="raise"))
+    return {"first": timing.seconds(step, "cpu"), "step": medians({"step": step}, 5)["step"]}
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    output, heap, what, *arguments = sys.argv[1:]
+    if heap == "warm":
+        keep_freed_memory()
+    with open(output, "w") as file:
+        json.dump({"steps": steps, "bandwidth": bandwidth, "calls": calls, "growth": growth}[what](*arguments), file)

@@ -1,0 +1,156 @@
+"""Measures tracefuse beside eager and torch.compile on the CPU, and writes docs/performance.md's figures and chart.
+
+    python benchmarks/cpu_report.py
+
+Run it on an otherwise idle machine. It takes about 15 minutes, most of them torch.compile's.
+"""
+
+import argparse
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import geometric_mean
+
+import torch
+import workloads
+
+HERE = Path(__file__).parent
+PAGE = HERE.parent / "docs" / "performance.md"
+KERNELS, MODELS = [*workloads.REPORTED, *workloads.LAYERS], [*workloads.MODELS]
+PEERS = ("eager", "torch.compile")
+GROWTH = {"layers": ("Llama, 4 to 40 layers", 4), "rows": ("`rms_norm`, 64 to 640 MiB a tensor", 8192)}
+
+
+def measure(folder):
+    """Figures that `folder` already has are kept, so an interrupted run goes on where it stopped."""
+
+    def run(heap, *arguments, cache="shared"):
+        output = folder / f"{heap}-{'-'.join(arguments[:3])}.json"
+        caches = {name: str(folder / cache / name) for name in ("TRACEFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
+        if not output.exists() or not output.stat().st_size:
+            command = [sys.executable, HERE / "cpu_figures.py", output, heap, *arguments]
+            subprocess.run(command, env=os.environ | caches, check=True)
+        return json.loads(output.read_text())
+
+    # Each model has caches of its own, so that its first step owes nothing to another's kernels.
+    groups = [(KERNELS, "shared"), *(([name], name) for name in MODELS)]
+    figures = {
+        heap: {name: row for names, cache in groups for name, row in run(heap, "steps", *names, cache=cache).items()}
+        for heap in ("default", "warm")  # the second finds the disk caches that the first has filled
+    }
+    figures["growth"] = {
+        title: [run("default", "growth", what, str(n), cache=f"{what}{n}") for n in (count, 10 * count)]
+        for what, (title, count) in GROWTH.items()
+    }
+    return figures | {"bandwidth": run("warm", "bandwidth"), "calls": run("default", "calls")}
+
+
+def speedup(row, *peers, of="step"):
+    return min(row[peer][of] for peer in peers if peer in row) / row["tracefuse"][of]
+
+
+def table(header, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def each(row, of, scale, digits):
+    """The figure of eager, torch.compile and tracefuse."""
+    return [f"{row[name][of] * scale:.{digits}f}" if name in row else "wrong" for name in (*PEERS, "tracefuse")]
+
+
+def summary(figures):
+    def mean(names, *peers):
+        ratios = [[speedup(figures[heap][name], *peers) for name in names] for heap in ("default", "warm")]
+        return [f"{geometric_mean(values):.2f}x (least {min(values):.2f}x)" for values in ratios]
+
+    rows = [
+        ["`reported` and `layers`, over the faster of eager and torch.compile", *mean(KERNELS, *PEERS)],
+        ["`reported` and `layers`, over eager", *mean(KERNELS, "eager")],
+        ["`models`, over torch.compile", *mean(MODELS, "torch.compile")],
+        ["`models`, over eager", *mean(MODELS, "eager")],
+    ]
+    return table(["Speed-up of a step, geometric mean", "Default allocator", "Warm heap"], rows)
+
+
+def sections(figures):
+    default, warm, names = figures["default"], figures["warm"], ["eager", "torch.compile", "tracefuse"]
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    machine = f"{processor[1] if processor else platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+    return {
+        "machine": f"Measured on: {machine}, {torch.get_num_threads()} threads, torch {torch.__version__}.",
+        "summary": summary(figures),
+        "steps": table(
+            ["Step, ms", *names, *(f"{name}, warm heap" for name in names)],
+            [[f"`{n}`", *each(default[n], "step", 1e3, 2), *each(warm[n], "step", 1e3, 2)] for n in default],
+        ),
+        "bandwidth": table(
+            ["Program", "GB/s", "Copy, GB/s", "Share"],
+            [
+                [name, f"{row['kernel'] / 1e9:.1f}", f"{row['copy'] / 1e9:.1f}", f"{row['kernel'] / row['copy']:.0%}"]
+                for name, row in figures["bandwidth"].items()
+            ],
+        ),
+        "first": table(
+            ["First step, s", *names[1:], *(f"{name}, disk cache warm" for name in names[1:]), "Compilers run then"],
+            [
+                [f"`{n}`", *each(default[n], "first", 1, 1)[1:], *each(warm[n], "first", 1, 1)[1:]]
+                + [str(warm[n]["tracefuse"]["processes"])]
+                for n in MODELS
+            ],
+        ),
+        "calls": table(["Call, µs", *names], [["`x.sin() + 1`", *(f"{figures['calls'][n] * 1e6:.1f}" for n in names)]]),
+        "memory": table(
+            ["Peak, MiB", *names],
+            [[f"`{n}`", *each(row, "peak", 2**-20, 1)] for n, row in default.items() if row["eager"]["peak"]],
+        ),
+        "growth": table(
+            ["Ten times the work", "First step", "Later steps"],
+            [
+                [title, *(f"{large[of] / small[of]:.1f}x" for of in ("first", "step"))]
+                for title, (small, large) in figures["growth"].items()
+            ],
+        ),
+    }  # fmt: skip
+
+
+def draw(figures, path):
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tracefuse"})
+    names = [*KERNELS, *MODELS]
+    figure, panels = pyplot.subplots(1, 2, figsize=(10, 6), sharex=True, sharey=True, layout="constrained")
+    for panel, heap, title in zip(panels, ("default", "warm"), ("Default allocator", "Warm heap")):
+        for shift, contestant, colour in ((-0.2, "tracefuse", "#0072b2"), (0.2, "torch.compile", "#e69f00")):
+            rows = {at: figures[heap][name] for at, name in enumerate(names) if contestant in figures[heap][name]}
+            ratios = [row["eager"]["step"] / row[contestant]["step"] for row in rows.values()]
+            panel.barh([at + shift for at in rows], ratios, 0.4, label=contestant, color=colour)
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set(title=title, xlabel="speed-up over eager", yticks=range(len(names)), yticklabels=names)
+    panels[0].invert_yaxis()
+    panels[1].legend(loc="lower right")
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--folder", type=Path, help="keeps the raw figures and the caches; by default a temporary one")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = parser.parse_args().folder or Path(scratch)
+        folder.mkdir(exist_ok=True)
+        figures = measure(folder)
+    text = PAGE.read_text()
+    for name, section in sections(figures).items():
+        before, _, rest = text.partition(f"<!-- {name} -->")
+        text = f"{before}<!-- {name} -->\n{section}\n<!-- end -->{rest.partition('<!-- end -->')[2]}"
+        print(section, end="\n\n")
+    PAGE.write_text(text)
+    draw(figures, PAGE.with_suffix(".svg"))
+
+
+if __name__ == "__main__":
+    main()
