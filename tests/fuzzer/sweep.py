@@ -25,7 +25,7 @@ def fair_program(source):
 
 def setup_of(seed, executor):
     batch = seed // BATCH
-    return Setup(executor, tiny=batch % 2 == 1, dynamic=batch % 11 == 10)
+    return Setup(executor, tiny=batch % 2 == 1, dynamic=batch % 25 == 10)
 
 
 @dataclass
