@@ -1,10 +1,13 @@
 """What CUDA kernels move: close to the least possible at full size, and what `Kernel.bytes` says they do."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
 import traffic
 import workloads
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tracefuse
 from tracefuse.executors.cuda import nvrtc
@@ -101,3 +104,12 @@ def test_a_second_pass_over_memory_counts_again(fn, shape, passes):
 def test_schedules_use_the_sectors_that_they_fetch(fn, shape, dtype):
     for kernel, seen in counted(lambda jit: jit(fn)(torch.randn(shape).to(dtype))):
         assert seen.sector_bytes_used >= 0.9 * 32 * seen.sectors, kernel.name
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta", "cuda"])
+def test_explain_takes_real_meta_and_fake_arguments(device):
+    with FakeTensorMode() if device == "cuda" else contextlib.nullcontext():
+        work = workloads.WORKLOADS["rms_norm"](device, "tiny")
+    report = tracefuse.explain(work.fn, *work.args, target="sm_80")
+    assert {(k.executor, k.phase) for k in report.kernels} == {("cuda", "forward"), ("cuda", "backward")}
+    assert not report.fallbacks
