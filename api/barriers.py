@@ -22,10 +22,12 @@ class Role(enum.Enum):
     BARRIER = enum.auto()  # the queue runs first
     SEALED = enum.auto()  # and nothing is queued until it returns
     SEALED_IN_INFERENCE = enum.auto()
+    MODULE = enum.auto()  # calls a module, which may be one graph by itself
 
 
 _TORCH_ROLES = {
     "Function.apply": Role.SEALED,  # native code takes its results
+    "Module._wrapped_call_impl": Role.MODULE,
     "Parameter.__new__": Role.BARRIER,  # it tests the exact type of its argument
     "TransformerEncoder.forward": Role.SEALED_IN_INFERENCE,  # under a mode, it would not zero the padding
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 import sys
 import threading
@@ -15,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tracefuse.executors import Executor, Options
 from tracefuse.tracer.capture import capture, recording_lock
@@ -43,7 +44,7 @@ from .splitting import Splitter, current
 
 RECOMPILE_LIMIT = 16
 TOTAL_LIMIT = 256
-PIECE_LIMIT = 128
+_SUBMODULES = 4  # that a module must have for a recording of its own, in a program that is split
 _is_dynamo_tracing = torch.compiler.is_dynamo_compiling
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # type: ignore[attr-defined]
 _log = logging.getLogger("tracefuse")
@@ -92,8 +93,7 @@ class JitFunction:
         self._lessons = Lessons(settings.dynamic)
         self._modules: dict[Entry, list[int]] = {}
         self._is_piece = whole is not None
-        self._pieces: dict[Piece, JitFunction] = {}
-        self._keep_apart = False
+        self._parts: _Parts | None = None
         self._warned: set[Hashable] = whole._warned if whole else set()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -112,7 +112,7 @@ class JitFunction:
         if (splitter := current.splitter) is not None:
             with splitter.aside(f"{self._name} is compiled by itself"):
                 result = self(*args, **kwargs)
-            splitter.note(self.last)
+            splitter.host.note(self.last)
             return result
         entries = seen = self.entries
         if len(entries) > 1 and _saved_tensor_hooks(True) is not None:
@@ -158,7 +158,7 @@ class JitFunction:
     def _miss(self, seen: list[Entry], args: Any, kwargs: Any) -> Any:
         kind = kind_of_call(self.__wrapped__, args, kwargs)
         known = self.refusals.get(kind)
-        if known is not None and (isinstance(known, Failure) or not self._lessons.deserves_retry(kind)):
+        if known is not None and not self._lessons.deserves_retry(kind, known):
             return self._unrecorded(known, args, kwargs)
         with recording_lock:
             outcome = self._record(kind, args, kwargs) if self.entries is seen else None
@@ -172,10 +172,8 @@ class JitFunction:
             self.last = Unsupported("a cache or another thread changed state while it was recorded")
             return self.__wrapped__(*args, **kwargs)
         if isinstance(outcome, LimitReached):
-            self.last = outcome
-            self._warn("limit", f"{self._name} runs eagerly where no compilation fits: {outcome}")
-            return self.__wrapped__(*args, **kwargs)
-        if not isinstance(outcome, Raised):
+            return self._unrecorded(outcome, args, kwargs)
+        if not isinstance(outcome, Raised) or self._is_piece:
             self.refusals[kind] = outcome
             return self._unrecorded(outcome, args, kwargs)
         # If the fault is the program's, it now raises its own error, and nothing is held against later calls.
@@ -192,7 +190,7 @@ class JitFunction:
         modules = [id(item) for item in (*args, *kwargs.values()) if isinstance(item, torch.nn.Module)]
         rivals = [entry for entry in self.entries if self._modules[entry] == modules]
         self._lessons.learn(rivals, args, kwargs)
-        if self._lessons.restless and self._may_split:
+        if self._lessons.restless and not self.settings.fullgraph:
             return Unsupported(f"each call changes {self._lessons.restless}")
         if len(rivals) >= RECOMPILE_LIMIT or len(self.entries) + len(self.refusals) >= TOTAL_LIMIT:
             guard = self._lessons.failing_guard
@@ -256,37 +254,26 @@ class JitFunction:
         return self.__wrapped__(*args, **kwargs)
 
     def _in_pieces(self, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
-        split, misses = Split(refusal), self.misses
-        splitter = Splitter(functools.partial(self._run_piece, split), split.note, self._keep_apart)
+        parts = self._parts = self._parts or _Parts(self)
+        split, misses, kind = Split(refusal), self.misses, kind_of_call(self.__wrapped__, args, kwargs)
+        splitter = Splitter(_SplitCall(parts, split), parts.keep_apart)
         try:
             result = splitter.run(self.__wrapped__, args, kwargs)
         finally:
-            self.last, self._keep_apart = split, splitter.keep_apart
+            self.last, parts.keep_apart = split, splitter.keep_apart
             split.breaks += [Unsupported(reason, at) for reason, at in splitter.breaks]
         self.hits += self.misses == misses
-        if not split.entries and not self._pieces:
+        self._lessons.note_stops(kind, refusal, splitter.stops)
+        if not split.entries and not parts.pieces:
             self._warn("eager", f"{self._name} runs eagerly: {refusal}")
         return result
-
-    def _run_piece(self, split: Split, piece: Piece, lines: Any, arguments: list[Any]) -> list[Tensor]:
-        function = self._pieces.get(piece)
-        if function is None:
-            fn = piece.function(self._name, lines)
-            if len(self._pieces) >= PIECE_LIMIT:
-                self._warn("pieces", f"{self._name} has {PIECE_LIMIT} pieces, and runs further ones eagerly")
-                return fn(*arguments)
-            function = self._pieces[piece] = JitFunction(fn, self.settings, whole=self)
-        misses = function.misses
-        with torch.set_grad_enabled(any(step.grad_enabled for step in piece.steps)):
-            results = function(*arguments)
-        self.misses += function.misses - misses
-        split.note(function.last)
-        return results
 
     def _announce(self, refusal: Unsupported) -> None:
         self.last = refusal
         if isinstance(refusal, Failure):
             return
+        if isinstance(refusal, LimitReached):
+            return self._warn("limit", f"{self._name} runs eagerly where no compilation fits: {refusal}")
         if self.settings.fullgraph:
             raise GraphBreakError(f"{self._name} is not one graph: {refusal}")
         if not (self._is_piece and isinstance(refusal, UnsupportedContext)):
@@ -312,6 +299,68 @@ class JitFunction:
     @property
     def _name(self) -> str:
         return getattr(self.__wrapped__, "__qualname__", type(self.__wrapped__).__name__)
+
+
+class _WholeModule(JitFunction):
+    def _unrecorded(self, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
+        if isinstance(refusal, LimitReached):
+            self.refusals[kind_of_call(self.__wrapped__, args, kwargs)] = refusal
+        return NotImplemented
+
+
+class _Parts:
+    """The compiled pieces and submodules of a function that is not one graph."""
+
+    def __init__(self, whole: JitFunction) -> None:
+        self.whole = whole
+        self.pieces: dict[Piece, JitFunction] = {}
+        self.modules: dict[int, JitFunction] = {}  # by id; each keeps its module alive
+        self.keep_apart = False
+
+
+@dataclass
+class _SplitCall:
+    """The `Host` of one call."""
+
+    parts: _Parts
+    split: Split
+
+    def note(self, last: Entry | Unsupported | None) -> None:
+        self.split.note(last)
+
+    def run_piece(self, piece: Piece, lines: Any, arguments: list[Any]) -> list[Tensor]:
+        whole, pieces = self.parts.whole, self.parts.pieces
+        function = pieces.get(piece)
+        if function is None:
+            fn = piece.function(whole._name, lines)
+            if len(pieces) >= TOTAL_LIMIT:
+                whole._warn(
+                    "pieces", f"{whole._name} has {TOTAL_LIMIT} pieces, and runs further ones eagerly"
+                )
+                return fn(*arguments)
+            function = pieces[piece] = JitFunction(fn, whole.settings, whole)
+        with torch.set_grad_enabled(any(step.grad_enabled for step in piece.steps)):
+            return self._run(function, arguments, {})
+
+    def is_worth_recording(self, module: nn.Module) -> bool:
+        whole, modules = self.parts.whole, self.parts.modules
+        if id(module) in modules or not module._modules:
+            return id(module) in modules
+        is_large = any(True for _ in itertools.islice(module.modules(), _SUBMODULES, None))
+        if is_large and module is not whole.__wrapped__ and len(modules) < TOTAL_LIMIT:
+            modules[id(module)] = _WholeModule(module, whole.settings, whole)
+        return id(module) in modules
+
+    def run_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return self._run(self.parts.modules[id(module)], args, kwargs)
+
+    def _run(self, function: JitFunction, args: Any, kwargs: Any) -> Any:
+        compiled = len(function.entries)
+        result = function(*args, **kwargs)
+        self.parts.whole.misses += len(function.entries) - compiled
+        if result is not NotImplemented:
+            self.note(function.last)
+        return result
 
 
 def _warn(message: str) -> None:

@@ -1,18 +1,18 @@
 """What a function learns from the calls that none of its recordings fits."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from tracefuse.tracer.errors import SourceLine, Unsupported, UnsupportedContext
 from tracefuse.tracer.state import Miss
 from tracefuse.tracer.symbolic import Varying
 
 from .entry import Entry
 
-_RETRIES = (1, 10)  # the calls after a refusal that are recorded again
-_PATIENCE = 3  # misses that the function's own writes may cause before it is no longer recorded whole
+_PATIENCE = 3  # how often to try again after a refusal, or after a miss that the function's own writes caused
 
 
 class Lessons:
@@ -21,15 +21,27 @@ class Lessons:
         self.failing_guard = "it is given other modules"
         self.restless: str | None = None  # state that the function changes so that no recording lasts
         self._sizes_may_vary = dynamic is not False
-        self._refused: Counter[Hashable] = Counter()
+        self._retries: Counter[Hashable] = Counter()
+        self._still_there: dict[Hashable, bool] = {}
         self._self_inflicted: Counter[str] = Counter()
 
-    def deserves_retry(self, kind: Hashable) -> bool:
+    def note_stops(self, kind: Hashable, refusal: Unsupported, stops: Container[SourceLine | None]) -> None:
+        """`stops` are the lines at which a call in pieces could not go on queueing."""
+        if refusal.at in stops:
+            self._still_there[kind] = True
+        elif self._still_there.get(kind):
+            self._still_there[kind] = False
+
+    def deserves_retry(self, kind: Hashable, refusal: Unsupported) -> bool:
         """What stood in the way may have been initialisation, or a message that is logged once."""
         if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:  # type: ignore[attr-defined]
             return False  # a checkpoint's second run must be like its first
-        self._refused[kind] += 1
-        return self._refused[kind] in _RETRIES
+        may_be_gone = type(refusal) is UnsupportedContext or self._still_there.get(kind) is False
+        if not may_be_gone or self._retries[kind] >= _PATIENCE:
+            return False
+        self._retries[kind] += 1
+        self._still_there.pop(kind, None)
+        return True
 
     def learn(self, entries: Sequence[Entry], args: Any, kwargs: Any) -> None:
         """Where only sizes or numbers keep a recording from applying, the next is to be generic in them."""

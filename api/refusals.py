@@ -60,7 +60,7 @@ class ErrorListener(TorchFunctionMode):
 def kind_of_call(fn: Any, args: Any, kwargs: Any) -> Hashable:
     """What calls share if one's refusal is likely to be the other's. A wrong guess costs only speed."""
 
-    def kind(item: Any) -> Hashable:
+    def kind(item: Any) -> Any:
         if isinstance(item, Tensor):
             return type(item), item.dtype, item.layout, item.ndim
         return (

@@ -31,7 +31,8 @@ def write_repro(trace: Trace, executors: Sequence[str], error: Exception) -> Pat
         "    return torch.rand(span, device=device).to(dtype).as_strided(shape, strides)",
         "",
         f"inputs = [{', '.join([*tensors, *scalars])}]",
-        f"compiled = tracefuse.jit({identifier(trace.name)}, executors={list(executors)!r}, on_error='raise')",
+        f"executors = {list(executors)!r}",
+        f"compiled = tracefuse.jit({identifier(trace.name)}, executors=executors, on_error='raise')",
         "compiled(*inputs)",
         "",
     ]

@@ -9,13 +9,13 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from types import FrameType
-from typing import Any
+from types import FrameType, SimpleNamespace
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tracefuse.tracer.errors import SourceLine, user_line
@@ -25,7 +25,7 @@ from tracefuse.tracer.torch_private import skip_code
 from tracefuse.tracer.trace import leaves
 
 from .barriers import Role, code_facts, is_barrier
-from .pieces import Pending, Queue, Runner
+from .pieces import Pending, Piece, Queue
 
 _C: Any = torch._C
 # A pending tensor answers these as the real one will.
@@ -49,17 +49,31 @@ class _Thread(threading.local):
 current = _Thread()
 
 
+class Host(Protocol):
+    """What compiles for a `Splitter`."""
+
+    def run_piece(
+        self, piece: Piece, lines: Sequence[SourceLine | None], arguments: list[Any]
+    ) -> list[Tensor]: ...
+
+    def is_worth_recording(self, module: nn.Module) -> bool: ...
+
+    def run_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Its result, or `NotImplemented` if it is not one graph and has not run."""
+
+    def note(self, last: Any) -> None:
+        """What a compiled function that the program called has run."""
+
+
 class Splitter(TorchFunctionMode):
-    """One call. `runner` compiles and runs a piece, and `keep_apart` is as for `Queue.run`.
+    """One call. `keep_apart` is as for `Queue.run`."""
 
-    The compiled functions that the program calls run on their own, and tell `note` what they ran.
-    """
-
-    def __init__(self, runner: Runner, note: Callable[[Any], None], keep_apart: bool) -> None:
+    def __init__(self, host: Host, keep_apart: bool) -> None:
         super().__init__()
-        self.note, self.keep_apart = note, keep_apart
+        self.host, self.keep_apart = host, keep_apart
         self.breaks: dict[tuple[str, SourceLine | None], None] = {}
-        self._runner, self._queue = runner, Queue()
+        self.stops: set[SourceLine | None] = set()  # the breaks' lines, and those where nothing was queued
+        self._queue = Queue()
         self._context: Any = None  # torch's settings, which are the same for all queued calls
         self._catchers: list[tuple[FrameType, tuple[range, ...]]] = []
         self._ambient = self._modes()
@@ -105,7 +119,7 @@ class Splitter(TorchFunctionMode):
         if queue.steps:
             if reason is not None:
                 self.breaks[reason, user_line()] = None
-            queue.run(self._runner, self.keep_apart)
+            queue.run(self.host.run_piece, self.keep_apart)
 
     # What the function mode sees
 
@@ -133,6 +147,7 @@ class Splitter(TorchFunctionMode):
         else:
             counts = name in _COUNTERS and all(not x.shape and x.device.type == "cpu" for x in layouts)
             if (name in _READERS or counts) and not self._queue.touches(tensors):
+                self.stops.add(user_line())
                 return func(*args, **kwargs)
             if not self._queue.steps:
                 self._context = self._settings()
@@ -143,6 +158,7 @@ class Splitter(TorchFunctionMode):
                 if result.changes_requires_grad:
                     self._flush(f"{name} gives a tensor a gradient history in place")
                 return value
+        self.stops.add(user_line())
         self.keep_apart |= name in _GRAPH_QUERIES
         self._flush(f"{name} needs real tensors")
         for tensor in leaves((args, kwargs), Pending):
@@ -178,14 +194,18 @@ class Splitter(TorchFunctionMode):
 
     def _listen(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "c_call":
-            if self._queue.steps and is_barrier(argument) and frame.f_globals is not globals():
-                sys.call_tracing(self._barrier, (f"{argument.__name__}() may have an effect",))
+            if is_barrier(argument) and frame.f_globals is not globals():
+                self.stops.add(user_line(frame))
+                if self._queue.steps:
+                    sys.call_tracing(self._barrier, (f"{argument.__name__}() may have an effect",))
         elif event == "call":
             if (facts := code_facts(frame.f_code)) is not None:
                 self.keep_apart |= facts.uses_autograd
                 if facts.catching:
                     self._catchers.append((frame, facts.catching))
-                if facts.role is Role.SEALED or (
+                if facts.role is Role.MODULE:
+                    self._divert(frame.f_locals)
+                elif facts.role is Role.SEALED or (
                     facts.role is Role.SEALED_IN_INFERENCE and not frame.f_locals["self"].training
                 ):
                     sys.call_tracing(self._stand_aside, (frame,))
@@ -193,6 +213,29 @@ class Splitter(TorchFunctionMode):
                     sys.call_tracing(self._barrier, (f"{frame.f_code.co_qualname} is called",))
         elif event == "return" and self._catchers and frame is self._catchers[-1][0]:
             self._catchers.pop()
+
+    def _divert(self, variables: Any) -> None:
+        """Have a module that is about to be called run from a recording, which saves running its Python.
+
+        `Module.__call__` hands over to the `_compiled_call_impl` of what it finds in its variable `self`.
+        """
+        module = variables["self"]
+        if module._compiled_call_impl is None and self.host.is_worth_recording(module):
+            variables["self"] = SimpleNamespace(
+                _compiled_call_impl=functools.partial(self._call_module, module)
+            )
+
+    def _call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with self.aside(f"{type(module).__name__} is tried as one graph"):
+            # A hook may keep a result from inside, to ask for its gradient.
+            is_watched = self.keep_apart and any(
+                m._forward_hooks or m._forward_pre_hooks for m in module.modules()
+            )
+            if self._modes() == self._ambient and not is_watched:
+                result = self.host.run_module(module, args, kwargs)
+                if result is not NotImplemented:
+                    return result
+        return module._call_impl(*args, **kwargs)
 
     def _stand_aside(self, sealed: FrameType) -> None:
         def wait(frame: FrameType, event: str, argument: Any) -> None:

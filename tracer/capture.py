@@ -65,7 +65,8 @@ def capture(
 ) -> Capture:
     """Record `fn(*args, **kwargs)`, leaving every real object as it was.
 
-    Tensors on the meta device are taken to be on `meta_device`. Raises `Unsupported` where it cannot follow the program.
+    Tensors on the meta device are taken to be on `meta_device`.
+    Raises `Unsupported` where it cannot follow the program.
     """
     if not varying:
         with contextlib.suppress(NeedsSymbols):
@@ -120,7 +121,7 @@ class _Ending:
         return fake.requires_grad
 
     def _write_back(self, items: list[Input], trains: bool) -> None:
-        """Kernels write in place only where nothing trains. Otherwise one call copies what autograd ignores."""
+        """Kernels write in place only where nothing trains. Otherwise one call copies all it can."""
         together = []
         for item in items:
             storage = self.operators.alias(item.fake).storage

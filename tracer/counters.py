@@ -1,6 +1,7 @@
 """`item()` of a counter that is kept on the CPU, like an optimizer's `step`, which needs no graph break."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from .torch_calls import aten
 from .trace import Op, Value
 
 _ADDITIONS = (aten.add.Tensor, aten.add.Scalar, aten._foreach_add.Scalar, aten._foreach_add.Tensor)
-_ROUNDINGS = {torch.float32: np.float32, torch.float64: np.float64}
+_ROUNDINGS: dict[torch.dtype, Any] = {torch.float32: np.float32, torch.float64: np.float64}
 
 
 def increments(value: Value, producers: Mapping[Value, Op]) -> tuple[Value, list[float]] | None:

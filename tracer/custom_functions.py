@@ -1,4 +1,4 @@
-"""`torch.autograd.Function`: neither recorder sees `apply`, so it is intercepted and its backward recorded."""
+"""`torch.autograd.Function`: neither recorder sees `apply`, so we intercept it and record its backward."""
 
 import threading
 from collections.abc import Iterator

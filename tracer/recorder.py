@@ -1,4 +1,4 @@
-"""Listens above autograd: sees torch calls as the user wrote them, and puts fakes in place of real tensors."""
+"""Listens above autograd: sees torch calls as the user wrote them, and swaps real tensors for fakes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +23,8 @@ _REFUSED = {
     reason: names.split()
     for reason, names in {
         "reads the values in a tensor": "tolist numpy __array__ __dlpack__ __repr__ __format__ __deepcopy__",
-        "looks at a tensor's memory": "data_ptr untyped_storage storage _typed_storage is_set_to share_memory_",
+        "looks at a tensor's memory": "data_ptr untyped_storage storage _typed_storage is_set_to "
+        "share_memory_",
         "runs the autograd engine": "backward grad",
         "changes what autograd does": "register_hook retain_grad register_post_accumulate_grad_hook",
     }.items()

@@ -48,8 +48,8 @@ class _FakeMode(FakeTensorMode):
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._grouped_mm.default and args[0].dtype in (torch.float32, torch.float16):
-            left, right, offsets = (*args, (kwargs or {}).get("offs"))[:3]
-            if left.dtype == right.dtype and not any(x is not None for x in args[3:]):
+            left, right, offsets = args[0], args[1], args[2] if len(args) > 2 else None
+            if left.dtype == right.dtype and not kwargs and all(x is None for x in args[3:]):
                 with self:
                     return left.new_empty(_grouped_shape(left, right, offsets))
         return super().dispatch(func, types, args, kwargs or {})
@@ -68,7 +68,7 @@ class Symbols:
     """The fake tensors and symbols of one compilation. With `varying=False`, everything is constant."""
 
     def __init__(self, varying: bool = False) -> None:
-        options = {"allow_scalar_outputs": False, "allow_dynamic_output_shape_ops": False}
+        options: Any = {"allow_scalar_outputs": False, "allow_dynamic_output_shape_ops": False}
         self.env = ShapeEnv(specialize_zero_one=True, duck_shape=False, **options) if varying else None
         self.scalars: dict[Any, Variable | Float] = {}  # by sympy expression
         # The same in order. The traces share this list, as a later stage may need one more.
@@ -196,7 +196,7 @@ class Symbols:
         return map_leaves(tree, Expr | Float, lambda x: x.symfloat if isinstance(x, Float) else to_symint(x))
 
     def formulas(self, fake: Any) -> list[Any]:
-        """The sympy expressions of a fake tensor's sizes and strides, or of a number; none if all are constant."""
+        """A fake tensor's sizes and strides, or a number, in sympy; nothing if all are constant."""
         numbers = [*fake.shape, *fake.stride()] if isinstance(fake, Tensor) else [fake]
         if all(isinstance(number, int) for number in numbers):
             return []

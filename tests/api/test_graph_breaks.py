@@ -187,6 +187,29 @@ def test_nothing_goes_stale(cpu, monkeypatch):
         torch.testing.assert_close(g(x), model(x))
 
 
+def test_blocks_without_a_break_skip_their_python(cpu):
+    class Block(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3), nn.GELU())
+
+    class Choosing(Block):
+        def forward(self, x):
+            return branch(super().forward(x))
+
+    model, kept = nn.Sequential(Block(), Choosing(), Block()), []
+    g = split(cpu, model)
+    for _ in range(2):
+        args = (torch.randn(2, 3, requires_grad=True),)
+        assert_same(run(g, args, "cpu"), run(model, args, "cpu"))
+    assert [trace.name for trace in tracefuse.last_traces(g) if trace.stage == "record"].count("Block") == 2
+
+    def saliency(x):
+        return torch.autograd.grad(model(x).sum(), kept.pop())
+
+    model[0][1].register_forward_hook(lambda module, args, out: kept.append(out))
+    assert_same(split(cpu, saliency)(*args), saliency(*args))
+
+
 def test_seeding_inside(cpu):
     def f(x):
         first = torch.rand_like(x) * 2
@@ -298,7 +321,7 @@ def test_a_break_on_the_first_call_alone_is_forgotten(cpu):
         g, x = split(cpu, model), torch.randn(3)
         with warnings.catch_warnings(action="ignore"):
             first = g(x)
-        assert_same([first, g(x)], [model(x)] * 2)
+        assert_same([first, g(x), g(x)], [model(x)] * 3)
         report = tracefuse.explain(g)
         assert report.graphs == 1 and all(f.reason == "a library call" for f in report.fallbacks)
 
