@@ -1,5 +1,6 @@
 """Makes a compiled program one node of torch's autograd graph."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from tracefuse.tracer.errors import TracefuseError
 from tracefuse.tracer.layout import Shape
 from tracefuse.tracer.trace import TensorType
 
+from .links import linked
 from .program import Program
 
 _MAX_BACKWARDS = 8  # specialised on the cotangents' strides; further ones are copied into the usual layout
@@ -19,7 +21,8 @@ _autograd: Any = torch._C._autograd
 def run(program: Program, inputs: list[Tensor], scalars: tuple[Any, ...]) -> tuple[Tensor, ...]:
     """Call it with autocast off, and for a program that trains with gradients on."""
     if program.trains:
-        return _apply(program, scalars, *inputs)
+        outputs = _apply(program, scalars, *inputs)
+        return linked(outputs, program.feeders, _up_to_outputs) if program.feeders else outputs
     if not torch.is_grad_enabled() or not any(program.signature.requires_grad):
         return _fresh(program, program.forward(*inputs, *scalars))
     with torch.no_grad():
@@ -49,7 +52,7 @@ class CompiledFunction(torch.autograd.Function):
         else:  # checkpointing or offloading: keep nothing that the hooks do not see
             ctx.held = None
             ctx.save_for_backward(*results[kept:], *held)
-        ctx.rest = None
+        ctx.rest, ctx.bypassed = None, []
         ctx.set_materialize_grads(False)
         if not all(program.signature.differentiable):
             ctx.mark_non_differentiable(
@@ -62,7 +65,14 @@ class CompiledFunction(torch.autograd.Function):
         program: Program = ctx.program
         cotangents = [g for g, flag in zip(arriving, program.signature.differentiable) if flag]
         with torch._C._DisableAutocast():
-            found = iter((_second_order if torch.is_grad_enabled() else _first_order)(ctx, cotangents))
+            gradients = (
+                _from_inputs(ctx, arriving) if torch.is_grad_enabled() else _first_order(ctx, cotangents)
+            )
+        while ctx.bypassed:
+            task, more = ctx.bypassed.pop()
+            if task == torch._C._current_graph_task_id():
+                gradients = [a if b is None else b if a is None else a + b for a, b in zip(gradients, more)]
+        found = iter(gradients)
         return None, None, *[next(found) if flag else None for flag in program.signature.requires_grad]
 
 
@@ -94,7 +104,7 @@ def _laid_out(ctx: Any, cotangent: Tensor, type: TensorType) -> Tensor:
     return meanings.conform(cotangent, tuple(cotangent.shape), _sizes(ctx, type.strides), type.dtype)
 
 
-def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> Sequence[Tensor | None]:
     program: Program = ctx.program
     present = tuple([g is not None for g in cotangents])
     inputs = _saved(ctx)[: ctx.saved_count] if ctx.rest is None else _from_rest(ctx, present)
@@ -179,21 +189,36 @@ def _plain(cotangent: Tensor) -> Tensor:
     return cotangent.clone() if cotangent._is_zerotensor() else cotangent.resolve_conj().resolve_neg()
 
 
-def _second_order(ctx: Any, cotangents: list[Tensor | None]) -> list[Tensor | None]:
-    """For `create_graph=True`. Saved values have no graph, so this starts again from the inputs."""
+def _from_inputs(
+    ctx: Any, arriving: Sequence[Tensor | None], stops: tuple[int, ...] = ()
+) -> list[Tensor | None]:
+    """Gradients that have a graph, for `create_graph=True`, or that stop at some outputs.
+
+    Saved values serve for neither, so this starts again from the inputs.
+    """
     program: Program = ctx.program
     held, versions = ctx.held or (_saved(ctx)[ctx.saved_count :], ())
     if versions and _versions(held) != versions:
         raise TracefuseError(
-            "create_graph=True needs the inputs of a compiled function, and one was changed in place"
+            "this gradient needs the inputs of a compiled function, and one was changed in place"
         )
-    if any(map(_is_wrapped, cotangents)):
+    if any(map(_is_wrapped, arriving)):
         raise TracefuseError(
             "with create_graph=True, a compiled function takes no batched or subclassed gradient"
         )
-    gradients, exists = program.second_order(tuple(g is not None for g in cotangents))
+    gradients, exists = program.gradients(tuple(g is not None for g in arriving), stops)
+    cotangents = (g for g, flag in zip(arriving, program.signature.differentiable) if flag)
     given = [
         _laid_out(ctx, _plain(g), type) for g, type in zip(cotangents, program.cotangents) if g is not None
     ]
     found = iter(run(gradients, [*held, *given], ctx.scalars))
     return [next(found) if flag else None for flag in exists]
+
+
+def _up_to_outputs(ctx: Any, position: int, cotangent: Tensor, stops: tuple[int, ...]) -> list[Tensor | None]:
+    """The gradients of the outputs at `stops`. What bypasses them is left for the call's own backward."""
+    arriving = [cotangent if p == position else None for p in range(ctx.program.outputs)]
+    with torch._C._DisableAutocast():
+        found = _from_inputs(ctx, arriving, stops)
+    ctx.bypassed.append((torch._C._current_graph_task_id(), found[: -len(stops)]))
+    return found[-len(stops) :]

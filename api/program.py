@@ -16,30 +16,23 @@ from tracefuse.executors.fusion.region import is_region
 from tracefuse.tracer import prims
 from tracefuse.tracer.capture import recording_lock
 from tracefuse.tracer.decompositions.driver import without_hidden_values
-from tracefuse.tracer.errors import TracefuseError, located
 from tracefuse.tracer.layout import Shape, same_layout
 from tracefuse.tracer.symbolic import Symbols
-from tracefuse.tracer.trace import Builder, Op, Trace, Value, flatten, leaves, producers, viewed
+from tracefuse.tracer.trace import Builder, Op, Trace, Value, flatten, producers, viewed
 from tracefuse.transforms.attention import fold_attention
 from tracefuse.transforms.checks import keep_checks
 from tracefuse.transforms.chunked_loss import chunk_linear_cross_entropy
 from tracefuse.transforms.cotangents import independent_groups, specialize
+from tracefuse.transforms.gradients import feeding_outputs, gradient_trace
 from tracefuse.transforms.ownership import own_outputs
 from tracefuse.transforms.randomness import seed_once
-from tracefuse.transforms.simplify import dce, has_effect, needed_ops, simplify
+from tracefuse.transforms.simplify import dce, needed_ops, simplify
 from tracefuse.transforms.split import split
 from tracefuse.transforms.vjp import vjp
 
 # An input that eager would not save is saved all the same only from this size, where a copy would hurt.
 WORTH_BORROWING = 2**20
-# Torch's random operators whose results have a gradient, so that their draws cannot be held apart.
-_DIFFERENTIABLE_DRAWS = (
-    "aten.native_dropout",
-    "aten.rrelu",
-    "rrelu",
-    "aten._standard_gamma",
-    "aten._sample_dirichlet",
-)
+_MOST_LINKED = 64  # outputs; the edges between them grow with the square of their number
 
 
 @dataclass
@@ -100,7 +93,7 @@ class Program:
         self.trains = any(signature.differentiable)
         self._backwards: dict[Any, Backward] = {}
         self._unfused: dict[Any, tuple[Callable[..., Any], list[bool]]] = {}
-        self._second_orders: dict[Any, tuple[Program, list[bool]]] = {}
+        self._gradients: dict[Any, tuple[Program, list[bool]]] = {}
         self.last_backward: Backward | None = None
         with compiler.stage("transform"):
             if len(compiler.executors) > 1:  # torch alone runs the program as it was written
@@ -121,6 +114,10 @@ class Program:
             self.stages += execute(forward, compiler.executors, options)
             self.forward = self.stages[-1].python_callable()
         made = producers(self.stages[-1].ops)
+        stores = (
+            s for op in made.values() if is_region(op) for k in op.symbol.kernels for s in k.kernel.stores
+        )  # type: ignore[attr-defined]
+        self.written_in_place = {store.reuses.name for store in stores if store.reuses in forward.inputs}
         results = self.stages[-1].outputs[: self.outputs]
         self.maybe_views = [position for position, value in enumerate(results) if not is_region(made[value])]
 
@@ -145,6 +142,8 @@ class Program:
         trace, signature, compiler = self._trace, self.signature, self.compiler
         joint = self._then(vjp(trace, signature.requires_grad, signature.differentiable))
         gradients = joint.outputs[self.outputs :]
+        returned = [flag and p >= len(signature.mutated) for p, flag in enumerate(signature.differentiable)]
+        self.feeders = feeding_outputs(trace, returned) if sum(returned) <= _MOST_LINKED else {}
         self._gradient_owners = [None if value is None else id(value) for value in gradients]
 
         # A second derivative starts again from the inputs, and from the random numbers that were drawn.
@@ -242,35 +241,21 @@ class Program:
     def backward_count(self) -> int:
         return len(self._backwards)
 
-    def second_order(self, present: tuple[bool, ...]) -> tuple[Program, list[bool]]:
-        """The gradients as a program of `(*held, *draws, *cotangents)`, and which of them exist."""
-        if present not in self._second_orders:
+    def gradients(self, outputs: tuple[bool, ...], stops: tuple[int, ...] = ()) -> tuple[Program, list[bool]]:
+        """`gradient_trace` for these outputs, as a program of `(*held, *draws, *cotangents)`."""
+        if (outputs, stops) not in self._gradients:
+            source, requires_grad = self._trace, self.signature.requires_grad
+            given = [*(source.inputs[position] for position in self.held), *self.draws]
             with self.compiler.stage("transform"):
-                trace, exists = self._gradient_trace(present)
-            flags = [self.signature.requires_grad[position] for position in self.held]
-            flags += [False] * len(self.draws) + [True] * sum(present)
-            outputs = len(trace.outputs)
-            signature = Signature(flags, [True] * outputs, [True] * len(flags) + [False] * outputs)
-            self._second_orders[present] = Program(trace, signature, self.compiler), exists
-        return self._second_orders[present]
-
-    def _gradient_trace(self, present: tuple[bool, ...]) -> tuple[Trace, list[bool]]:
-        arriving = iter(present)
-        mask = [flag and next(arriving) for flag in self.signature.differentiable]
-        joint = vjp(self._trace, self.signature.requires_grad, mask)
-        gradients, cotangents = joint.outputs[self.outputs :], joint.inputs[len(self._trace.inputs) :]
-        ops = list(flatten(joint.ops, keep=lambda op: op.symbol.random or not has_effect(op)))
-        for op in ops:
-            if op.symbol.name.startswith(_DIFFERENTIABLE_DRAWS) and not set(op.outputs).isdisjoint(
-                self.draws
-            ):
-                raise TracefuseError(
-                    located(f"{op.symbol} cannot be differentiated twice under jit", op.line)
+                trace, exists = gradient_trace(
+                    source, requires_grad, outputs, given, [source.outputs[p] for p in stops]
                 )
-        inputs = (*(joint.inputs[position] for position in self.held), *self.draws, *cotangents)
-        ops = [op for op in ops if not op.symbol.random]
-        trace = joint.after("second order", ops, inputs=inputs, outputs=tuple(leaves(gradients, Value)))
-        return dce(trace, keep_effects=False), [value is not None for value in gradients]
+            flags = [requires_grad[position] for position in self.held]
+            flags += [False] * len(self.draws) + [True] * sum(outputs)
+            count = len(trace.outputs)
+            signature = Signature(flags, [True] * count, [True] * len(flags) + [False] * count)
+            self._gradients[outputs, stops] = Program(trace, signature, self.compiler), exists
+        return self._gradients[outputs, stops]
 
 
 def _with_exact_strides(trace: Trace, strides: Sequence[Shape]) -> Trace:

@@ -15,10 +15,10 @@ from tracefuse.executors.cuda.executor import CudaExecutor
 from tracefuse.executors.fusion.region import Fusion
 from tracefuse.executors.torch_executor import free
 from tracefuse.tracer import prims, torch_calls
-from tracefuse.tracer.capture import capture
+from tracefuse.tracer.capture import capture, update_together
 from tracefuse.tracer.errors import SourceLine, Unsupported
 from tracefuse.tracer.symbolic import Varying
-from tracefuse.tracer.trace import Kind, Op, Trace
+from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
 
 from .compile import function_of, last_entries
 from .entry import Entry
@@ -91,7 +91,7 @@ def explain(fn: Any, /, *args: Any, target: str | None = None, **kwargs: Any) ->
         _add(report, program.stages[-1], "forward")
         if program.trains:
             _add(report, (program.last_backward or program.backward()).stages[-1], "backward")
-        report.fallbacks += _updates(entry.capture.effects)
+        report.fallbacks += _updates(entry)
         for stage, seconds in entry.compiler.seconds.items():
             report.seconds[stage] = report.seconds.get(stage, 0.0) + seconds
     return report
@@ -146,10 +146,15 @@ def _add(report: Report, trace: Trace, phase: str) -> None:
             report.fallbacks.append(Fallback(symbol.name, _why(op), op.line, phase))
 
 
-def _updates(effects: Trace) -> Iterator[Fallback]:
-    for op in effects.ops:
-        if op.symbol is torch_calls.update:
-            yield Fallback("aten.copy_", f"writes the new value of {op.args[0].name} back", op.line)
+def _updates(entry: Entry) -> Iterator[Fallback]:
+    for op in entry.capture.effects.ops:
+        if op.symbol in (torch_calls.update, update_together):
+            names = [
+                x.name for x in leaves(op.args[0], Value) if x.name not in entry.program.written_in_place
+            ]
+            yield from (
+                Fallback("aten.copy_", f"writes the new value of {name} back", op.line) for name in names
+            )
 
 
 def _why(op: Op) -> str:

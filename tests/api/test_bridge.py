@@ -104,3 +104,29 @@ def test_independent_outputs_run_backward_one_after_the_other(executor):
 
     fn = lambda a, b, shared: ((a * shared).sin().sum(), (b * shared).exp().sum())  # noqa: E731
     assert_same(gradients(executor.jit(fn)), gradients(fn))
+
+
+def features_and_score(x, w):
+    first = (x * w).tanh()
+    second = first.exp() + x
+    return first, second, (second * first).sum() + w.sum()
+
+
+@pytest.mark.parametrize("how", ["grad", "create_graph", "retain_grad", "hook", "unwatched"])
+def test_the_gradient_of_an_output_that_feeds_another(executor, how):
+    def gradients(fn):
+        x, w = (torch.linspace(-1, n, 4, device=executor.device, requires_grad=True) for n in (1, 2))
+        first, second, score = fn(x, w)
+        if how == "grad":
+            return torch.autograd.grad(score, (first, second))
+        if how == "create_graph":
+            (slope,) = torch.autograd.grad(score, first, create_graph=True)
+            return torch.autograd.grad(slope.square().sum(), (x, w))
+        if how == "retain_grad":
+            first.retain_grad()
+        if how == "hook":
+            second.register_hook(lambda g: g * 3)
+        (score + second.sum()).backward()
+        return x.grad, w.grad, first.grad if first.retains_grad else None
+
+    assert_same(gradients(executor.jit(features_and_score)), gradients(features_and_score))

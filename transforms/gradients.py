@@ -1,0 +1,69 @@
+"""A trace's gradients as a trace of their own, which starts again from its inputs."""
+
+from collections.abc import Sequence
+
+from ..tracer import prims
+from ..tracer.errors import TracefuseError, located
+from ..tracer.trace import Builder, Trace, Value, flatten, leaves, substituted
+from .simplify import dce, has_effect
+from .vjp import vjp
+
+# Torch's random operators whose results have a gradient, so that their draws cannot be held apart.
+_DIFFERENTIABLE_DRAWS = (
+    "aten.native_dropout",
+    "aten.rrelu",
+    "rrelu",
+    "aten._standard_gamma",
+    "aten._sample_dirichlet",
+)
+
+
+def gradient_trace(
+    trace: Trace,
+    inputs: Sequence[bool],
+    outputs: Sequence[bool],
+    given: Sequence[Value],
+    stops: Sequence[Value] = (),
+) -> tuple[Trace, list[bool]]:
+    """The trace `(*given, *cotangents) -> gradients`, and which of the gradients exist.
+
+    `given` are the inputs and the random draws that it needs. There is a gradient for each selected
+    input, and then for each of `stops`: values at which the gradient is taken instead of passed on.
+    """
+    probes = {stop: Value(stop.type) for stop in stops}
+    values: dict[Value, Value] = {}
+    with Builder() as builder:
+        for op in trace.ops:
+            builder.append(op.reading(values))
+            values.update({v: prims.keep_gradient(v, probes[v]) for v in op.outputs if v in probes})
+    probed = trace.after("probe", builder.ops, inputs=(*trace.inputs, *probes.values()))
+    joint = vjp(probed, [*inputs, *[True] * len(probes)], outputs)
+    originals = {probe: stop for stop, probe in probes.items()}
+    gradients = substituted(joint.outputs[len(trace.outputs) :], originals)
+    ops = []
+    for op in flatten(joint.ops, keep=lambda op: op.symbol.random or not has_effect(op)):
+        if not op.symbol.random:
+            ops.append(op.reading(originals))
+        elif op.symbol.name.startswith(_DIFFERENTIABLE_DRAWS) and not set(op.outputs).isdisjoint(given):
+            raise TracefuseError(located(f"{op.symbol} cannot be differentiated again under jit", op.line))
+    cotangents = joint.inputs[len(probed.inputs) :]
+    result = joint.after(
+        "gradients", ops, inputs=(*given, *cotangents), outputs=tuple(leaves(gradients, Value))
+    )
+    return dce(result, keep_effects=False), [value is not None for value in gradients]
+
+
+def feeding_outputs(trace: Trace, outputs: Sequence[bool]) -> dict[int, list[int]]:
+    """For each selected output that is computed from others of them, the positions of those."""
+    own = {value: 1 << position for position, value in enumerate(trace.outputs) if outputs[position]}
+    behind: dict[Value, int] = {}  # a bit for each output
+    for op in flatten(trace.ops) if len(own) > 1 else ():
+        bits = 0
+        for value in op.inputs if op.symbol is not prims.stop_gradient else ():
+            bits |= behind.get(value, 0) | own.get(value, 0)
+        behind.update(
+            (value, bits) for value in op.outputs if value.dtype.is_floating_point or value.dtype.is_complex
+        )
+    found = {p: behind.get(value, 0) for p, value in enumerate(trace.outputs) if outputs[p]}
+    ordered = sorted(found, key=lambda position: found[position].bit_count())  # each after those that feed it
+    return {p: [other for other in found if found[p] >> other & 1] for p in ordered if found[p]}
