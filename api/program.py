@@ -191,9 +191,9 @@ class Program:
             shareable[value] = position not in signature.mutated and (
                 eager or large or not value.type.is_dense
             )
-            # The graph keeps a leaf alive anyway. Another input is borrowed only to save memory.
+            # What is alive anyway wins a tie, as a leaf is. Another input is borrowed only to save memory.
             free = shareable[value] and (eager or (large and position in signature.leaves))
-            weights[value] = 1 if free else 2.01
+            weights[value] = 0.95 if free else 2.01
         return weights, shareable
 
     def backward(self, strides: tuple[Shape | None, ...] | None = None, is_last: bool = True) -> Backward:
