@@ -20,7 +20,7 @@ class TorchExecutor(Executor):
             return True
         if op.outputs and all(0 in value.shape for value in op.outputs):
             return False  # its children only allocate
-        # What a torch function does depends on settings, and what a view does on strides: both may differ by now.
+        # A torch function depends on settings, and a view on strides: both may differ by now.
         is_function = op.symbol.name.startswith("torch.") and not isinstance(op.symbol.run, OpOverload)
         return not is_function and op.symbol.kind is not Kind.VIEW and not _holds_views(op)
 
@@ -29,7 +29,7 @@ class TorchExecutor(Executor):
 
 
 def _holds_views(op: Op) -> bool:
-    """Whether a result is a view by the op's decomposition. Later passes count on knowing what shares memory."""
+    """Whether a result is a view by the op's decomposition. Later passes must know what shares memory."""
     return op.symbol.decompose is not None and all(child.symbol.kind is Kind.VIEW for child in op.children)
 
 

@@ -54,7 +54,7 @@ class Alias:
     unreadable: str | None = None
 
     def __post_init__(self) -> None:
-        # `root` is the whole storage. `base` is as far up as autograd links this tensor: it holds the history.
+        # `root` is the whole storage. `base`, as far up as autograd links this tensor, holds its history.
         self.root: Alias = self.parent.root if self.parent else self
         self.base: Alias = self.parent.base if self.parent and self.step and self.step.tracked else self
         # After a write to this view: the storage's version, its value before, and what was written.
@@ -62,7 +62,7 @@ class Alias:
 
     @property
     def has_history(self) -> bool:
-        """Whether the gradients of the storage's value are this tensor's, and not those of a detached twin."""
+        """Whether the storage's gradients are this tensor's, and not those of a detached twin."""
         return self.base is (self.storage.historian or self.root)
 
     @staticmethod

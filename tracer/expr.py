@@ -205,7 +205,7 @@ def evaluate(size: Size, value_of: Callable[[Variable], Any]) -> Any:
 
 
 def substitute(size: Size, values: Mapping[Any, Size]) -> Size:
-    return evaluate(size, lambda v: values[v] if v in values else v.expr)
+    return evaluate(size, lambda v: values.get(v, v.expr))
 
 
 def hint(size: Size) -> int:

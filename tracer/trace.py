@@ -338,7 +338,8 @@ class Producers(dict[Value, Op]):
                     self.owners[value] = self.owners.get(op.inputs[0], op.inputs[0])
 
 
-producers = Producers
+def producers(ops: Iterable[Op]) -> Producers:
+    return Producers(ops)
 
 
 def viewed(value: Value, producer: Mapping[Value, Op]) -> Value:

@@ -53,7 +53,7 @@ def _checked(op: Op) -> Sequence[Value]:
 
 
 def _origins(trace: Trace, ops: list[Op]) -> tuple[set[Value], set[Value]]:
-    """The values that follow from positions alone, and those that may hold any number that the caller gave."""
+    """The values that follow from positions alone, and those that may hold any number of the caller's."""
     positional: set[Value] = set()
     foreign = set(trace.inputs)
     for op in ops:

@@ -10,7 +10,7 @@ from ..tracer.layout import same_layout
 from ..tracer.trace import Builder, Kind, Op, Trace, Value, flatten, leaves, substituted
 from .rewrites import REWRITES
 
-# Torch takes the views of a longer chain, at no cost in memory; as index arithmetic it would nest without bound.
+# Torch takes the views of a longer chain, which copies nothing; lowering them would recurse without bound.
 _LONGEST_VIEW_CHAIN = 24
 
 

@@ -106,7 +106,7 @@ def scalar(number: Operand, dtype: torch.dtype) -> Node:
 
 
 # A rule takes the lowering, the point and mask, the op's result, and the op's arguments.
-_RULES: dict[Symbol, Callable[..., Node]] = {
+_RULES: dict[Symbol, Any] = {
     prims.full: lambda low, point, mask, out, shape, fill, dtype, device: scalar(fill, dtype),
     prims.iota: lambda low, point, mask, out, *_: size(point[0]),
     prims.copy: lambda low, point, mask, out, x, strides: low.at(x, point, mask),
@@ -121,7 +121,7 @@ _RULES: dict[Symbol, Callable[..., Node]] = {
 
 
 def moves(symbol: Symbol) -> Callable[[Callable[..., Point]], Callable[..., Point]]:
-    """Register an op that only reads its first argument somewhere else: `source(point, x, *rest)` says where."""
+    """Register an op that only reads its first argument, at the point `source(point, x, *rest)`."""
 
     def register(source: Callable[..., Point]) -> Callable[..., Point]:
         _RULES[symbol] = lambda low, point, mask, out, x, *rest: low.at(x, source(point, x, *rest), mask)

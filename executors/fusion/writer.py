@@ -172,9 +172,8 @@ class Writer:
         else:
             text = self._expression(node, [self.names[arg] for arg in node.args])
             self.names[node] = self.fresh("t")
-            self.line(
-                f"const {self.index_type if node.op == 'clamp' else C_TYPES[node.dtype]} {self.names[node]} = {text};"
-            )
+            type = self.index_type if node.op == "clamp" else C_TYPES[node.dtype]
+            self.line(f"const {type} {self.names[node]} = {text};")
 
     def _expression(self, node: Node, args: list[str]) -> str:
         op, type = node.op, C_TYPES[node.dtype]

@@ -1,4 +1,4 @@
-"""An index out of range raises eager's error, and no kernel follows it. The simulator would see one that did."""
+"""An index out of range raises eager's error, and no kernel follows it. The simulator would see that."""
 
 import pytest
 import torch

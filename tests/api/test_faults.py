@@ -1,4 +1,4 @@
-"""When the machine lets us down, a call gives eager's result or a clear error, and no input is half changed."""
+"""When the machine fails, a call gives eager's result or a clear error, and no input is half changed."""
 
 import contextlib
 import errno
@@ -237,7 +237,7 @@ def test_threads_share_one_compiled_function(executor):
 
 
 def test_fork_after_threads_have_run(cpu):
-    """OpenMP's threads do not survive a fork. As in eager, a child sets the thread count to 1, as DataLoader's do."""
+    """OpenMP's threads do not survive a fork, so a child sets the thread count to 1, as in eager."""
 
     def fn(x):
         return (x.sin() * 2).sum(1)

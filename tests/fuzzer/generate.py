@@ -67,7 +67,7 @@ class Drawing:
         return self.pick(defined[-2:] if defined and self.chance(0.6) else [*self.rehearsal.tensors])
 
     def partner(self, shape, dtype=None, within=True, apart=None):
-        """A tensor that broadcasts to `shape`, or with it unless `within`. It can be read while `apart` is written."""
+        """A tensor that broadcasts to `shape` (with it, unless `within`), and is no view of `apart`."""
 
         def fits(other):
             pairs = zip(reversed(other.shape), reversed(shape))
@@ -165,7 +165,7 @@ def maker(weight, manner="linear", writes=False):
 
 
 def templates(weight, manner, *texts, writes=False):
-    """In these, `x` is the tensor, `y` and `m` a partner and a mask, `d` a dim, `ds` some dims, `c` a number."""
+    """`x` is the tensor, `y` and `m` a partner and a mask, `d` a dim, `ds` some dims, `c` a number."""
 
     def make(draw, x):
         shape = draw[x].shape

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from harness import assert_same, like
 
 import tracefuse
-from tracefuse.tracer.trace import Builder, TensorType, Trace, Value
 from tracefuse.tracer.torch_calls import aten, operator
+from tracefuse.tracer.trace import Builder, TensorType, Trace, Value
 
 CLASHING = [
     "torch",
@@ -39,7 +39,7 @@ def defined(trace, **options):
 
 
 def assert_stages_agree(traces, inputs, scalars=(), want=None):
-    """Each stage that takes these inputs gives the results of the first, and perhaps saved values after them."""
+    """Each stage gives the same results, and perhaps saved values after them."""
     ran = 0
     for trace in traces:
         given = [
