@@ -81,7 +81,8 @@ def take(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
 
 def put(x: Tensor, indices: Sequence[Tensor], updates: Tensor, combine: str) -> Tensor:
     indexed, rest = x.shape[: len(indices)], x.shape[len(indices) :]
-    rows: Any = sum(index * stride for index, stride in zip(_in_range(x, indices), dense_strides(indexed)))
+    strides: Any = dense_strides(indexed)
+    rows: Any = sum(index * stride for index, stride in zip(_in_range(x, indices), strides))
     updates = updates.reshape(rows.numel(), math.prod(rest))
     flat = x.reshape(math.prod(indexed), math.prod(rest))
     return flat.scatter_reduce(0, rows.reshape(-1, 1).expand_as(updates), updates, combine).reshape(x.shape)

@@ -172,7 +172,7 @@ def test_dropout_keeps_its_share_and_its_mask(fusing, p):
     assert_same(x.grad, y.detach())
 
 
-SPECIAL = """digamma erfcx log_ndtr erfinv ndtri spherical_bessel_j0 i0 i1 i0e i1e modified_bessel_k0
+SPECIAL = """digamma erfcx log_ndtr spherical_bessel_j0 i0 i1 i0e i1e modified_bessel_k0
     modified_bessel_k1 scaled_modified_bessel_k0 scaled_modified_bessel_k1 bessel_j0 bessel_j1
     bessel_y0 bessel_y1"""
 

@@ -185,5 +185,7 @@ def index_fill(out: TensorType, x: Value, dim: int, index: Value, value: Operand
     return _by_rows(x, dim, index, ops.tensor(value, x.dtype, x.device), "set")
 
 
-decomposes(aten.index_copy.default, torch_gradient=True)(lambda out, *args: _by_rows(*args, "set"))
+decomposes(aten.index_copy.default, torch_gradient=True)(
+    lambda out, x, dim, index, source: _by_rows(x, dim, index, source, "set")
+)
 decomposes(aten.index_reduce, torch_gradient=True)(lambda out, *args, **options: _by_rows(*args, **options))

@@ -1,6 +1,6 @@
 """Special functions, from their series and asymptotic expansions.
 
-They are worked out in float64 to about nine digits, so torch keeps the calls that want a float64 result.
+They are worked out in float64 to float32's accuracy, so torch keeps the calls that want a float64 result.
 """
 
 import math
@@ -65,32 +65,6 @@ def erfcx(x: Value) -> Value:
 def log_ndtr(x: Value) -> Value:
     t = x * math.sqrt(0.5)
     return ops.where(x < -1, prims.log(0.5 * erfcx(-t)) - t * t, prims.log1p(-0.5 * prims.erfc(t)))
-
-
-def _erfc_inverse(tail: Value, centre: Value, steps: int) -> Value:
-    """For `tail` in [0, 1] and `centre = 1 - tail`: Winitzki's estimate, then some of Halley's steps."""
-    log = ops.where(tail < 0.5, prims.log(tail * (2.0 - tail)), prims.log1p(-centre * centre))
-    half, scaled = 2 / (math.pi * 0.147) + 0.5 * log, log / -0.147
-    y = prims.sqrt(scaled / (prims.sqrt(half * half + scaled) + half))
-    for _ in range(steps):
-        excess = ops.where(tail < 0.5, tail - prims.erfc(y), prims.erf(y) - centre)
-        step = excess * prims.exp(y * y) * (math.sqrt(math.pi) / 2)
-        y = y - step / (1.0 + y * step)
-    return ops.where(ops.eq(tail, 0), math.inf, y)
-
-
-@special(aten.erfinv)
-def erfinv(x: Value) -> Value:
-    x = _single(x)
-    return prims.copysign(_erfc_inverse(1.0 - prims.abs(x), prims.abs(x), steps=1), x)
-
-
-@special(aten.special_ndtri)
-def ndtri(p: Value) -> Value:
-    centre = 2.0 * p - 1.0
-    return prims.copysign(
-        math.sqrt(2) * _erfc_inverse(2.0 * ops.minimum(p, 1.0 - p), prims.abs(centre), steps=2), centre
-    )
 
 
 @special(aten.special_spherical_bessel_j0)
@@ -166,14 +140,15 @@ def _bessel_y(x: Value, order: int) -> Value:
     return ops.where(ops.eq(x, 0), -math.inf, ops.where(x < 12, near, _wave(x, order, math.pi / 2)))
 
 
+_BESSEL: dict[str, Callable[..., Value]] = {
+    "modified_bessel_i{}": partial(_bessel_i, scaled=False),
+    "i{}e": partial(_bessel_i, scaled=True),
+    "modified_bessel_k{}": partial(_bessel_k, scaled=False),
+    "scaled_modified_bessel_k{}": partial(_bessel_k, scaled=True),
+    "bessel_j{}": _bessel_j,
+    "bessel_y{}": _bessel_y,
+}
 for _order, _plain_i in enumerate((aten.i0, aten.special_i1)):
     special(_plain_i)(partial(_bessel_i, order=_order, scaled=False))
-    for _name, _formula in {
-        "modified_bessel_i{}": partial(_bessel_i, scaled=False),
-        "i{}e": partial(_bessel_i, scaled=True),
-        "modified_bessel_k{}": partial(_bessel_k, scaled=False),
-        "scaled_modified_bessel_k{}": partial(_bessel_k, scaled=True),
-        "bessel_j{}": _bessel_j,
-        "bessel_y{}": _bessel_y,
-    }.items():
+    for _name, _formula in _BESSEL.items():
         special(getattr(aten, f"special_{_name.format(_order)}"))(partial(_formula, order=_order))

@@ -142,8 +142,16 @@ def _tiles(x: Value, dim: int, count: Size, width: Size) -> Value:
 
 
 def _average_pool(rank: int) -> Any:
-    def rule(out: TensorType, x: Value, width: Any, stride: Any = (), padding: Any = 0, *options: Any) -> Any:
-        _, counts_padding, fixed_divisor = (*options, *(False, True, None)[len(options) :])
+    def rule(
+        out: TensorType,
+        x: Value,
+        width: Any,
+        stride: Any = (),
+        padding: Any = 0,
+        ceil: bool = False,
+        counts_padding: bool = True,
+        fixed_divisor: int | None = None,
+    ) -> Any:
         if not x.dtype.is_floating_point:
             return NotImplemented
         x, divisor = ops.widen(x), ops.full((), 1, torch.int64, x.device)
