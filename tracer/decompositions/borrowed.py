@@ -1,6 +1,7 @@
 """Operators that are taken apart by torch code, mostly torch's own, and differentiated by its formulas."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ _NAMES = """
     soft_margin_loss_backward nll_loss_backward nll_loss2d_backward
 
     lerp nan_to_num logaddexp logaddexp2 xlogy special_xlog1py special_entr sinc mvlgamma
-    addr linalg_cross renorm _weight_norm_interface linspace logspace affine_grid_generator grid_sampler_2d
+    addr linalg_cross renorm _weight_norm_interface affine_grid_generator grid_sampler_2d
 
     select_backward slice_backward diagonal_backward diag_embed tril_indices triu_indices
     trace block_diag roll rot90
@@ -33,6 +34,20 @@ for _packet in (getattr(aten, name) for name in _NAMES.split()):
     for _overload in (getattr(_packet, name) for name in _packet.overloads()):
         if _overload in decomposition_table:
             decomposes_in_torch(_overload)(decomposition_table[_overload])
+
+
+def _in_floats(decomposition: Callable[..., Tensor], *args: Any, dtype: Any = None, **options: Any) -> Any:
+    """Eager's kernels round the ends of an integer range first, and these decompositions do not."""
+    return (
+        decomposition(*args, dtype=dtype, **options)
+        if dtype is None or dtype.is_floating_point
+        else NotImplemented
+    )
+
+
+for _overload in (getattr(op, name) for op in (aten.linspace, aten.logspace) for name in op.overloads()):
+    if _overload in decomposition_table:
+        decomposes_in_torch(_overload)(partial(_in_floats, decomposition_table[_overload]))
 
 
 @decomposes_in_torch(aten.hardshrink_backward, aten.softshrink_backward)
