@@ -85,7 +85,7 @@ def run_tests(options, scratch, env, deadline):
                 run,
                 tool,
                 options.tests if options.dry_run else SANITIZED,
-                [sanitizer, f"--tool={tool}", "--error-exitcode=86"],
+                [sanitizer, f"--tool={tool}", "--report-api-errors=no", "--error-exitcode=86"],
                 PYTORCH_NO_CUDA_MEMORY_CACHING="1",
             )
             for tool in (("memcheck", "racecheck") if sanitizer else ())

@@ -28,7 +28,7 @@ def test_passes(executor): pass
 def test_a_dry_run_carries_on_past_failures_and_crashes(tmp_path, monkeypatch):
     (tmp_path / "test_sample.py").write_text(SAMPLE)
     sanitizer = tmp_path / "sanitizer"
-    sanitizer.write_text('#!/bin/sh\nshift 2\nexec "$@"\n')
+    sanitizer.write_text('#!/bin/sh\nshift 3\nexec "$@"\n')
     sanitizer.chmod(0o755)
     for absent in ("platformdirs", "expecttest", "xdist", "pytest_benchmark"):
         (tmp_path / f"{absent}.py").write_text("raise ImportError")
