@@ -238,6 +238,8 @@ class OperatorRecorder(TorchDispatchMode):
             if isinstance(slots[0], str):
                 self._refuse_doubtful_out(pure, written, new, leaves((args, kwargs), Tensor))
         for fake, value in zip(written, leaves(new, Value)):
+            if not torch.can_cast(value.dtype, fake.dtype):
+                raise Unsupported(f"{func} cannot store its result in {fake.dtype}")
             if value.dtype != fake.dtype:
                 with self.builder:
                     value, wider = prims.convert(value, fake.dtype), value
