@@ -1,5 +1,6 @@
 """Makes a compiled program one node of torch's autograd graph."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,8 +22,12 @@ _autograd: Any = torch._C._autograd
 def run(program: Program, inputs: list[Tensor], scalars: tuple[Any, ...]) -> tuple[Tensor, ...]:
     """Call it with autocast off, and for a program that trains with gradients on."""
     if program.trains:
+        for position in program.held_as_copies:
+            inputs = [*inputs[:position], inputs[position].clone(), *inputs[position + 1 :]]
         outputs = _apply(program, scalars, *inputs)
-        return linked(outputs, program.feeders, _up_to_outputs) if program.feeders else outputs
+        if program.feeders and outputs[next(iter(program.feeders))].requires_grad:
+            return linked(outputs, program.feeders, _up_to_outputs)
+        return outputs
     if not torch.is_grad_enabled() or not any(program.signature.requires_grad):
         return _fresh(program, program.forward(*inputs, *scalars))
     with torch.no_grad():
@@ -44,15 +49,22 @@ class CompiledFunction(torch.autograd.Function):
         outputs = _fresh(program, results[: program.outputs])
         held = [*[inputs[position] for position in program.held], *results[program.outputs : kept]]
         ctx.program, ctx.scalars, ctx.saved_count = program, scalars, len(results) - kept
+        saved = list(results[kept:])
+        for position in program.borrowed:
+            if saved[position].is_inference():
+                saved[position] = saved[position].clone()
         ctx.hooked = _autograd._top_saved_tensors_default_hooks(True) is not None
         if not ctx.hooked:
             # Only a second derivative needs these, so a write to one must not make the first fail.
-            ctx.held = held, _versions(held)
-            ctx.save_for_backward(*results[kept:])
-        else:  # checkpointing or offloading: keep nothing that the hooks do not see
-            ctx.held = None
-            ctx.save_for_backward(*results[kept:], *held)
-        ctx.rest, ctx.bypassed = None, []
+            ctx.held, ctx.borrowed = (held, _versions(held)), ()
+            ctx.save_for_backward(*saved)
+        else:  # checkpointing or offloading: keep nothing that the hooks do not see, and check versions
+            ctx.held, ctx.borrowed = (
+                None,
+                [(weakref.ref(saved[p]), saved[p]._version) for p in program.borrowed],
+            )
+            ctx.save_for_backward(*saved, *held)
+        ctx.rest, ctx.unpacked, ctx.bypassed = None, None, []
         ctx.set_materialize_grads(False)
         if not all(program.signature.differentiable):
             ctx.mark_non_differentiable(
@@ -68,6 +80,7 @@ class CompiledFunction(torch.autograd.Function):
             gradients = (
                 _from_inputs(ctx, arriving) if torch.is_grad_enabled() else _first_order(ctx, cotangents)
             )
+        ctx.unpacked = None
         while ctx.bypassed:
             task, more = ctx.bypassed.pop()
             if task == torch._C._current_graph_task_id():
@@ -81,16 +94,29 @@ _apply = super(torch.autograd.Function, CompiledFunction).apply  # type: ignore[
 
 
 def _saved(ctx: Any) -> list[Tensor]:
+    """The saved tensors, laid out as the kernels expect: a hook or `.data =` may have changed that."""
+    program: Program = ctx.program
+    task = torch._C._current_graph_task_id()
+    if ctx.unpacked is not None and ctx.unpacked[0] == task:  # a checkpoint unpacks only once
+        return list(ctx.unpacked[1])
     try:
-        return list(ctx.saved_tensors)
+        saved = list(ctx.saved_tensors)
+        if any(
+            (x := reference()) is not None and x._version != version for reference, version in ctx.borrowed
+        ):
+            raise RuntimeError("it has been modified by an inplace operation")
     except RuntimeError as error:
-        if "inplace operation" not in str(error) or not ctx.program.borrowed:
+        if "inplace operation" not in str(error) or not program.borrowed:
             raise
         raise TracefuseError(
             f"a tensor that backward needs was changed in place. To save memory, tracefuse kept the input "
-            f"{', '.join(ctx.program.borrowed)} instead of a larger result of it, which eager keeps. "
+            f"{', '.join(program.borrowed.values())} instead of a larger result of it, which eager keeps. "
             f"Change it after backward, or pass save_inputs=False to jit. Torch said: {error}"
         ) from None
+    for position in range(len(saved)) if ctx.hooked else program.exposed:
+        saved[position] = _laid_out(ctx, saved[position], program.saved[position])
+    ctx.unpacked = (task, tuple(saved)) if ctx.hooked else None
+    return saved
 
 
 def _sizes(ctx: Any, shape: Shape) -> tuple[int, ...]:
@@ -100,8 +126,9 @@ def _sizes(ctx: Any, shape: Shape) -> tuple[int, ...]:
     return tuple(expr.evaluate(size, values.__getitem__) for size in shape)
 
 
-def _laid_out(ctx: Any, cotangent: Tensor, type: TensorType) -> Tensor:
-    return meanings.conform(cotangent, tuple(cotangent.shape), _sizes(ctx, type.strides), type.dtype)
+def _laid_out(ctx: Any, x: Tensor, type: TensorType) -> Tensor:
+    x = x if x.device == type.device else x.to(type.device)
+    return meanings.conform(x, _sizes(ctx, type.shape), _sizes(ctx, type.strides), type.dtype)
 
 
 def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> Sequence[Tensor | None]:
@@ -211,6 +238,7 @@ def _from_inputs(
     given = [
         _laid_out(ctx, _plain(g), type) for g, type in zip(cotangents, program.cotangents) if g is not None
     ]
+    held = [_laid_out(ctx, x, type) for x, type in zip(held, program.saved[ctx.saved_count :])]
     found = iter(run(gradients, [*held, *given], ctx.scalars))
     return [next(found) if flag else None for flag in exists]
 

@@ -6,6 +6,7 @@ gradient straight on to the fused backward, unless somebody watches an output on
 """
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +30,7 @@ def linked(
 class Link(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, facts: Any, output: Tensor, *sources: Tensor) -> Tensor:
-        ctx.facts, ctx.sources = facts, [weakref.ref(source) for source in sources]
+        ctx.facts, ctx.sources = facts, [(weakref.ref(source), _hooks_of(source)) for source in sources]
         ctx.set_materialize_grads(False)
         return output.detach()
 
@@ -39,7 +40,7 @@ class Link(torch.autograd.Function):
         if cotangent is not None:
             stops_short = not torch.autograd._is_checkpoint_valid() and not _reaches_inputs(call)
             watched = tuple(
-                s for s, source in zip(sources, ctx.sources) if stops_short or _is_watched(source())
+                s for s, source in zip(sources, ctx.sources) if stops_short or _is_watched(*source)
             )
             if watched:
                 found = dict(zip(watched, partial(call, position, cotangent, watched)))
@@ -50,8 +51,16 @@ class Link(torch.autograd.Function):
 _apply = super(torch.autograd.Function, Link).apply  # type: ignore[misc]
 
 
-def _is_watched(tensor: Tensor | None) -> bool:
-    return tensor is not None and (tensor.retains_grad or bool(tensor._backward_hooks))
+def _hooks_of(tensor: Any) -> dict[int, Any]:
+    """The table that `register_hook` will fill. It outlives the tensor, as its hooks do."""
+    if tensor._backward_hooks is None:
+        tensor._backward_hooks = OrderedDict()
+        tensor.grad_fn._register_hook_dict(tensor)
+    return tensor._backward_hooks
+
+
+def _is_watched(reference: Callable[[], Tensor | None], hooks: dict[int, Any]) -> bool:
+    return bool(hooks) or ((tensor := reference()) is not None and tensor.retains_grad)
 
 
 def _reaches_inputs(call: Any) -> bool:

@@ -18,12 +18,13 @@ from tracefuse.tracer.capture import recording_lock
 from tracefuse.tracer.decompositions.driver import without_hidden_values
 from tracefuse.tracer.layout import Shape, same_layout
 from tracefuse.tracer.symbolic import Symbols
+from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.trace import Builder, Op, Trace, Value, flatten, producers, viewed
 from tracefuse.transforms.attention import fold_attention
 from tracefuse.transforms.checks import keep_checks
 from tracefuse.transforms.chunked_loss import chunk_linear_cross_entropy
-from tracefuse.transforms.cotangents import independent_groups, specialize
-from tracefuse.transforms.gradients import feeding_outputs, gradient_trace
+from tracefuse.transforms.cotangents import specialize
+from tracefuse.transforms.gradients import feeding_outputs, gradient_trace, independent_groups
 from tracefuse.transforms.ownership import own_outputs
 from tracefuse.transforms.randomness import seed_once
 from tracefuse.transforms.simplify import dce, needed_ops, simplify
@@ -130,7 +131,7 @@ class Program:
             for value, position, tracked in zip(
                 forward.outputs, self.signature.mutated, self.signature.differentiable
             )
-            if not tracked and bases[value] == 1
+            if not tracked and bases[value] == 1 and not (self.trains and position in self.held)
         }
 
     def _then(self, trace: Trace, unless: Trace | None = None) -> Trace:
@@ -144,7 +145,11 @@ class Program:
         gradients = joint.outputs[self.outputs :]
         returned = [flag and p >= len(signature.mutated) for p, flag in enumerate(signature.differentiable)]
         self.feeders = feeding_outputs(trace, returned) if sum(returned) <= _MOST_LINKED else {}
-        self._gradient_owners = [None if value is None else id(value) for value in gradients]
+        # A gradient may share memory with a cotangent, or with another, only where it does in eager.
+        cotangents, producer = joint.inputs[len(trace.inputs) :], producers(flatten(joint.ops))
+        self._gradient_owners = [
+            None if g is None or viewed(g, producer) in cotangents else id(g) for g in gradients
+        ]
 
         # A second derivative starts again from the inputs, and from the random numbers that were drawn.
         ops = list(flatten(joint.ops, keep=lambda op: op.symbol.random))
@@ -161,8 +166,16 @@ class Program:
         saved = forward.outputs[kept:]
         self.cotangents = [value.type for value in self._backward.inputs[len(saved) :]]
         eager = {value for value, flag in zip(trace.inputs, signature.saved_by_eager) if flag}
-        self.borrowed = [
-            value.name for value in saved if value in trace.inputs and shareable[value] and value not in eager
+        self.saved = [value.type for value in (*saved, *(trace.inputs[p] for p in self.held), *self.draws)]
+        self.exposed = [position for position, value in enumerate(saved) if shareable.get(value)]
+        self.borrowed = {
+            p: saved[p].name for p in self.exposed if saved[p] in trace.inputs and saved[p] not in eager
+        }
+        # Such as a spectral norm's vectors, which a second derivative needs as they were.
+        self.held_as_copies = [
+            p
+            for p in self.held
+            if p in signature.mutated and not signature.requires_grad[p] and trace.inputs[p].type.is_dense
         ]
         owners = [None] * len(self.draws) + [None if shareable.get(value) else "saved" for value in saved]
         # What the forward made for backward alone, backward may write over. A custom op may keep its result.
@@ -186,14 +199,21 @@ class Program:
             base = viewed(value, producer)
             shareable[base] = eager and shareable.get(base, True)
             weights[base] = 1 if shareable[base] else 2
+        # A wider copy of an input costs real memory; a clone says that the caller means to change it.
+        widened = {viewed(op.inputs[0], producer) for op in joint.ops if _widens(op)}
+        recorded = producers(flatten(self._trace.ops))
+        operators = flatten(self._trace.ops, keep=lambda op: op.symbol.run is aten.clone.default)
+        cloned = {
+            viewed(op.inputs[0], recorded)
+            for op in operators
+            if op.symbol.run is aten.clone.default and not op.kwargs
+        }
         for position, (value, eager) in enumerate(zip(joint.inputs[:count], signature.saved_by_eager)):
-            large = self.compiler.save_inputs and value.type.nbytes >= WORTH_BORROWING
-            shareable[value] = position not in signature.mutated and (
-                eager or large or not value.type.is_dense
-            )
-            # What is alive anyway wins a tie, as a leaf is. Another input is borrowed only to save memory.
-            free = shareable[value] and (eager or (large and position in signature.leaves))
-            weights[value] = 0.95 if free else 2.01
+            large = self.compiler.save_inputs and value.type.nbytes >= WORTH_BORROWING and value not in cloned
+            alive = eager or (large and position in signature.leaves)  # the graph keeps a leaf anyway
+            borrowed = (large and value in widened) or not value.type.is_dense
+            shareable[value] = position not in signature.mutated and (alive or borrowed)
+            weights[value] = 0.95 if shareable[value] and alive else 2.01
         return weights, shareable
 
     def backward(self, strides: tuple[Shape | None, ...] | None = None, is_last: bool = True) -> Backward:
@@ -207,8 +227,7 @@ class Program:
             stages = [self._backward]
             with self.compiler.stage("transform"):
                 stages.append(simplify(specialize(self._backward, strides)))
-                saved = stages[-1].inputs[: len(self._backward.inputs) - len(strides)]
-                last = own_outputs(stages[-1], self._gradient_owners, saved)
+                last = own_outputs(stages[-1], self._gradient_owners, stages[-1].inputs)
             with self.compiler.stage("generate and compile"):
                 stages += execute(
                     last.after(last.stage, last.ops, boxed=True),
@@ -256,6 +275,11 @@ class Program:
             signature = Signature(flags, [True] * count, [True] * len(flags) + [False] * count)
             self._gradients[outputs, stops] = Program(trace, signature, self.compiler), exists
         return self._gradients[outputs, stops]
+
+
+def _widens(op: Op) -> bool:
+    casts = op.symbol is prims.convert or op.symbol.run is aten._to_copy.default
+    return casts and op.result.dtype.itemsize > op.inputs[0].dtype.itemsize
 
 
 def _with_exact_strides(trace: Trace, strides: Sequence[Shape]) -> Trace:

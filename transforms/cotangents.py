@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
-
-import networkx
 
 from ..tracer import ops, prims
 from ..tracer.layout import Shape, same_layout
-from ..tracer.trace import Builder, Trace, Value, flatten
+from ..tracer.trace import Builder, Trace, Value
 from .simplify import dce
 
 
@@ -42,16 +39,3 @@ def specialize(backward: Trace, strides: Sequence[Shape | None]) -> Trace:
             builder.append(op.reading(values).reading(zeros))
     outputs = tuple(None if value in absent else values.get(value, value) for value in backward.outputs)
     return dce(backward.after("specialize", builder.ops, inputs=tuple(inputs), outputs=outputs))
-
-
-def independent_groups(trace: Trace, inputs: Sequence[bool], outputs: Sequence[bool]) -> list[int]:
-    """A number for each selected output; those whose histories share no op get different numbers."""
-    varying = {value for value, flag in zip(trace.inputs, inputs) if flag}
-    history: Any = networkx.utils.UnionFind()
-    for op in flatten(trace.ops):
-        if op.symbol is not prims.stop_gradient and not varying.isdisjoint(op.inputs):
-            made = [value for value in op.outputs if value.dtype.is_floating_point or value.dtype.is_complex]
-            varying.update(made)
-            if made:
-                history.union(*made, *(v for v in op.inputs if v in history.parents))
-    return [id(history[value]) for value, flag in zip(trace.outputs, outputs) if flag]

@@ -1,10 +1,13 @@
 """A trace's gradients as a trace of their own, which starts again from its inputs."""
 
 from collections.abc import Sequence
+from typing import Any
+
+import networkx
 
 from ..tracer import prims
 from ..tracer.errors import TracefuseError, located
-from ..tracer.trace import Builder, Trace, Value, flatten, leaves, substituted
+from ..tracer.trace import Builder, Kind, Trace, Value, flatten, leaves, substituted
 from .simplify import dce, has_effect
 from .vjp import vjp
 
@@ -67,3 +70,18 @@ def feeding_outputs(trace: Trace, outputs: Sequence[bool]) -> dict[int, list[int
     found = {p: behind.get(value, 0) for p, value in enumerate(trace.outputs) if outputs[p]}
     ordered = sorted(found, key=lambda position: found[position].bit_count())  # each after those that feed it
     return {p: [other for other in found if found[p] >> other & 1] for p in ordered if found[p]}
+
+
+def independent_groups(trace: Trace, inputs: Sequence[bool], outputs: Sequence[bool]) -> list[int]:
+    """A number for each selected output; those whose histories share no op get different numbers."""
+    varying = {value for value, flag in zip(trace.inputs, inputs) if flag}
+    history: Any = networkx.utils.UnionFind()
+    for op in flatten(trace.ops):
+        if op.symbol is not prims.stop_gradient and not varying.isdisjoint(op.inputs):
+            made = [value for value in op.outputs if value.dtype.is_floating_point or value.dtype.is_complex]
+            varying.update(made)
+            earlier = [value for value in op.inputs if value in history.parents]
+            # A view or cast of an input saves nothing, so it may be passed any number of times.
+            if made and (earlier or not (op.symbol.kind is Kind.VIEW or op.symbol is prims.convert)):
+                history.union(*made, *earlier)
+    return [id(history[value]) for value, flag in zip(trace.outputs, outputs) if flag]

@@ -210,9 +210,9 @@ class _CpuWriter(Writer):
         entries = {}
         for node in self.kernel.columns:
             name = self.fresh("column")
-            self.line(
-                f"alignas(64) {_wide(node) if node.op == 'scan' else stored_type(node.dtype)} {name}[{size}];"
-            )
+            length = count(self.kernel.serial)
+            short = node.op != "scan" and isinstance(length, int) and length < 2 * MACHINE.longest_column
+            self.line(f"alignas(64) {stored_type(node.dtype) if short else _wide(node)} {name}[{size}];")
             self.line("#pragma omp simd")
             self.line(
                 f"for (i64 k = 0; k < {size}; ++k) {name}[k] = {identity(node.attr.combine, node.dtype)};"

@@ -130,3 +130,50 @@ def test_the_gradient_of_an_output_that_feeds_another(executor, how):
         return x.grad, w.grad, first.grad if first.retains_grad else None
 
     assert_same(gradients(executor.jit(features_and_score)), gradients(features_and_score))
+
+
+def test_a_hook_outlives_the_output_that_it_was_put_on(cpu):
+    def gradient(fn):
+        x, w = (torch.linspace(-1, n, 4, requires_grad=True) for n in (1, 2))
+        first, _, score = checkpoint(fn, x, w, use_reentrant=False)
+        first.register_hook(lambda g: None if g is None else -g)
+        del first
+        score.backward()
+        return x.grad, w.grad
+
+    assert_same(gradient(cpu.jit(features_and_score)), gradient(features_and_score))
+
+
+def test_saved_tensors_that_come_back_in_another_layout(fusing):
+    def gradients(fn):
+        base = torch.linspace(0, 1, 600, device=fusing.device).view(6, 100).requires_grad_()
+        w = torch.linspace(1, 2, 48, device=fusing.device).view(8, 6).requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.contiguous(), lambda x: x):
+            hooked = fn(base[:, :8].t(), w)
+        plain = fn(base[:, :8].t(), w)
+        w.data = w.data.t().contiguous().t()
+        return torch.autograd.grad(hooked.sum() + plain.sum(), (base, w))
+
+    fn = lambda x, w: x.sin() * w  # noqa: E731
+    assert_same(gradients(fusing.jit(fn)), gradients(fn))
+
+
+def test_a_gradient_penalty_through_spectral_norm(cpu):
+    def gradient(jit):
+        torch.manual_seed(0)
+        layer, x = torch.nn.utils.spectral_norm(torch.nn.Linear(4, 3)), torch.randn(2, 4, requires_grad=True)
+        (slope,) = torch.autograd.grad(jit(layer)(x).tanh().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), layer.weight_orig), layer.weight_u
+
+    assert_same(gradient(cpu.jit), gradient(lambda layer: layer))
+
+
+def test_a_gradient_is_not_the_callers_cotangent(executor):
+    x, cotangent = (
+        torch.ones(2, 3, device=executor.device, requires_grad=True),
+        torch.ones(6, device=executor.device),
+    )
+    compiled = executor.jit(lambda x: (x * 1.0).view(-1))
+    for _ in range(3):
+        compiled(x).backward(cotangent)
+    assert cotangent.eq(1).all() and x.grad.eq(3).all()

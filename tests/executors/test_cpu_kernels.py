@@ -83,3 +83,10 @@ def test_a_large_product_writes_into_our_buffer(cpu, monkeypatch):
     x, w, b = (torch.randn(shape, requires_grad=True) for shape in ((32, 24), (16, 24), (16,)))
     compiled = cpu.check(lambda *args: torch.nn.functional.linear(*args).tanh(), x, w, b)
     assert "aten.addmm.out(" in str(tracefuse.last_traces(compiled)[-1])
+
+
+def test_a_sum_that_was_compiled_for_short_columns_is_accurate_on_long_ones(cpu):
+    compiled = cpu.jit(lambda x: x.mean(0), dynamic=True)
+    compiled(torch.rand(8, 3))
+    torch.testing.assert_close(compiled(torch.full((2_000_000, 3), 0.1)), torch.full((3,), 0.1))
+    assert tracefuse.cache_misses(compiled) == 1

@@ -82,3 +82,22 @@ def test_dropout_is_reproducible_and_backward_uses_its_mask(executor):
     torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], first)
     shares = first.mul(0.75).round().unique(return_counts=True)[1] / x.numel()
     torch.testing.assert_close(shares.cpu(), torch.tensor([1, 3, 3, 9]) / 16, atol=0.03, rtol=0)
+
+
+def test_a_large_input_that_is_cloned_or_an_inference_tensor_is_not_borrowed(cpu):
+    w, queue = torch.ones(1, 512, requires_grad=True), torch.ones(512, 512)
+    out = cpu.jit(lambda w, queue: w @ queue.clone())(w, queue)
+    queue.data.mul_(0.5)
+    with torch.inference_mode():
+        frozen = torch.ones(512, 512)
+    (out.sum() + cpu.jit(lambda w, x: x.double() * w)(w, frozen).sum()).backward()
+    assert w.grad.eq(1024).all()
+
+
+def test_a_change_to_a_borrowed_input_is_noticed_under_hooks(cpu):
+    w, x = torch.ones(512, requires_grad=True), torch.ones(512, 512)
+    with torch.autograd.graph.save_on_cpu():
+        out = cpu.jit(lambda w, x: x.double() * w)(w, x)
+    x.zero_()
+    with pytest.raises(tracefuse.TracefuseError, match="save_inputs=False"):
+        out.sum().backward()
