@@ -36,7 +36,11 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
             }
         if cls is CheckpointFunction and inputs:
             return _checkpointed(recorder, args[0], args[2:])
-        result = original(*args, **kwargs)
+        recorder.functions_running += 1
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            recorder.functions_running -= 1
         if inputs:
             _attach_backward(recorder, inputs, result if isinstance(result, tuple) else (result,))
         return result

@@ -63,6 +63,8 @@ class Recorder(TorchFunctionMode):
         self.builder = self.operators.builder
         self.inputs: dict[str, Input] = {}
         self.saved: set[aliasing.Storage] = set()  # what eager would keep for backward
+        self.functions_running = 0  # calls of an `autograd.Function`
+        self._swaps: dict[int, Tensor] = {}  # by the id of the real tensor
         self.checkpoints: list[Any] = []  # something that stands for each checkpointed call
         self.checkpoint: Any = None  # the reentrant one that is running
 
@@ -97,7 +99,10 @@ class Recorder(TorchFunctionMode):
         def swap(tensor: Tensor) -> Tensor:
             if id(tensor) in self.operators.aliases:
                 return tensor
-            return self.stand_in(tensor, self.watcher.path_of(tensor), is_argument=False)
+            fake = self._swaps[id(tensor)] = self.stand_in(
+                tensor, self.watcher.path_of(tensor), is_argument=False
+            )
+            return fake
 
         if all(id(tensor) in self.operators.aliases for tensor in leaves(tree, Tensor)):
             return tree
@@ -122,7 +127,10 @@ class Recorder(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         self.watcher.pause()
         try:
-            return self._call(func, args, kwargs or {})
+            result = self._call(func, args, kwargs or {})
+            # As in `self.weight.contiguous() is self.weight`. A Function must not be handed a real tensor.
+            is_swapped = args and type(args[0]) in (Tensor, torch.nn.Parameter) and not self.functions_running
+            return args[0] if is_swapped and result is self._swaps.get(id(args[0]), self) else result
         except Unsupported as failure:
             self.operators.failure = failure
             raise
@@ -146,6 +154,8 @@ class Recorder(TorchFunctionMode):
                 raise Unsupported("the program uses the `grad_fn` of a tensor")
             if attribute in _UNGUARDED and self.operators.alias(args[0]).storage.is_input:
                 raise Unsupported(f"the program reads `{attribute}` of an input")
+            if attribute == "data" and name == "__set__" and args[1] is args[0]:  # by a needless `Module.to`
+                return None
             if attribute == "_backward_hooks" and args[1:] == (None,):  # by `mark_dirty`
                 return None
             if name in ("__set__", "requires_grad_"):

@@ -363,6 +363,21 @@ def test_whether_an_input_is_a_leaf_is_never_stale(cpu):
 # Python state
 
 
+def test_a_call_that_returns_its_argument_keeps_its_identity(cpu):
+    def scenario(jit):
+        weight, total = nn.Parameter(torch.ones(3)), torch.zeros(3)
+        g = jit(lambda x: (weight.contiguous() is weight, total.add_(x * 2), weight.float() * x))
+        results = [g(torch.ones(3)) for _ in range(2)]
+        return results, results[0][1] is total
+
+    both_ways(cpu, scenario)
+
+
+def test_moving_a_module_to_where_it_is_needs_no_break(cpu):
+    model = mlp()
+    cpu.check(lambda x: model.to(x.dtype)(x), leaf(2, 4))
+
+
 def test_counters_and_growing_lists_do_not_use_up_the_limit(cpu):
     class Logged(nn.Module):
         def __init__(self):
