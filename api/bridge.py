@@ -1,7 +1,7 @@
 """Makes a compiled program one node of torch's autograd graph."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -58,11 +58,11 @@ class CompiledFunction(torch.autograd.Function):
             # Only a second derivative needs these, so a write to one must not make the first fail.
             ctx.held, ctx.borrowed = (held, _versions(held)), ()
             ctx.save_for_backward(*saved)
+            if len(program.cotangents) > 1:
+                ctx.versions = _versions([saved[position] for position in program.exposed])
         else:  # checkpointing or offloading: keep nothing that the hooks do not see, and check versions
-            ctx.held, ctx.borrowed = (
-                None,
-                [(weakref.ref(saved[p]), saved[p]._version) for p in program.borrowed],
-            )
+            ctx.held, ctx.originals = None, _watching(held)
+            ctx.borrowed = _watching(saved[position] for position in program.borrowed)
             ctx.save_for_backward(*saved, *held)
         ctx.rest, ctx.unpacked, ctx.bypassed = None, None, []
         ctx.set_materialize_grads(False)
@@ -93,17 +93,15 @@ class CompiledFunction(torch.autograd.Function):
 _apply = super(torch.autograd.Function, CompiledFunction).apply  # type: ignore[misc]
 
 
-def _saved(ctx: Any) -> list[Tensor]:
+def _saved(ctx: Any, wanted: Sequence[bool] | None = None) -> list[Tensor]:
     """The saved tensors, laid out as the kernels expect: a hook or `.data =` may have changed that."""
     program: Program = ctx.program
     task = torch._C._current_graph_task_id()
     if ctx.unpacked is not None and ctx.unpacked[0] == task:  # a checkpoint unpacks only once
         return list(ctx.unpacked[1])
     try:
-        saved = list(ctx.saved_tensors)
-        if any(
-            (x := reference()) is not None and x._version != version for reference, version in ctx.borrowed
-        ):
+        saved = list(ctx.saved_tensors) if wanted is None or ctx.hooked else _unpack_some(ctx, wanted)
+        if _has_changed(ctx.borrowed):
             raise RuntimeError("it has been modified by an inplace operation")
     except RuntimeError as error:
         if "inplace operation" not in str(error) or not program.borrowed:
@@ -114,8 +112,18 @@ def _saved(ctx: Any) -> list[Tensor]:
             f"Change it after backward, or pass save_inputs=False to jit. Torch said: {error}"
         ) from None
     for position in range(len(saved)) if ctx.hooked else program.exposed:
-        saved[position] = _laid_out(ctx, saved[position], program.saved[position])
+        if saved[position] is not None:
+            saved[position] = _laid_out(ctx, saved[position], program.saved[position])
     ctx.unpacked = (task, tuple(saved)) if ctx.hooked else None
+    return saved
+
+
+def _unpack_some(ctx: Any, wanted: Sequence[bool]) -> list[Any]:
+    """As in eager, what only an absent cotangent needs may have been changed in place."""
+    saved = [x.data if flag else None for x, flag in zip(ctx._raw_saved_tensors, wanted)]
+    now = _versions([saved[position] for position in ctx.program.exposed])
+    if any(wanted[p] and a != b for p, a, b in zip(ctx.program.exposed, now, ctx.versions)):
+        return list(ctx.saved_tensors)  # raises torch's own error
     return saved
 
 
@@ -134,8 +142,14 @@ def _laid_out(ctx: Any, x: Tensor, type: TensorType) -> Tensor:
 def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> Sequence[Tensor | None]:
     program: Program = ctx.program
     present = tuple([g is not None for g in cotangents])
-    inputs = _saved(ctx)[: ctx.saved_count] if ctx.rest is None else _from_rest(ctx, present)
     is_last = not _autograd._get_current_graph_task_keep_graph()
+    if ctx.rest is not None:
+        inputs = _from_rest(ctx, present)
+    elif all(present) or not any(present):
+        inputs = _saved(ctx)[: ctx.saved_count]
+    else:
+        wanted = tuple(flag or (is_last and waits) for flag, waits in zip(present, _waiting(ctx, present)))
+        inputs = _saved(ctx, program.unfused_backward(wanted)[1])[: ctx.saved_count]
     if is_last and (ctx.rest is not None or not all(present)):
         is_last = not _keep_rest(ctx, present, inputs)
     if any(map(_is_wrapped, cotangents)):
@@ -165,21 +179,36 @@ def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> Sequence[Tensor |
     return run(inputs, *ctx.scalars)
 
 
+def _watching(tensors: Iterable[Tensor]) -> list[tuple[Any, int]]:
+    return [(weakref.ref(x), x._version) for x in tensors if not x.is_inference()]
+
+
+def _has_changed(watched: list[tuple[Any, int]]) -> bool:
+    return any((x := reference()) is not None and x._version != version for reference, version in watched)
+
+
 def _versions(tensors: list[Any]) -> list[int]:
     return [0 if x is None or x.is_inference() else x._version for x in tensors]
 
 
+def _waiting(ctx: Any, present: tuple[bool, ...]) -> tuple[bool, ...]:
+    """For each cotangent, whether no backward has touched its part of the graph."""
+    groups = ctx.program.groups
+    done = {group for group, flag in zip(groups, present) if flag}
+    return tuple(
+        group not in done and (ctx.rest is None or ctx.rest[0][at]) for at, group in enumerate(groups)
+    )
+
+
 def _keep_rest(ctx: Any, present: tuple[bool, ...], saved: list[Tensor]) -> bool:
     """Autograd is about to free the saved tensors. Keep those of independent outputs still to come."""
-    program: Program = ctx.program
-    done = {group for group, flag in zip(program.groups, present) if flag}.union(
-        ctx.rest[0] if ctx.rest else ()
-    )
-    waiting = tuple(group not in done for group in program.groups)
+    waiting = _waiting(ctx, present)
     if any(waiting):
         # Detached, or a saved output would keep its own graph alive.
-        kept = [x.detach() if flag else None for x, flag in zip(saved, program.unfused_backward(waiting)[1])]
-        ctx.rest = done, kept, _versions(kept)
+        kept = [
+            x.detach() if flag else None for x, flag in zip(saved, ctx.program.unfused_backward(waiting)[1])
+        ]
+        ctx.rest = waiting, kept, _versions(kept)
     return any(waiting)
 
 
@@ -225,7 +254,7 @@ def _from_inputs(
     """
     program: Program = ctx.program
     held, versions = ctx.held or (_saved(ctx)[ctx.saved_count :], ())
-    if versions and _versions(held) != versions:
+    if _has_changed(ctx.originals) if ctx.hooked else versions and _versions(held) != versions:
         raise TracefuseError(
             "this gradient needs the inputs of a compiled function, and one was changed in place"
         )

@@ -12,10 +12,13 @@ from functools import cached_property
 from typing import Any
 
 from tracefuse.executors import Executor, Options, claim, claimant, execute
+from tracefuse.executors.base import kept_by_custom_ops
+from tracefuse.executors.fusion.loops import span
 from tracefuse.executors.fusion.region import is_region
 from tracefuse.tracer import prims
 from tracefuse.tracer.capture import recording_lock
 from tracefuse.tracer.decompositions.driver import without_hidden_values
+from tracefuse.tracer.expr import hint
 from tracefuse.tracer.layout import Shape, same_layout
 from tracefuse.tracer.symbolic import Symbols
 from tracefuse.tracer.torch_calls import aten
@@ -128,10 +131,8 @@ class Program:
         bases = Counter(viewed(value, producer) for value in forward.outputs)
         return {
             value: forward.inputs[position]
-            for value, position, tracked in zip(
-                forward.outputs, self.signature.mutated, self.signature.differentiable
-            )
-            if not tracked and bases[value] == 1 and not (self.trains and position in self.held)
+            for value, position in zip(forward.outputs, self.signature.mutated)
+            if bases[value] == 1 and not self.trains  # saving for backward may still fail
         }
 
     def _then(self, trace: Trace, unless: Trace | None = None) -> Trace:
@@ -178,11 +179,8 @@ class Program:
             if p in signature.mutated and not signature.requires_grad[p] and trace.inputs[p].type.is_dense
         ]
         owners = [None] * len(self.draws) + [None if shareable.get(value) else "saved" for value in saved]
-        # What the forward made for backward alone, backward may write over. A custom op may keep its result.
-        kept_elsewhere = {
-            *self.draws,
-            *(v for op in forward.ops if op.symbol.name.startswith("torch.ops.") for v in op.outputs),
-        }
+        # What the forward made for backward alone, backward may write over.
+        kept_elsewhere = {*self.draws, *kept_by_custom_ops(forward.ops)}
         self._private = [value for value in saved if not shareable.get(value) and value not in kept_elsewhere]
         return self._then(forward), owners
 
@@ -211,7 +209,7 @@ class Program:
         for position, (value, eager) in enumerate(zip(joint.inputs[:count], signature.saved_by_eager)):
             large = self.compiler.save_inputs and value.type.nbytes >= WORTH_BORROWING and value not in cloned
             alive = eager or (large and position in signature.leaves)  # the graph keeps a leaf anyway
-            borrowed = (large and value in widened) or not value.type.is_dense
+            borrowed = (large and value in widened) or not _is_cheap_to_copy(value, self.compiler.save_inputs)
             shareable[value] = position not in signature.mutated and (alive or borrowed)
             weights[value] = 0.95 if shareable[value] and alive else 2.01
         return weights, shareable
@@ -275,6 +273,14 @@ class Program:
             signature = Signature(flags, [True] * count, [True] * len(flags) + [False] * count)
             self._gradients[outputs, stops] = Program(trace, signature, self.compiler), exists
         return self._gradients[outputs, stops]
+
+
+def _is_cheap_to_copy(x: Value, may_borrow: bool) -> bool:
+    """A copy keeps the strides, so it cannot be made of a tensor that overlaps itself, and spans any gaps."""
+    length = hint(span(x))
+    if x.type.is_dense or 0 in x.type.strides or length < hint(x.numel):
+        return x.type.is_dense
+    return not may_borrow or length * x.dtype.itemsize < WORTH_BORROWING
 
 
 def _widens(op: Op) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..tracer.trace import Op, Trace, Value, flatten
+from ..tracer.trace import Op, Trace, Value, flatten, producers, viewed
 
 _LIBRARY = re.compile(r"aten\.((add|badd)?b?mm_?|(add)?mv|dot|_?convolution\w*|_scaled_dot_product\w*)\.")
 
@@ -68,6 +68,17 @@ def _built_in(name: str) -> Executor:
 def is_library_call(op: Op) -> bool:
     """Whether `op` is bound by arithmetic, where torch's tuned kernels are the fastest there are."""
     return _LIBRARY.match(op.symbol.name) is not None
+
+
+def kept_by_custom_ops(ops: Sequence[Op]) -> set[Value]:
+    """The memory that a user's operator has seen. It may hold on to it, so nothing may write over it."""
+    producer = producers(ops)
+    custom = (
+        op
+        for op in ops
+        if getattr(getattr(op.symbol.run, "operator", op.symbol.run), "namespace", "aten") != "aten"
+    )
+    return {viewed(value, producer) for op in custom for value in (*op.inputs, *op.outputs)}
 
 
 def claimant(op: Op, executors: Sequence[Executor]) -> Executor | None:

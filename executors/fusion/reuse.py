@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...tracer.torch_calls import aten, operator
 from ...tracer.trace import Kind, Op, Trace, Value, leaves, producers, viewed
-from ..base import Options, is_library_call
+from ..base import Options, is_library_call, kept_by_custom_ops
 from .loops import Kernel, Store, axes_of, ordered
 from .partition import Region
 
@@ -19,6 +19,7 @@ def reuse_buffers(steps: list[Op | Region], trace: Trace, options: Options) -> N
     last_use.update((viewed(value, views), math.inf) for value in leaves(trace.outputs, Value))
     # An input changes only when nothing can fail any more, so that a failed call has changed nothing.
     last_risk = max((position for position, step in enumerate(steps) if _may_fail(step)), default=-1)
+    last_use.update(dict.fromkeys(kept_by_custom_ops(trace.ops), math.inf))
     owned = set(options.spent)
 
     for position, step in enumerate(steps):

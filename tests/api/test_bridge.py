@@ -177,3 +177,24 @@ def test_a_gradient_is_not_the_callers_cotangent(executor):
     for _ in range(3):
         compiled(x).backward(cotangent)
     assert cotangent.eq(1).all() and x.grad.eq(3).all()
+
+
+def test_what_only_an_unused_output_needs_may_be_changed(cpu):
+    def gradient(fn):
+        x = torch.linspace(0, 1, 9).view(3, 3).requires_grad_()
+        loss, probabilities = fn(x)
+        probabilities.detach().clamp_(min=0.4)
+        return torch.autograd.grad(loss, x)
+
+    fn = lambda x: ((z := x @ x).square().sum(), z.softmax(-1))  # noqa: E731
+    assert_same(gradient(cpu.jit(fn)), gradient(fn))
+
+
+def test_a_second_derivative_under_hooks_notices_a_changed_input(cpu):
+    hidden = torch.randn(3, requires_grad=True) * 1
+    with torch.autograd.graph.save_on_cpu():
+        out = cpu.jit(torch.exp)(hidden)
+    with torch.no_grad():
+        hidden.add_(1)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        torch.autograd.grad(out.sum(), hidden, create_graph=True)

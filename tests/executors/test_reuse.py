@@ -70,3 +70,16 @@ def test_an_input_is_not_written_before_a_step_that_may_fault(cpu):
     with pytest.raises(IndexError):
         cpu.jit(fn)(total, x, torch.tensor([7]))
     assert total.tolist() == [1] * 5  # once, as eager leaves it
+
+
+def test_what_a_custom_op_has_seen_is_kept(cpu):
+    seen = []
+
+    @torch.library.custom_op("tracefuse_reuse_test::remember", mutates_args=())
+    def remember(x: torch.Tensor) -> torch.Tensor:
+        seen.append(x)
+        return x + 1
+
+    remember.register_fake(torch.empty_like)
+    cpu.jit(lambda x: (y := x @ x) * remember(y))(torch.eye(4))
+    assert torch.equal(seen[-1], torch.eye(4))

@@ -101,3 +101,14 @@ def test_a_change_to_a_borrowed_input_is_noticed_under_hooks(cpu):
     x.zero_()
     with pytest.raises(tracefuse.TracefuseError, match="save_inputs=False"):
         out.sum().backward()
+
+
+def test_a_small_slice_is_copied(fusing):
+    w, buffer = (
+        torch.ones(4, device=fusing.device, requires_grad=True),
+        torch.ones(4, 8, device=fusing.device),
+    )
+    out = fusing.jit(lambda x, w: x.double() * w)(buffer[:, :4], w)
+    buffer.zero_()
+    out.sum().backward()
+    assert w.grad.eq(4).all()
