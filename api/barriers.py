@@ -13,7 +13,17 @@ from tracefuse.tracer.state.effects import effect_of, package_of_builtin
 from tracefuse.tracer.state.values import TENSOR_TYPES, Origin, file_origin
 
 _AUTOGRAD_NAMES = {"backward", "grad", "register_hook", "retain_grad"}
-_TORCH_SETTERS = ("set_", "_set_", "_cuda_set", "_cuda_sync", "_make_", "_to_dlpack", "_enter_", "_exit_")
+_UNSEEN_PREFIXES = (
+    "as_subclass",
+    "set_",
+    "_set_",
+    "_cuda_set",
+    "_cuda_sync",
+    "_make_",
+    "_to_dlpack",
+    "_enter_",
+    "_exit_",
+)
 _OPERATOR_MODULES = ("_nn", "_linalg", "_special", "_fft", "_C", "torch")
 _HARMLESS_CONTEXTS = ("no_grad.", "enable_grad.", "set_grad_enabled.", "record_function.")
 
@@ -98,4 +108,4 @@ def _is_barrier(function: Any) -> bool:
     if name == "_set_grad_enabled":
         return False
     is_operator = (function.__module__ or "torch").rpartition(".")[2] in _OPERATOR_MODULES
-    return not is_operator or name.startswith(_TORCH_SETTERS) or effect_of(function) is not None
+    return not is_operator or name.startswith(_UNSEEN_PREFIXES) or effect_of(function) is not None

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from tracefuse.tracer.errors import SourceLine, TracefuseError, replayed_line, user_line
 from tracefuse.tracer.prediction import Form, Layout, Prediction, put_together
-from tracefuse.tracer.trace import leaves, map_leaves
+from tracefuse.tracer.trace import leaves
+
+_DETACH = torch.ops.aten.detach.default
 
 
 class Pending(Tensor):
@@ -23,14 +25,21 @@ class Pending(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Native code got hold of one unnoticed."""
-
-        def computed(pending: Pending) -> Tensor:
-            if "_promise" in vars(pending) and pending._promise.queue.error is not None:
-                raise pending._promise.queue.error
-            raise TracefuseError(f"{func} was given a tensor that tracefuse has not computed yet")
-
-        return map_leaves((args, kwargs), Pending, computed)
+        """Native code got hold of one unnoticed, as the constructors `Tensor(x)` and `Variable(x)` do."""
+        for pending in leaves((args, kwargs), Pending):
+            queue = pending._promise.queue if "_promise" in vars(pending) else None
+            if queue is not None and queue.error is not None:
+                raise queue.error
+            # Autograd has already linked the result to the placeholder, which leads nowhere.
+            is_tracked = pending.requires_grad and torch.is_grad_enabled() and func is not _DETACH
+            if queue is None or is_tracked:
+                raise TracefuseError(
+                    f"native code gave {func} a tensor that a compiled function has not computed yet; "
+                    "if that is `torch.Tensor(x)`, write `x` or `torch.as_tensor(x)`"
+                )
+            with torch.overrides.enable_reentrant_dispatch():
+                queue.demand()
+        return func(*args, **(kwargs or {}))
 
 
 class Promise(NamedTuple):
@@ -95,7 +104,8 @@ Runner = Callable[[Piece, Sequence[SourceLine | None], list[Any]], list[Tensor]]
 class Queue:
     """The calls since the last break."""
 
-    def __init__(self) -> None:
+    def __init__(self, demand: Callable[[], None]) -> None:
+        self.demand = demand  # has it run
         self.steps: list[Step] = []
         self.error: BaseException | None = None
         self._numbers: list[list[Any]] = []

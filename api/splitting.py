@@ -73,7 +73,7 @@ class Splitter(TorchFunctionMode):
         self.host, self.keep_apart = host, keep_apart
         self.breaks: dict[tuple[str, SourceLine | None], None] = {}
         self.stops: set[SourceLine | None] = set()  # the breaks' lines, and those where nothing was queued
-        self._queue = Queue()
+        self._queue = self._new_queue()
         self._context: Any = None  # torch's settings, which are the same for all queued calls
         self._catchers: list[tuple[FrameType, tuple[range, ...]]] = []
         self._ambient = self._modes()
@@ -114,8 +114,11 @@ class Splitter(TorchFunctionMode):
             _push(modes)
             sys.setprofile(listener)
 
+    def _new_queue(self) -> Queue:
+        return Queue(functools.partial(self._barrier, "native code needs real tensors"))
+
     def _flush(self, reason: str | None) -> None:
-        queue, self._queue = self._queue, Queue()
+        queue, self._queue = self._queue, self._new_queue()
         if queue.steps:
             if reason is not None:
                 self.breaks[reason, user_line()] = None

@@ -114,6 +114,19 @@ def transformed(x):
     return torch.vmap(torch.dot)(x.sin() + 1, x).tanh() * 2
 
 
+def legacy_constructors(x):
+    y = x.sin() * x.max().item()
+    return torch.Tensor(y.detach() + 1).cos() * torch.autograd.Variable(y * 2).exp() * y
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def subclassed(x):
+    return ((x.sin() * 2).as_subclass(Tagged) + x.cos()).as_subclass(torch.Tensor).exp() * 2
+
+
 def cond(x):
     y = x.detach().sin() + 1
     return torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,)).exp() * x
@@ -133,7 +146,19 @@ def test_pieces_are_fused(executor, fn):
 
 
 @pytest.mark.parametrize(
-    "fn", [through_numpy, gradient_inside, late_hook, modes, custom_function, checkpointed, transformed, cond]
+    "fn",
+    [
+        legacy_constructors,
+        subclassed,
+        through_numpy,
+        gradient_inside,
+        late_hook,
+        modes,
+        custom_function,
+        checkpointed,
+        transformed,
+        cond,
+    ],
 )
 def test_what_could_notice_the_delay(cpu, fn):
     g = split(cpu, fn)
@@ -332,9 +357,6 @@ def test_fullgraph_names_the_line(cpu):
 
 
 def test_what_is_wholly_eager_warns_once(cpu):
-    class Tagged(torch.Tensor):
-        pass
-
     def listed(x):
         return x.tolist()
 
