@@ -56,13 +56,16 @@ def test_every_stage_prints_as_python_that_runs(executor):
 
 
 def test_explain_names_kernels_and_what_was_left_to_torch(cpu):
-    compiled = cpu.check(lambda x: (x @ x).sort().values.exp(), torch.randn(4, 4), fused=False)
+    compiled = cpu.check(lambda x: torch.linalg.matrix_exp(x @ x / 9).tanh(), torch.randn(4, 4), fused=False)
     report = tracefuse.explain(compiled)
-    (kernel,) = report.kernels
+    _, kernel = report.kernels
     assert (kernel.executor, kernel.phase, kernel.bytes) == ("cpu", "forward", 2 * 16 * 4)
     assert kernel.name in kernel.source
     reasons = {fallback.op: fallback.reason for fallback in report.fallbacks}
-    assert reasons == {"aten.mm.default": "a library call", "aten.sort.default": "no decomposition applies"}
+    assert reasons == {
+        "aten.mm.default": "a library call",
+        "aten.linalg_matrix_exp.default": "no decomposition applies",
+    }
     assert {fallback.line.file for fallback in report.fallbacks} == {__file__}
 
 
