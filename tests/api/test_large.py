@@ -79,8 +79,8 @@ def chain(x, y, count):
 
 
 def views(x, y, count):
-    x = x + y
-    for _ in range(count // 4):
+    for i in range(count // 4):
+        x = x + y if i % 300 == 0 else x  # on fake tensors, torch itself is quadratic in an unbroken chain
         x = x.t()[None][0].narrow(0, 0, 8)
     return x * 2
 
