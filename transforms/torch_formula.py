@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..tracer import prims
 from ..tracer.decompositions import decompose, record_call, signature
-from ..tracer.decompositions.driver import no_new_scalars
 from ..tracer.errors import Unsupported
 from ..tracer.operators import OperatorRecorder
 from ..tracer.printing import identifier
@@ -32,9 +31,7 @@ def torch_formula(
         return _at_run_time(op, wanted, cotangents)
     if key not in recorded:
         try:
-            with no_new_scalars():
-                trace = _record(op, wanted, cotangents)
-            recorded[key] = trace
+            recorded[key] = _record(op, wanted, cotangents)
         except (Exception, Unsupported) as error:  # it reads values, has no fake kernel, or does not exist
             if op.symbol.random or _has_sparse_gradient(op):
                 raise Unsupported(f"the gradient of {op.symbol} cannot be recorded", op.line) from error

@@ -1,7 +1,6 @@
 """Applies the decompositions to a recorded trace."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -174,20 +173,6 @@ def record_call(function: Callable[..., Any], types: list[TensorType], requires_
     return Trace("call", inputs, tuple(recorder.builder.ops), tuple(outputs))
 
 
-@contextmanager
-def no_new_scalars() -> Iterator[None]:
-    """A trace's scalars are fixed once it is recorded: torch code that works out another cannot join it."""
-    scalars = active_symbols().scalars
-    count = len(scalars)
-    try:
-        yield
-        if len(scalars) > count:
-            raise Unsupported("it computes a number from sizes that vary")
-    finally:
-        while len(scalars) > count:
-            scalars.popitem()
-
-
 def _recorded(op: Op, function: Callable[..., Any]) -> Any:
     """What `function` does with the arguments of `op`, if all of it can be fused."""
     operator, symbols = op.symbol.run, active_symbols()
@@ -203,8 +188,7 @@ def _recorded(op: Op, function: Callable[..., Any]) -> Any:
     if key not in symbols.recorded:
         token = _recording.set((*_recording.get(), operator))
         try:
-            with no_new_scalars():
-                trace = decompose(record_call(call, [x.type for x in op.inputs], [False] * len(op.inputs)))
+            trace = decompose(record_call(call, [x.type for x in op.inputs], [False] * len(op.inputs)))
         except (Exception, Unsupported):  # torch's decompositions refuse much that its kernels take
             return NotImplemented
         finally:
