@@ -53,8 +53,8 @@ def conform(x: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: 
         raise KernelFault(
             f"torch gave a result of shape {list(x.shape)} where it had announced {list(shape)}"
         )
-    if x.dtype is not dtype:
-        x = x.to(dtype)
+    if x.dtype is not dtype or x.is_conj():  # a type has no lazy conjugation
+        x = x.to(dtype).resolve_conj()
     if x.stride() == strides:
         return x
     if same_layout(x.shape, x.stride(), strides):

@@ -198,3 +198,7 @@ def test_a_second_derivative_under_hooks_notices_a_changed_input(cpu):
         hidden.add_(1)
     with pytest.raises(RuntimeError, match="changed in place"):
         torch.autograd.grad(out.sum(), hidden, create_graph=True)
+
+
+def test_a_backward_that_conjugates_lazily(cpu):
+    cpu.check(torch.fft.hfft, torch.randn(5, 6, requires_grad=True), fused=False)
