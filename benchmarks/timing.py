@@ -118,7 +118,7 @@ class Case:
         facts = {"first_seconds": self.first_seconds}
         if self.name in traffic.BACKWARD_ARRAYS:
             least = traffic.least_bytes(self.name, workloads.WORKLOADS[self.name]("meta", self.size))
-            facts["share_of_copy"] = copy_seconds(least, self.device) / step_seconds
+            facts["share_of_copy"] = copy_seconds(sum(least.values()), self.device) / step_seconds
         if self.device == "cuda":
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()

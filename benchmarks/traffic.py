@@ -39,8 +39,8 @@ SAMPLED_BYTES = 2**19
 @dataclass(frozen=True)
 class Figures:
     kernels: int
-    moved: int
-    least: int
+    moved: dict[str, int]  # for each phase
+    least: dict[str, int]
     registers: int
     spilled: int  # bytes of spills and stack frames
     wide: bool  # whether all large buffers go through 128-bit accesses
@@ -57,19 +57,19 @@ class _Keeping(SimulatedCudaExecutor):
 
 
 def planned(name):
-    """The workload on the meta device, and the kernels of its forward and backward."""
+    """The workload on the meta device, its kernels, and the phase of each."""
     work, executor = workloads.WORKLOADS[name]("meta", "full"), _Keeping()
     report = tracefuse.explain(tracefuse.jit(work.fn, executors=[executor], on_error="raise"), *work.args)
     assert not report.fallbacks, report
     assert [k.name for k in report.kernels] == [k.name for k in executor.kernels]
-    return work, executor.kernels
+    return work, executor.kernels, [k.phase for k in report.kernels]
 
 
 def least_bytes(name, work):
     with torch.no_grad():
         tensors = [*work.args, *tree_leaves(work.fn(*work.args))]
     storages = {x.untyped_storage()._cdata: x.untyped_storage().nbytes() for x in tensors}
-    return sum(storages.values()) + len(BACKWARD_ARRAYS[name]) * work.args[0].nbytes
+    return {"forward": sum(storages.values()), "backward": len(BACKWARD_ARRAYS[name]) * work.args[0].nbytes}
 
 
 def is_wide(kernel, ptx, large):
@@ -103,33 +103,32 @@ def sectors(kernel):
 
 
 def figures(name):
-    work, kernels = planned(name)
+    work, kernels, phases = planned(name)
     sources, least = [nvrtc.PRELUDE + kernel.body for kernel in kernels], least_bytes(name, work)
     cubins = [pair for arch in ARCHITECTURES for pair in zip(kernels, nvrtc.compile_all(sources, arch))]
     fetched, used = sum(map(sectors, kernels))
     return Figures(
         kernels=len(kernels),
-        moved=sum(kernel.bytes for kernel in kernels),
+        moved={phase: sum(k.bytes for k, own in zip(kernels, phases) if own == phase) for phase in least},
         least=least,
         registers=max(cubin.registers for _, cubin in cubins),
         spilled=sum(cubin.spill_bytes + cubin.stack_bytes for _, cubin in cubins),
-        wide=all(is_wide(kernel, cubin.ptx, least // 50) for kernel, cubin in cubins),
+        wide=all(is_wide(kernel, cubin.ptx, sum(least.values()) // 50) for kernel, cubin in cubins),
         sector_use=used / fetched,
     )
 
 
 def main():
-    print(
-        "| Workload | Kernels | Moved, MB | Least, MB | Ratio | Registers | Spills | 128-bit | Sector use |"
-    )
-    print("|---|--:|--:|--:|--:|--:|--:|---|--:|")
+    phases = "Forward, MB | Over least | Backward, MB | Over least"
+    print(f"| Workload | Kernels | {phases} | Registers | Spills | 128-bit | Sector use |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|---|--:|")
     for name in sys.argv[1:] or BACKWARD_ARRAYS:
         f = figures(name)
-        print(
-            f"| `{name}` | {f.kernels} | {f.moved / 1e6:.1f} | {f.least / 1e6:.1f} | {f.moved / f.least:.3f} "
-            f"| {f.registers} | {f.spilled} | {'yes' if f.wide else 'no'} | {f.sector_use:.1%} |",
-            flush=True,
-        )
+        cells = [f"`{name}`", f.kernels]
+        for phase, moved in f.moved.items():
+            cells += [f"{moved / 1e6:.1f}", f"{moved / f.least[phase]:.3f}"] if moved else ["", ""]
+        cells += [f.registers, f.spilled, "yes" if f.wide else "no", f"{f.sector_use:.1%}"]
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 if __name__ == "__main__":

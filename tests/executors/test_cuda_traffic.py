@@ -22,7 +22,9 @@ needs_nvrtc = pytest.mark.skipif(not nvrtc.available(), reason="needs NVRTC")
 def test_kernels_at_full_size(name):
     figures = traffic.figures(name)
     # At 6 MB, the small layer norm backward's partial sums weigh more.
-    assert figures.least <= figures.moved <= (1.15 if name == "layer_norm_backward" else 1.1) * figures.least
+    slack = 1.15 if name == "layer_norm_backward" else 1.1
+    for phase, least in figures.least.items():
+        assert least <= figures.moved[phase] <= slack * least, phase
     assert figures.spilled == 0 and figures.wide and figures.sector_use >= 0.9
 
 
@@ -32,7 +34,7 @@ def test_rope_backward_is_one_kernel():
 
 @pytest.mark.parametrize("name", ["layer_norm_backward", "layer_norm_backward_large"])
 def test_layer_norm_backward_reads_each_large_input_once_in_three_kernels(name):
-    work, kernels = traffic.planned(name)
+    work, kernels, _ = traffic.planned(name)
     assert len(kernels) <= 3
     large = [x for k in kernels for x in k.kernel.reads if x.type.nbytes >= work.args[-1].nbytes]
     assert len(large) == len(set(large)) == 5
