@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Machine:
-    """Splits follow from these numbers and the sizes alone, so a result does not depend on the thread count."""
+    """Splits follow from these numbers and the sizes alone, so no result depends on the thread count."""
 
     tasks: int  # independent pieces of work that keep the machine busy
     task_elements: int  # the least that is worth a task

@@ -70,7 +70,7 @@ def _merged(kernel: Kernel) -> Kernel:
 
 
 def _chunked(kernel: Kernel, group: tuple[Axis, ...], chunk: int) -> Kernel:
-    """Cut the longest axis of `group` into pieces that run in parallel, each with about `chunk` of its points."""
+    """Cut the longest axis of `group` into parallel pieces, each with about `chunk` of its points."""
     axis = max(group, key=lambda a: hint(a.extent))
     length = max(1, chunk * hint(axis.extent) // hint(count(group)))
     if length > 16 and axis in kernel.inner:
@@ -103,7 +103,7 @@ def _in_two_steps(
     for node in spanning:
         fold = node.attr
         across = tuple(axis for axis in kernel.outer if axis in fold.over)
-        # The fastest axis stays the fastest: parts of rows lie side by side, parts of columns one below another.
+        # The fastest axis stays the fastest: parts of rows lie side by side, those of columns in rows.
         layout = (*fold.kept, *across) if node in kernel.rows else (*across, *fold.kept)
         parts = Value(TensorType((count(layout),), node.dtype, device, (1,)), "parts")
         own = Fold(fold.combine, tuple(axis for axis in fold.over if axis not in across), layout)

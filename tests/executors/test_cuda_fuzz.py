@@ -28,7 +28,7 @@ SMALL = Choices(32, 64, 2, 32, 4096, busy_threads=1, tile=16, least_tiled=2, lea
 VARIANTS = (SMALL, replace(SMALL, register_bytes=0), replace(SMALL, register_bytes=0, shared_bytes=0))
 
 
-# What the fuzzer draws too rarely, or at sizes too small: `x` and `y` have three dims, and `w` the last of them.
+# What the fuzzer draws too rarely or too small. `x` and `y` have three dims, and `w` the last of them.
 LAYERS = (
     lambda x, y, w: (x * w + y).softmax(-1),
     lambda x, y, w: (x.logsumexp(-1), x.sin().mul_(w.detach())),
