@@ -7,7 +7,7 @@ from ..fusion.loops import Kernel, count
 from ..fusion.writer import C_TYPES, identity
 from .choices import WARP, Choices, power_of_two
 from .lanes import vectorise
-from .vectors import COMBINERS, VectorWriter, register, updates
+from .vectors import COMBINERS, VectorWriter
 
 
 def columns(kernel: Kernel, choices: Choices) -> VectorWriter:
@@ -34,6 +34,7 @@ class _Columns(VectorWriter):
         kernel, axes = self.kernel, [*self.kernel.outer, *self.across]
         layers = self._layers(hint(count(axes)))
         width = self.threads // layers
+        self.widen(kernel.columns, count(kernel.serial) // layers)
         self.let(layer=f"thread / {width}")
         self.take(f"block * {width} + thread % {width}", axes, width)
         arrays = self.accumulators(self.lanes)
@@ -43,10 +44,10 @@ class _Columns(VectorWriter):
         stores = kernel.stores_over(serial=True, inner=True)
         unroll = max(1, self.choices.vectors // (2 if stores else 1))
         with self.where(self.active), self.strided("row", kernel.serial, "layer", layers, unroll):
-            self.vector(stores, updates(entries), totals if kernel.family == "scan" else None)
+            self.vector(stores, self.updates(entries), totals if kernel.family == "scan" else None)
         if layers > 1:
             self.features.append("layered")
-            itemsize = max(4, *(node.dtype.itemsize for node in arrays))
+            itemsize = max(self.total_dtype(node).itemsize for node in arrays)
             shared = self.shared(
                 f"u{8 * itemsize}", itemsize, self.threads // max(1, WARP // width) * self.lanes
             )
@@ -69,8 +70,8 @@ class _RowScan(VectorWriter):
         self.take(
             f"block * {self.threads // group} + thread / {group}", self.kernel.outer, self.threads // group
         )
-        type, start = register(node), identity(node.attr.combine, node.dtype)
-        shared = self.shared(type, max(4, node.dtype.itemsize), self.threads // WARP)
+        type, start = self.register(node), identity(node.attr.combine, node.dtype)
+        shared = self.shared(type, self.total_dtype(node).itemsize, self.threads // WARP)
         self.line(f"{type} carry = {start};")
         self.hoist(self.roots, self.kernel.inner)
         with self.loop("start", "0", self.index(vectors), group, unroll=1):

@@ -11,7 +11,7 @@ from ..fusion.writer import C_TYPES, identity
 from .choices import WARP, Choices, power_of_two
 from .lanes import vectorise
 from .online import SUM_EXP, online, peak_of
-from .vectors import COMBINERS, Assignment, VectorWriter, element, register, updates
+from .vectors import COMBINERS, Assignment, VectorWriter, element
 
 Texts = dict[Node, str]
 
@@ -129,6 +129,8 @@ class _Rows(VectorWriter):
         kernel, plan = self.kernel, self.plan()
         self.group, self.steps, per_block = plan.group, plan.steps, self._per_block(plan.group)
         self.threads = self.group * per_block
+        self.widen(kernel.rows, count(kernel.inner) // self.group)
+        self.widen(kernel.columns, count(kernel.serial))
         if plan.held:
             self.features.append("shared" if plan.in_shared else "registers")
         self.streams = plan.steps is None or len(kernel.passes()) == 1
@@ -218,20 +220,22 @@ class _Rows(VectorWriter):
         peaks = {node: peak_of(node) for node in totals if node.attr.combine == SUM_EXP}
         for node, total in totals.items():
             start = identity("sum" if node in peaks else node.attr.combine, node.dtype)
-            self.line(f"{register(node)} {total} = {start};")
+            self.line(f"{self.register(node)} {total} = {start};")
         places = {}
         for node in keep:
             array = self.fresh("kept")
             self.line(f"{C_TYPES[node.dtype]} {array}[{self.steps} * {self.lanes}];")
             places[node] = f"{array}[step * {self.lanes} + lane]"
-        plain = updates({n: entries.get(n) or totals[n] for n in folds if n not in (*peaks, *peaks.values())})
+        plain = self.updates(
+            {n: entries.get(n) or totals[n] for n in folds if n not in (*peaks, *peaks.values())}
+        )
 
         @contextmanager
         def assignments(lanes: int) -> Iterator[list[Assignment]]:
             """An online sum takes a vector's values together, to rescale once for all of them."""
             terms = {node: self.fresh("terms") for node in peaks}
             for node, array in terms.items():
-                self.line(f"{register(node)} {array}[{lanes}];")
+                self.line(f"{self.register(node)} {array}[{lanes}];")
             yield plain + _into({n.args[0]: f"{a}[{'lane' if lanes > 1 else 0}]" for n, a in terms.items()})
             for node, array in terms.items():
                 self.line(f"tf::add_exponentials({totals[peaks[node]]}, {totals[node]}, {array});")
@@ -257,10 +261,10 @@ class _Rows(VectorWriter):
         return places
 
     def _reduce(self, node: Node, total: str, combiner: str) -> None:
-        type = register(node)
+        type = self.register(node)
         shared = f"({type}*)0"
         if self.group > WARP:
-            shared = self.shared(type, max(4, node.dtype.itemsize), self.threads // WARP)
+            shared = self.shared(type, self.total_dtype(node).itemsize, self.threads // WARP)
         self.names[node] = self.fresh("t")
         reduced = f"tf::reduce_row<{self.group}, {combiner}>({total}, {shared})"
         self.line(f"const {C_TYPES[node.dtype]} {self.names[node]} = {reduced};")

@@ -16,19 +16,9 @@ from .lanes import Vectorised
 
 COMBINERS = {"sum": "tf::Sum", "prod": "tf::Prod", "amax": "tf::Max", "amin": "tf::Min"}
 
+_LONGEST_FLOAT32_SUM = 4096  # terms that one thread adds one by one
+
 Assignment = tuple[Callable[[str], str], Node]  # makes a statement from the text of a value
-
-
-def register(node: Node) -> str:
-    """The type in which a reduction runs: shuffles move nothing narrower than 32 bits."""
-    return C_TYPES[node.dtype if node.dtype.itemsize >= 4 else torch.int32]
-
-
-def updates(totals: Mapping[Node, str]) -> list[Assignment]:
-    return [
-        (f"{total} = {COMBINERS[node.attr.combine]}()({total}, {register(node)}({{}}));".format, node.args[0])
-        for node, total in totals.items()
-    ]
 
 
 def element(text: str, load: Node) -> str:
@@ -69,6 +59,7 @@ class VectorWriter(Writer):
         self.aligned: dict[Value, None] = {}  # the buffers that must start on a 16-byte boundary
         self.passes: dict[Node, int] = {}  # how often a load goes over its memory
         self.active = "true"  # the condition that this thread has work of its own
+        self.widened: set[Node] = set()  # float32 sums that run in float64
         self.static_bytes = self.dynamic_bytes = 0  # of shared memory
 
     def write(self) -> None:
@@ -85,6 +76,28 @@ class VectorWriter(Writer):
         self.line(f"__shared__ {type} {name}[{length}];")
         self.static_bytes += itemsize * length
         return name
+
+    # Running totals
+
+    def widen(self, folds: Sequence[Node], terms: Size) -> None:
+        """A thread adds `terms` values to each fold. A symbolic count may grow far past the recorded one."""
+        if not isinstance(terms, int) or terms > _LONGEST_FLOAT32_SUM:
+            self.widened.update(n for n in folds if n.dtype == torch.float32 and n.attr.combine == "sum")
+
+    def total_dtype(self, node: Node) -> torch.dtype:
+        """Shuffles move nothing narrower than 32 bits."""
+        if node in self.widened:
+            return torch.float64
+        return node.dtype if node.dtype.itemsize >= 4 else torch.int32
+
+    def register(self, node: Node) -> str:
+        return C_TYPES[self.total_dtype(node)]
+
+    def updates(self, totals: Mapping[Node, str]) -> list[Assignment]:
+        return [
+            (f"{total} = {COMBINERS[n.attr.combine]}()({total}, {self.register(n)}({{}}));".format, n.args[0])
+            for n, total in totals.items()
+        ]
 
     # Loops
 
@@ -232,6 +245,6 @@ class VectorWriter(Writer):
         """An array for each column reduction or scan."""
         arrays = {node: self.fresh("column") for node in self.kernel.columns}
         for node, name in arrays.items():
-            self.line(f"{register(node)} {name}[{length}];")
+            self.line(f"{self.register(node)} {name}[{length}];")
             self.line(f"tf::fill({name}, {identity(node.attr.combine, node.dtype)});")
         return arrays

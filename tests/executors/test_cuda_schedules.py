@@ -189,3 +189,12 @@ def test_an_adamw_step_over_many_shapes_is_one_launch(cuda):
     compiled = cuda.check(step, *([torch.rand(shape) for shape in shapes] for _ in range(4)))
     (kernel,) = launches(compiled)
     assert kernel.body.count("TF_FN void") < len(kernel.kernel.parts)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_sum_stays_accurate_far_past_its_recorded_length(cuda, dim):
+    compiled = cuda.jit(lambda x: x.mean(dim), dynamic=True)
+    for length in (8, 200_000):
+        x = torch.full((3, length) if dim else (length, 3), 0.1, device=cuda.device)
+        torch.testing.assert_close(compiled(x), x.double().mean(dim).float(), rtol=1e-6, atol=0)
+    assert tracefuse.cache_misses(compiled) == 1
