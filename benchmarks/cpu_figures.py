@@ -15,12 +15,16 @@ from torch.profiler import ProfilerActivity, profile
 
 import tracefuse
 
-CONTESTANTS = ("eager", "tracefuse", "torch.compile")  # building a case resets torch.compile, so it comes last
+CONTESTANTS = (
+    "eager",
+    "tracefuse",
+    "torch.compile",
+)  # building a case resets torch.compile, so it comes last
 ROUNDS = 9
 
 
 def keep_freed_memory():
-    """Have glibc serve every allocation from a heap that it never shrinks, so that no step faults in pages."""
+    """Have glibc allocate from a heap that it never shrinks, so that no step faults in pages."""
     trim_threshold, mmap_max, libc = -1, -4, ctypes.CDLL("libc.so.6")
     assert libc.mallopt(trim_threshold, -1) and libc.mallopt(mmap_max, 0)
 
@@ -28,7 +32,9 @@ def keep_freed_memory():
 def medians(steps, rounds=ROUNDS):
     """Seconds of each step. They take turns, so that a slow spell of the machine hits all alike."""
     repeats = max(1, min(200, int(0.05 / max(timing.seconds(step, "cpu") for step in steps.values()))))
-    samples = [{name: timeit.timeit(step, number=repeats) for name, step in steps.items()} for _ in range(rounds)]
+    samples = [
+        {name: timeit.timeit(step, number=repeats) for name, step in steps.items()} for _ in range(rounds)
+    ]
     return {name: statistics.median(sample[name] for sample in samples) / repeats for name in steps}
 
 
@@ -102,10 +108,23 @@ def growth(what, count):
         import transformers
 
         config = transformers.LlamaConfig(
-            vocab_size=512, hidden_size=128, intermediate_size=384, num_hidden_layers=int(count), num_attention_heads=4
+            vocab_size=512,
+            hidden_size=128,
+            intermediate_size=384,
+            num_hidden_layers=int(count),
+            num_attention_heads=4,
         )
         model = workloads.LanguageModelLoss(transformers.LlamaForCausalLM(config))
-        work = workloads.Workload(model, (torch.randint(512, (4, 128),),), trains=True)
+        work = workloads.Workload(
+            model,
+            (
+                torch.randint(
+                    512,
+                    (4, 128),
+                ),
+            ),
+            trains=True,
+        )
     else:
         tensors = (torch.randn(shape, requires_grad=True) for shape in ((int(count), 2048),) * 2 + ((2048,),))
         work = workloads.Workload(workloads.rms_norm, tuple(tensors), trains=True)
@@ -121,4 +140,6 @@ if __name__ == "__main__":
     if heap == "warm":
         keep_freed_memory()
     with open(output, "w") as file:
-        json.dump({"steps": steps, "bandwidth": bandwidth, "calls": calls, "growth": growth}[what](*arguments), file)
+        json.dump(
+            {"steps": steps, "bandwidth": bandwidth, "calls": calls, "growth": growth}[what](*arguments), file
+        )

@@ -1,4 +1,4 @@
-"""Measures tracefuse beside eager and torch.compile on the CPU, and writes docs/performance.md's figures and chart.
+"""Measures tracefuse beside eager and torch.compile on the CPU, for docs/performance.md and its chart.
 
     python benchmarks/cpu_report.py
 
@@ -31,7 +31,9 @@ def measure(folder):
 
     def run(heap, *arguments, cache="shared"):
         output = folder / f"{heap}-{'-'.join(arguments[:3])}.json"
-        caches = {name: str(folder / cache / name) for name in ("TRACEFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
+        caches = {
+            name: str(folder / cache / name) for name in ("TRACEFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+        }
         if not output.exists() or not output.stat().st_size:
             command = [sys.executable, HERE / "cpu_figures.py", output, heap, *arguments]
             subprocess.run(command, env=os.environ | caches, check=True)
@@ -40,7 +42,11 @@ def measure(folder):
     # Each model has caches of its own, so that its first step owes nothing to another's kernels.
     groups = [(KERNELS, "shared"), *(([name], name) for name in MODELS)]
     figures = {
-        heap: {name: row for names, cache in groups for name, row in run(heap, "steps", *names, cache=cache).items()}
+        heap: {
+            name: row
+            for names, cache in groups
+            for name, row in run(heap, "steps", *names, cache=cache).items()
+        }
         for heap in ("default", "warm")  # the second finds the disk caches that the first has filled
     }
     figures["growth"] = {
@@ -60,7 +66,9 @@ def table(header, rows):
 
 def each(row, of, scale, digits):
     """The figure of eager, torch.compile and tracefuse."""
-    return [f"{row[name][of] * scale:.{digits}f}" if name in row else "wrong" for name in (*PEERS, "tracefuse")]
+    return [
+        f"{row[name][of] * scale:.{digits}f}" if name in row else "wrong" for name in (*PEERS, "tracefuse")
+    ]
 
 
 def summary(figures):
@@ -80,7 +88,9 @@ def summary(figures):
 def sections(figures):
     default, warm, names = figures["default"], figures["warm"], ["eager", "torch.compile", "tracefuse"]
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    machine = f"{processor[1] if processor else platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+    machine = (
+        f"{processor[1] if processor else platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+    )
     return {
         "machine": f"Measured on: {machine}, {torch.get_num_threads()} threads, torch {torch.__version__}.",
         "summary": summary(figures),
@@ -91,19 +101,35 @@ def sections(figures):
         "bandwidth": table(
             ["Program", "GB/s", "Copy, GB/s", "Share"],
             [
-                [name, f"{row['kernel'] / 1e9:.1f}", f"{row['copy'] / 1e9:.1f}", f"{row['kernel'] / row['copy']:.0%}"]
+                [
+                    name,
+                    f"{row['kernel'] / 1e9:.1f}",
+                    f"{row['copy'] / 1e9:.1f}",
+                    f"{row['kernel'] / row['copy']:.0%}",
+                ]
                 for name, row in figures["bandwidth"].items()
             ],
         ),
         "first": table(
-            ["First step, s", *names[1:], *(f"{name}, disk cache warm" for name in names[1:]), "Compilers run then"],
             [
-                [f"`{n}`", *each(default[n], "first", 1, 1)[1:], *each(warm[n], "first", 1, 1)[1:]]
-                + [str(warm[n]["tracefuse"]["processes"])]
+                "First step, s",
+                *names[1:],
+                *(f"{name}, disk cache warm" for name in names[1:]),
+                "Compilers run then",
+            ],
+            [
+                [
+                    f"`{n}`",
+                    *each(default[n], "first", 1, 1)[1:],
+                    *each(warm[n], "first", 1, 1)[1:],
+                    str(warm[n]["tracefuse"]["processes"]),
+                ]
                 for n in MODELS
             ],
         ),
-        "calls": table(["Call, µs", *names], [["`x.sin() + 1`", *(f"{figures['calls'][n] * 1e6:.1f}" for n in names)]]),
+        "calls": table(
+            ["Call, µs", *names], [["`x.sin() + 1`", *(f"{figures['calls'][n] * 1e6:.1f}" for n in names)]]
+        ),
         "memory": table(
             ["Peak, MiB", *names],
             [[f"`{n}`", *each(row, "peak", 2**-20, 1)] for n, row in default.items() if row["eager"]["peak"]],
@@ -115,7 +141,7 @@ def sections(figures):
                 for title, (small, large) in figures["growth"].items()
             ],
         ),
-    }  # fmt: skip
+    }
 
 
 def draw(figures, path):
@@ -126,7 +152,9 @@ def draw(figures, path):
     figure, panels = pyplot.subplots(1, 2, figsize=(10, 6), sharex=True, sharey=True, layout="constrained")
     for panel, heap, title in zip(panels, ("default", "warm"), ("Default allocator", "Warm heap")):
         for shift, contestant, colour in ((-0.2, "tracefuse", "#0072b2"), (0.2, "torch.compile", "#e69f00")):
-            rows = {at: figures[heap][name] for at, name in enumerate(names) if contestant in figures[heap][name]}
+            rows = {
+                at: figures[heap][name] for at, name in enumerate(names) if contestant in figures[heap][name]
+            }
             ratios = [row["eager"]["step"] / row[contestant]["step"] for row in rows.values()]
             panel.barh([at + shift for at in rows], ratios, 0.4, label=contestant, color=colour)
         panel.axvline(1, color="black", linewidth=0.8)
@@ -138,7 +166,9 @@ def draw(figures, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--folder", type=Path, help="keeps the raw figures and the caches; by default a temporary one")
+    parser.add_argument(
+        "--folder", type=Path, help="keeps the raw figures and the caches; by default a temporary one"
+    )
     with tempfile.TemporaryDirectory() as scratch:
         folder = parser.parse_args().folder or Path(scratch)
         folder.mkdir(exist_ok=True)
