@@ -104,9 +104,11 @@ def _features(compiled):
         for op in traces[-1].ops if traces else ():
             for rendered in getattr(op.symbol, "kernels", ()):
                 kernel = rendered.kernel
-                yield kernel.family
-                if any(buffer.name == "parts" for buffer in kernel.writes):
-                    yield f"{kernel.family} in two steps{', with a limit' * (kernel.limit is not None)}"
+                # Several kernels may share one CUDA grid.
+                for part in [writer.kernel for writer in getattr(kernel, "parts", ())] or [kernel]:
+                    yield part.family
+                    if any(buffer.name == "parts" for buffer in part.writes):
+                        yield f"{part.family} in two steps{', with a limit' * (part.limit is not None)}"
                 yield "vectorised" if getattr(rendered, "aligned", kernel.inner) else "not vectorised"
                 if kernel.scalars:
                     yield "size-generic"
