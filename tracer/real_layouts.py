@@ -54,6 +54,15 @@ def _index(op: OpOverload, x: Tensor, indices: Sequence[Tensor | None]) -> Tenso
     return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
 
 
+def _expanded_halves(op: OpOverload, args: tuple[Any, ...]) -> list[Tensor]:
+    """A half pointwise op's operands, if one is expanded: the fake kernel widens that one densely."""
+    if torch.Tag.pointwise not in op.tags or op._schema.is_mutable or len(op._schema.returns) != 1:
+        return []
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    is_half = {x.dtype for x in tensors} in ({torch.float16}, {torch.bfloat16})
+    return tensors if is_half and any(type(s) is int and s == 0 for x in tensors for s in x.stride()) else []
+
+
 def _grouped_mm(op: OpOverload, a: Tensor, b: Tensor, offsets: Any = None, *rest: Any) -> Tensor:
     """The fake kernel takes only bfloat16. The real one takes more, and starts each row on 16 bytes."""
     if (
@@ -86,4 +95,8 @@ def fake_result(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     """`op(*args, **kwargs)` on fake tensors."""
     if op in _ON_THE_CPU and args[0].device.type == "cpu":
         return _ON_THE_CPU[op](op, *args, **kwargs)
+    if operands := _expanded_halves(op, args):
+        result = op(*args, **kwargs)
+        order = _loop_order(result.shape, [x.expand(result.shape).stride() for x in operands])
+        return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
     return _EVERYWHERE[op](op, *args, **kwargs) if op in _EVERYWHERE else op(*args, **kwargs)

@@ -18,12 +18,12 @@ class Setup:
     tiny: bool = False  # plan for a machine so small that every schedule is reached at small sizes
     dynamic: bool = False
 
-    def jit(self, function):
+    def jit(self, function, fullgraph=True):
         executor = BUILT_IN[self.executor]
         if self.tiny and self.executor != "torch":
             executor = type(executor)()
             executor.machine = replace(executor.machine, task_elements=5, longest_column=3, accumulators=64)
-        options = {"on_error": "raise", "fullgraph": True, "dynamic": self.dynamic}
+        options = {"on_error": "raise", "fullgraph": fullgraph, "dynamic": self.dynamic}
         return tracefuse.jit(function, executors=[executor], **options)
 
     @property
@@ -119,14 +119,16 @@ class Judge:
     setup: Setup
     reached: Counter = field(default_factory=Counter)  # kernels by schedule
 
-    def fault(self, program, resized=None):
+    def fault(self, program, resized=None, fullgraph=True):
         """What goes wrong, starting with its kind and a colon, or None. `resized` is called next."""
-        compiled, device = self.setup.jit(program.function()), self.setup.device
+        compiled, device = self.setup.jit(program.function(), fullgraph), self.setup.device
         for each in filter(None, (program, resized)):
             want = observe(each, each.function(), device)
             try:
                 got = observe(each, compiled, device)
             except Exception as error:
+                if fullgraph and "gradient history of its own" in str(error):  # a graph break by design
+                    return self.fault(program, resized, fullgraph=False)
                 cause = error.__cause__ or error
                 frames = traceback.extract_tb(cause.__traceback__)[-4:]
                 where = " > ".join(f"{frame.name}:{frame.lineno}" for frame in frames)

@@ -66,3 +66,8 @@ def test_write_to_part_of_an_input_whose_elements_share_memory(cpu, repeating):
 
     got, want = torch.arange(4.0), torch.arange(4.0)
     assert cpu.jit(fn, fullgraph=False)(repeating(got)).equal(fn(repeating(want))) and got.equal(want)
+
+
+def test_strides_of_a_half_op_on_an_expanded_operand(executor):
+    x = torch.randn(2, 32, 1, dtype=torch.float16).expand(2, 32, 4)
+    executor.check(torch.sub, x, torch.randn(2, 2, 32, 4, dtype=torch.float16))
