@@ -140,6 +140,9 @@ class Splitter(TorchFunctionMode):
         is_grad_field = name == "grad" and func.__name__ == "__get__"
         if name in _METADATA or (is_grad_field and type(args[0]) is not Pending):
             return func(*args, **kwargs)
+        if kwargs.get("requires_grad"):  # a new leaf, which no piece can make
+            self._flush(f"{name} makes a tensor that requires a gradient")
+            return func(*args, **kwargs)
         tensors: list[Tensor] = []
         numbers: list[Any] = []
         try:

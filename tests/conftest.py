@@ -10,7 +10,10 @@ hypothesis.settings.register_profile(
     deadline=None,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
-hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collectstart():
+    hypothesis.settings.load_profile("seeded")  # for each file, since importing torch's OpInfo loads another
 
 
 def _available(name):

@@ -69,7 +69,9 @@ def test_the_benchmark_reports_each_phase(tmp_path):
     pytest.importorskip("pytest_benchmark")
     selection = ["benchmarks", "--size=tiny", "-k", "cpu-swiglu-tracefuse"]
     command = [sys.executable, "-m", "pytest", *selection, f"--benchmark-json={tmp_path}/out.json"]
-    result = subprocess.run(command, cwd=gpu.ROOT, capture_output=True, text=True)
+    # pytest-benchmark switches itself off in what it takes for a worker of pytest-xdist.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_XDIST")}
+    result = subprocess.run(command, cwd=gpu.ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     step, *phases = json.loads((tmp_path / "out.json").read_text())["benchmarks"]
     assert step["extra_info"].keys() == {"first_seconds", "share_of_copy"}

@@ -41,7 +41,8 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
             result = original(*args, **kwargs)
         finally:
             recorder.functions_running -= 1
-        if inputs:
+        # In torch 2.11 a checkpoint saves its arguments through a Function whose backward never runs.
+        if inputs and cls.__name__ != "_NoopSaveInputs":
             _attach_backward(recorder, inputs, result if isinstance(result, tuple) else (result,))
         return result
 

@@ -88,7 +88,10 @@ _EVERYWHERE: dict[Any, Callable[..., Any]] = {
     aten._grouped_mm.default: _grouped_mm,
     **{op.default: _recurrent for op in (aten.mkldnn_rnn_layer, aten._cudnn_rnn, aten.miopen_rnn)},
 }
-_ON_THE_CPU: dict[Any, Callable[..., Any]] = {aten.max_unpool2d.default: _in_the_format_of_its_input}
+_ON_THE_CPU: dict[Any, Callable[..., Any]] = dict.fromkeys(
+    (aten.max_unpool2d.default, aten.replication_pad2d.default, aten.reflection_pad2d.default),
+    _in_the_format_of_its_input,
+)
 
 
 def fake_result(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

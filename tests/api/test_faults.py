@@ -37,7 +37,9 @@ def step(x, total):
 
 
 def arguments():
-    return torch.linspace(-1, 1, 12).reshape(4, 3).requires_grad_(), torch.ones(3)
+    # Once torch has started its autograd threads, it refuses any backward in a forked child.
+    trains = not isinstance(multiprocessing.current_process(), multiprocessing.get_context("fork").Process)
+    return torch.linspace(-1, 1, 12).reshape(4, 3).requires_grad_(trains), torch.ones(3)
 
 
 def assert_like_eager(compiled, fused=True):

@@ -135,7 +135,7 @@ class Judge:
                 return f"{type(cause).__name__} in {frames[-1].name}: {str(cause)[:500]} ({where})"
             if difference := _difference(each, got, want):
                 return difference
-        if not tracefuse.last_traces(compiled):
+        if fullgraph and not tracefuse.last_traces(compiled):
             return f"eager: {tracefuse.explain(compiled)}"
         self.reached.update(_features(compiled))
         return None

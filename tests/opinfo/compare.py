@@ -187,7 +187,7 @@ class _Check:
         self.verdict = Verdict(name, dtype)
         # Where infinities meet in a compound formula, its order decides between NaN and infinity.
         self.values = "all" if isinstance(self.info, UnaryUfuncInfo | BinaryUfuncInfo) else "finite"
-        if self.info.has_nondeterministic_output:
+        if getattr(self.info, "has_nondeterministic_output", False):
             self.values = "none"
 
     def jit(self, batch, fullgraph):
