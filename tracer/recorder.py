@@ -150,7 +150,8 @@ class Recorder(TorchFunctionMode):
             attribute = func.__self__.__name__ if name.startswith("__") else name
             if attribute == "grad" and name == "__get__":
                 return self._gradient_of(args[0])
-            if attribute == "grad_fn":  # hooks may be put on it, unseen
+            # Hooks may be put on it, unseen. A checkpoint in torch 2.11 asks for that of an empty token.
+            if attribute == "grad_fn" and args[0].shape != (0,):
                 raise Unsupported("the program uses the `grad_fn` of a tensor")
             if attribute in _UNGUARDED and self.operators.alias(args[0]).storage.is_input:
                 raise Unsupported(f"the program reads `{attribute}` of an input")

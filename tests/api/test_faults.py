@@ -36,14 +36,17 @@ def step(x, total):
     return y
 
 
-def arguments():
-    # Once torch has started its autograd threads, it refuses any backward in a forked child.
-    trains = not isinstance(multiprocessing.current_process(), multiprocessing.get_context("fork").Process)
+def arguments(trains=True):
     return torch.linspace(-1, 1, 12).reshape(4, 3).requires_grad_(trains), torch.ones(3)
 
 
-def assert_like_eager(compiled, fused=True):
-    assert_same(run(compiled, arguments(), "cpu"), run(step, arguments(), "cpu"))
+def assert_forward_like_eager(cpu):
+    """For tests that fork: once torch has started its autograd threads, it refuses a backward in a child."""
+    assert_like_eager(cpu.jit(step), trains=False)
+
+
+def assert_like_eager(compiled, fused=True, trains=True):
+    assert_same(run(compiled, arguments(trains), "cpu"), run(step, arguments(trains), "cpu"))
     assert bool(tracefuse.explain(compiled).kernels) == fused
 
 
@@ -168,10 +171,10 @@ def test_ctrl_c_during_a_recording(cpu):
     "damage", [lambda data: b"", lambda data: data[: len(data) // 2], lambda data: data[::-1]]
 )
 def test_corrupt_cache(cpu, folder, damage):
-    assert in_children(1, lambda: assert_like_eager(cpu.jit(step))) == [0]
+    assert in_children(1, lambda: assert_forward_like_eager(cpu)) == [0]
     for path in filter(Path.is_file, folder.rglob("*")):
         path.write_bytes(damage(path.read_bytes()))
-    assert_like_eager(cpu.jit(step))
+    assert_forward_like_eager(cpu)
 
 
 @pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC])
@@ -204,12 +207,12 @@ def test_eight_processes_on_one_cache(cpu, folder, monkeypatch):
     def work():
         warnings.simplefilter("error", TracefuseWarning)
         barrier.wait()
-        assert_like_eager(cpu.jit(step))
+        assert_forward_like_eager(cpu)
 
     assert in_children(8, work) == [0] * 8
     assert all(cache.lookup(entry.name) for entry in (folder / "names").iterdir())
     monkeypatch.setattr(toolchain, "_build", None)
-    assert_like_eager(cpu.jit(step))
+    assert_forward_like_eager(cpu)
 
 
 # Threads and forks
@@ -270,7 +273,7 @@ def test_fork_while_another_thread_compiles(cpu):
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(cpu.jit(lambda x: x + 1, transforms=[wait]), torch.zeros(2))
         inside.wait()
-        codes = in_children(1, lambda: assert_like_eager(cpu.jit(step)))
+        codes = in_children(1, lambda: assert_forward_like_eager(cpu))
         done.set()
     assert codes == [0] and result.result().tolist() == [1, 1]
 
