@@ -28,7 +28,7 @@ from ..fusion.roots import COSTLY
 from ..fusion.writer import C_TYPES, NAME, Rendered, Writer, bytes_moved, combined, identity, stored_type
 
 MACHINE = Machine(
-    tasks=32, task_elements=16384, columns_per_task=2048, accumulators=32768, longest_column=256
+    tasks=32, task_elements=16384, columns_per_task=4096, accumulators=32768, longest_column=256
 )
 _THREADED_WORK = 300_000  # operations; less is done before a second thread has started
 _TILE = 1024  # elements that a row reduction takes at a time, in L1
