@@ -14,7 +14,7 @@ from typing import Any
 from tracefuse.executors import Executor, Options, claim, claimant, execute
 from tracefuse.executors.base import kept_by_custom_ops
 from tracefuse.executors.fusion.loops import span
-from tracefuse.executors.fusion.region import is_region
+from tracefuse.executors.fusion.region import Fusion, is_region
 from tracefuse.tracer import prims
 from tracefuse.tracer.capture import recording_lock
 from tracefuse.tracer.decompositions.driver import without_hidden_values
@@ -118,10 +118,9 @@ class Program:
             self.stages += execute(forward, compiler.executors, options)
             self.forward = self.stages[-1].python_callable()
         made = producers(self.stages[-1].ops)
-        stores = (
-            s for op in made.values() if is_region(op) for k in op.symbol.kernels for s in k.kernel.stores
-        )  # type: ignore[attr-defined]
-        self.written_in_place = {store.reuses.name for store in stores if store.reuses in forward.inputs}
+        regions = (op.symbol for op in self.stages[-1].ops if isinstance(op.symbol, Fusion))
+        stores = (store for region in regions for k in region.kernels for store in k.kernel.stores)
+        self.written_in_place = {s.reuses.name for s in stores if s.reuses and s.reuses in forward.inputs}
         results = self.stages[-1].outputs[: self.outputs]
         self.maybe_views = [position for position, value in enumerate(results) if not is_region(made[value])]
 
