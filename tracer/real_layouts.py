@@ -15,6 +15,11 @@ def _in_the_format_of_its_input(op: OpOverload, x: Tensor, *args: Any) -> Tensor
     return torch.empty_like(op(x, *args), memory_format=suggest_memory_format(x))
 
 
+def _as_a_clone(op: OpOverload, x: Tensor, *args: Any) -> Tensor:
+    op(x, *args)  # for its errors
+    return torch.empty_like(x)
+
+
 def _loop_order(shape: Sequence[Any], operands: Sequence[Sequence[Any]]) -> list[int]:
     """Dims from slowest to fastest, as eager's pointwise loops sort them by the strides of `operands`."""
 
@@ -85,6 +90,8 @@ def _recurrent(op: OpOverload, *args: Any) -> Any:
 
 _EVERYWHERE: dict[Any, Callable[..., Any]] = {
     aten.index.Tensor: _index,
+    aten.index_fill.int_Scalar: _as_a_clone,
+    aten.index_fill.int_Tensor: _as_a_clone,
     aten._grouped_mm.default: _grouped_mm,
     **{op.default: _recurrent for op in (aten.mkldnn_rnn_layer, aten._cudnn_rnn, aten.miopen_rnn)},
 }

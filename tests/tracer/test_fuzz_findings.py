@@ -71,3 +71,9 @@ def test_write_to_part_of_an_input_whose_elements_share_memory(cpu, repeating):
 def test_strides_of_a_half_op_on_an_expanded_operand(executor):
     x = torch.randn(2, 32, 1, dtype=torch.float16).expand(2, 32, 4)
     executor.check(torch.sub, x, torch.randn(2, 2, 32, 4, dtype=torch.float16))
+
+
+def test_index_fill_keeps_the_order_of_an_input_with_gaps(executor):
+    executor.check(
+        lambda x, index: x.index_fill(1, index, 3), torch.randn(3, 8).t()[::2], torch.tensor([0, 2])
+    )
