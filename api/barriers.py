@@ -101,6 +101,8 @@ def is_barrier(function: Any) -> bool:
 
 def _is_barrier(function: Any) -> bool:
     name, package = function.__name__, package_of_builtin(function)
+    if name == "apply":  # of an autograd.Function, where that is native
+        return True
     if package == "thread":  # another thread may be about to be handed a tensor
         return name not in ("get_ident", "allocate_lock")
     if package != "torch":

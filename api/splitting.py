@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from tracefuse.tracer.errors import SourceLine, user_line
 from tracefuse.tracer.prediction import Layout, NoForm, name_of, predict, take_apart
+from tracefuse.tracer.recorder import is_inside_a_function
 from tracefuse.tracer.state import torch_state
 from tracefuse.tracer.torch_private import skip_code
 from tracefuse.tracer.trace import leaves
@@ -184,7 +185,7 @@ class Splitter(TorchFunctionMode):
 
     def _modes(self) -> tuple[Any, ...]:
         hooks = _C._autograd._top_saved_tensors_default_hooks(True)
-        return hooks, *(setting.get() for setting in torch_state.MODES)
+        return hooks, is_inside_a_function(), *(setting.get() for setting in torch_state.MODES)
 
     def _settings(self) -> Any:
         """None where the program has entered a mode, under which calls run as they come."""

@@ -19,11 +19,17 @@ from .trace import Trace, Value, flatten
 
 @contextmanager
 def intercepted(recorder: Recorder) -> Iterator[None]:
-    """`Function.apply` ends in `super().apply`, so a method put on its base sees even aliased calls."""
+    """Up to torch 2.13 `Function.apply` ends in `super().apply`, so a method on its base sees every call.
+
+    Later it is native and is replaced itself. A call through an earlier alias then splits the program.
+    """
+    native = vars(torch._C._FunctionBase)["apply"]
+    is_native = vars(torch.autograd.Function)["apply"] is native
+    owner: Any = torch.autograd.Function if is_native else _SingleLevelFunction
     thread = threading.get_ident()
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        original = super(_SingleLevelFunction, cls).apply
+        original = native.__get__(None, cls)
         if threading.get_ident() != thread:
             return original(*args, **kwargs)
         with _quietly(recorder):
@@ -46,11 +52,14 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
             _attach_backward(recorder, inputs, result if isinstance(result, tuple) else (result,))
         return result
 
-    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+    owner.apply = classmethod(apply)
     try:
         yield
     finally:
-        del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+        if is_native:
+            owner.apply = native
+        else:
+            del owner.apply
 
 
 def _checkpointed(recorder: Recorder, function: Any, args: tuple[Any, ...]) -> Any:

@@ -113,6 +113,7 @@ class Recorder(TorchFunctionMode):
         hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, lambda fake: fake)
         with self.operators.listening(), hooks, self:
             self._depth = torch._C._len_torch_dispatch_stack()
+            self._began_in_a_function = is_inside_a_function()
             yield
 
     def _pack(self, fake: Tensor) -> Tensor:
@@ -141,6 +142,8 @@ class Recorder(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
             raise Unsupported("a torch.func transform or forward-mode AD is in use")
+        if is_inside_a_function() and not self.functions_running and not self._began_in_a_function:
+            raise Unsupported("an autograd.Function is called through an alias of `apply`, unseen")
         if name in _REFUSED_CALLS or isinstance(func, HigherOrderOperator):
             raise Unsupported(f"{name} {_REFUSED_CALLS.get(name, 'is a higher-order operator')}")
         args, kwargs = self.swapped((args, kwargs))
@@ -253,6 +256,11 @@ class Recorder(TorchFunctionMode):
             new = aliasing.assign(*operands)
         self.operators.propagate(operands, new)
         self.operators.write(target, new)
+
+
+def is_inside_a_function() -> bool:
+    """Torch switches forward gradients off while the `forward` of an `autograd.Function` runs."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _is_plain_assignment(target: Tensor, index: Any, value: Any) -> bool:

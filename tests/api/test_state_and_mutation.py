@@ -215,6 +215,16 @@ def test_custom_functions_are_part_of_the_graph(executor, fn):
     executor.check(fn, leaf(3, 4))
 
 
+class Unchanged(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, grad: grad * -3)
+
+
+@pytest.mark.parametrize("alias", [Reversed.apply, Unchanged.apply, Dirty.apply])
+def test_a_custom_function_called_through_an_alias_keeps_its_backward(cpu, alias):
+    cpu.check(lambda x: alias(x.sin()).exp() * x, leaf(3, 4), fused=False, fullgraph=False)
+
+
 def test_custom_functions_that_depend_on_when_backward_runs(cpu):
     def scenario(jit):
         Counting.calls, x = 0, leaf(4)
