@@ -167,9 +167,15 @@ class Program:
         self.cotangents = [value.type for value in self._backward.inputs[len(saved) :]]
         eager = {value for value, flag in zip(trace.inputs, signature.saved_by_eager) if flag}
         self.saved = [value.type for value in (*saved, *(trace.inputs[p] for p in self.held), *self.draws)]
-        self.exposed = [position for position, value in enumerate(saved) if shareable.get(value)]
+        self.exposed = [
+            position
+            for position, value in enumerate(saved)
+            if shareable.get(value) or not value.type.is_dense
+        ]
         self.borrowed = {
-            p: saved[p].name for p in self.exposed if saved[p] in trace.inputs and saved[p] not in eager
+            p: saved[p].name
+            for p in self.exposed
+            if shareable.get(saved[p]) and saved[p] in trace.inputs and saved[p] not in eager
         }
         # Such as a spectral norm's vectors, which a second derivative needs as they were.
         self.held_as_copies = [

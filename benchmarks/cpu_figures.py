@@ -15,11 +15,6 @@ from torch.profiler import ProfilerActivity, profile
 
 import tracefuse
 
-CONTESTANTS = (
-    "eager",
-    "tracefuse",
-    "torch.compile",
-)  # building a case resets torch.compile, so it comes last
 ROUNDS = 9
 
 
@@ -47,12 +42,12 @@ def peak_bytes(step):
     return torch.tensor([0, *changes]).cumsum(0).max().item()
 
 
-def steps(*names):
+def steps(contestants, *names):
     started, table = [], {}
     sys.addaudithook(lambda event, args: started.append(args) if event == "subprocess.Popen" else None)
     for name in names:
         cases, table[name] = {}, {}
-        for contestant in CONTESTANTS:
+        for contestant in contestants.split(","):
             started.clear()
             try:
                 case = cases[contestant] = timing.Case(name, contestant, "cpu", "cpu")
@@ -93,9 +88,9 @@ def bandwidth():
     return table
 
 
-def calls():
+def calls(contestants):
     x, table = torch.randn(8), {}
-    for contestant in CONTESTANTS:
+    for contestant in contestants.split(","):
         call = partial(timing.compiled(contestant, lambda x: x.sin() + 1), x)
         call()
         table[contestant] = statistics.median(timeit.repeat(call, number=2000, repeat=15)) / 2000

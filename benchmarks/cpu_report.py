@@ -2,7 +2,7 @@
 
     python benchmarks/cpu_report.py
 
-Run it on an otherwise idle machine. It takes about 15 minutes, most of them torch.compile's.
+Run it on an otherwise idle machine. Most of its time goes to torch.compile.
 """
 
 import argparse
@@ -26,7 +26,7 @@ PEERS = ("eager", "torch.compile")
 GROWTH = {"layers": ("Llama, 4 to 40 layers", 4), "rows": ("`rms_norm`, 64 to 640 MiB a tensor", 8192)}
 
 
-def measure(folder):
+def measure(folder, contestants):
     """Figures that `folder` already has are kept, so an interrupted run goes on where it stopped."""
 
     def run(heap, *arguments, cache="shared"):
@@ -45,7 +45,7 @@ def measure(folder):
         heap: {
             name: row
             for names, cache in groups
-            for name, row in run(heap, "steps", *names, cache=cache).items()
+            for name, row in run(heap, "steps", contestants, *names, cache=cache).items()
         }
         for heap in ("default", "warm")  # the second finds the disk caches that the first has filled
     }
@@ -53,7 +53,7 @@ def measure(folder):
         title: [run("default", "growth", what, str(n), cache=f"{what}{n}") for n in (count, 10 * count)]
         for what, (title, count) in GROWTH.items()
     }
-    return figures | {"bandwidth": run("warm", "bandwidth"), "calls": run("default", "calls")}
+    return figures | {"bandwidth": run("warm", "bandwidth"), "calls": run("default", "calls", contestants)}
 
 
 def speedup(row, *peers, of="step"):
@@ -64,29 +64,29 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def each(row, of, scale, digits):
-    """The figure of eager, torch.compile and tracefuse."""
-    return [
-        f"{row[name][of] * scale:.{digits}f}" if name in row else "wrong" for name in (*PEERS, "tracefuse")
-    ]
-
-
 def summary(figures):
     def mean(names, *peers):
         ratios = [[speedup(figures[heap][name], *peers) for name in names] for heap in ("default", "warm")]
         return [f"{geometric_mean(values):.2f}x (least {min(values):.2f}x)" for values in ratios]
 
     rows = [
-        ["`reported` and `layers`, over the faster of eager and torch.compile", *mean(KERNELS, *PEERS)],
         ["`reported` and `layers`, over eager", *mean(KERNELS, "eager")],
-        ["`models`, over torch.compile", *mean(MODELS, "torch.compile")],
         ["`models`, over eager", *mean(MODELS, "eager")],
     ]
+    if "torch.compile" in figures["calls"]:
+        rows.append(
+            ["`reported` and `layers`, over the faster of eager and torch.compile", *mean(KERNELS, *PEERS)]
+        )
+        rows.append(["`models`, over torch.compile", *mean(MODELS, "torch.compile")])
     return table(["Speed-up of a step, geometric mean", "Default allocator", "Warm heap"], rows)
 
 
 def sections(figures):
-    default, warm, names = figures["default"], figures["warm"], ["eager", "torch.compile", "tracefuse"]
+    default, warm, names = figures["default"], figures["warm"], list(figures["calls"])
+
+    def each(row, of, scale, digits):
+        return [f"{row[name][of] * scale:.{digits}f}" if name in row else "wrong" for name in names]
+
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     machine = (
         f"{processor[1] if processor else platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
@@ -156,7 +156,8 @@ def draw(figures, path):
                 at: figures[heap][name] for at, name in enumerate(names) if contestant in figures[heap][name]
             }
             ratios = [row["eager"]["step"] / row[contestant]["step"] for row in rows.values()]
-            panel.barh([at + shift for at in rows], ratios, 0.4, label=contestant, color=colour)
+            if rows:
+                panel.barh([at + shift for at in rows], ratios, 0.4, label=contestant, color=colour)
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set(title=title, xlabel="speed-up over eager", yticks=range(len(names)), yticklabels=names)
     panels[0].invert_yaxis()
@@ -169,10 +170,14 @@ def main():
     parser.add_argument(
         "--folder", type=Path, help="keeps the raw figures and the caches; by default a temporary one"
     )
+    parser.add_argument("--without-torch-compile", action="store_true")
+    options = parser.parse_args()
+    # Building a case resets torch.compile, so it comes last.
+    contestants = "eager,tracefuse" + ("" if options.without_torch_compile else ",torch.compile")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = parser.parse_args().folder or Path(scratch)
+        folder = options.folder or Path(scratch)
         folder.mkdir(exist_ok=True)
-        figures = measure(folder)
+        figures = measure(folder, contestants)
     text = PAGE.read_text()
     for name, section in sections(figures).items():
         before, _, rest = text.partition(f"<!-- {name} -->")

@@ -20,6 +20,7 @@ SCHEDULES = {
 def test_seeded_programs_match_eager_and_reach_every_schedule(executor):
     tally = sweep(range(120), executor.name)
     assert not tally.failures, "\n".join(tally.failures.values())
+    assert "not one graph" not in tally.kernels
     assert tally.programs["skipped"] < 3 and tally.programs["with gradients"] > 40
     # On CUDA few of these sizes split a column; tests/executors/test_cuda_fuzz.py forces that.
     wanted = {name for name in SCHEDULES if executor.name == "cpu" or not name.startswith("column in two")}

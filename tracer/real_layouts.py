@@ -96,7 +96,13 @@ _EVERYWHERE: dict[Any, Callable[..., Any]] = {
     **{op.default: _recurrent for op in (aten.mkldnn_rnn_layer, aten._cudnn_rnn, aten.miopen_rnn)},
 }
 _ON_THE_CPU: dict[Any, Callable[..., Any]] = dict.fromkeys(
-    (aten.max_unpool2d.default, aten.replication_pad2d.default, aten.reflection_pad2d.default),
+    (
+        aten.max_unpool2d.default,
+        aten.replication_pad2d.default,
+        aten.reflection_pad2d.default,
+        aten.replication_pad3d.default,
+        aten.reflection_pad3d.default,
+    ),
     _in_the_format_of_its_input,
 )
 

@@ -25,7 +25,11 @@ def own_outputs(trace: Trace, owners: Sequence[Hashable | None], foreign: Sequen
             ):
                 if (value, owner) not in copies:
                     copies[value, owner] = prims.copy(
-                        value, (value.type.dense() if 0 in value.type.strides else value.type).strides
+                        value, (value.type.dense() if _is_expanded(value) else value.type).strides
                     )
                 outputs[position] = copies[value, owner]
     return trace.after("own outputs", builder.ops, outputs=tuple(outputs)) if copies else trace
+
+
+def _is_expanded(x: Value) -> bool:
+    return any(stride == 0 and size != 1 for size, stride in zip(x.shape, x.type.strides))

@@ -127,7 +127,8 @@ class Judge:
             try:
                 got = observe(each, compiled, device)
             except Exception as error:
-                if fullgraph and "gradient history of its own" in str(error):  # a graph break by design
+                if fullgraph and isinstance(error, tracefuse.GraphBreakError):
+                    self.reached["not one graph"] += 1
                     return self.fault(program, resized, fullgraph=False)
                 cause = error.__cause__ or error
                 frames = traceback.extract_tb(cause.__traceback__)[-4:]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from harness import assert_same
 
 import tracefuse
 
@@ -77,3 +78,12 @@ def test_index_fill_keeps_the_order_of_an_input_with_gaps(executor):
     executor.check(
         lambda x, index: x.index_fill(1, index, 3), torch.randn(3, 8).t()[::2], torch.tensor([0, 2])
     )
+
+
+def test_the_old_value_of_a_mutated_input_with_gaps_reaches_backward(executor):
+    def gradient(fn):
+        base = torch.arange(80.0, device=executor.device, requires_grad=True)
+        return torch.autograd.grad(fn((base * 1).as_strided((40, 1), (2, 0))).sum(), base)
+
+    fn = lambda x: x.mul_(x.clone())  # noqa: E731
+    assert_same(gradient(executor.jit(fn)), gradient(fn))
