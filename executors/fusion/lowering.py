@@ -130,8 +130,11 @@ def moves(symbol: Symbol) -> Callable[[Callable[..., Point]], Callable[..., Poin
     return register
 
 
+# A symbolic size may be 1 under a guard, so this compares values and not forms.
 moves(prims.broadcast)(
-    lambda point, x, shape: tuple(0 if size == 1 else i for i, size in zip(point, x.shape))
+    lambda point, x, shape: tuple(
+        i if old != 1 and expr.same(old, new) else 0 for i, old, new in zip(point, x.shape, shape)
+    )
 )
 moves(prims.permute)(lambda point, x, dims: tuple(point[dim] for dim in inverse(dims)))
 moves(prims.narrow)(

@@ -87,3 +87,8 @@ def test_the_old_value_of_a_mutated_input_with_gaps_reaches_backward(executor):
 
     fn = lambda x: x.mul_(x.clone())  # noqa: E731
     assert_same(gradient(executor.jit(fn)), gradient(fn))
+
+
+def test_a_symbolic_size_that_is_one_broadcasts(executor):
+    fn = lambda x: (x / 2)[-2:3:2] + x  # noqa: E731
+    executor.check(fn, torch.randn(3, 7, requires_grad=True), dynamic=True)
