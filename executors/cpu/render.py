@@ -391,4 +391,4 @@ def _worth_keeping(kernel: Kernel, passes: list[tuple[list[Node], list[Store]]])
             if n in again and n not in keep
         ]
         seen.update(needed)
-    return keep[: _KEPT_ELEMENTS // hint(length)]
+    return keep[: _KEPT_ELEMENTS // max(hint(length), 1)]
