@@ -75,7 +75,12 @@ def use_compiler(script, path, monkeypatch):
 
 def in_children(count, work):
     """The exit codes of forked processes that run `work`; None for one that hangs."""
-    children = [multiprocessing.get_context("fork").Process(target=work) for _ in range(count)]
+
+    def child_main():
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, in eager either
+        work()
+
+    children = [multiprocessing.get_context("fork").Process(target=child_main) for _ in range(count)]
     for child in children:
         child.start()
     deadline = time.monotonic() + 120
