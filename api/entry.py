@@ -10,6 +10,7 @@ from torch import Tensor
 from tracefuse.tracer import prims
 from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.decompositions import decompose
+from tracefuse.tracer.layout import span
 from tracefuse.tracer.trace import Trace, flatten
 
 from . import bridge
@@ -96,8 +97,7 @@ def _unrelated_inputs(capture: Capture) -> set[int]:
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
     def extent(x: Tensor) -> tuple[int, int]:
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-        return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+        return x.data_ptr(), x.data_ptr() + span(x.shape, x.stride()) * x.element_size()
 
     (a_start, a_end), (b_start, b_end) = extent(a), extent(b)
     return a.numel() > 0 and b.numel() > 0 and a_start < b_end and b_start < a_end

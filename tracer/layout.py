@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from .expr import Size, hint
 
@@ -65,6 +65,11 @@ def view_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None
         result.append(runs[0][1] * covered)
         covered = covered * size
     return tuple(reversed(result)) if len(runs) == 1 and covered == runs[0][0] else None
+
+
+def span(shape: Sequence[Any], strides: Sequence[Any]) -> Any:
+    """Elements from the first to the last of a tensor that is not empty, gaps included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
 
 
 def inverse(permutation: Sequence[int]) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from . import foreach, indexing, prims, real_layouts, torch_calls
 from .aliasing import Alias, Step
 from .errors import Unsupported
 from .expr import Size, same
-from .layout import may_overlap
+from .layout import may_overlap, span
 from .symbolic import Symbols
 from .torch_calls import aten, operator
 from .torch_private import (
@@ -305,7 +305,7 @@ class OperatorRecorder(TorchDispatchMode):
         root, offset = parent.root, self.symbols.for_trace(result.storage_offset())
         alias = root.view(Step(indexing.strided, (type.shape, type.strides, offset), tracked), type)
         alias.base = parent.base if tracked else alias
-        last = offset + sum((size - 1) * stride for size, stride in zip(type.shape, type.strides))
+        last = offset + span(type.shape, type.strides) - 1
         known = root.type.is_dense and root.type.dtype == type.dtype and last < root.storage.value.numel
         if not known or (root.storage.is_input and arguments[-1] is not None):
             alias.unreadable = "as_strided may reach memory outside of its argument"

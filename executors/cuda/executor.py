@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...tracer import prims
 from ...tracer.expr import hint
+from ...tracer.layout import span
 from ...tracer.trace import Op, Trace, Value
 from .. import toolchain
 from ..fusion.loops import Kernel
@@ -26,8 +27,7 @@ _STATIC_SHARED_BYTES = 3 * 1024  # left for the reductions of a kernel that hold
 
 
 def _span(tensor: Tensor) -> int:
-    steps = zip(tensor.shape, tensor.stride())
-    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    return span(tensor.shape, tensor.stride()) if tensor.numel() else 0
 
 
 def memory_of(tensor: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from ...tracer import expr
+from ...tracer import expr, layout
 from ...tracer.expr import Index, Size, Variable
 from ...tracer.ops import compute_dtype
 from ...tracer.trace import Float, Value
@@ -96,7 +96,7 @@ def linear(axes: Iterable[Axis]) -> Size:
 
 def span(buffer: Value) -> Size:
     """Elements from the first of a buffer to its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(buffer.shape, buffer.type.strides))
+    return layout.span(buffer.shape, buffer.type.strides)
 
 
 _nodes: WeakValueDictionary[Any, Node] = WeakValueDictionary()

@@ -1,8 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from cpu_figures import peak_bytes
 from harness import assert_same
-from torch.profiler import ProfilerActivity, profile
 
 import tracefuse
 from tracefuse.transforms import chunked_loss
@@ -62,16 +62,6 @@ def test_logits_that_are_used_elsewhere_stay_whole(cpu, small_logits_too):
         return F.cross_entropy(logits.flatten(0, 1), labels.view(-1)), logits
 
     assert not is_chunked(cpu.check(with_logits, *operands()))
-
-
-def peak_bytes(step):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        step()
-    events = sorted(
-        (e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"),
-        key=lambda e: e.start_ns(),
-    )
-    return max(torch.tensor([event.nbytes() for event in events]).cumsum(0)).item()
 
 
 def test_a_large_vocabulary_takes_a_quarter_of_the_memory_at_most(cpu):
