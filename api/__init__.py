@@ -4,37 +4,30 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .compile import (
-        cache_hits,
-        cache_misses,
-        jit,
-        last_backward_traces,
-        last_prologue_traces,
-        last_traces,
-    )
-    from .report import explain
-    from .tracer.errors import CompileError, GraphBreakError, TracefuseError, TracefuseWarning
+    from .compile import *  # noqa: F403
+    from .report import explain  # noqa: F401
+    from .tracer.errors import *  # noqa: F403
 
 __version__ = "0.1.0"
-__all__ = [
-    "CompileError",
-    "GraphBreakError",
-    "TracefuseError",
-    "TracefuseWarning",
-    "cache_hits",
-    "cache_misses",
-    "explain",
-    "jit",
-    "last_backward_traces",
-    "last_prologue_traces",
-    "last_traces",
-]
+
+_NAMES = {
+    ".compile": "jit last_traces last_backward_traces last_prologue_traces cache_hits cache_misses",
+    ".functional": "grad value_and_grad vjp jvp vmap",
+    ".report": "explain",
+    ".display": "diff dataflow",
+    ".reproduce": "save_repro check export",
+    ".thunder_adapter": "thunder_executor",
+    ".tracer.errors": "TracefuseError CompileError GraphBreakError TracefuseWarning",
+}
+_HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    """Torch is imported on first use, so that `tracefuse --help` need not wait for it."""
-    for home in (".compile", ".report", ".tracer.errors") if name in __all__ else ():
-        if hasattr(module := importlib.import_module(home, __name__), name):
-            globals()[name] = getattr(module, name)
-            return globals()[name]
-    raise AttributeError(f"module 'tracefuse' has no attribute {name!r}")
+    """Modules are imported on first use, so that `tracefuse --help` and pytest need not wait for torch."""
+    if name in ("executors", "testing", "tracer", "transforms"):
+        return importlib.import_module(f".{name}", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tracefuse' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return globals()[name]

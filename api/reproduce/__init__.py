@@ -1,0 +1,1 @@
+"""Programs written out to run elsewhere: repro scripts, shrunk faults and exports."""

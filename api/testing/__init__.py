@@ -1,0 +1,1 @@
+"""Checks and strategies for test suites that use tracefuse."""
