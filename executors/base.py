@@ -32,6 +32,15 @@ class Executor:
     def runs_on(self, device: torch.device) -> bool:
         return True
 
+    def testing_device(self) -> str:
+        """Where to put the tensors of a test of this executor."""
+        return "cpu" if self.runs_on(torch.device("cpu")) else "cuda"
+
+    def unavailable(self) -> str | None:
+        """Why this executor cannot run on this machine; None if it can."""
+        no_gpu = self.testing_device() == "cuda" and not torch.cuda.is_available()
+        return "no GPU is present" if no_gpu else self.missing()
+
     def prepare(self, trace: Trace) -> Trace:
         """Rewrite a forward or backward trace to suit this executor, before its ops are shared out."""
         return trace
