@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from html import escape
 from typing import Any, TypeAlias
 
 import torch
@@ -246,6 +247,29 @@ class Trace:
 
     def __repr__(self) -> str:
         return self.python()
+
+    def _repr_html_(self) -> str:
+        from . import markup
+
+        return markup.styled(markup.listing(self.python()))
+
+
+class Stages(list[Trace]):
+    """A list of traces, which a notebook shows folded, each under the name of its stage."""
+
+    def _repr_html_(self) -> str:
+        from . import markup
+
+        most = max(20, markup.MOST_LINES // max(1, len(self)))
+        parts = (
+            markup.folded(
+                markup.dim(f"[{at}] ") + escape(trace.stage) + markup.dim(f", {len(trace.ops):,} ops"),
+                markup.listing(trace.python(), most=most),
+                is_open=at == len(self) - 1,
+            )
+            for at, trace in enumerate(self)
+        )
+        return markup.styled("".join(parts) or "no traces")
 
 
 @dataclass
