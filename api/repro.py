@@ -1,8 +1,8 @@
 """A script that runs a trace through tracefuse again, on made-up data."""
 
 import traceback
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,7 +12,9 @@ from tracefuse.tracer.printing import identifier
 from tracefuse.tracer.trace import Trace
 
 
-def write_repro(trace: Trace, executors: Sequence[str], error: Exception) -> Path:
+def write_repro(trace: Any, executors: Any, error: Exception) -> Path:
+    if not isinstance(trace, Trace):
+        trace, executors = trace.trace, [executor.name for executor in executors.executors]
     trace = trace.after(trace.stage, trace.ops, boxed=False, name="program")
     tensors = [
         f"example({[*map(hint, x.shape)]}, {[*map(hint, x.type.strides)]}, {x.dtype}, {str(x.device)!r})"
