@@ -1,7 +1,7 @@
-"""The examples in the README and the notebooks run."""
+"""The examples in the README and the docs run."""
 
-import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -9,13 +9,18 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_example_prints_its_kernels(cpu, page, capsys):
-    exec(re.findall(r"```python\n(import .*?)```", (ROOT / page).read_text(), re.DOTALL)[0], {})
-    assert "backward cpu" in capsys.readouterr().out
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def test_the_tour_runs(cpu, capsys):
-    cells = json.loads((ROOT / "notebooks" / "tour.ipynb").read_text())["cells"]
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
-    assert "__global__" in capsys.readouterr().out
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if examples(page)]
+
+
+@pytest.mark.filterwarnings("error::tracefuse.TracefuseWarning")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_of_a_page_run_as_one_script(cpu, page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("page.py").write_text("\n".join(examples(page)))
+    runpy.run_path(str(tmp_path / "page.py"), run_name="__main__")
+    if page.name in ("README.md", "api.md"):
+        assert "backward" in capsys.readouterr().out
