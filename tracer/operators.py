@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import foreach, indexing, prims, real_layouts, torch_calls
+from . import collectives, foreach, indexing, prims, real_layouts, torch_calls
 from .aliasing import Alias, Step
 from .errors import Unsupported
 from .expr import Size, same
@@ -169,6 +169,8 @@ class OperatorRecorder(TorchDispatchMode):
             return self._constant(args[0])
         for tensor in leaves((args, kwargs), Tensor):
             self.alias(tensor)
+        if func.namespace in collectives.NAMESPACES:
+            return self._collective(func, args, kwargs)
         if func.namespace == "prims" or torch.is_inference_mode_enabled():
             # Torch's reference primitives, and the composites that autograd would have taken apart.
             with self:
@@ -195,6 +197,22 @@ class OperatorRecorder(TorchDispatchMode):
             if any(id(fake) in self.aliases for fake in leaves(result, Tensor)):
                 raise Unsupported(f"{func} returns one of its arguments without saying so")
             self._bind_fresh(result, self._add(operator(func), operands, options, result))
+        return result
+
+    def _collective(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        operands, options = self.operands((args, kwargs))
+        has_gradient = not self.varying.isdisjoint(leaves(operands, Value))
+        if func.namespace == "c10d":
+            if has_gradient:
+                raise Unsupported(f"{func} has no gradient, and is given a tensor that requires one")
+            with self, torch.no_grad():
+                return collectives.as_functional(func, args, lambda x, new: self.write(x, self.read(new)))
+        collectives.require_recordable(func, has_gradient)
+        result = func(*args, **kwargs)
+        values = self._add(operator(func), operands, options, result)
+        self._bind_fresh(result, values)
+        if func.overloadpacket.__name__ == "wait_tensor" and not self.alias(args[0]).storage.is_input:
+            self.write(args[0], values)  # it returns its argument, which the program may go on using
         return result
 
     def _is_same_view(self, a: Tensor, b: Any) -> bool:

@@ -1,0 +1,122 @@
+"""Communication between ranks. Every rank must start the same collectives in the same order.
+
+A trace holds them as torch's functional collectives, each followed by its `wait_tensor`. Passes treat them as
+effects: they are never dropped, merged, reordered or computed again in backward.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .errors import Unsupported
+from .torch_private import OpOverload, pytree
+from .trace import Builder, Kind, Op, Symbol, Trace, Value, flatten, leaves
+
+NAMESPACES = ("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+_PREFIXES = tuple(f"torch.ops.{namespace}." for namespace in NAMESPACES)
+_functional = torch.ops._c10d_functional
+_DIFFERENTIABLE = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single")
+
+# Its first argument, once the others exist.
+_after = Symbol("after", Kind.VIEW, lambda x, *others: x)
+
+
+def is_collective(op: Op) -> bool:
+    return op.symbol.name.startswith(_PREFIXES)
+
+
+def communicates(trace: Trace) -> bool:
+    return any(map(is_collective, flatten(trace.ops)))
+
+
+def held_back(ops: list[Op], cotangents: Iterable[Value | None]) -> list[Op]:
+    """Keep the collectives of a backward formula in backward, even those that read no cotangent."""
+    if not any(map(is_collective, ops)):
+        return ops
+    anchors = tuple(filter(None, cotangents))
+    later = set(anchors)
+    with Builder() as builder:
+        for op in ops:
+            if is_collective(op) and later.isdisjoint(op.inputs):
+                first, builder.line = op.inputs[0], op.line
+                op = op.reading({first: builder.add(_after, (first, *anchors), {}, Value(first.type))})
+                later.update(op.inputs)
+            if not later.isdisjoint(op.inputs):
+                later.update(op.outputs)
+            builder.append(op)
+    return builder.ops
+
+
+def awaited(arguments: Any) -> Any:
+    """`arguments` with the results of eager's functional collectives as plain tensors; None if it has none."""
+
+    def is_in_flight(item: Any) -> bool:
+        return type(item).__name__ == "AsyncCollectiveTensor"
+
+    if not any(map(is_in_flight, leaves(arguments, Tensor))):
+        return None
+    return pytree.tree_map_only(is_in_flight, _functional.wait_tensor, arguments)
+
+
+def require_recordable(op: OpOverload, has_gradient: bool) -> None:
+    """Refuse the functional operators that write, pair up two ranks, or have no gradient for one that asks."""
+    name = op.overloadpacket.__name__.removesuffix("_coalesced")
+    if name not in (*_DIFFERENTIABLE, "wait_tensor") and (name != "broadcast" or has_gradient):
+        raise Unsupported(f"{op} communicates in a way that is not recorded")
+
+
+# `torch.distributed.all_reduce` and its kin write into their arguments. Each rule takes the arguments of such
+# an operator, and returns the tensors that it writes and their new contents.
+
+Writes = tuple[list[Tensor], list[Tensor]]
+
+
+def _group(boxed: Any) -> tuple[int, str]:
+    group = dist.ProcessGroup.unbox(boxed)
+    return group.size(), group.group_name
+
+
+def _reduction(boxed: Any) -> str:
+    name = dist.ReduceOp.RedOpType(boxed.op()).name.lower()  # type: ignore[call-arg]
+    if name == "premul_sum":
+        raise Unsupported("a reduction with a factor is not recorded")
+    return name
+
+
+def _all_reduce(tensors: list[Tensor], group: Any, op: Any, *options: Any) -> Writes:
+    return tensors, [_functional.all_reduce(x, _reduction(op), _group(group)[1]) for x in tensors]
+
+
+def _broadcast(tensors: list[Tensor], group: Any, root: int, *options: Any) -> Writes:
+    return tensors, [_functional.broadcast(x, root, _group(group)[1]) for x in tensors]
+
+
+def _all_gather(out: Tensor, x: Tensor, group: Any, *options: Any) -> Writes:
+    return [out], [_functional.all_gather_into_tensor(x, *_group(group))]
+
+
+def _reduce_scatter(out: Tensor, x: Tensor, group: Any, op: Any, *options: Any) -> Writes:
+    return [out], [_functional.reduce_scatter_tensor(x, _reduction(op), *_group(group))]
+
+
+_IN_PLACE: dict[str, Callable[..., Writes]] = {
+    "allreduce_": _all_reduce,
+    "broadcast_": _broadcast,
+    "_allgather_base_": _all_gather,
+    "_reduce_scatter_base_": _reduce_scatter,
+}
+
+
+def as_functional(op: OpOverload, args: tuple[Any, ...], write: Callable[[Tensor, Tensor], None]) -> Any:
+    """Run an in-place collective on fakes as its functional form, and return what it would."""
+    rule = _IN_PLACE.get(op.overloadpacket.__name__)
+    if rule is None or not all(x.is_contiguous() for x in leaves(args, Tensor)):
+        raise Unsupported(f"{op} communicates in a way that is not recorded")
+    for target, new in zip(*rule(*args), strict=True):
+        if (target.shape, target.dtype) != (new.shape, new.dtype):
+            raise Unsupported(f"the output of {op} has another shape or dtype than its result")
+        write(target, _functional.wait_tensor(new))
+    return args[0], torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined]
