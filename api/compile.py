@@ -8,7 +8,7 @@ from torch import nn
 
 from tracefuse.executors import Executor, resolve
 from tracefuse.tracer.state import Prologue
-from tracefuse.tracer.trace import Trace
+from tracefuse.tracer.trace import Stages, Trace
 
 from .entry import Entry, Transform
 from .function import JitFunction, Settings
@@ -76,13 +76,13 @@ def last_entries(compiled: Any) -> list[Entry]:
 
 def last_traces(compiled: Any) -> list[Trace]:
     """The last call's forward, one trace for each stage. The last of them is what ran."""
-    return [trace for entry in last_entries(compiled) for trace in entry.stages]
+    return Stages(trace for entry in last_entries(compiled) for trace in entry.stages)
 
 
 def last_backward_traces(compiled: Any) -> list[Trace]:
     """The same for its backward; empty if no output requires a gradient."""
     programs = (entry.program for entry in last_entries(compiled) if entry.program.trains)
-    return [trace for program in programs for trace in (program.last_backward or program.backward()).stages]
+    return Stages(t for program in programs for t in (program.last_backward or program.backward()).stages)
 
 
 def last_prologue_traces(compiled: Any) -> list[Prologue]:

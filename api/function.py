@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from tracefuse.executors import Executor, Options
-from tracefuse.tracer.capture import capture, recording_lock
+from tracefuse.tracer.capture import Capture, capture, recording_lock
 from tracefuse.tracer.errors import (
     CompileError,
     GraphBreakError,
@@ -38,6 +38,7 @@ from .entry import Entry, Transform
 from .misses import Lessons
 from .pieces import Piece
 from .program import Compiler
+from .progress import progress
 from .refusals import ErrorListener, Failure, LimitReached, Raised, Split, kind_of_call
 from .repro import write_repro
 from .splitting import Splitter, current
@@ -58,6 +59,7 @@ class Settings:
     fullgraph: bool = False
     on_error: str = "fallback"
     save_inputs: bool = True
+    on_record: Callable[[Capture, Any, Any], None] | None = None  # hears of each recording, and its arguments
 
 
 class _Thread(threading.local):
@@ -92,6 +94,7 @@ class JitFunction:
         self.hits = self.misses = 0
         self._lessons = Lessons(settings.dynamic)
         self._modules: dict[Entry, list[int]] = {}
+        self.failures: list[Capture] = whole.failures if whole else []  # the last recording that we failed on
         self._is_piece = whole is not None
         self._parts: _Parts | None = None
         self._warned: set[Hashable] = whole._warned if whole else set()
@@ -150,7 +153,7 @@ class JitFunction:
         with ErrorListener() as listener, recording():
             result = self.__wrapped__(*args, **kwargs)
         if failure is not None and not listener.heard:
-            self._failed(failure, entry.recorded[0])
+            self._failed(entry.capture, failure, entry.recorded[0])
         return result
 
     # Misses
@@ -197,7 +200,8 @@ class JitFunction:
             return LimitReached(f"after {len(self.entries)} compilations a guard keeps failing: {guard}")
         self.misses += kind not in self.refusals
         try:
-            entry = self._compile(args, kwargs)
+            with progress(f"compiling {self._name}"):
+                entry = self._compile(args, kwargs)
         except Unsupported as refusal:  # its frames would keep the caller's tensors alive
             refusal.__cause__ = refusal.__context__ = None
             return refusal.with_traceback(None)
@@ -223,12 +227,14 @@ class JitFunction:
 
     def _compile_for(self, varying: Varying, args: Any, kwargs: Any) -> Entry:
         start = time.perf_counter()
-        with recording():
+        with recording(), progress("record"):
             recorded = capture(self.__wrapped__, args, kwargs, varying)
         settings = self.settings
+        if settings.on_record is not None:
+            settings.on_record(recorded, args, kwargs)
         compiler = Compiler(
             _usable(settings.executors, recorded.trace),
-            Options(self._failed),
+            Options(functools.partial(self._failed, recorded)),
             recorded.symbols,
             settings.save_inputs,
         )
@@ -238,7 +244,7 @@ class JitFunction:
         except CompileError:
             raise
         except Exception as error:
-            self._failed(error, recorded.trace)
+            self._failed(recorded, error, recorded.trace)
             raise Failure(f"tracefuse failed ({type(error).__name__})") from None
 
     # Running without one trace
@@ -279,14 +285,15 @@ class JitFunction:
         if not (self._is_piece and isinstance(refusal, UnsupportedContext)):
             self._warn("eager", f"{'a piece of ' * self._is_piece}{self._name} runs eagerly: {refusal}")
 
-    def _failed(self, error: Exception, trace: Trace) -> None:
-        """Our own code failed on `trace`."""
+    def _failed(self, recorded: Capture, error: Exception, trace: Trace) -> None:
+        """Our own code failed on `trace`, a stage of `recorded`."""
+        self.failures[:] = [recorded]
         at = next((op.line for op in trace.ops if op.line), None) or user_line()
         summary = f"tracefuse failed on {self._name} ({type(error).__name__}: {error})"
         if self.settings.on_error == "raise":
             raise CompileError(located(summary, at)) from error
         if "failure" not in self._warned:
-            script = write_repro(trace, [executor.name for executor in self.settings.executors], error)
+            script = write_repro(recorded, self.settings, error)
             self._warn(
                 "failure", located(f"{summary}; torch runs that part. To reproduce: python {script}", at)
             )

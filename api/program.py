@@ -34,6 +34,8 @@ from tracefuse.transforms.simplify import dce, needed_ops, simplify
 from tracefuse.transforms.split import split
 from tracefuse.transforms.vjp import vjp
 
+from .progress import progress
+
 # An input that eager would not save is saved all the same only from this size, where a copy would hurt.
 WORTH_BORROWING = 2**20
 _MOST_LINKED = 64  # outputs; the edges between them grow with the square of their number
@@ -56,7 +58,7 @@ class Compiler:
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
-        with recording_lock, self.symbols.active():
+        with recording_lock, self.symbols.active(), progress(name):
             # Passes allocate many small objects, and each full collection would walk the whole process.
             collecting = gc.isenabled()
             gc.disable()
@@ -228,16 +230,17 @@ class Program:
         key = strides, is_last or not self._private
         if key not in self._backwards:
             stages = [self._backward]
-            with self.compiler.stage("transform"):
-                stages.append(simplify(specialize(self._backward, strides)))
-                last = own_outputs(stages[-1], self._gradient_owners, stages[-1].inputs)
-            with self.compiler.stage("generate and compile"):
-                stages += execute(
-                    last.after(last.stage, last.ops, boxed=True),
-                    self.compiler.executors,
-                    replace(self.compiler.options, spent=self._private if is_last else ()),
-                )
-                self._backwards[key] = Backward(stages, stages[-1].python_callable())
+            with progress("compiling the backward"):
+                with self.compiler.stage("transform"):
+                    stages.append(simplify(specialize(self._backward, strides)))
+                    last = own_outputs(stages[-1], self._gradient_owners, stages[-1].inputs)
+                with self.compiler.stage("generate and compile"):
+                    stages += execute(
+                        last.after(last.stage, last.ops, boxed=True),
+                        self.compiler.executors,
+                        replace(self.compiler.options, spent=self._private if is_last else ()),
+                    )
+                    self._backwards[key] = Backward(stages, stages[-1].python_callable())
         self.last_backward = found = self._backwards[key]
         return found
 

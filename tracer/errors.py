@@ -24,7 +24,14 @@ class SourceLine:
         return linecache.getline(self.file, self.number).strip()
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.number}"
+        return f"{_cell(self.file) or os.path.basename(self.file)}:{self.number}"
+
+
+def _cell(file: str) -> str | None:
+    """What IPython calls the notebook cell that `file` stands for, such as "In[3]"."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    label = shell and shell.compile.format_code_name(file)
+    return label[1] if label else None
 
 
 @cache
@@ -65,7 +72,7 @@ def line_of(error: BaseException) -> SourceLine | None:
 
 
 def located(message: str, at: SourceLine | None) -> str:
-    return message if at is None else f"{message}\n  {at.file}:{at.number}: {at.text}"
+    return message if at is None else f"{message}\n  {_cell(at.file) or at.file}:{at.number}: {at.text}"
 
 
 class TracefuseWarning(UserWarning):

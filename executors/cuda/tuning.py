@@ -78,15 +78,19 @@ class TunedCudaExecutor(CudaExecutor):
         return torch.cuda.get_device_name(device)
 
     def seconds(self, variant: CudaKernel, run: Callable[[], Any], device: torch.device) -> float:
-        """The median of a few runs. Clearing a large buffer first empties the cache and hides the launch."""
-        with torch.cuda.device(device):
-            filler = torch.empty(2**28, dtype=torch.uint8, device=device)
-            events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(7)]
+        return gpu_seconds(run, device)
+
+
+def gpu_seconds(run: Callable[[], Any], device: torch.device) -> float:
+    """The median of a few runs. Clearing a large buffer first empties the cache and hides the launch."""
+    with torch.cuda.device(device):
+        filler = torch.empty(2**28, dtype=torch.uint8, device=device)
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(7)]
+        run()
+        for start, end in events:
+            filler.zero_()
+            start.record()
             run()
-            for start, end in events:
-                filler.zero_()
-                start.record()
-                run()
-                end.record()
-            events[-1][1].synchronize()
-        return statistics.median(start.elapsed_time(end) for start, end in events) / 1e3
+            end.record()
+        events[-1][1].synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in events) / 1e3
