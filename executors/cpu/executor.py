@@ -38,15 +38,8 @@ class CpuExecutor(FusionExecutor):
         return render.render(kernel)
 
     def load(self, kernels: Sequence[Rendered], device: torch.device) -> list[Any]:
-        loaded = []
-        for rendered, library in zip(kernels, build.load([rendered.body for rendered in kernels])):
-            kernel = rendered.kernel
-            slots = "P" * (len(kernel.reads) + len(kernel.writes))
-            slots += "".join("d" if isinstance(scalar, Float) else "q" for scalar in kernel.scalars)
-            function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)((rendered.name, library))
-            function.pack = struct.Struct(slots + "q").pack  # type: ignore[attr-defined]
-            loaded.append(function)
-        return loaded
+        libraries = build.load([rendered.body for rendered in kernels])
+        return [bind(library, k.name, slots_of(k)) for k, library in zip(kernels, libraries)]
 
     def launch(self, kernel: Rendered, tensors: Sequence[str], scalars: Sequence[str]) -> list[str]:
         arguments = ", ".join([*(f"{tensor}.data_ptr()" for tensor in tensors), *scalars, "threads()"])
@@ -58,6 +51,20 @@ class CpuExecutor(FusionExecutor):
             "fault": _fault,
             "allocate_large": allocate_large,
         }
+
+
+def slots_of(rendered: Rendered) -> str:
+    """The `struct` format of a kernel's arguments. The last is the number of threads."""
+    kernel = rendered.kernel
+    scalars = "".join("d" if isinstance(scalar, Float) else "q" for scalar in kernel.scalars)
+    return "P" * (len(kernel.reads) + len(kernel.writes)) + scalars + "q"
+
+
+def bind(library: ctypes.CDLL, name: str, slots: str) -> Any:
+    """The kernel as a function, which is called as `f(f.pack(*arguments))`."""
+    function: Any = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)((name, library))
+    function.pack = struct.Struct(slots).pack
+    return function
 
 
 def _fault(name: str) -> KernelFault:
