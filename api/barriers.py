@@ -8,6 +8,8 @@ import types
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from tracefuse.tracer.state.bytecode import exact_type_tests
 from tracefuse.tracer.state.effects import effect_of, package_of_builtin
 from tracefuse.tracer.state.values import TENSOR_TYPES, Origin, file_origin
@@ -19,12 +21,16 @@ _UNSEEN_PREFIXES = (
     "_set_",
     "_cuda_set",
     "_cuda_sync",
+    "_accelerator_s",
+    "_swap_",
     "_make_",
     "_to_dlpack",
     "_enter_",
     "_exit_",
 )
 _OPERATOR_MODULES = ("_nn", "_linalg", "_special", "_fft", "_C", "torch")
+_VALUES = (torch.Tensor, torch.Size, torch.dtype, torch.device)
+_SHARDING = tuple(os.path.join("torch", "distributed", folder, "") for folder in ("fsdp", "_composable"))
 _HARMLESS_CONTEXTS = ("no_grad.", "enable_grad.", "set_grad_enabled.", "record_function.")
 
 
@@ -38,6 +44,8 @@ class Role(enum.Enum):
 _TORCH_ROLES = {
     "Function.apply": Role.SEALED,  # native code takes its results
     "Module._wrapped_call_impl": Role.MODULE,
+    "DistributedDataParallel._pre_forward": Role.SEALED,
+    "DistributedDataParallel._post_forward": Role.SEALED,
     "Parameter.__new__": Role.BARRIER,  # it tests the exact type of its argument
     "TransformerEncoder.forward": Role.SEALED_IN_INFERENCE,  # under a mode, it would not zero the padding
 }
@@ -48,26 +56,40 @@ class Code:
     role: Role | None = None
     uses_autograd: bool = False  # it may ask about the gradient of an intermediate result
     catching: tuple[range, ...] = ()  # the offsets in the body of a `try` that has an `except`
+    enters: bool = False  # a context manager that may swallow an error of its block
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def code_facts(code: types.CodeType) -> Code | None:
     origin, name = file_origin(code.co_filename), code.co_qualname
+    enters = code.co_name == "__enter__" and not name.startswith("nullcontext.")
     if origin is Origin.USER:
         role = Role.SEALED if exact_type_tests(code) & TENSOR_TYPES else None
-        facts = Code(role, not _AUTOGRAD_NAMES.isdisjoint(code.co_names), _catching(code))
+        facts = Code(role, not _AUTOGRAD_NAMES.isdisjoint(code.co_names), catching(code), enters)
         return None if facts == Code() else facts
     if origin in (Origin.STDLIB, Origin.OURS):
-        return None
+        return Code(enters=True) if enters and origin is Origin.STDLIB else None
     if name in _TORCH_ROLES:
         return Code(_TORCH_ROLES[name])
+    if code.co_name.endswith(("pre_forward", "post_forward")) and any(
+        s in code.co_filename for s in _SHARDING
+    ):
+        return Code(Role.SEALED)  # it switches streams and resizes storages
     if f"{os.sep}_dynamo{os.sep}eval_frame" in code.co_filename:
         return Code(Role.SEALED) if code.co_name == "compile_wrapper" else None
     is_context = code.co_name in ("__enter__", "__exit__") and not name.startswith(_HARMLESS_CONTEXTS)
     return Code(Role.BARRIER) if is_context else None
 
 
-def _catching(code: types.CodeType) -> tuple[range, ...]:
+def has_distributed_hooks(module: torch.nn.Module) -> bool:
+    """Whether `fully_shard` or its kin communicate around this module's `forward`."""
+    homes = (getattr(hook, "__module__", None) or "" for hook in module._forward_pre_hooks.values())
+    return any(home.startswith("torch.distributed") for home in homes)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def catching(code: types.CodeType, with_blocks: bool = False) -> tuple[range, ...]:
+    """The offsets at which an error would reach an `except`, or also the end of a `with` block."""
     if not code.co_exceptiontable:
         return ()
     bytecode: Any = dis.Bytecode(code)
@@ -79,8 +101,11 @@ def _catching(code: types.CodeType) -> tuple[range, ...]:
         if entry is None:
             return False
         handler = [i.opname for i in instructions[positions[entry.target] :][:12]]
-        if handler[:2] == ["PUSH_EXC_INFO", "POP_TOP"] or (
-            "CHECK_EXC_MATCH" in handler and handler[1] != "WITH_EXCEPT_START"
+        is_with = handler[1:2] == ["WITH_EXCEPT_START"]
+        if (
+            with_blocks
+            if is_with
+            else handler[:2] == ["PUSH_EXC_INFO", "POP_TOP"] or "CHECK_EXC_MATCH" in handler
         ):
             return True
         return entry.target > offset and is_caught(entry.target)  # a `with` or `finally` passes it on
@@ -109,5 +134,7 @@ def _is_barrier(function: Any) -> bool:
         return effect_of(function) is not None
     if name == "_set_grad_enabled":
         return False
+    if function.__module__ is None and not isinstance(function.__self__, _VALUES):
+        return True  # a method of a storage, a stream or a node of autograd
     is_operator = (function.__module__ or "torch").rpartition(".")[2] in _OPERATOR_MODULES
     return not is_operator or name.startswith(_UNSEEN_PREFIXES) or effect_of(function) is not None

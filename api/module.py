@@ -1,10 +1,13 @@
 """A compiled `nn.Module`."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
+from .barriers import has_distributed_hooks
 from .function import JitFunction, Settings
 
 
@@ -19,22 +22,54 @@ def _delegated(name: str) -> Any:
 
 
 class JitModule(nn.Module):
-    """Shares the original's whole `__dict__`: its parameters, buffers, children, hooks and flags."""
+    """Shares the original's whole `__dict__`: its parameters, buffers, children, hooks and flags.
 
-    __slots__ = ("__wrapped__", "_tracefuse")
+    It also has the original's `__class__` and compares equal to it, so that libraries which test a module's
+    type, or keep state by module as FSDP does, take the two for one.
+    """
+
+    __slots__ = ("__wrapped__", "_call", "_forward", "_tracefuse")
     _tracefuse_opaque = True
     __wrapped__: nn.Module
-    _tracefuse: JitFunction
+    _call: Callable[..., Any]
+    _forward: JitFunction | None
+    _tracefuse: JitFunction  # what `last_traces` and `explain` look at: the one that was called last
 
     def __init__(self, module: nn.Module, settings: Settings) -> None:
-        object.__setattr__(self, "__dict__", module.__dict__)
-        object.__setattr__(self, "__wrapped__", module)
-        object.__setattr__(self, "_tracefuse", JitFunction(module, settings))
+        call: Any
+        if isinstance(module, DistributedDataParallel):
+            inner = module.module.__wrapped__ if type(module.module) is JitModule else module.module
+            compiled = JitModule(inner, settings)
+            call, function = _around(module, compiled), compiled._tracefuse
+        else:
+            call = function = JitFunction(module, settings)
+        fields = {"__wrapped__": module, "_call": call, "_forward": None, "_tracefuse": function}
+        for name, value in {"__dict__": module.__dict__, **fields}.items():
+            object.__setattr__(self, name, value)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._tracefuse(*args, **kwargs)  # the original's `__call__` runs the hooks
+        if self._forward_pre_hooks and has_distributed_hooks(self):
+            return nn.Module._call_impl(self, *args, **kwargs)  # they gather what `forward` then reads
+        if self._forward is not None:
+            object.__setattr__(self, "_tracefuse", self._call)
+        return self._call(*args, **kwargs)  # the original's `__call__` runs the hooks
 
-    forward = __call__
+    @property
+    def forward(self) -> Any:  # type: ignore[override]
+        """The original's `forward` as it is now, compiled. A wrapper around it may be assigned back."""
+        if isinstance(self._call, DistributedDataParallel):
+            return self._call.forward
+        return _Forward(self, self.__wrapped__.forward)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return type(self.__wrapped__)
+
+    def __eq__(self, other: object) -> bool:
+        return self.__wrapped__ is (other.__wrapped__ if type(other) is JitModule else other)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
@@ -44,6 +79,9 @@ class JitModule(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return JitModule, (self.__wrapped__, self._tracefuse.settings)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "JitModule":
+        return JitModule(copy.deepcopy(self.__wrapped__, memo), self._tracefuse.settings)
 
     def __repr__(self) -> str:
         return f"jit({self.__wrapped__!r})"
@@ -60,6 +98,34 @@ class JitModule(nn.Module):
     def __iter__(self) -> Iterator[Any]:
         return iter(self.__wrapped__)  # type: ignore[call-overload]
 
-    train, to, _apply = _delegated("train"), _delegated("to"), _delegated("_apply")
-    state_dict, load_state_dict = _delegated("state_dict"), _delegated("load_state_dict")
-    _load_from_state_dict = _delegated("_load_from_state_dict")
+
+for _name in """train eval to cpu cuda half float double bfloat16 _apply requires_grad_ zero_grad parameters
+    named_parameters state_dict load_state_dict _load_from_state_dict""".split():
+    setattr(JitModule, _name, _delegated(_name))
+
+
+class _Forward:
+    """`compiled.forward`. It has the original's signature, and is compiled when it is first called."""
+
+    _tracefuse_opaque = True
+
+    def __init__(self, owner: JitModule, forward: Callable[..., Any]) -> None:
+        self._owner, self.__wrapped__ = owner, forward
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        owner, function = self._owner, self._owner._forward
+        if function is None or function.__wrapped__ != self.__wrapped__:
+            function = JitFunction(self.__wrapped__, owner._tracefuse.settings)
+            object.__setattr__(owner, "_forward", function)
+        result = function(*args, **kwargs)
+        if function.last is not None:  # or it was only a part of another recording
+            object.__setattr__(owner, "_tracefuse", function)
+        return result
+
+
+def _around(wrapper: DistributedDataParallel, compiled: JitModule) -> DistributedDataParallel:
+    """The same wrapper, with the same state, around `compiled`. Its own code only keeps the books."""
+    cls = type(wrapper)
+    twin = object.__new__(type(cls.__name__, (cls,), {"module": property(lambda _: compiled)}))
+    object.__setattr__(twin, "__dict__", wrapper.__dict__)
+    return twin

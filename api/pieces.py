@@ -108,6 +108,8 @@ class Queue:
         self.demand = demand  # has it run
         self.steps: list[Step] = []
         self.error: BaseException | None = None
+        self.is_guarded = False  # whether the program was ready to catch an error of some call
+        self._rewrites: set[int] = set()  # the steps that give a tensor a new history
         self._numbers: list[list[Any]] = []
         self._lines: list[SourceLine | None] = []
         self._values: dict[int, Tensor] = {}  # by slot
@@ -126,6 +128,8 @@ class Queue:
         reads = tuple(map(self._slot, tensors))
         results = [tensors[item] if type(item) is int else self._promise(item) for item in result.results]  # type: ignore[arg-type]
         makes = tuple([None if type(i) is int else self._slot(x) for i, x in zip(result.results, results)])
+        if result.writes_history:
+            self._rewrites.add(len(self.steps))
         self.steps.append(Step(func, form, torch.is_grad_enabled(), reads, makes))
         self._numbers.append(numbers)
         self._lines.append(user_line())
@@ -152,14 +156,15 @@ class Queue:
     def run(self, runner: Runner, keep_apart: bool) -> None:
         """Compute the results that the program still holds.
 
-        With `keep_apart`, a piece ends at each of them that has a gradient, so that each is a node of
-        its own in autograd's graph.
+        With `keep_apart`, a piece ends wherever one of them with a gradient is made or may be changed, so
+        that each is a node of its own in autograd's graph.
         """
         held = {slot: tensor for slot, ref in self._pending.items() if (tensor := ref()) is not None}
         ends = [
             position + 1
             for position, step in enumerate(self.steps[:-1] if keep_apart else ())
-            if any(slot in held and held[slot].requires_grad for slot in step.makes if slot is not None)
+            if position in self._rewrites
+            or any(slot in held and held[slot].requires_grad for slot in step.makes if slot is not None)
         ]
         try:
             for start, end in zip([0, *ends], [*ends, len(self.steps)]):

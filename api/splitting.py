@@ -25,7 +25,7 @@ from tracefuse.tracer.state import torch_state
 from tracefuse.tracer.torch_private import skip_code
 from tracefuse.tracer.trace import leaves
 
-from .barriers import Role, code_facts, is_barrier
+from .barriers import Role, catching, code_facts, has_distributed_hooks, is_barrier
 from .pieces import Pending, Piece, Queue
 
 _C: Any = torch._C
@@ -76,7 +76,9 @@ class Splitter(TorchFunctionMode):
         self.stops: set[SourceLine | None] = set()  # the breaks' lines, and those where nothing was queued
         self._queue = self._new_queue()
         self._context: Any = None  # torch's settings, which are the same for all queued calls
-        self._catchers: list[tuple[FrameType, tuple[range, ...]]] = []
+        self._catchers: dict[FrameType, tuple[range, ...]] = {}
+        self._uncaught: Exception | None = None  # an error that would have ended the program in eager
+        self._has_exported = False  # whether the program has made a NumPy array of a tensor
         self._ambient = self._modes()
         _intercept_torchscript()
 
@@ -119,11 +121,17 @@ class Splitter(TorchFunctionMode):
         return Queue(functools.partial(self._barrier, "native code needs real tensors"))
 
     def _flush(self, reason: str | None) -> None:
+        if self._uncaught is not None:  # it came late, and so met a handler that was not meant for it
+            raise self._uncaught
         queue, self._queue = self._queue, self._new_queue()
         if queue.steps:
             if reason is not None:
                 self.breaks[reason, user_line()] = None
-            queue.run(self.host.run_piece, self.keep_apart)
+            try:
+                queue.run(self.host.run_piece, self.keep_apart)
+            except Exception as error:
+                self._uncaught = None if queue.is_guarded else error
+                raise
 
     # What the function mode sees
 
@@ -138,6 +146,8 @@ class Splitter(TorchFunctionMode):
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = name_of(func)
+        if self._uncaught is not None and name not in _METADATA:
+            raise self._uncaught
         is_grad_field = name == "grad" and func.__name__ == "__get__"
         if name in _METADATA or (is_grad_field and type(args[0]) is not Pending):
             return func(*args, **kwargs)
@@ -160,13 +170,18 @@ class Splitter(TorchFunctionMode):
                 self._context = self._settings()
             context = self._context, torch.is_grad_enabled()
             result = self._context and predict(func, form, layouts, numbers, context)
-            if result and not (result.checks_values and self._is_catching()):
+            is_catching = self._is_catching()
+            if result and not (result.may_fail and is_catching):
                 value = self._queue.add(func, form, tensors, numbers, result)
+                self._queue.is_guarded |= is_catching
                 if result.changes_requires_grad:
                     self._flush(f"{name} gives a tensor a gradient history in place")
+                elif result.is_custom:
+                    self._flush(f"{name} may depend on Python's state")
                 return value
         self.stops.add(user_line())
         self.keep_apart |= name in _GRAPH_QUERIES
+        self._has_exported |= name in ("numpy", "__array__")
         self._flush(f"{name} needs real tensors")
         for tensor in leaves((args, kwargs), Pending):
             raise tensor._promise.queue.error  # the call that was to make it failed
@@ -179,7 +194,8 @@ class Splitter(TorchFunctionMode):
         if (cls is not Tensor and cls is not torch.nn.Parameter) or not _C._has_storage(tensor):
             raise NoForm
         layout = Layout.of(tensor)
-        if cls is Tensor and not tensor.untyped_storage().resizable():  # numpy may read or write it unseen
+        # NumPy may read or write it unseen. A parameter's memory is more likely to be a checkpoint's file.
+        if (cls is Tensor or self._has_exported) and not tensor.untyped_storage().resizable():
             raise NoForm
         return layout
 
@@ -195,7 +211,7 @@ class Splitter(TorchFunctionMode):
 
     def _is_catching(self) -> bool:
         """Whether an error would be caught here, and perhaps not where the queue will run."""
-        return any(frame.f_lasti in offsets for frame, ranges in self._catchers for offsets in ranges)
+        return any(frame.f_lasti in offsets for frame, ranges in self._catchers.items() for offsets in ranges)
 
     # What it does not see
 
@@ -209,7 +225,9 @@ class Splitter(TorchFunctionMode):
             if (facts := code_facts(frame.f_code)) is not None:
                 self.keep_apart |= facts.uses_autograd
                 if facts.catching:
-                    self._catchers.append((frame, facts.catching))
+                    self._catchers[frame] = facts.catching
+                if facts.enters and frame.f_back is not None:
+                    self._catchers[frame.f_back] = catching(frame.f_back.f_code, with_blocks=True)
                 if facts.role is Role.MODULE:
                     self._divert(frame.f_locals)
                 elif facts.role is Role.SEALED or (
@@ -218,8 +236,8 @@ class Splitter(TorchFunctionMode):
                     sys.call_tracing(self._stand_aside, (frame,))
                 elif facts.role is not None and self._queue.steps:
                     sys.call_tracing(self._barrier, (f"{frame.f_code.co_qualname} is called",))
-        elif event == "return" and self._catchers and frame is self._catchers[-1][0]:
-            self._catchers.pop()
+        elif event == "return" and self._catchers:
+            self._catchers.pop(frame, None)
 
     def _divert(self, variables: Any) -> None:
         """Have a module that is about to be called run from a recording, which saves running its Python.
@@ -228,21 +246,44 @@ class Splitter(TorchFunctionMode):
         """
         module = variables["self"]
         if module._compiled_call_impl is None and self.host.is_worth_recording(module):
-            variables["self"] = SimpleNamespace(
-                _compiled_call_impl=functools.partial(self._call_module, module)
+            call = (
+                functools.partial(self._call_sharded, module)
+                if has_distributed_hooks(module)
+                else functools.partial(self._call_module, module, module._call_impl)
             )
+            variables["self"] = SimpleNamespace(_compiled_call_impl=call)
 
-    def _call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_sharded(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Its hooks run as they are, around a recording of `forward`, which `_call_impl` looks up first."""
+        fields, forward = vars(module), module.forward
+        before = {"forward": forward} if "forward" in fields else {}
+
+        def restore() -> None:
+            fields.pop("forward", None)
+            fields.update(before)
+
+        def diverted(*args: Any, **kwargs: Any) -> Any:
+            restore()
+            return self._call_module(module, forward, *args, **kwargs)
+
+        fields["forward"] = diverted
+        try:
+            return module._call_impl(*args, **kwargs)
+        finally:
+            restore()
+
+    def _call_module(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self.aside(f"{type(module).__name__} is tried as one graph"):
             # A hook may keep a result from inside, to ask for its gradient.
             is_watched = self.keep_apart and any(
-                m._forward_hooks or m._forward_pre_hooks for m in module.modules()
+                (m._forward_hooks or m._forward_pre_hooks) and not has_distributed_hooks(m)
+                for m in module.modules()
             )
             if self._modes() == self._ambient and not is_watched:
                 result = self.host.run_module(module, args, kwargs)
                 if result is not NotImplemented:
                     return result
-        return module._call_impl(*args, **kwargs)
+        return call(*args, **kwargs)
 
     def _stand_aside(self, sealed: FrameType) -> None:
         def wait(frame: FrameType, event: str, argument: Any) -> None:
@@ -257,6 +298,13 @@ class Splitter(TorchFunctionMode):
     def _barrier(self, reason: str) -> None:
         with self.aside(reason):
             pass
+
+
+def diverted_part(module: nn.Module) -> Callable[..., Any]:
+    """What a `Host` is to run for a module. A `__call__` of the module's own has already begun."""
+    if has_distributed_hooks(module):
+        return module.forward
+    return module if type(module).__call__ is nn.Module.__call__ else module._call_impl
 
 
 def _push(modes: list[Any]) -> None:

@@ -201,7 +201,7 @@ class OperatorRecorder(TorchDispatchMode):
 
     def _collective(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         operands, options = self.operands((args, kwargs))
-        has_gradient = not self.varying.isdisjoint(leaves(operands, Value))
+        has_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in leaves(args, Tensor))
         if func.namespace == "c10d":
             if has_gradient:
                 raise Unsupported(f"{func} has no gradient, and is given a tensor that requires one")

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import collectives
 from .symbolic import Symbols
 from .torch_private import OpOverload, OpOverloadPacket
 from .trace import leaves
@@ -57,7 +58,9 @@ class Prediction:
     container: Any  # the type of the result if it is a sequence of tensors
     results: tuple[Layout | int, ...]  # a new tensor, or the position of an argument that is handed back
     changes_requires_grad: bool  # of an argument
-    checks_values: bool  # whether it can fail on some values and not on others
+    may_fail: bool  # on real tensors, where it did not on fakes
+    writes_history: bool  # it changes an argument in place, and autograd notes that
+    is_custom: bool  # a user's operator, whose Python may read or change any state
 
 
 def take_apart(item: Any, tensors: list[Tensor], numbers: list[Any]) -> Form:
@@ -117,6 +120,9 @@ def _predict(func: Any, form: Form, layouts: tuple[Layout, ...], numbers: Any, c
     home = getattr(func, "__module__", None) or "torch"
     if name in _NOT_ARITHMETIC or home.partition(".")[0] != "torch" or home.startswith("torch.distributed"):
         return None
+    namespace = str(func).partition(".")[0] if is_operator else "aten"
+    if namespace in collectives.NAMESPACES:  # other ranks are waiting
+        return None
     symbols = Symbols()
     fakes = [_fake(symbols, layout) for layout in layouts]
     args, kwargs = put_together(form, iter(fakes), iter(numbers))
@@ -133,12 +139,21 @@ def _predict(func: Any, form: Form, layouts: tuple[Layout, ...], numbers: Any, c
     if result is None:
         is_plain = name.startswith(_RETURNS_NOTHING)
     else:
-        is_plain = len(tensors) == (len(result) if container else 1) > 0
+        is_plain = bool(tensors) and all(isinstance(x, Tensor) for x in (result if container else [result]))
+        is_plain &= not hasattr(container, "_make")  # a namedtuple
     if not is_plain or any(old[:4] != new[:4] for old, new in zip(layouts, after)):
         return None
-    has_indices = any(layout.dtype in (torch.int64, torch.int32) for layout in layouts)
-    checks_values = has_indices or is_operator or _CHECKS_VALUES.match(name.lstrip("_")) is not None
-    return Prediction(container, results, tuple(after) != layouts, checks_values)
+    written = [fake for fake in fakes if fake._version]
+    has_integers = any(not (x.dtype.is_floating_point or x.dtype == torch.bool) for x in layouts)
+    checks_values = has_integers or is_operator or _CHECKS_VALUES.match(name.lstrip("_")) is not None
+    return Prediction(
+        container,
+        results,
+        changes_requires_grad=tuple(after) != layouts,
+        may_fail=checks_values or bool(written),  # the target may be a leaf, or overlap a source
+        writes_history=torch.is_grad_enabled() and any(fake.requires_grad for fake in written),
+        is_custom=namespace != "aten",
+    )
 
 
 def _fake(symbols: Symbols, layout: Layout) -> Tensor:
