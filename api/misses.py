@@ -1,18 +1,21 @@
 """What a function learns from the calls that none of its recordings fits."""
 
+import time
 from collections import Counter
 from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from tracefuse.tracer.errors import SourceLine, Unsupported, UnsupportedContext
+from tracefuse.tracer.errors import SourceLine, Unsupported, UnsupportedContext, user_line
 from tracefuse.tracer.state import Miss
 from tracefuse.tracer.symbolic import Varying
 
 from .entry import Entry
+from .findings import Recompilation
 
 _PATIENCE = 3  # how often to try again after a refusal, or after a miss that the function's own writes caused
+_MOST_REASONS = 3
 
 
 class Lessons:
@@ -24,9 +27,24 @@ class Lessons:
         self._retries: Counter[Hashable] = Counter()
         self._still_there: dict[Hashable, bool] = {}
         self._self_inflicted: Counter[str] = Counter()
+        self._modules: list[int] | None = None  # that the last miss was given
+        self._began = time.monotonic(), user_line()
+        self._first_split_ended: float | None = None
+        self._recompilation: tuple[float, Recompilation] | None = None
+
+    def last_recompilation(self, parts: Sequence["Lessons"]) -> Recompilation | None:
+        """`parts` are those of the pieces and submodules, if the function is not one graph."""
+        events = [lessons._recompilation for lessons in (self, *parts) if lessons._recompilation]
+        events += [
+            (when, Recompilation("the program took a new path, with a piece that had not run before", line))
+            for when, line in (part._began for part in parts)
+            if self._first_split_ended is not None and when > self._first_split_ended
+        ]
+        return max(events, key=lambda event: event[0])[1] if events else None
 
     def note_stops(self, kind: Hashable, refusal: Unsupported, stops: Container[SourceLine | None]) -> None:
         """`stops` are the lines at which a call in pieces could not go on queueing."""
+        self._first_split_ended = self._first_split_ended or time.monotonic()
         if refusal.at in stops:
             self._still_there[kind] = True
         elif self._still_there.get(kind):
@@ -46,6 +64,9 @@ class Lessons:
     def learn(self, entries: Sequence[Entry], args: Any, kwargs: Any) -> None:
         """Where only sizes or numbers keep a recording from applying, the next is to be generic in them."""
         self.restless = None
+        modules = [id(item) for item in (*args, *kwargs.values()) if isinstance(item, torch.nn.Module)]
+        reasons = [] if entries or self._modules in (None, modules) else [["it was given another module"]]
+        self._modules = modules
         for age, entry in enumerate(entries):
             misses = entry.capture.prologue.misses(args, kwargs)
             if age == 0:
@@ -54,10 +75,17 @@ class Lessons:
             if not misses and (found := entry.check(args, kwargs)) is not None:
                 given = zip(entry.capture.inputs, found[0])
                 shapes = [(item.path, item.shape, getattr(now, "shape", ())) for item, now in given]
+            reasons.append([*map(str, misses)] or _broken_assumption(shapes))
             same_ranks = all(len(old) == len(new) for _, old, new in shapes)
             if same_ranks and all(miss.kind != "other" for miss in misses):
                 self._generalize(misses, shapes)
-                return
+                reasons = reasons[-1:]
+                break
+        if reasons:  # measured against the recording that came nearest to fitting
+            nearest = min(reasons, key=len)
+            more = [f"and {len(nearest) - _MOST_REASONS} more"] * (len(nearest) > _MOST_REASONS)
+            reason = "; ".join([*nearest[:_MOST_REASONS], *more])
+            self._recompilation = time.monotonic(), Recompilation(reason, user_line())
 
     def _note_failure(self, entry: Entry, misses: list[Miss]) -> None:
         self.failing_guard = str(misses[0]) if misses else "a size or number is not as the code assumes"
@@ -83,3 +111,9 @@ class Lessons:
         if varying.numbers and (varying.dims or varying.all_arguments):
             yield Varying(varying.dims, all_arguments=varying.all_arguments)
             yield Varying(numbers=varying.numbers)
+
+
+def _broken_assumption(shapes: list[tuple[str, Any, Any]]) -> list[str]:
+    changed = [Miss(path, "shape", tuple(old), tuple(new)) for path, old, new in shapes if old != tuple(new)]
+    subject = f"{changed[0]}, and the new size" if changed else "a number changed, and its new value"
+    return [f"{subject} is not one that the generic code was made for"]

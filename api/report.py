@@ -1,99 +1,74 @@
-"""`explain`: the kernels that a function compiled to, and what was left to torch."""
+"""`explain`: what a function compiled to, what was left to torch, and why."""
 
 import re
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from tracefuse.executors import BUILT_IN, Options, resolve
+from tracefuse.executors import BUILT_IN, Executor, Options, resolve
 from tracefuse.executors.base import is_library_call
 from tracefuse.executors.cpu.products import allocation
 from tracefuse.executors.cuda.executor import CudaExecutor
-from tracefuse.executors.fusion.region import Fusion
+from tracefuse.executors.cuda.render import CudaKernel, Packed
+from tracefuse.executors.fusion.loops import count
+from tracefuse.executors.fusion.region import Fusion, FusionExecutor, is_region
+from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.executors.torch_executor import free
 from tracefuse.tracer import prims, torch_calls
 from tracefuse.tracer.capture import capture, update_together
+from tracefuse.tracer.decompositions.table import FUSIBLE_DTYPES
 from tracefuse.tracer.errors import SourceLine, Unsupported
+from tracefuse.tracer.expr import Variable
+from tracefuse.tracer.printing import type_text
 from tracefuse.tracer.symbolic import Varying
-from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
+from tracefuse.tracer.trace import Kind, Op, Trace, Value, flatten, leaves, producers, viewed
 
 from .compile import function_of, last_entries
 from .entry import Entry
-from .function import Settings, Split, recording
+from .findings import GRAPH_BREAK, WHOLE_FUNCTION, Fallback, Kernel, Recompilation, Report, Saved
+from .function import JitFunction, Settings, recording
 from .program import Compiler
+from .refusals import Split
+from .stopwatch import Stopwatch
+
+_FAMILIES = {"row": "row reduction", "column": "column reduction", "row_column": "row and column reductions"}
 
 
-@dataclass(frozen=True)
-class Kernel:
-    name: str
-    executor: str
-    phase: str  # "forward" or "backward"
-    source: str = field(repr=False)  # a whole translation unit
-    bytes: int  # distinct bytes read plus written; a second pass over memory counts again
-    body: str = field(repr=False)  # the end of `source`, without the helpers that all kernels share
-    lines: tuple[SourceLine, ...] = field(repr=False)
-
-
-@dataclass(frozen=True)
-class Fallback:
-    op: str
-    reason: str
-    line: SourceLine | None
-    phase: str = "forward"
-
-
-@dataclass
-class Report:
-    graphs: int = 0
-    kernels: list[Kernel] = field(default_factory=list)
-    fallbacks: list[Fallback] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=dict)  # compile time by stage
-
-    def __str__(self) -> str:
-        lines = [
-            f"{self.graphs} graph(s), {len(self.kernels)} kernel(s), {len(self.fallbacks)} left to torch"
-        ]
-        for k in self.kernels:
-            where = ", ".join(map(str, k.lines[-3:]))
-            lines.append(f"  {k.phase:8} {k.executor:8} {k.name:48} {k.bytes:>14,} B  {where}")
-        for f, times in Counter(self.fallbacks).items():
-            what = f.op if times == 1 else f"{f.op} ({times} times)"
-            lines.append(f"  {f.phase:8} {'torch':8} {what:48} {f.reason}  {f.line or ''}")
-        return "\n".join(lines)
-
-
-def explain(fn: Any, /, *args: Any, target: str | None = None, **kwargs: Any) -> Report:
+def explain(
+    fn: Any, /, *args: Any, target: str | None = None, profile: bool = False, **kwargs: Any
+) -> Report:
     """Report on the last call of a compiled function.
 
-    Given arguments, it compiles `fn` for them instead and runs nothing; with `target`, such as
+    Given arguments, it compiles `fn` for them instead and does not call it; with `target`, such as
     "sm_90", for that GPU on any machine. The arguments may then be CPU, meta or fake tensors.
+    With `profile`, each kernel and torch operator is also timed by itself, on made-up data.
     """
-    function = function_of(fn)
+    if not callable(fn):
+        raise TypeError(f"explain takes a function or an nn.Module, not {type(fn).__name__}")
+    if profile and target is not None:
+        raise ValueError(f"profile=True times kernels on this machine, so it cannot go with target={target!r}")
+    function, original = function_of(fn), _original(fn)
+    settings = function.settings if function else Settings(resolve(None))
+    report = Report(name=getattr(original, "__name__", type(original).__name__))
     if function is not None and not args and not kwargs and target is None:
         entries, refusal = last_entries(fn), function.last
+        report.compilations, report.recompilation = function.misses, _last_recompilation(function)
     else:
-        settings = function.settings if function else Settings(resolve(None))
         try:
-            entries, refusal = [_compile_only(_original(fn), args, kwargs, settings, target)], None
+            entries, refusal = [_compile_only(original, args, kwargs, settings, target, profile)], None
         except Unsupported as error:
             entries, refusal = [], error
-    report = Report(graphs=len(entries))
+    report.graphs = len(entries)
     if isinstance(refusal, Split):
         breaks = {item.at: item for item in (*refusal.breaks, refusal)}
-        report.fallbacks += [Fallback("graph break", item.reason, at) for at, item in breaks.items()]
+        report.fallbacks += [Fallback(GRAPH_BREAK, item.reason, at) for at, item in breaks.items()]
     elif isinstance(refusal, Unsupported):
-        report.fallbacks.append(Fallback("the function", refusal.reason, refusal.at))
+        report.fallbacks.append(Fallback(WHOLE_FUNCTION, refusal.reason, refusal.at))
+    stopwatch = Stopwatch() if profile else None
     for entry in entries:
-        program = entry.program
-        _add(report, program.stages[-1], "forward")
-        if program.trains:
-            _add(report, (program.last_backward or program.backward()).stages[-1], "backward")
-        report.fallbacks += _updates(entry)
-        for stage, seconds in entry.compiler.seconds.items():
-            report.seconds[stage] = report.seconds.get(stage, 0.0) + seconds
+        _add_entry(report, entry, entry.compiler.executors if target else settings.executors, stopwatch)
+    report.notes = list(dict.fromkeys([*report.notes, *(stopwatch.notes if stopwatch else ())]))
     return report
 
 
@@ -103,6 +78,9 @@ class _Planned(CudaExecutor):
     def runs_on(self, device: torch.device) -> bool:
         return True
 
+    def missing(self) -> None:
+        return None
+
 
 def _original(fn: Any) -> Any:
     function = function_of(fn)
@@ -111,7 +89,7 @@ def _original(fn: Any) -> Any:
     return function.__wrapped__.__get__(fn.__self__) if hasattr(fn, "__func__") else function.__wrapped__
 
 
-def _compile_only(fn: Any, args: Any, kwargs: Any, settings: Settings, target: str | None) -> Entry:
+def _compile_only(fn: Any, args: Any, kwargs: Any, settings: Settings, target: str | None, load: bool) -> Entry:
     if target is not None and not re.fullmatch(r"sm_(8\d|9\d|1\d\d)[af]?", target):
         raise ValueError(
             f'target must name a GPU architecture from "sm_80" on, such as "sm_90", not {target!r}'
@@ -123,27 +101,88 @@ def _compile_only(fn: Any, args: Any, kwargs: Any, settings: Settings, target: s
     with recording():
         recorded = capture(fn, args, kwargs, Varying(all_arguments=bool(settings.dynamic)), meta_device="cpu")
     executors = (_Planned(), BUILT_IN["torch"]) if target else settings.executors
+    executors = [executor for executor in executors if not (load and executor.unavailable())]
     return Entry(
         recorded,
-        Compiler(executors, Options(fail, load=False), recorded.symbols, settings.save_inputs),
+        Compiler(executors, Options(fail, load=load), recorded.symbols, settings.save_inputs),
         settings.transforms,
     )
 
 
-def _add(report: Report, trace: Trace, phase: str) -> None:
-    for op in trace.ops:
-        symbol = op.symbol
-        if isinstance(symbol, Fusion):
-            executor, lines = (
-                symbol.executor,
-                tuple(dict.fromkeys(child.line for child in op.children if child.line)),
-            )
-            report.kernels += [
-                Kernel(k.name, executor.name, phase, executor.prelude + k.body, k.bytes, k.body, lines)
-                for k in symbol.kernels
-            ]
-        elif symbol.kind is not Kind.VIEW and symbol not in (free, allocation, torch_calls.constant):
-            report.fallbacks.append(Fallback(symbol.name, _why(op), op.line, phase))
+def _last_recompilation(function: JitFunction) -> Recompilation | None:
+    parts = function._parts
+    others = [*parts.pieces.values(), *parts.modules.values()] if parts else []
+    return function._lessons.last_recompilation([other._lessons for other in others])
+
+
+def _add_entry(report: Report, entry: Entry, executors: Sequence[Executor], watch: Stopwatch | None) -> None:
+    program = entry.program
+    traces = {"forward": program.stages[-1]}
+    if program.trains:
+        traces["backward"] = (program.last_backward or program.backward()).stages[-1]
+        report.saved += _saved(entry)
+    for phase, trace in traces.items():
+        for op in steps(trace):
+            if isinstance(op.symbol, Fusion):
+                report.kernels += _kernels(op, op.symbol, phase, watch)
+            elif op.symbol.kind is not Kind.VIEW and op.symbol not in (allocation, torch_calls.constant):
+                seconds = watch.operator(op) if watch else None
+                report.fallbacks.append(Fallback(op.symbol.name, why(op, executors), op.line, phase, seconds))
+    report.fallbacks += _updates(entry)
+    for stage, spent in entry.compiler.seconds.items():
+        report.seconds[stage] = report.seconds.get(stage, 0.0) + spent
+    if sizes := [f"{s.name} = {s.hint}" for s in traces["forward"].scalars if isinstance(s, Variable)]:
+        report.notes.append(f"Sizes vary; the figures are for those it was compiled at: {', '.join(sizes)}.")
+
+
+def steps(trace: Trace) -> Iterator[Op]:
+    """The regions and other calls that a trace makes, also from within a CUDA graph."""
+    ops = flatten(trace.ops, keep=lambda op: not any(map(is_region, op.children)))
+    return (op for op in ops if op.symbol is not free)
+
+
+# Kernels
+
+
+def _kernels(op: Op, region: Fusion, phase: str, watch: Stopwatch | None) -> Iterator[Kernel]:
+    executor, producer = region.executor, producers(op.children)
+    for k in region.kernels:
+        lines = _lines(k, op.children, producer) if len(region.kernels) > 1 else ()
+        lines = lines or tuple(dict.fromkeys(child.line for child in op.children if child.line))
+        measured = watch.kernel(executor, k) if watch else (None, None)
+        source = executor.prelude + k.body
+        yield Kernel(k.name, executor.name, phase, source, k.bytes, k.body, lines, _schedule(k), *measured)
+
+
+def _lines(k: Rendered, ops: Sequence[Op], producer: dict[Value, Op]) -> tuple[SourceLine, ...]:
+    """Of those ops of a region that lie between what the kernel reads and what it writes."""
+    reads, todo, reached = set(k.kernel.reads), list(k.kernel.writes), set()
+    while todo:
+        if (op := producer.get(todo.pop())) is not None and op not in reached:
+            reached.add(op)
+            todo += [value for value in op.inputs if value not in reads]
+    return tuple(dict.fromkeys(op.line for op in ops if op in reached and op.line))
+
+
+def _schedule(k: Rendered) -> str:
+    """Such as "row reduction in 2 passes; loops: 64 parallel, 512 inner; threads, SIMD"."""
+    kernel = k.kernel
+    if isinstance(kernel, Packed):
+        parts = [f"{len(kernel.parts)} independent kernels in one launch"]
+    else:
+        passes = len(kernel.passes()) if kernel.rows else 1
+        groups = {"parallel": kernel.outer, "serial": kernel.serial, "inner": kernel.inner}
+        loops = ", ".join(f"{count(axes)} {name}" for name, axes in groups.items() if axes)
+        family = _FAMILIES.get(kernel.family, kernel.family) + f" in {passes} passes" * (passes > 1)
+        parts = [family, f"loops: {loops or 'none'}"]
+    if isinstance(k, CudaKernel):
+        means = [f"grid {k.blocks} x {k.threads} threads", *sorted(k.features)]
+    else:
+        means = [name for name, mark in (("threads", "omp parallel"), ("SIMD", "simd")) if mark in k.body]
+    return "; ".join(filter(None, [*parts, ", ".join(means)]))
+
+
+# What is left to torch
 
 
 def _updates(entry: Entry) -> Iterator[Fallback]:
@@ -157,15 +196,54 @@ def _updates(entry: Entry) -> Iterator[Fallback]:
             )
 
 
-def _why(op: Op) -> str:
+def why(op: Op, executors: Sequence[Executor]) -> str:
+    """Why no kernel does the work of `op`."""
+    tensors = (*op.inputs, *op.outputs)
     if is_library_call(op):
         return "a library call"
     if op.symbol.random and not op.children:
         return (
             "seeds the kernels' random numbers" if op.symbol is prims.seed else "draws from torch's generator"
         )
-    if any(0 in value.shape for value in (*op.inputs, *op.outputs)):
+    if any(0 in value.shape for value in tensors):
         return "a tensor is empty"
-    return (
-        "no generating executor claims it" if op.children or op.symbol.infer else "no decomposition applies"
-    )
+    if op.symbol is prims.conform:
+        return "gives a result of torch's the expected strides, with a copy only if it has others"
+    reason = "no generating executor claims it" if op.children or op.symbol.infer else "no decomposition applies"
+    fusing = [e for e in executors if isinstance(e, FusionExecutor) and any(e.runs_on(x.device) for x in tensors)]
+    if tensors and not fusing:
+        return f"{reason}: none of the chosen executors makes kernels for {tensors[0].device.type} tensors"
+    if fusing and all(executor.missing() for executor in fusing):
+        return f"{reason}: {fusing[0].missing()}"
+    if dtype := next((x.dtype for x in tensors if x.dtype not in FUSIBLE_DTYPES), None):
+        return f"{reason}: kernels do not compute in {dtype}"
+    if any(executor.claims(op) for executor in fusing):
+        return "its kernel failed to compile"
+    return reason
+
+
+# What is saved
+
+
+def _saved(entry: Entry) -> Iterator[Saved]:
+    """Views of one tensor count once, as all of it."""
+    program, forward = entry.program, entry.program.stages[-1]
+    producer = producers(flatten(steps(forward), keep=lambda op: not is_region(op) or not op.children))
+    owners = producers(steps(forward))
+    as_written = producers(entry.recorded[-1].ops)
+    kinds = {viewed(value, owners): "output" for value in forward.outputs[: program.outputs]}
+    kinds |= dict.fromkeys(forward.inputs, "input")
+    kept = (*forward.outputs[program.outputs :], *(forward.inputs[position] for position in program.held))
+    for value in dict.fromkeys(viewed(value, owners) for value in kept):
+        op, kind = as_written.get(value) or producer.get(value), kinds.get(value, "intermediate")
+        while op is not None and op.symbol is prims.conform and op.inputs[0] in producer:
+            op = as_written.get(op.inputs[0]) or producer[op.inputs[0]]
+        name = short_name(op) if op else value.name
+        yield Saved(name, type_text(value.type), value.type.nbytes, kind, op.line if op else None)
+
+
+def short_name(op: Op) -> str:
+    """Such as `linear` for `torch.nn.functional.linear`, and `mm` for `aten.mm.default`."""
+    parts = op.symbol.name.removeprefix("torch.ops.").split(".")
+    is_overload = len(parts) == 3 and hasattr(op.symbol.run, "overloadpacket")
+    return parts[1 if is_overload or parts[0] == "aten" else -1].strip("_")

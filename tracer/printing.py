@@ -146,7 +146,13 @@ class Printer:
         for child in op.children if depth else ():
             yield from (f"#   {line.removeprefix('# ')}" for line in self._lines(child, depth - 1))
 
-    def source(self, depth: int = 0) -> str:
+    def continued(self, trace: Trace) -> "Printer":
+        """Turn to a later stage of the same program, in which the values seen so far keep their names."""
+        self._names[trace], self.trace = self._name(self.trace, self.trace.name), trace
+        return self
+
+    def definition(self, depth: int = 0) -> list[str]:
+        """The lines of the function, without the imports that it needs."""
         trace = self.trace
         name = self._name(trace, trace.name)
         parameters = [f'{self.text(value)}: "{type_text(value.type)}"' for value in trace.inputs]
@@ -159,12 +165,16 @@ class Printer:
             signature = "".join(f"\n    {parameter}," for parameter in parameters) + "\n"
         body += [line for op in trace.ops for line in self._lines(op, depth)]
         body.append(f"return {self.text(trace.outputs)}")
-        header = [f"# {name}, after {trace.stage!a}"]
+        return [*f"def {name}({signature}):".split("\n"), *(f"    {line}" for line in body)]
+
+    def source(self, depth: int = 0) -> str:
+        trace, definition = self.trace, self.definition(depth)
+        header = [f"# {self._names[trace]}, after {trace.stage!a}"]
         header += [line for module, line in _IMPORTS.items() if module in self._modules]
         if self.bound:
             _printed[id(trace)] = trace
             header += ["from tracefuse.tracer.printing import bound", f"globals().update(bound({id(trace)}))"]
-        return "\n".join([*header, "", f"def {name}({signature}):", *(f"    {line}" for line in body), ""])
+        return "\n".join([*header, "", *definition, ""])
 
     def function(self) -> Callable[..., Any]:
         return define(self.source(), self._names[self.trace], {})

@@ -1,0 +1,90 @@
+"""What `explain` returns."""
+
+from dataclasses import dataclass, field
+
+from tracefuse.tracer.errors import SourceLine
+
+GRAPH_BREAK, WHOLE_FUNCTION = "graph break", "the function"  # as the `op` of a fallback
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    executor: str
+    phase: str  # "forward" or "backward"
+    source: str = field(repr=False)  # a whole translation unit
+    bytes: int  # distinct bytes read plus written; a second pass over memory counts again
+    body: str = field(repr=False)  # the end of `source`, without the helpers that all kernels share
+    lines: tuple[SourceLine, ...] = field(repr=False)
+    schedule: str = ""
+    seconds: float | None = None  # of one launch, if it was measured
+    bandwidth_share: float | None = None  # 1.0 is as fast as a plain copy that moves as many bytes
+
+    def _repr_html_(self) -> str:
+        from .display.tables import kernel_html
+
+        return kernel_html(self)
+
+
+@dataclass(frozen=True)
+class Fallback:
+    op: str
+    reason: str
+    line: SourceLine | None
+    phase: str = "forward"
+    seconds: float | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A tensor that lives from the forward until its backward."""
+
+    name: str  # of an input, else of the op that made it
+    type: str
+    bytes: int
+    kind: str  # "input", "output" or "intermediate"; only the last is memory that the caller never sees
+    line: SourceLine | None
+
+
+@dataclass(frozen=True)
+class Recompilation:
+    reason: str
+    line: SourceLine | None  # of the call
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+@dataclass(repr=False)
+class Report:
+    graphs: int = 0
+    kernels: list[Kernel] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)  # the graph breaks among them
+    seconds: dict[str, float] = field(default_factory=dict)  # compile time by stage
+    saved: list[Saved] = field(default_factory=list)
+    recompilation: Recompilation | None = None  # the last one
+    name: str = ""
+    compilations: int = 0
+    notes: list[str] = field(default_factory=list)  # how to read the figures
+
+    @property
+    def graph_breaks(self) -> list[Fallback]:
+        return [item for item in self.fallbacks if item.op in (GRAPH_BREAK, WHOLE_FUNCTION)]
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(item.bytes for item in self.saved)
+
+    def text(self, full: bool = False) -> str:
+        """The report for a terminal. If `full`, no row or line is left out, and kernels have their source."""
+        from .display.tables import report_text
+
+        return report_text(self, full)
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _repr_html_(self) -> str:
+        from .display.tables import report_html
+
+        return report_html(self)
