@@ -1,6 +1,7 @@
-"""The `tracefuse` command."""
+"""The `tracefuse` command. Each command imports what it needs, so that `--help` does not wait for torch."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from . import __version__
@@ -14,7 +15,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "demo", help="compile a small transformer's training step and compare it with eager"
     )
     demo.add_argument("--device", choices=["cpu", "cuda"], help="by default a GPU if there is one")
+    commands.add_parser("doctor", help="show versions, compilers and GPUs, and try every executor")
+    cache = commands.add_parser(
+        "cache",
+        help="show the size of the kernel cache, or clear it",
+        epilog="TRACEFUSE_CACHE_DIR sets the folder, and TRACEFUSE_CACHE_LIMIT its limit, such as 500M.",
+    )
+    cache.add_argument("action", nargs="?", choices=["size", "clear"], default="size")
     options = parser.parse_args(arguments)
+
+    if options.command == "cache":
+        return _clear_cache() if options.action == "clear" else _show_cache()
+    if options.command == "doctor":
+        from .doctor import examine
+
+        return examine()
 
     import torch
 
@@ -23,3 +38,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU")
     return run(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def _show_cache() -> int:
+    from .doctor import cache_status
+
+    print(cache_status())
+    return 0
+
+
+def _clear_cache() -> int:
+    from humanize import naturalsize
+
+    from .executors import cache
+
+    before = cache.usage()
+    cache.clear()
+    entries, size = (old - new for old, new in zip(before, cache.usage()))
+    print(f"Removed {entries:,} entries ({naturalsize(size, binary=True)}) from {cache.folder()}")
+    if entries < before[0]:
+        print(f"{before[0] - entries:,} entries are left: the folder is read-only, or in use", file=sys.stderr)
+    return int(entries < before[0])

@@ -2,21 +2,33 @@
 
 An entry is a small file in `names/` that names a file in `objects/`, which is named by its own checksum.
 So damage to either is seen, the stored bytes stay as they were given, and equal contents are kept once.
+Reading an object renews its date, and the oldest go when the cache outgrows its limit.
 """
 
 import atexit
+import contextlib
 import hashlib
+import math
 import os
+import re
 import shutil
 import tempfile
+import time
 import uuid
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 from tracefuse.tracer.errors import TracefuseWarning
 
 # For each cache folder that could not be written, the private folder that takes its new entries.
 _stand_ins: dict[Path, Path] = {}
+# For each folder that this process wrote to, the bytes that it may add before it measures the folder again.
+_allowances: dict[Path, float] = {}
+
+DEFAULT_LIMIT = 2**30
+_IN_USE = 60.0  # seconds after its last use during which some process may be about to load an object
+_OBJECT, _PARTIAL = re.compile(r"[0-9a-f]{32}\.\w+"), re.compile(r"\.[0-9a-f]{32}\.partial")
 
 
 def folder() -> Path:
@@ -26,6 +38,17 @@ def folder() -> Path:
 
         chosen = platformdirs.user_cache_dir("tracefuse")
     return Path(chosen).expanduser().absolute()
+
+
+def limit() -> int:
+    """The most bytes to keep: `TRACEFUSE_CACHE_LIMIT`, such as "500M" or "4GiB"."""
+    if not (text := os.environ.get("TRACEFUSE_CACHE_LIMIT", "").strip()):
+        return DEFAULT_LIMIT
+    if not (found := re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?(?:([KMGT])I?)?B?", text.upper())):
+        message = f"TRACEFUSE_CACHE_LIMIT must be a size such as 500M or 4G, not {text!r}; the limit stays 1G"
+        warnings.warn(message, TracefuseWarning, stacklevel=1)
+        return DEFAULT_LIMIT
+    return int(float(found[1]) * 1024 ** " KMGT".index(found[2] or " "))
 
 
 def key(*parts: str) -> str:
@@ -46,7 +69,7 @@ def store(name: str, data: bytes) -> Path:
     """Keep `data` as `name`, and return a file that holds exactly `data` and has the suffix of `name`."""
     root = folder()
     try:
-        return _write(root, name, data)
+        path = _write(root, name, data)
     except OSError as error:
         if root not in _stand_ins:
             _stand_ins[root] = _private_folder()
@@ -57,6 +80,95 @@ def store(name: str, data: bytes) -> Path:
                 stacklevel=2,
             )
         return _write(_stand_ins[root], name, data)
+    if not _allowances:
+        atexit.register(_trim_crowded)
+    _allowances[root] = _allowances.get(root, 0) - len(data) - len(path.name)
+    if _allowances[root] < 0:
+        _trim(root, spare=_IN_USE)
+    return path
+
+
+def usage() -> tuple[int, int]:
+    """The number of entries, and the bytes that they take."""
+    root = folder()
+    return len(_names(root)), _size(root)
+
+
+def clear() -> None:
+    """Remove every entry. Whatever else lies in the folder stays."""
+    _evict(folder(), math.inf, spare=-math.inf)
+
+
+def _files(place: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    with contextlib.suppress(OSError), os.scandir(place) as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):  # another process has removed it
+                if entry.is_file(follow_symlinks=False):
+                    yield Path(entry.path), entry.stat()
+
+
+def _objects(root: Path) -> list[tuple[Path, os.stat_result]]:
+    """With the halves that killed processes left."""
+    found = [item for item in _files(root / "objects") if _OBJECT.fullmatch(item[0].name)]
+    places = (root / "objects", root / "names")
+    return found + [item for place in places for item in _files(place) if _PARTIAL.fullmatch(item[0].name)]
+
+
+def _names(root: Path) -> dict[Path, str]:
+    """The object that each entry names."""
+    found = {}
+    for path, status in _files(root / "names"):
+        with contextlib.suppress(OSError, ValueError):
+            if status.st_size == 32 + len(path.suffix) and _OBJECT.fullmatch(text := path.read_text("ascii")):
+                found[path] = text
+    return found
+
+
+def _size(root: Path) -> int:
+    names = (status.st_size for path, status in _files(root / "names") if status.st_size == 32 + len(path.suffix))
+    return sum(status.st_size for _, status in _objects(root)) + sum(names)
+
+
+def _trim(root: Path, spare: float) -> None:
+    """Making room for a fifth of the limit keeps the cost of measuring in proportion to what is written."""
+    most, size = limit(), _size(root)
+    if size > most:
+        size -= _evict(root, size - 0.8 * most, spare)
+    _allowances[root] = max(min(most - size, 0.2 * most), 0.01 * size)
+
+
+def _trim_crowded() -> None:
+    """What was spared because this process might still load it."""
+    for root in list(_allowances):
+        _trim(root, spare=-math.inf)
+
+
+def _evict(root: Path, wanted: float, spare: float) -> int:
+    """Free `wanted` bytes, of the entries unused for longest, but none used in the last `spare` seconds."""
+    names, freed, now = _names(root), 0, time.time()
+    named = set(names.values())
+    for path, status in sorted(_objects(root), key=lambda item: item[1].st_mtime):
+        if freed >= wanted or now - status.st_mtime < spare:
+            break
+        if path.name in named or _PARTIAL.fullmatch(path.name) or _is_intact(path):  # else it is not ours
+            freed += _remove(path)
+    orphans = (path for path, name in names.items() if not (root / "objects" / name).exists())
+    return freed + sum(map(_remove, orphans))
+
+
+def _remove(path: Path) -> int:
+    try:
+        size = path.stat().st_size
+        path.unlink()
+    except OSError:
+        return 0
+    return size
+
+
+def _renew(path: Path) -> Path:
+    with contextlib.suppress(OSError):  # a read-only cache still serves
+        os.utime(path)
+    return path
 
 
 def _checksum(data: bytes) -> str:
@@ -73,7 +185,7 @@ def _is_intact(path: Path) -> bool:
 def _read(root: Path, name: str) -> Path | None:
     try:
         path = root / "objects" / (root / "names" / name).read_text("ascii")
-        return path if _is_intact(path) else None
+        return _renew(path) if _is_intact(path) else None
     except (OSError, ValueError):
         return None
 
@@ -83,7 +195,7 @@ def _write(root: Path, name: str, data: bytes) -> Path:
     if not _is_intact(path):
         _replace(path, data)
     _replace(root / "names" / name, path.name.encode())
-    return path
+    return _renew(path)
 
 
 def _replace(path: Path, data: bytes) -> None:

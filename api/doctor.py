@@ -1,0 +1,100 @@
+"""`tracefuse doctor`: what is installed, and which executors really work."""
+
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from importlib import metadata
+from unittest.mock import patch
+
+import torch
+from humanize import naturalsize
+
+from tracefuse.executors import Executor, cache, known, toolchain
+from tracefuse.executors.cuda import nvrtc
+
+from . import __version__
+from .compile import jit
+from .report import explain
+
+_COMPANIONS = ("numpy", "cupy-cuda12x", "cupy-cuda13x", "triton", "transformers", "lightning-thunder")
+
+
+def examine() -> int:
+    """Print the findings. The status is 1 if an executor that has all that it needs fails."""
+    for subject, finding in _installation():
+        print(f"{subject:13} {finding}")
+    print("\nExecutors, each tried on a forward and backward with an empty cache:")
+    executors, status = known(), 0
+    with tempfile.TemporaryDirectory() as empty, patch.dict(os.environ, TRACEFUSE_CACHE_DIR=empty):
+        for name, executor in executors.items():
+            print(f"  {name:{max(map(len, executors))}}", end="  ", flush=True)  # in case it crashes
+            try:
+                print(f"unavailable: {advice}" if (advice := _advice(executor)) else _try(executor))
+            except Exception as error:
+                print("FAILS:", "\n      ".join(f"{type(error).__name__}: {error}".splitlines()[:8]))
+                status = 1
+    return status
+
+
+def cache_status() -> str:
+    entries, size = cache.usage()
+    used, most = (naturalsize(number, binary=True) for number in (size, cache.limit()))
+    nearest = next(place for place in (cache.folder(), *cache.folder().parents) if os.path.exists(place))
+    problem = not (nearest.is_dir() and os.access(nearest, os.W_OK))
+    advice = "; it cannot be written, so set TRACEFUSE_CACHE_DIR to another folder" * problem
+    return f"{cache.folder()}: {entries:,} entries, {used} of at most {most}{advice}"
+
+
+def _installation() -> Iterator[tuple[str, str]]:
+    yield "tracefuse", __version__
+    yield "Python", f"{platform.python_version()} on {platform.platform()}"
+    yield "torch", torch.__version__ + (f", for CUDA {torch.version.cuda}" if torch.version.cuda else "")
+    versions = (f"{name} {found.version}" for name in _COMPANIONS for found in metadata.distributions(name=name))
+    yield "Packages", ", ".join(dict.fromkeys(versions))
+    yield "CPU", f"{torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
+    yield "C++ compiler", _compiler()
+    yield "NVRTC", ".".join(map(str, nvrtc._version(library))) if (library := nvrtc._library()) else "not found"
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        gpu = torch.cuda.get_device_properties(index)
+        yield f"GPU {index}", f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {naturalsize(gpu.total_memory, True)}"
+    if not torch.cuda.is_available():
+        yield "GPU", "none that torch can use"
+    yield "Cache", cache_status()
+
+
+def _compiler() -> str:
+    if (command := toolchain.compiler()) is None:
+        return f"not found (CXX is {os.environ['CXX']!r})" if os.environ.get("CXX") else "not found"
+    try:
+        said = subprocess.run(
+            [*shlex.split(command), "--version"], capture_output=True, text=True, errors="replace", timeout=30
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"{command} does not run: {error}"
+    return f"{command}: {(said.stdout.splitlines() or ['no version'])[0]}"
+
+
+def _advice(executor: Executor) -> str | None:
+    """All that stands in the way, so that one round of installing is enough."""
+    reasons = [executor.unavailable(), executor.missing()]
+    if executor.testing_device() == "cuda" and not torch.cuda.is_available():
+        needs = "an NVIDIA GPU and its driver" if torch.version.cuda else "an NVIDIA GPU and a CUDA build of torch"
+        reasons[0] = f"it needs {needs}"
+    return "; ".join(dict.fromkeys(filter(None, reasons))) or None
+
+
+def _try(executor: Executor) -> str:
+    def program(x: torch.Tensor) -> torch.Tensor:
+        return torch.softmax(x.tanh() * 2, -1)
+
+    x = torch.linspace(-2, 2, 8 * 33, device=executor.testing_device()).view(8, 33).requires_grad_()
+    compiled = jit(program, executors=[executor], on_error="raise", fullgraph=True)
+    got, want = ((y, *torch.autograd.grad(y, x, x.detach())) for y in (compiled(x), program(x)))
+    torch.testing.assert_close(got, want)
+    kernels = len(explain(compiled).kernels)
+    if kernels or executor.name == "torch":
+        return "works" + f" ({kernels} kernels built and run)" * bool(kernels)
+    return "loads, but claimed nothing in the trial program"
