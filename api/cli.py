@@ -57,5 +57,7 @@ def _clear_cache() -> int:
     entries, size = (old - new for old, new in zip(before, cache.usage()))
     print(f"Removed {entries:,} entries ({naturalsize(size, binary=True)}) from {cache.folder()}")
     if entries < before[0]:
-        print(f"{before[0] - entries:,} entries are left: the folder is read-only, or in use", file=sys.stderr)
+        print(
+            f"{before[0] - entries:,} entries are left: the folder is read-only, or in use", file=sys.stderr
+        )
     return int(entries < before[0])

@@ -52,11 +52,16 @@ def _installation() -> Iterator[tuple[str, str]]:
     yield "tracefuse", __version__
     yield "Python", f"{platform.python_version()} on {platform.platform()}"
     yield "torch", torch.__version__ + (f", for CUDA {torch.version.cuda}" if torch.version.cuda else "")
-    versions = (f"{name} {found.version}" for name in _COMPANIONS for found in metadata.distributions(name=name))
+    versions = (
+        f"{name} {found.version}" for name in _COMPANIONS for found in metadata.distributions(name=name)
+    )
     yield "Packages", ", ".join(dict.fromkeys(versions))
     yield "CPU", f"{torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
     yield "C++ compiler", _compiler()
-    yield "NVRTC", ".".join(map(str, nvrtc._version(library))) if (library := nvrtc._library()) else "not found"
+    yield (
+        "NVRTC",
+        ".".join(map(str, nvrtc._version(library))) if (library := nvrtc._library()) else "not found",
+    )
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         gpu = torch.cuda.get_device_properties(index)
         yield f"GPU {index}", f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {naturalsize(gpu.total_memory, True)}"
@@ -81,7 +86,11 @@ def _advice(executor: Executor) -> str | None:
     """All that stands in the way, so that one round of installing is enough."""
     reasons = [executor.unavailable(), executor.missing()]
     if executor.testing_device() == "cuda" and not torch.cuda.is_available():
-        needs = "an NVIDIA GPU and its driver" if torch.version.cuda else "an NVIDIA GPU and a CUDA build of torch"
+        needs = (
+            "an NVIDIA GPU and its driver"
+            if torch.version.cuda
+            else "an NVIDIA GPU and a CUDA build of torch"
+        )
         reasons[0] = f"it needs {needs}"
     return "; ".join(dict.fromkeys(filter(None, reasons))) or None
 

@@ -1,10 +1,16 @@
 """What `explain` returns."""
 
+import re
 from dataclasses import dataclass, field
 
 from tracefuse.tracer.errors import SourceLine
 
 GRAPH_BREAK, WHOLE_FUNCTION = "graph break", "the function"  # as the `op` of a fallback
+
+
+def stem(kernel: str) -> str:
+    """A kernel's name without the hash of its text. Layers may differ in a constant, as their dropouts do."""
+    return re.sub(r"_[0-9a-f]{10}$", "", kernel)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.executors.torch_executor import free
 from tracefuse.tracer import prims, torch_calls
 from tracefuse.tracer.capture import capture, update_together
+from tracefuse.tracer.collectives import is_collective
 from tracefuse.tracer.decompositions.table import FUSIBLE_DTYPES
 from tracefuse.tracer.errors import SourceLine, Unsupported
 from tracefuse.tracer.expr import Variable
@@ -47,7 +48,9 @@ def explain(
     if not callable(fn):
         raise TypeError(f"explain takes a function or an nn.Module, not {type(fn).__name__}")
     if profile and target is not None:
-        raise ValueError(f"profile=True times kernels on this machine, so it cannot go with target={target!r}")
+        raise ValueError(
+            f"profile=True times kernels on this machine, so it cannot go with target={target!r}"
+        )
     function, original = function_of(fn), _original(fn)
     settings = function.settings if function else Settings(resolve(None))
     report = Report(name=getattr(original, "__name__", type(original).__name__))
@@ -89,7 +92,9 @@ def _original(fn: Any) -> Any:
     return function.__wrapped__.__get__(fn.__self__) if hasattr(fn, "__func__") else function.__wrapped__
 
 
-def _compile_only(fn: Any, args: Any, kwargs: Any, settings: Settings, target: str | None, load: bool) -> Entry:
+def _compile_only(
+    fn: Any, args: Any, kwargs: Any, settings: Settings, target: str | None, load: bool
+) -> Entry:
     if target is not None and not re.fullmatch(r"sm_(8\d|9\d|1\d\d)[af]?", target):
         raise ValueError(
             f'target must name a GPU architecture from "sm_80" on, such as "sm_90", not {target!r}'
@@ -147,25 +152,33 @@ def steps(trace: Trace) -> Iterator[Op]:
 def _kernels(op: Op, region: Fusion, phase: str, watch: Stopwatch | None) -> Iterator[Kernel]:
     executor, producer = region.executor, producers(op.children)
     for k in region.kernels:
-        lines = _lines(k, op.children, producer) if len(region.kernels) > 1 else ()
-        lines = lines or tuple(dict.fromkeys(child.line for child in op.children if child.line))
-        measured = watch.kernel(executor, k) if watch else (None, None)
+        own = _ops_of(k, op.children, producer) if len(region.kernels) > 1 and isinstance(k, Rendered) else ()
+        lines = lines_of(own or op.children or [op])
+        measured = watch.kernel(op, k) if watch else (None, None)
         source = executor.prelude + k.body
         yield Kernel(k.name, executor.name, phase, source, k.bytes, k.body, lines, _schedule(k), *measured)
 
 
-def _lines(k: Rendered, ops: Sequence[Op], producer: dict[Value, Op]) -> tuple[SourceLine, ...]:
-    """Of those ops of a region that lie between what the kernel reads and what it writes."""
+def lines_of(ops: Sequence[Op]) -> tuple[SourceLine, ...]:
+    """Views cause no work, and a constant or a range may be shared with any other line."""
+    working = [op for op in ops if op.symbol.kind is not Kind.VIEW and op.inputs]
+    return tuple(dict.fromkeys(op.line for op in working or ops if op.line))
+
+
+def _ops_of(k: Rendered, ops: Sequence[Op], producer: dict[Value, Op]) -> list[Op]:
+    """Those ops of a region that lie between what the kernel reads and what it writes."""
     reads, todo, reached = set(k.kernel.reads), list(k.kernel.writes), set()
     while todo:
         if (op := producer.get(todo.pop())) is not None and op not in reached:
             reached.add(op)
             todo += [value for value in op.inputs if value not in reads]
-    return tuple(dict.fromkeys(op.line for op in ops if op in reached and op.line))
+    return [op for op in ops if op in reached]
 
 
 def _schedule(k: Rendered) -> str:
     """Such as "row reduction in 2 passes; loops: 64 parallel, 512 inner; threads, SIMD"."""
+    if not isinstance(k, Rendered):  # a user's function
+        return ""
     kernel = k.kernel
     if isinstance(kernel, Packed):
         parts = [f"{len(kernel.parts)} independent kernels in one launch"]
@@ -201,6 +214,8 @@ def why(op: Op, executors: Sequence[Executor]) -> str:
     tensors = (*op.inputs, *op.outputs)
     if is_library_call(op):
         return "a library call"
+    if is_collective(op):
+        return "a library call that communicates"
     if op.symbol.random and not op.children:
         return (
             "seeds the kernels' random numbers" if op.symbol is prims.seed else "draws from torch's generator"
@@ -209,8 +224,12 @@ def why(op: Op, executors: Sequence[Executor]) -> str:
         return "a tensor is empty"
     if op.symbol is prims.conform:
         return "gives a result of torch's the expected strides, with a copy only if it has others"
-    reason = "no generating executor claims it" if op.children or op.symbol.infer else "no decomposition applies"
-    fusing = [e for e in executors if isinstance(e, FusionExecutor) and any(e.runs_on(x.device) for x in tensors)]
+    reason = (
+        "no generating executor claims it" if op.children or op.symbol.infer else "no decomposition applies"
+    )
+    fusing = [
+        e for e in executors if isinstance(e, FusionExecutor) and any(e.runs_on(x.device) for x in tensors)
+    ]
     if tensors and not fusing:
         return f"{reason}: none of the chosen executors makes kernels for {tensors[0].device.type} tensors"
     if fusing and all(executor.missing() for executor in fusing):

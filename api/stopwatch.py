@@ -1,9 +1,8 @@
-"""Times kernels and torch's operators one by one, on made-up data, so that nothing of the user's is touched."""
+"""Times kernels and torch's operators one by one, on made-up data, so the user's is never touched."""
 
-import contextlib
 import statistics
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -28,40 +27,49 @@ _ROUNDS, _ENOUGH = range(3, 25), 0.05  # at least, at most, and the seconds afte
 class Stopwatch:
     def __init__(self) -> None:
         self.notes: list[str] = []
-        self._known: dict[Hashable, Any] = {}
+        self._known: dict[Hashable, float] = {}
 
-    def kernel(self, executor: FusionExecutor, kernel: Rendered) -> tuple[float | None, float | None]:
+    def kernel(self, region: Op, kernel: Any) -> tuple[float | None, float | None]:
         """The seconds of one launch, and its speed as a share of a copy's."""
+        executor, device = region.symbol.executor, region.outputs[0].device  # type: ignore[attr-defined]
         if isinstance(executor, SimulatedCudaExecutor):
             self.notes.append("Simulated kernels are not timed: that would say nothing about a GPU.")
             return None, None
-        key = kernel.name, kernel.bytes, kernel.kernel.writes[0].device
-        if key not in self._known:
-            with _apart(key[2]):
-                seconds = _seconds(_launcher(executor, kernel), key[2])
-                self._known[key] = seconds, _seconds(_copier(kernel.bytes, key[2]), key[2]) / seconds
-            self.notes.append("Each was timed by itself on made-up data, beside a copy of as many bytes.")
-        return self._known[key]
+        if isinstance(kernel, Rendered):
+            seconds = self._time((kernel.name, kernel.bytes), device, partial(_launcher, executor, kernel))
+        else:  # a user's function, which is all of its region
+            seconds = self._call(region)
+        copy = seconds and self._time(kernel.bytes, device, partial(_copier, kernel.bytes, device))
+        return seconds, copy / seconds if copy and seconds else None
 
     def operator(self, op: Op) -> float | None:
-        """None if it might have an effect, or refuses the made-up data."""
+        return self._call(op) if op.symbol.name.startswith(_OURS) and op.outputs else None
+
+    def _call(self, op: Op) -> float | None:
+        """None if the op refuses the made-up data, or would draw from a generator of the user's."""
         given = op.args, op.kwargs
-        if not op.symbol.name.startswith(_OURS) or not op.outputs or any(leaves(given, torch.Generator)):
-            return None
+
+        def prepare() -> Callable[[], Any]:
+            args, kwargs = map_leaves(given, (Value, Expr, Float), _made_up)
+            return partial(op.symbol.run, *args, **kwargs)
+
         key = op.symbol.name, repr(map_leaves(given, Value, lambda value: value.type))
-        if key not in self._known:
-            device, self._known[key] = op.outputs[0].device, None
-            with _apart(device), contextlib.suppress(RuntimeError, ValueError, IndexError):
-                args, kwargs = map_leaves(given, (Value, Expr, Float), _made_up)
-                self._known[key] = _seconds(partial(op.symbol.run, *args, **kwargs), device)
-        return self._known[key]
+        try:
+            if not any(leaves(given, torch.Generator)):
+                return self._time(key, op.outputs[0].device, prepare)
+        except Exception as error:
+            self.notes.append(f"{op.symbol.name} is not timed: made-up data gave a {type(error).__name__}.")
+        return None
 
-
-@contextlib.contextmanager
-def _apart(device: torch.device) -> Iterator[None]:
-    rng = torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
-    with rng, torch.no_grad(), torch._C._DisableAutocast():
-        yield
+    def _time(self, key: Hashable, device: torch.device, prepare: Callable[[], Any]) -> float:
+        if (key, device) not in self._known:
+            rng = torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
+            with rng, torch.no_grad(), torch._C._DisableAutocast():
+                self._known[key, device] = _seconds(prepare(), device)
+            self.notes.append(
+                "Each call was timed by itself, on made-up data in memory that was in use before."
+            )
+        return self._known[key, device]
 
 
 def _made_up(item: Value | Expr | Float, indices: int = 1) -> Any:

@@ -7,6 +7,7 @@ Reading an object renews its date, and the oldest go when the cache outgrows its
 
 import atexit
 import contextlib
+import functools
 import hashlib
 import math
 import os
@@ -23,8 +24,6 @@ from tracefuse.tracer.errors import TracefuseWarning
 
 # For each cache folder that could not be written, the private folder that takes its new entries.
 _stand_ins: dict[Path, Path] = {}
-# For each folder that this process wrote to, the bytes that it may add before it measures the folder again.
-_allowances: dict[Path, float] = {}
 
 DEFAULT_LIMIT = 2**30
 _IN_USE = 60.0  # seconds after its last use during which some process may be about to load an object
@@ -80,10 +79,9 @@ def store(name: str, data: bytes) -> Path:
                 stacklevel=2,
             )
         return _write(_stand_ins[root], name, data)
-    if not _allowances:
-        atexit.register(_trim_crowded)
-    _allowances[root] = _allowances.get(root, 0) - len(data) - len(path.name)
-    if _allowances[root] < 0:
+    # Measuring reads the whole folder. Drawing lots does it once for each hundredth of the limit that is
+    # written, however many processes share the writing.
+    if int(key(name, path.name), 16) / 16**32 * limit() <= 100 * (len(data) + len(path.name)):
         _trim(root, spare=_IN_USE)
     return path
 
@@ -125,22 +123,22 @@ def _names(root: Path) -> dict[Path, str]:
 
 
 def _size(root: Path) -> int:
-    names = (status.st_size for path, status in _files(root / "names") if status.st_size == 32 + len(path.suffix))
+    names = (
+        status.st_size for path, status in _files(root / "names") if status.st_size == 32 + len(path.suffix)
+    )
     return sum(status.st_size for _, status in _objects(root)) + sum(names)
 
 
 def _trim(root: Path, spare: float) -> None:
-    """Making room for a fifth of the limit keeps the cost of measuring in proportion to what is written."""
+    """Trimming from nine tenths of the limit leaves room for what is written until the next look."""
     most, size = limit(), _size(root)
-    if size > most:
-        size -= _evict(root, size - 0.8 * most, spare)
-    _allowances[root] = max(min(most - size, 0.2 * most), 0.01 * size)
+    if size > 0.9 * most and size - _evict(root, size - 0.75 * most, spare) > 0.9 * most and spare > 0:
+        _trim_at_exit(root)
 
 
-def _trim_crowded() -> None:
-    """What was spared because this process might still load it."""
-    for root in list(_allowances):
-        _trim(root, spare=-math.inf)
+@functools.cache
+def _trim_at_exit(root: Path) -> None:
+    atexit.register(_trim, root, spare=-math.inf)
 
 
 def _evict(root: Path, wanted: float, spare: float) -> int:

@@ -26,7 +26,8 @@ _STYLE = (
     ".tf .tf-box{overflow:auto;max-height:36em;margin:4px 0;padding:8px;border-radius:6px;background:#8881}"
     ".tf summary{cursor:pointer;display:list-item}"
     ".tf .tf-title{font-weight:600;margin:10px 0 2px}"
-    ".tf table{border-collapse:collapse;table-layout:auto!important;width:100%;max-width:76em;margin:0!important;color:inherit}"
+    ".tf table{border-collapse:collapse;table-layout:auto!important;"
+    "width:100%;max-width:76em;margin:0!important;color:inherit}"
     ".tf tr{background:none!important}"
     ".tf td,.tf th{text-align:left!important;vertical-align:top!important;padding:3px 12px 3px 0!important;"
     "font-size:13px;border:0;max-width:none!important}"
@@ -34,12 +35,13 @@ _STYLE = (
     ".tf .tf-number{text-align:right!important;white-space:nowrap!important}"
     ".tf .tf-below{padding:0 0 5px 2em!important;max-width:0!important}"
     ".tf-report>details,.tf-report>.tf-title{margin-bottom:10px}"
-    ".tf .tf-picture{overflow:auto}.tf svg{max-width:none!important}"
+    ".tf .tf-picture{overflow:auto}"
     ".tf .tf-added,.tf .tf-removed{display:inline-block;min-width:100%}"
     ".tf .tf-added{background:#00c04028}.tf .tf-removed{background:#ff304028}"
     ".tf th,.tf .tf-dim,.tf .tf-c1,.tf .tf-cm{color:color-mix(in srgb,currentColor 70%,transparent)}"
 ) + "".join(
-    f"{','.join(f'.tf .tf-{name}' for name in names.split())}{{color:color-mix(in srgb,{hue} 62%,currentColor)}}"
+    f"{','.join(f'.tf .tf-{name}' for name in names.split())}"
+    f"{{color:color-mix(in srgb,{hue} 62%,currentColor)}}"
     for names, hue in _TOKENS.items()
 )
 

@@ -1,7 +1,8 @@
 """What a dataflow picture shows: boxes, the groups that they lie in, and arrows. Repeats are shown once."""
 
+import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from textwrap import shorten
 
@@ -11,13 +12,18 @@ from tracefuse.tracer import prims
 from tracefuse.tracer.printing import type_text
 from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
 
-from ..report import short_name, steps
+from ..findings import stem
+from ..report import lines_of, short_name, steps
+from .tables import clipped, counted
 
-MOST_STEPS = 150  # that are drawn, after repeats are folded; the layout takes more than linear time
+MOST_BOXES = 400  # after repeats are folded; the layout takes more than linear time
+_WORTH_FOLDING = 4  # steps
 _MOST_DETAILED = 40  # ops up to which regions are drawn op by op, unless the caller says
 _MOST_ENDS = 10  # inputs, or outputs, that get boxes of their own
 _CANDIDATES = 48  # later steps like this one, that are tried as the start of the next repeat
+_PLUMBING = prims.conform, prims.stop_gradient, prims.seed, allocation
 _WIDEST = 44  # characters
+_COMMON = set("add sub mul div neg convert copy where lt le eq ne".split())  # these say least about a region
 
 
 @dataclass(eq=False)
@@ -30,7 +36,7 @@ class Group:
 
 @dataclass(eq=False)
 class Box:
-    kind: str  # "op", "region", "end" or "gap"
+    kind: str  # "op", "region", "input", "output" or "gap"
     text: list[str]  # a title, then lesser lines
     group: Group | None
     tip: str = ""
@@ -41,60 +47,63 @@ class Box:
 class Flow:
     boxes: list[Box] = field(default_factory=list)
     arrows: dict[tuple[Box, Box], str] = field(default_factory=dict)  # "data", "again" or "break"
-    colours: dict[str, int] = field(default_factory=dict)  # by kernel
+    colours: dict[Hashable, int] = field(default_factory=dict)  # by kernel
 
     def add(self, box: Box) -> Box:
-        box.text = [line if len(line) <= _WIDEST else f"{line[: _WIDEST - 3]}..." for line in box.text]
+        box.text = [clipped(line, _WIDEST) for line in box.text]
         self.boxes.append(box)
         return box
 
 
-def repeats(keys: Sequence[Hashable], least: int = 1) -> Iterator[tuple[int, int, int]]:
-    """Cut `keys` into runs `(start, period, times)`. A repeat must spare `least` keys to count as one."""
+def repeats(keys: Sequence[Hashable], least: float) -> Iterator[tuple[int, int, int]]:
+    """Cut `keys` into runs `(start, period, end)`. A repeat must spare `least` keys to count as one.
+
+    Its last round may stop short, as the last layer of a model does when its end is fused with what follows.
+    """
     numbers: dict[Hashable, int] = {}
     codes = [numbers.setdefault(key, len(numbers)) for key in keys]
-    following, seen = [len(codes)] * len(codes), {}
+    following, seen = [len(codes)] * len(codes), dict[int, int]()
     for at in reversed(range(len(codes))):
         following[at], seen[codes[at]] = seen.get(codes[at], len(codes)), at
     start = 0
     while start < len(codes):
-        best, other = (1, 1), start
+        spared, best, other = 0, 1, start
         for _ in range(_CANDIDATES):
-            if 2 * (other := following[other]) - start > len(codes):
+            if (other := following[other]) >= len(codes) - spared or least > len(codes):
                 break
             period, end = other - start, other
             while end < len(codes) and codes[end] == codes[end - period]:
                 end += 1
-            times = (end - start) // period
-            if period * (times - 1) >= least and period * (times - 1) > best[0] * (best[1] - 1):
-                best = period, times
-        yield start, *best
-        start += best[0] * best[1]
+            end -= rest if 2 * (rest := (end - start) % period) <= period else 0
+            if end - other >= max(least, period, spared + 1):
+                spared, best = end - other, period
+        yield start, best, start + best + spared
+        start += best + spared
 
 
-def flow_of(traces: Sequence[Trace], detail: bool | None, fold: bool) -> Flow:
-    flow, graphs = Flow(), [[op for op in steps(trace) if not _is_free(op)] for trace in traces]
-    keys = [tuple(map(_key, ops)) for ops in graphs]
-    shown = [
-        (at, times)
-        for start, period, times in (repeats(keys) if fold else ((at, 1, 1) for at in range(len(keys))))
-        for at in range(start, start + period)
-    ]
+def flow_of(traces: Sequence[Trace], saved: Container[Value], detail: bool | None, fold: bool) -> Flow:
+    """`saved` are the values that go from the forward to the backward."""
+    graphs = [[op for op in steps(trace) if not _is_free(op)] for trace in traces]
+    alike: dict[Hashable, list[int]] = {}
+    for at, ops in enumerate(graphs):
+        alike.setdefault(tuple(map(_key, ops)) if fold else at, []).append(at)
     if detail is None:
-        drawn = (op.children if is_region(op) else [op] for at, _ in shown for op in graphs[at])
+        drawn = (op.children if is_region(op) else [op] for at, *_ in alike.values() for op in graphs[at])
         detail = sum(not _is_free(op) for ops in drawn for op in ops) <= _MOST_DETAILED
-    room, last = MOST_STEPS, None
-    for position, (at, times) in enumerate(shown):
-        title = f"graph {at + 1}" + f", and {times - 1} more like it" * (times > 1)
-        count = len(flow.boxes)
-        if room > 0:
-            drawing = _Drawing(flow, traces[at], Group("graph", title) if len(traces) > 1 else None, detail)
-            room -= drawing.draw(graphs[at], keys[at], fold, room)
+    flow, last = Flow(), None
+    for position, (at, *twins) in enumerate(alike.values()):
+        first = len(flow.boxes)
+        if is_full := first >= MOST_BOXES:
+            flow.add(Box("gap", [f"{len(alike) - position:,} more graphs"], None))
         else:
-            flow.add(Box("gap", [f"{len(shown) - position:,} more graphs"], None))
-        if last is not None and flow.boxes[count:]:
-            flow.arrows[last, flow.boxes[count]] = "break"
-        if (last := flow.boxes[-1] if flow.boxes else None) and last.kind == "gap" and last.group is None:
+            title = f"graph {at + 1}" + f", and {len(twins)} more like it" * bool(twins)
+            group = Group("graph", title) if len(traces) > 1 else None
+            _Drawing(flow, traces[at], saved, group, detail).draw(graphs[at], fold)
+        if boxes := flow.boxes[first:]:
+            if last is not None:
+                flow.arrows[last, next((box for box in boxes if box.kind == "input"), boxes[0])] = "break"
+            last = boxes[-1]
+        if is_full:
             break
     return flow
 
@@ -103,11 +112,11 @@ def _is_free(op: Op) -> bool:
     """Whether it computes nothing, so that arrows pass through it."""
     if op.children and not is_region(op):
         return all(map(_is_free, op.children))
-    return op.symbol.kind is Kind.VIEW or op.symbol in (prims.conform, prims.stop_gradient, allocation)
+    return op.symbol.kind is Kind.VIEW or op.symbol in _PLUMBING
 
 
 def _key(op: Op) -> Hashable:
-    return op.symbol.name, op.line, tuple(value.type for value in op.outputs)
+    return stem(op.symbol.name), op.line, tuple(value.type for value in op.outputs)
 
 
 def _type(value: Value) -> str:
@@ -115,15 +124,16 @@ def _type(value: Value) -> str:
 
 
 def _tip(ops: Sequence[Op]) -> str:
-    lines = dict.fromkeys(op.line for op in ops if op.line)
-    return "\n".join(f"{line}  {line.text}" for line in list(lines)[-12:])
+    return "\n".join(f"{line}  {line.text}" for line in lines_of(ops)[-12:])
 
 
 class _Drawing:
     """Adds one trace to a flow."""
 
-    def __init__(self, flow: Flow, trace: Trace, group: Group | None, detail: bool) -> None:
-        self.flow, self.trace, self.group, self.detail = flow, trace, group, detail
+    def __init__(
+        self, flow: Flow, trace: Trace, saved: Container[Value], group: Group | None, detail: bool
+    ) -> None:
+        self.flow, self.trace, self.saved, self.group, self.detail = flow, trace, saved, group, detail
         self.boxes: dict[Value, Box] = {}  # that stands for the op which makes each value
         self.laps: dict[Value, tuple[Group, int]] = {}  # in which round of which repeat
         self.readers: dict[Value, list[Box]] = {}  # of the inputs
@@ -138,23 +148,20 @@ class _Drawing:
     def _source(self, value: Value) -> Value:
         return self.sources.get(value, value)
 
-    def draw(self, ops: list[Op], keys: Sequence[Hashable], fold: bool, room: int) -> int:
-        """Returns how many of the `ops` it drew."""
-        drawn = 0
-        for start, period, times in repeats(keys, least=4) if fold else ((i, 1, 1) for i in range(len(ops))):
-            group = Group("repeat", f"repeated {times} times", self.group) if times > 1 else self.group
+    def draw(self, ops: list[Op], fold: bool) -> None:
+        for start, period, end in repeats([*map(_key, ops)], _WORTH_FOLDING if fold else math.inf):
+            times, short = -((start - end) // period), (start - end) % period
+            title = f"repeated {times} times" + f", the last without {counted(short, 'step')}" * bool(short)
+            repeat = Group("repeat", title, self.group) if times > 1 else None
             for at in range(start, start + period):
-                if drawn == room:
-                    self._connect(ops[at:], self.flow.add(Box("gap", [f"{len(ops) - at:,} more steps"], self.group)))
-                    self._ends()
-                    return drawn
-                self._step(ops[at], group)
-                drawn += 1
-            if times > 1:
-                assert group is not None
-                self._laps(ops[start : start + period * times], period, group)
-        self._ends()
-        return drawn
+                if len(self.flow.boxes) >= MOST_BOXES:
+                    gap = Box("gap", [f"{counted(len(ops) - at, 'more step')}"], self.group)
+                    self._connect(ops[at:], self.flow.add(gap))
+                    return self._ends()
+                self._step(ops[at], repeat or self.group)
+            if repeat:
+                self._laps(ops[start:end], period, repeat)
+        return self._ends()
 
     def _laps(self, ops: list[Op], period: int, group: Group) -> None:
         """Let the boxes of the first round stand for all, with an arrow for what one hands to the next."""
@@ -172,9 +179,9 @@ class _Drawing:
     def _step(self, op: Op, group: Group | None) -> None:
         if not is_region(op):
             return self._op(op, group)
-        colour = self.flow.colours.setdefault(op.symbol.name, len(self.flow.colours))
+        colour = self.flow.colours.setdefault(_key(op), len(self.flow.colours))
         inner = [child for child in op.children if not _is_free(child)]
-        if self.detail and 0 < len(inner) <= MOST_STEPS:
+        if self.detail and 0 < len(inner) <= MOST_BOXES - len(self.flow.boxes):
             region = Group("region", op.symbol.name, group, colour)
             for child in op.children:
                 if not _is_free(child) or child.outputs[0] in op.outputs:
@@ -182,8 +189,9 @@ class _Drawing:
                 else:
                     self._see_through(child)
             return None
-        names = Counter(map(short_name, inner))
-        work = shorten(", ".join(f"{n} {name}".removeprefix("1 ") for name, n in names.items()), _WIDEST, placeholder=" ...")
+        telling = sorted(inner, key=lambda op: (op.symbol.kind is Kind.MOVEMENT, short_name(op) in _COMMON))
+        names = ", ".join(dict.fromkeys(map(short_name, telling)))
+        work = shorten(f"{counted(len(inner), 'op')}: {names}", _WIDEST, placeholder=" ...") * bool(inner)
         text = [op.symbol.name, *filter(None, [work]), *self._facts(op)]
         self._connect([op], self.flow.add(Box("region", text, group, _tip(op.children), colour)))
 
@@ -192,7 +200,9 @@ class _Drawing:
 
     def _facts(self, op: Op) -> list[str]:
         more = f" +{len(op.outputs) - 1}" * (len(op.outputs) > 1)
-        facts = [_type(op.outputs[0]) + more] * bool(op.outputs) + [str(op.line)] * bool(op.line)
+        facts = [_type(max(op.outputs, key=lambda x: x.type.nbytes)) + more] if op.outputs else []
+        lines = Counter(part.line for part in op.children or [op] if part.line and not _is_free(part))
+        facts += [str(line) for line, _ in lines.most_common(1)]
         return ["  ".join(facts)] if len("  ".join(facts)) <= _WIDEST and not self.detail else facts
 
     def _connect(self, ops: Sequence[Op], box: Box) -> None:
@@ -204,19 +214,30 @@ class _Drawing:
         self.boxes.update((value, box) for op in ops for value in op.outputs)
 
     def _ends(self) -> None:
-        """Where there are many inputs and outputs, as a model's weights are, the boxes name them instead."""
-        inputs = [value for value in self.trace.inputs if value in self.readers]
-        for value in inputs:
-            if len(inputs) <= _MOST_ENDS:
-                box = self.flow.add(Box("end", [value.name or "input", _type(value)], self.group))
-                self.flow.arrows.update(((box, reader), "data") for reader in self.readers[value])
-            else:
-                for reader in dict.fromkeys(self.readers[value]):
-                    reader.tip += f"\nreads {value.name or 'an input'}: {_type(value)}"
-        outputs = list(leaves(self.trace.outputs, Value))
-        for position, value in enumerate(outputs):
-            if (maker := self.boxes.get(self._source(value))) and len(outputs) <= _MOST_ENDS:
-                box = self.flow.add(Box("end", [f"output {position}", _type(value)], self.group))
-                self.flow.arrows[maker, box] = "data"
-            elif maker and self.laps.get(self._source(value), (None, 0))[1] == 0 and maker.kind != "gap":
-                maker.tip += f"\nmakes output {position}: {_type(value)}"
+        """Where there are many, as a model's weights and saved values are, only the tips name them."""
+        inputs = [(x, x.name or "saved") for x in self.trace.inputs]
+        inputs = [(x, name) for x, name in inputs if x in self.readers]
+        drawn = self._few(inputs, lambda name: "." in name or name == "saved")
+        for value, name in inputs:
+            box = value in drawn and self.flow.add(Box("input", [name, _type(value)], self.group))
+            for reader in dict.fromkeys(self.readers[value]):
+                if box:
+                    self.flow.arrows[box, reader] = "data"
+                elif reader.kind != "gap":
+                    reader.tip += f"\nreads {name}: {_type(value)}"
+        results = dict.fromkeys(leaves(self.trace.outputs, Value))
+        outputs = [(x, "saved" if x in self.saved else f"output {at}") for at, x in enumerate(results)]
+        outputs = [(x, name) for x, name in outputs if self._source(x) in self.boxes]
+        drawn = self._few(outputs, lambda name: name == "saved")
+        for value, name in outputs:
+            maker = self.boxes[source := self._source(value)]
+            if value in drawn:
+                self.flow.arrows[maker, self.flow.add(Box("output", [name, _type(value)], self.group))] = (
+                    "data"
+                )
+            elif maker.kind != "gap" and not self.laps.get(source, (None, 0))[1]:
+                maker.tip += f"\nmakes {name}: {_type(value)}"
+
+    def _few(self, ends: list[tuple[Value, str]], is_minor: Callable[[str], bool]) -> set[Value]:
+        major = [end for end in ends if not is_minor(end[1])]
+        return {value for value, _ in next(few for few in (ends, major, []) if len(few) <= _MOST_ENDS)}

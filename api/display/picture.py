@@ -11,11 +11,13 @@ from typing import Any
 from tracefuse.tracer import markup
 from tracefuse.tracer.trace import Trace
 
+from ..compile import last_entries
 from .choosing import Stage, traces_at
 from .flow import Box, Flow, Group, flow_of
 
 _LETTER, _LINE, _PADDING = 6.7, 14, 7  # pixels, for 11-pixel monospaced type
 _COLOURS = "#3b82f6 #f59e0b #10b981 #ec4899 #8b5cf6 #06b6d4 #ef4444 #84cc16 #d946ef #f97316".split()
+_SMALLEST = 0.75  # the scale down to which a wide picture shrinks before it scrolls
 _GREY = "#888888"
 _DASHES = {"again": "5 3", "break": "2 4", "repeat": "6 4", "gap": "3 3"}
 _LEGEND = "Coloured: fusion regions. Grey: calls. Views are left out. Point at a box for its source lines."
@@ -28,8 +30,8 @@ class Picture:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an SVG file, which follows the light or dark setting of the browser that shows it."""
-        style = '<svg style="color-scheme:light dark;color:CanvasText;background:Canvas" '
-        Path(path).write_text(self.svg.replace("<svg ", style, 1), "utf-8")
+        style = 'style="color-scheme:light dark;color:CanvasText;background:Canvas;'
+        Path(path).write_text(self.svg.replace('style="', style, 1), "utf-8")
 
     def __repr__(self) -> str:
         return f"<dataflow of {self.summary}; a notebook draws it, and .save('flow.svg') writes it>"
@@ -40,7 +42,13 @@ class Picture:
 
 
 def dataflow(
-    subject: Any, /, stage: Stage = -1, *, backward: bool = False, detail: bool | None = None, fold: bool = True
+    subject: Any,
+    /,
+    stage: Stage = -1,
+    *,
+    backward: bool = False,
+    detail: bool | None = None,
+    fold: bool = True,
 ) -> Picture:
     """A picture of a trace, or of a compiled function's last call, with fusion regions in colour.
 
@@ -49,9 +57,20 @@ def dataflow(
     detail: draw each op within the regions; by default if there are few.
     fold: draw steps that repeat, such as a model's layers, only once.
     """
+    if isinstance(subject, Trace) and (stage != -1 or backward):
+        raise TypeError(
+            "a trace is one stage of one phase already; give the compiled function to choose another"
+        )
     traces = [subject] if isinstance(subject, Trace) else traces_at(subject, stage, backward)
+    programs = [] if isinstance(subject, Trace) else [entry.program for entry in last_entries(subject)]
+    saved = {
+        x
+        for p in programs
+        for x in p.stages[-1].outputs[p.outputs :]
+        if x not in p.stages[-1].outputs[: p.outputs]
+    }
     summary = f"{traces[0].name}, after {traces[0].stage!r}"
-    return Picture(_svg(flow_of(traces, detail, fold), summary), summary)
+    return Picture(_svg(flow_of(traces, saved, detail, fold), summary), summary)
 
 
 def _laid_out(flow: Flow) -> tuple[Any, dict[Group | None, Any]]:
@@ -68,7 +87,9 @@ def _laid_out(flow: Flow) -> tuple[Any, dict[Group | None, Any]]:
             size = f'width="{len(group.title) * _LETTER:.0f}" height="{_LINE - 4}"'
             blank = f'<<table border="0"><tr><td fixedsize="true" {size}></td></tr></table>>'
             parent = subgraph(group.parent)
-            subgraphs[group] = parent.add_subgraph(name=f"cluster{len(subgraphs)}", label=blank, labeljust="l")
+            subgraphs[group] = parent.add_subgraph(
+                name=f"cluster{len(subgraphs)}", label=blank, labeljust="l"
+            )
         return subgraphs[group]
 
     names = {box: at for at, box in enumerate(flow.boxes)}
@@ -104,6 +125,7 @@ def _svg(flow: Flow, title: str) -> str:
     width, height = round(right - left) + 8, round(top - bottom) + 8
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" role="img" '
+        f'style="max-width:100%;min-width:{width * _SMALLEST:.0f}px;height:auto" '
         f'aria-label="{_escaped(title)}" viewBox="{left - 4:.0f} {-top - 4:.0f} {width} {height}" '
         f"""font-size="11" font-family="ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace" """
         f'fill="currentColor">{"".join(parts)}</svg>'
@@ -127,7 +149,7 @@ def _rectangle(item: Box | Group, x: float, y: float, width: float, height: floa
     opacity = {"region": 0.2, "op": 0.12}.get(item.kind, 0)
     return (
         f'<rect class="{item.kind}" x="{x:.0f}" y="{y:.0f}" width="{width:.0f}" height="{height:.0f}" '
-        f'rx="{14 if item.kind == "end" else 5}" fill="{colour}" fill-opacity="{opacity}" '
+        f'rx="{14 if item.kind in ("input", "output") else 5}" fill="{colour}" fill-opacity="{opacity}" '
         f'stroke="{colour}"{_dashes(item.kind)}/>'
     )
 

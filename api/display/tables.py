@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
-from textwrap import indent, shorten
+from statistics import mean
+from textwrap import indent
 from typing import TypeVar
 
 from humanize import metric, naturalsize
@@ -12,10 +13,11 @@ from humanize import metric, naturalsize
 from tracefuse.tracer import markup
 from tracefuse.tracer.errors import SourceLine
 
-from ..findings import WHOLE_FUNCTION, Kernel, Report
+from ..findings import WHOLE_FUNCTION, Kernel, Report, stem
 
 _Item = TypeVar("_Item")
 _MOST_LINES = 4  # of the user's, under one row
+_MOST_SOURCE = 3 * markup.MOST_LINES  # lines of all kernels together, in a notebook
 _NUMBERS = ("calls", "count", "bytes", "time", "of copy")  # the columns that align to the right
 
 
@@ -24,7 +26,8 @@ class _Row:
     cells: dict[str, str]
     lines: Sequence[SourceLine] = ()
     weight: float = 0.0  # the lightest rows are the first to be left out
-    kernel: Kernel | None = None
+    schedule: str = ""
+    bodies: Sequence[str] = ()  # of its kernels
 
 
 @dataclass
@@ -45,6 +48,10 @@ class _Table:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def clipped(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
 def _size(bytes: int) -> str:
@@ -76,7 +83,9 @@ def _lines(lines: Iterable[SourceLine | None]) -> list[SourceLine]:
 def _headline(report: Report) -> str:
     breaks = len(report.graph_breaks)
     counts = [counted(report.graphs, "graph"), counted(len(report.kernels), "kernel")]
-    text = f"{report.name}: {', '.join(counts)}, {counted(len(report.fallbacks) - breaks, 'call')} left to torch"
+    text = (
+        f"{report.name}: {', '.join(counts)}, {counted(len(report.fallbacks) - breaks, 'call')} left to torch"
+    )
     in_kernels, in_torch = (_total(x.seconds for x in items) for items in (report.kernels, report.fallbacks))
     measured = [f"{_time(t)} in {where}" for t, where in ((in_kernels, "kernels"), (in_torch, "torch")) if t]
     return f"{text}; {', '.join(measured)}" if measured else text
@@ -96,25 +105,32 @@ def _recompilation(report: Report) -> _Table:
 
 def _kernels(report: Report) -> _Table:
     rows = []
-    for group in _groups(report.kernels, lambda k: (k.phase, k.name, k.bytes)):
+    for group in _groups(report.kernels, lambda k: (k.phase, stem(k.name), k.bytes, k.schedule, k.lines)):
         k, seconds, moved = group[0], _total(k.seconds for k in group), sum(k.bytes for k in group)
+        shares = [k.bandwidth_share for k in group if k.bandwidth_share]
         cells = {
             "phase": f"{k.phase:8} {k.executor}",
-            "kernel": k.name,
+            "kernel": k.name if all(other.name == k.name for other in group) else f"{stem(k.name)}_*",
             "calls": str(len(group)),
             "bytes": _size(moved),
             "time": _time(seconds),
-            "of copy": f"{k.bandwidth_share:.0%}" if k.bandwidth_share else "",
+            "of copy": f"{mean(shares):.0%}" if shares else "",
         }
-        rows.append(_Row(cells, _lines(line for k in group for line in k.lines), seconds or moved, k))
-    return _Table(f"Kernels ({_size(sum(k.bytes for k in report.kernels))} read and written)", rows, most=20)
+        rows.append(
+            _Row(cells, k.lines, seconds or moved, k.schedule, [*dict.fromkeys(k.body for k in group)])
+        )
+    return _Table(f"Kernels ({_size(sum(k.bytes for k in report.kernels))} read and written)", rows, most=24)
 
 
 def _fallbacks(report: Report) -> _Table:
     rows, breaks = [], report.graph_breaks
     calls = (item for item in report.fallbacks if item not in breaks)
     for group in _groups(calls, lambda f: (f.phase, f.op, f.reason.partition(" value of ")[0])):
-        first, seconds, others = group[0], _total(f.seconds for f in group), len({f.reason for f in group}) - 1
+        first, seconds, others = (
+            group[0],
+            _total(f.seconds for f in group),
+            len({f.reason for f in group}) - 1,
+        )
         cells = {
             "phase": first.phase,
             "op": first.op,
@@ -141,7 +157,9 @@ def _saved(report: Report) -> _Table:
         }
         rows.append(_Row(cells, _lines([first.line]), size))
     own = sum(s.bytes for s in report.saved if s.kind == "intermediate")
-    title = f"Saved for backward ({_size(report.saved_bytes)}, of which {_size(own)} is not an input or output)"
+    title = (
+        f"Saved for backward ({_size(report.saved_bytes)}, of which {_size(own)} is not an input or output)"
+    )
     return _Table(title, sorted(rows, key=lambda row: -row.weight), most=8)
 
 
@@ -177,16 +195,16 @@ def _table_text(table: _Table, full: bool) -> Iterator[str]:
         yield aligned(dict(zip(columns, columns)))
     for row in rows:
         yield aligned(row.cells)
-        if row.kernel:
-            yield f"      {row.kernel.schedule}"
+        if row.schedule:
+            yield f"      {row.schedule}"
         # The last lines of a region are those of its result; the first are often shared with others.
         shown = row.lines if full or len(row.lines) <= _MOST_LINES else row.lines[1 - _MOST_LINES :]
         if len(shown) < len(row.lines):
             yield f"      ... {len(row.lines) - len(shown)} earlier lines"
         for line in shown:
-            yield f"      {line}  {line.text if full else shorten(line.text, 80, placeholder=' ...')}".rstrip()
-        if row.kernel and full:
-            yield "\n" + indent(row.kernel.body, " " * 8)
+            yield f"      {line}  {line.text if full else clipped(line.text, 80)}".rstrip()
+        if full:
+            yield from ("\n" + indent(body, " " * 8) for body in row.bodies)
     if others:
         yield f"  ... and {counted(len(others), 'smaller row')}, which .text(full=True) shows"
 
@@ -227,10 +245,13 @@ def _table_html(table: _Table, rows: list[_Row], is_open: bool = False) -> str:
         if len(quoted) > _MOST_LINES:
             earlier = markup.dim(f"{len(quoted) - _MOST_LINES + 1} earlier lines")
             quoted[: 1 - _MOST_LINES] = [markup.folded(earlier, "".join(quoted[: 1 - _MOST_LINES]))]
-        if row.kernel:
-            source = markup.listing(row.kernel.body, "cuda")
-            quoted.insert(0, f"<div>{markup.dim(row.kernel.schedule)}</div>")
-            quoted.append(markup.folded(markup.dim("source"), source, is_open))
+        if row.bodies:
+            source = markup.listing(
+                row.bodies[0], "cuda" if row.schedule else "python", _MOST_SOURCE // len(table.rows)
+            )
+            title = "source" if len(row.bodies) == 1 else f"source of the first of {len(row.bodies)} variants"
+            quoted.insert(0, f"<div>{markup.dim(row.schedule)}</div>")
+            quoted.append(markup.folded(markup.dim(title), source, is_open))
         below = f'<tr><td class="tf-below" colspan="{len(columns)}">{"".join(quoted)}</td></tr>'
         parts.append(f"<tbody>{cells('td', row.cells)}{below * bool(quoted)}</tbody>")
     return f"<table>{''.join(parts)}</table>"

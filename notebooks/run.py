@@ -1,0 +1,23 @@
+"""Executes notebooks in a fresh Jupyter kernel each, and stores their outputs: `python notebooks/run.py`."""
+
+import sys
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+NOTEBOOKS = sorted(Path(__file__).parent.glob("*.ipynb"))
+
+
+def execute(notebook):
+    """Run every cell under this Python, whatever kernels the user has registered. An error in one raises."""
+    client = NotebookClient(notebook, timeout=900, record_timing=False, coalesce_streams=True)
+    client.km = client.create_kernel_manager()
+    client.km.kernel_spec.argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    return client.execute(cleanup_kc=True)
+
+
+if __name__ == "__main__":
+    for path in [*map(Path, sys.argv[1:])] or NOTEBOOKS:
+        print(path, flush=True)
+        nbformat.write(execute(nbformat.read(path, as_version=4)), path)
