@@ -5,6 +5,8 @@ from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.source import ConstantSource
+from torch._functorch import eager_transforms
+from torch._functorch import vmap as functorch_vmap
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
@@ -44,7 +46,9 @@ __all__ = [
     "_disable_current_modes",
     "decomposition_table",
     "dict_version",
+    "eager_transforms",
     "enable_python_dispatcher",
+    "functorch_vmap",
     "pytree",
     "skip_code",
     "suggest_memory_format",
