@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from tracefuse.executors import Executor, Options
 from tracefuse.tracer.capture import Capture, capture, recording_lock
+from tracefuse.tracer.collectives import awaited, communicates
 from tracefuse.tracer.errors import (
     CompileError,
     GraphBreakError,
@@ -41,7 +42,7 @@ from .program import Compiler
 from .progress import progress
 from .refusals import ErrorListener, Failure, LimitReached, Raised, Split, kind_of_call
 from .repro import write_repro
-from .splitting import Splitter, current
+from .splitting import Splitter, current, diverted_part
 
 RECOMPILE_LIMIT = 16
 TOTAL_LIMIT = 256
@@ -140,12 +141,14 @@ class JitFunction:
         try:
             outputs = entry.compute(inputs, scalars)
         except torch.OutOfMemoryError:
-            if entry.capture.mutated:  # some may have been written
+            if entry.capture.mutated or communicates(entry.capture.trace):  # too late to start again
                 raise
             failure = None
         except _StopRecomputationError:  # a checkpoint has all that it needs
             raise
         except Exception as error:
+            if communicates(entry.capture.trace):  # a second run would put this rank out of step
+                raise
             failure = error
         else:
             return entry.finish(inputs, scalars, outputs, context)
@@ -159,6 +162,8 @@ class JitFunction:
     # Misses
 
     def _miss(self, seen: list[Entry], args: Any, kwargs: Any) -> Any:
+        if (arrived := awaited((args, kwargs))) is not None:
+            return self(*arrived[0], **arrived[1])
         kind = kind_of_call(self.__wrapped__, args, kwargs)
         known = self.refusals.get(kind)
         if known is not None and not self._lessons.deserves_retry(kind, known):
@@ -355,7 +360,7 @@ class _SplitCall:
             return id(module) in modules
         is_large = any(True for _ in itertools.islice(module.modules(), _SUBMODULES, None))
         if is_large and module is not whole.__wrapped__ and len(modules) < TOTAL_LIMIT:
-            modules[id(module)] = _WholeModule(module, whole.settings, whole)
+            modules[id(module)] = _WholeModule(diverted_part(module), whole.settings, whole)
         return id(module) in modules
 
     def run_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
