@@ -23,15 +23,19 @@ from tracefuse import __version__
 from tracefuse.compile import jit
 from tracefuse.executors import Executor, resolve
 
+from .shim import lookasides
+
 __all__ = ["TracefuseExecutor", "register_executor"]
 
 _TAGS, _IDS = prims.OpTags, prims.PrimIDs
 # Left to the executors after this one: library calls, writes, random numbers, and reads by the host.
 _FOREIGN_TAGS = {_TAGS.MATMUL_OP, _TAGS.IN_PLACE, _TAGS.RANDOM_OP, _TAGS.DEVICE_SYNC_OP, _TAGS.DONT_DCE}
-_FOREIGN_NAMES = """MATMUL LINEAR _GROUPED_MM CONVOLUTION COPY_ UPDATE_ALIASES DEVICE_PUT SHALLOW_COPY EMPTY
+_FOREIGN_NAMES = """MATMUL LINEAR _GROUPED_MM CONVOLUTION COPY_ UPDATE_ALIASES DEVICE_PUT EMPTY
     GET_GRAD PUT_GRAD UNIFORM UNIFORM_PHILOX RANDINT RANDN MULTINOMIAL GET_AND_UPDATE_RNG_STATE EXOGENOUS_LIKE
     NUMPY_ARRAY_TO_TORCH_TENSOR TENSOR_FROM_SEQUENCE SINK"""
 _FUSIBLE = {id for id in _IDS if id.name not in _FOREIGN_NAMES.split() and not id.name.startswith("UNPACK")}
+_FUSIBLE |= {"nll_loss_backward", "log_softmax_backward"}
+_VIEWS = {_IDS[name] for name in "BROADCAST_IN_DIM RESHAPE SHALLOW_COPY SLICE SQUEEZE TRANSPOSE VIEW".split()}
 
 
 def _nested(calls: Iterable[BoundSymbol]) -> Iterator[BoundSymbol]:
@@ -45,6 +49,8 @@ def _tags(call: BoundSymbol) -> set[Any]:
 
 
 class TracefuseExecutor(FusionExecutor):
+    _lookasides = property(lambda _: lookasides(), lambda _, empty: None)  # read by each `thunder.jit`
+
     def __init__(self, executors: Iterable[str | Executor] | None, options: dict[str, Any]) -> None:
         self._executors = resolve(executors)
         self._jit = jit(executors=self._executors, **options)
@@ -108,8 +114,7 @@ def _is_bookkeeping(call: BoundSymbol) -> bool:
 
 
 def _only_takes_views(calls: list[BoundSymbol]) -> bool:
-    views = {_IDS.BROADCAST_IN_DIM, _IDS.RESHAPE, _IDS.SLICE, _IDS.SQUEEZE, _IDS.TRANSPOSE, _IDS.VIEW}
-    return all(call.subsymbols or call.sym.id in views or _is_bookkeeping(call) for call in _nested(calls))
+    return all(call.subsymbols or call.sym.id in _VIEWS or _is_bookkeeping(call) for call in _nested(calls))
 
 
 def _in_torch(
