@@ -1,7 +1,6 @@
 """Adapts two libraries at the moment that they are imported, and does nothing for programs that use neither.
 
-`import tracefuse` installs this. So does `import torch`, through an entry point, which is what lets
-`import thunder` come first and lets a `Trainer` name the backend without importing tracefuse.
+`import tracefuse` installs this, so it must come before `import thunder` and before a `Trainer` is made.
 """
 
 import sys

@@ -26,7 +26,7 @@ _NAMES = """
     addr linalg_cross renorm _weight_norm_interface affine_grid_generator grid_sampler_2d
 
     select_backward slice_backward diagonal_backward diag_embed tril_indices triu_indices
-    trace block_diag roll rot90
+    trace block_diag rot90
     pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im unfold_backward _chunk_cat
     _unsafe_masked_index _unsafe_masked_index_put_accumulate
 """
@@ -48,6 +48,16 @@ def _in_floats(decomposition: Callable[..., Tensor], *args: Any, dtype: Any = No
 for _overload in (getattr(op, name) for op in (aten.linspace, aten.logspace) for name in op.overloads()):
     if _overload in decomposition_table:
         decomposes_in_torch(_overload)(partial(_in_floats, decomposition_table[_overload]))
+
+
+@decomposes_in_torch(aten.roll.default)
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    if not dims or not x.ndim:
+        return roll(x.flatten(), shifts, [0]).view(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        cut = -shift % x.shape[dim]
+        x = torch.cat([x.narrow(dim, cut, x.shape[dim] - cut), x.narrow(dim, 0, cut)], dim)
+    return x
 
 
 @decomposes_in_torch(aten.hardshrink_backward, aten.softshrink_backward)
