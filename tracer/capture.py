@@ -1,6 +1,7 @@
 """Runs a function once on fake tensors, and gives a pure trace with all that must happen around it."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -10,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import custom_functions, torch_calls
+from . import custom_functions, function_transforms, prims, torch_calls
 from .aliasing import Alias, Storage
+from .autograd import with_freed_graph
 from .decompositions.driver import without_hidden_values
 from .errors import Unsupported
 from .numbers import SYMBOLIC, passing_for_plain
@@ -83,8 +85,9 @@ def _capture(
         watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
         numbers = passing_for_plain(symbols) if symbols.env else contextlib.nullcontext()
         try:
-            with numbers, custom_functions.intercepted(recorder), recorder.listening(), watcher:
-                result = fn(*watcher.args, **watcher.kwargs)
+            with numbers, custom_functions.intercepted(recorder), function_transforms.intercepted(recorder):
+                with recorder.listening(), watcher:
+                    result = fn(*watcher.args, **watcher.kwargs)
             results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
             return _Ending(recorder).capture(getattr(fn, "__name__", type(fn).__name__), results, epilogue)
         finally:
@@ -108,14 +111,26 @@ class _Ending:
         self.effects = Builder()
         self.outputs: list[tuple[Value, Value, bool, Storage]] = []  # in the trace, in the effects, ...
         self.real: dict[Alias, Value] = {}
+        self.spent = recorder.autograd.spent()
+
+    @functools.cached_property
+    def live(self) -> set[Value]:
+        has_leaves = any(op.symbol is prims.watch for op in self.recorder.builder.ops)
+        return self.recorder.autograd.live(own_leaves=False) if has_leaves else self.operators.varying
+
+    def _is_spent(self, fake: Tensor) -> bool:
+        storage = self.operators.alias(fake).storage
+        return fake.requires_grad and not storage.is_input and storage.value in self.spent
 
     def _output(self, value: Value, differentiable: bool, storage: Storage) -> Value:
         self.outputs.append((value, Value(value.type, "output"), differentiable, storage))
         return self.outputs[-1][1]
 
     def _has_history(self, fake: Tensor) -> bool:
+        if self._is_spent(fake):
+            return False
         if fake.requires_grad and id(fake) not in self.operators.inputs:
-            if fake.is_leaf or self.operators.alias(fake).storage.value not in self.operators.varying:
+            if fake.is_leaf or self.operators.alias(fake).storage.value not in self.live:
                 raise Unsupported("the result requires a gradient of a tensor that the function made itself")
             return True
         return fake.requires_grad
@@ -135,6 +150,12 @@ class _Ending:
                 self.effects.add(torch_calls.update, (target, new, tracked, counted), {}, None)
         if together:
             self.effects.add(update_together, tuple(zip(*together)), {}, None)
+
+    def _result(self, fake: Tensor, siblings: list[Tensor]) -> Value:
+        if self.recorder.autograd.has_grad(fake):
+            raise Unsupported("a tensor that the function made outlives it with a `grad`")
+        value = self._tensor(fake, siblings)
+        return self.effects.add(with_freed_graph, (value,), {}, Value(value.type)) if self._is_spent(fake) else value
 
     def _tensor(self, fake: Tensor, siblings: list[Tensor]) -> Value:
         alias = self.operators.alias(fake)
@@ -165,13 +186,13 @@ class _Ending:
         storages = {value: operators.alias(item.fake).storage for value, item in tensors.items()}
         for value, item in tensors.items():
             self.real[operators.alias(item.fake)] = value
-        trains = any(fake.requires_grad and not fake.is_leaf for fake in leaves(results, Tensor))
+        trains = any(x.requires_grad and not (x.is_leaf or self._is_spent(x)) for x in leaves(results, Tensor))
         self._write_back([item for value, item in tensors.items() if storages[value].version], trains)
         siblings: dict[Storage, list[Tensor]] = {}
         for fake in leaves(results, Tensor):
             siblings.setdefault(operators.alias(fake).storage, []).append(fake)
         returned = tuple(
-            self._tensor(leaf, siblings[operators.alias(leaf).storage])
+            self._result(leaf, siblings[operators.alias(leaf).storage])
             if isinstance(leaf, Tensor)
             else recorder.symbols.for_trace(leaf)
             for leaf in results

@@ -32,7 +32,9 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
         original = native.__get__(None, cls)
         if threading.get_ident() != thread:
             return original(*args, **kwargs)
-        with _quietly(recorder):
+        if recorder.operators.forward_levels:
+            raise Unsupported("jvp meets an autograd.Function")
+        with recorder.quietly():
             args = recorder.swapped(args)
             tracking = torch.is_grad_enabled()
             inputs = {
@@ -72,19 +74,9 @@ def _checkpointed(recorder: Recorder, function: Any, args: tuple[Any, ...]) -> A
         recorder.checkpoint = outer
 
 
-@contextmanager
-def _quietly(recorder: Recorder) -> Iterator[None]:
-    recorder.watcher.pause()
-    try:
-        with torch._C.DisableTorchFunction():
-            yield
-    finally:
-        recorder.watcher.resume()
-
-
 def _attach_backward(recorder: Recorder, inputs: dict[int, Value], results: tuple[Any, ...]) -> None:
     operators, builder = recorder.operators, recorder.builder
-    with _quietly(recorder):
+    with recorder.quietly():
         outputs = [x for x in results if isinstance(x, Tensor) and x.requires_grad]
         if not outputs:
             return
@@ -97,16 +89,17 @@ def _attach_backward(recorder: Recorder, inputs: dict[int, Value], results: tupl
         linked = tuple(Value(value.type) for value in raw)
         for fake, value in zip(outputs, linked):
             _rebind(recorder, fake, value)
+        recorder.autograd.saving.update(linked if node._raw_saved_tensors else ())
         cotangents = [Value(value.type.dense(), "cotangent") for value in raw]
     with builder.nested() as body, _ahead_of_time(recorder):
-        with _quietly(recorder):
+        with recorder.quietly():
             given = iter(cotangents)
             fakes = [torch.zeros_like(x) if isinstance(x, Tensor) else None for x in results]
             for result, fake in zip(results, fakes):
                 if fake is not None and result.requires_grad:
                     operators.bind(fake, Alias.fresh(next(given)))
         gradients = node.apply(*fakes)
-        with _quietly(recorder):
+        with recorder.quietly():
             gradients = recorder.swapped(gradients if isinstance(gradients, tuple) else (gradients,))
             returned = tuple(None if gradients[i] is None else operators.read(gradients[i]) for i in inputs)
     defined = {*cotangents, *linked, *(value for op in flatten(body) for value in op.outputs)}

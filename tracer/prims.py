@@ -19,6 +19,8 @@ from .layout import Shape, dense_strides, replaced, view_strides
 from .trace import Kind, Operand, Scalar, Symbol, TensorType, Value
 
 Dims = tuple[int, ...]
+Values = tuple[Value, ...]
+Types = tuple[TensorType, ...]
 
 
 def primitive(kind: Kind, run: Callable[..., Any], random: bool = False) -> Callable[[Any], Symbol]:
@@ -121,6 +123,53 @@ def custom_gradient(
 ) -> tuple[TensorType, ...]:
     """`outputs`, where the trace `backward(*cotangents, *results, *residuals)` gives `inputs` gradients."""
     return tuple(x.type for x in outputs)
+
+
+# What a program asks of autograd and `torch.func`. `transforms.nested` turns these into ordinary ops.
+
+
+def _unexpanded(*_: Any) -> Any:
+    raise NotImplementedError("this marker stands for other ops: see tracefuse.transforms.nested")
+
+
+@primitive(Kind.VIEW, lambda x: x)
+def watch(x: Value) -> TensorType:
+    """`x` under a new name, with respect to which something is differentiated."""
+    return x.type
+
+
+@primitive(Kind.VIEW, torch.detach)
+def stop_tangent(x: Value) -> TensorType:
+    return x.type
+
+
+@primitive(Kind.OPAQUE, _unexpanded)
+def pull_back(ys: Values, xs: Values, cotangents: Values, required: tuple[bool, ...]) -> Types:
+    """The gradients of `xs`. One that does not exist is zero, unless it is `required`."""
+    return tuple(x.type.dense() for x in xs)
+
+
+@primitive(Kind.OPAQUE, _unexpanded)
+def push_forward(ys: Values, xs: Values, tangents: Values, strict: bool) -> Types:
+    """The tangents of `ys`, given those of the watched `xs`."""
+    return tuple(y.type.dense() for y in ys)
+
+
+@primitive(Kind.OPAQUE, _unexpanded)
+def example(x: Value) -> TensorType:
+    """Any one of `x[0]`, `x[1]` and so on."""
+    return replace(x.type, shape=x.shape[1:], strides=x.type.strides[1:])
+
+
+def stacked_type(x: Value, size: Size) -> TensorType:
+    order = (0, *(dim + 1 for dim in x.type.order))
+    return TensorType((size, *x.shape), x.dtype, x.device, dense_strides((size, *x.shape), order))
+
+
+@primitive(Kind.OPAQUE, _unexpanded)
+def stack_examples(ys: Values, examples: Values, size: Size, randomness: str) -> Types:
+    """What `ys` are for each of the `size` values of `examples`."""
+    return tuple(stacked_type(y, size) for y in ys)
 
 
 # Views

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from . import aliasing, counters, torch_calls
+from .autograd import Autograd, DifferentiatingRecorder
 from .errors import SourceLine, Unsupported, user_line
 from .numbers import Number
-from .operators import OperatorRecorder
 from .printing import is_printable
 from .state import Watcher
 from .symbolic import Symbols, Varying
@@ -25,11 +25,11 @@ _REFUSED = {
         "reads the values in a tensor": "tolist numpy __array__ __dlpack__ __repr__ __format__ __deepcopy__",
         "looks at a tensor's memory": "data_ptr untyped_storage storage _typed_storage is_set_to "
         "share_memory_",
-        "runs the autograd engine": "backward grad",
         "changes what autograd does": "register_hook retain_grad register_post_accumulate_grad_hook",
     }.items()
 }
 _REFUSED_CALLS = {name: reason for reason, names in _REFUSED.items() for name in names}
+_NO_HOOKS = ("_backward_hooks", None)
 _RECURRENT = ("gru", "rnn_tanh", "rnn_relu")
 # The fake of an input cannot answer these as the real tensor would, and no guard covers them.
 _UNGUARDED = {"is_leaf", "_base", "_is_view", "_version", "storage_offset", "retains_grad"}
@@ -59,9 +59,12 @@ class Recorder(TorchFunctionMode):
     def __init__(self, symbols: Symbols, varying: Varying) -> None:
         super().__init__()
         self.symbols, self.varying = symbols, varying
-        self.operators = OperatorRecorder(symbols)
+        self.operators = DifferentiatingRecorder(symbols)
         self.builder = self.operators.builder
         self.inputs: dict[str, Input] = {}
+        self.paths: dict[int, str] = {}  # of the inputs, by the ids of their fakes
+        self.autograd = Autograd(self)
+        self._packed = 0  # how many tensors have been saved
         self.saved: set[aliasing.Storage] = set()  # what eager would keep for backward
         self.functions_running = 0  # calls of an `autograd.Function`
         self._swaps: dict[int, Tensor] = {}  # by the id of the real tensor
@@ -78,6 +81,7 @@ class Recorder(TorchFunctionMode):
             )
             shape, is_leaf = (tuple(real.shape), real.is_leaf) if isinstance(real, Tensor) else ((), False)
             self.inputs[path] = Input(path, fake, shape, is_leaf, self.symbols.formulas(fake), is_argument)
+            self.paths[id(fake)] = path
         return fake
 
     def _fake(self, real: Tensor, path: str, is_argument: bool) -> Tensor:
@@ -116,7 +120,18 @@ class Recorder(TorchFunctionMode):
             self._began_in_a_function = is_inside_a_function()
             yield
 
+    @contextmanager
+    def quietly(self) -> Iterator[None]:
+        """For code of ours that the run calls."""
+        self.watcher.pause()
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        finally:
+            self.watcher.resume()
+
     def _pack(self, fake: Tensor) -> Tensor:
+        self._packed += 1
         if id(fake) not in self.operators.aliases:  # a Python number that torch wrapped
             return fake
         self.saved.add(self.operators.alias(fake).storage)
@@ -149,29 +164,49 @@ class Recorder(TorchFunctionMode):
         args, kwargs = self.swapped((args, kwargs))
         if name == "lstm" or (name in _RECURRENT and not args[0].is_cpu):
             raise Unsupported(f"{name} keeps a workspace whose size only its library knows")
-        if name in ("__get__", "__set__", "requires_grad_") or name in _UNGUARDED:
-            attribute = func.__self__.__name__ if name.startswith("__") else name
-            if attribute == "grad" and name == "__get__":
-                return self._gradient_of(args[0])
+        self.builder.line = self._line()
+        if func in (Tensor.backward, torch.autograd.backward):
+            return self.autograd.backward(*args, **kwargs)
+        if func is torch.autograd.grad:
+            return self.autograd.grad(*args, **kwargs)
+        if name in ("__set__", "__delete__"):
+            return self._set(args[0], func.__self__.__name__, args[1] if len(args) > 1 else None)
+        if name == "requires_grad_":
+            self._set(args[0], "requires_grad", args[1] if len(args) > 1 else kwargs.get("requires_grad", True))
+            return args[0]
+        if name == "__get__" or name in _UNGUARDED:
+            attribute = func.__self__.__name__ if name == "__get__" else name
+            if attribute in ("grad", "_grad"):
+                return self.autograd.grad_of(args[0])
             # Hooks may be put on it, unseen. A checkpoint in torch 2.11 asks for that of an empty token.
-            if attribute == "grad_fn" and args[0].shape != (0,):
+            if attribute == "grad_fn" and args[0].requires_grad and args[0].shape != (0,):
                 raise Unsupported("the program uses the `grad_fn` of a tensor")
             if attribute in _UNGUARDED and self.operators.alias(args[0]).storage.is_input:
                 raise Unsupported(f"the program reads `{attribute}` of an input")
-            if attribute == "data" and name == "__set__" and args[1] is args[0]:  # by a needless `Module.to`
-                return None
-            if attribute == "_backward_hooks" and args[1:] == (None,):  # by `mark_dirty`
-                return None
-            if name in ("__set__", "requires_grad_"):
-                wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
-                if not attribute.startswith("requires_grad") or wanted != args[0].requires_grad:
-                    raise Unsupported(f"the program sets `{attribute.rstrip('_')}` of a tensor")
-        self.builder.line = self._line()
         if name == "item" and (count := self._count(args[0])) is not None:
             return count
         if name == "__setitem__" and _is_plain_assignment(*args):
             return self._setitem(*args)
-        return self._grouped(func, args, kwargs)
+        result = self._grouped(func, args, kwargs)
+        # A checkpoint makes an empty token in this way.
+        if kwargs.get("requires_grad") is True and isinstance(result, Tensor) and result.shape != (0,):
+            self.autograd.add_leaf(result)
+        return result
+
+    def _set(self, fake: Tensor, attribute: str, value: Any) -> None:
+        if attribute in ("grad", "_grad"):
+            self.autograd.set_grad(fake, value)
+        elif attribute == "requires_grad":
+            if value != fake.requires_grad:
+                self.autograd.set_requires_grad(fake, value)
+        # A needless `Module.to` and `x.data -= y` assign the same data, and `mark_dirty` assigns no hooks.
+        elif not (self._is_data_of(fake, value) if attribute == "data" else (attribute, value) == _NO_HOOKS):
+            raise Unsupported(f"the program sets `{attribute}` of a tensor")
+
+    def _is_data_of(self, fake: Tensor, data: Tensor) -> bool:
+        alias = self.operators.alias(data)
+        is_detached = alias.step is not None and alias.step.symbol.run is torch_calls.aten.detach.default
+        return data is fake or (is_detached and alias.parent is self.operators.alias(fake))
 
     def _line(self) -> SourceLine | None:
         """The user's line, marked if what it computes is to be computed again in backward."""
@@ -205,11 +240,6 @@ class Recorder(TorchFunctionMode):
             count = self.symbols.derive(counters.add_rounded, count, amount, fake.dtype)
         return count
 
-    def _gradient_of(self, fake: Tensor) -> Tensor | None:
-        path = next((item.path for item in self.inputs.values() if item.fake is fake), None)
-        real, path = (None, "") if path is None else self.watcher.grad_of(path)
-        return None if real is None else self.stand_in(real, path, is_argument=False)
-
     def _grouped(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Make the call, and record it as one op over the operators that it ran."""
         current = lambda fake: self.operators.alias(fake).read()  # noqa: E731
@@ -217,6 +247,7 @@ class Recorder(TorchFunctionMode):
             operands, options = self.symbols.for_trace(map_leaves((args, kwargs), Tensor, current))
         versions = [(a.storage, a.storage.version) for a in map(self.operators.alias, leaves(args, Tensor))]
         children: list[Any] = []
+        packed = self._packed
         try:
             with self.builder.nested() as children:
                 result = func(*args, **kwargs)
@@ -225,6 +256,8 @@ class Recorder(TorchFunctionMode):
         except Exception:  # the user's code may catch this and go on
             self.builder.ops += children
             raise
+        if self._packed > packed:
+            self.autograd.saving.update(leaves(values, Value))
         line = self.builder.line
         if line and line.checkpoint is not None and any(s.is_input and s.version != v for s, v in versions):
             raise Unsupported("a checkpointed call changes state, which eager's backward does a second time")

@@ -25,21 +25,44 @@ def torch_formula(
     op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None]
 ) -> Sequence[Value | None]:
     """A gradient for each input of `op`, given a cotangent or None for each of its outputs."""
-    recorded = active_symbols().recorded
+    known = active_symbols().recorded
     key = op.symbol, signature((op.args, op.kwargs, op.outputs, wanted, cotangents))
     if op.symbol.run in _SLOW_ON_FAKES:
         return _at_run_time(op, wanted, cotangents)
-    if key not in recorded:
+    if key not in known:
         try:
-            recorded[key] = _record(op, wanted, cotangents)
+            known[key] = _record(op, wanted, cotangents)
         except (Exception, Unsupported) as error:  # it reads values, has no fake kernel, or does not exist
             if op.symbol.random or _has_sparse_gradient(op):
                 raise Unsupported(f"the gradient of {op.symbol} cannot be recorded", op.line) from error
             return _at_run_time(op, wanted, cotangents)
-    return inline(recorded[key], (*op.inputs, *filter(None, cotangents), *op.outputs))
+    return inline(known[key], (*op.inputs, *filter(None, cotangents), *op.outputs))
 
 
-def _differentiable(symbol: Symbol) -> Callable[..., Any]:
+def recorded(function: Callable[..., Any], args: Any, kwargs: Any = None) -> Sequence[Value]:
+    """Add what the torch code `function` does with these arguments to the trace being built."""
+    symbols, arguments = active_symbols(), (args, kwargs or {})
+    values, key = list(leaves(arguments, Value)), (function, signature(arguments))
+
+    def call(recorder: OperatorRecorder, *fakes: Tensor) -> list[Tensor]:
+        remaining = iter(fakes)
+        given, options = symbols.for_torch(map_leaves(arguments, Value, lambda _: next(remaining)))
+        return list(leaves(function(*given, **options), Tensor))
+
+    if key not in symbols.recorded:
+        trace = record_call(call, [x.type for x in values], [False] * len(values))
+        symbols.recorded[key] = decompose(dce(trace.after("formula", map(_with_memory, trace.ops))))
+    return inline(symbols.recorded[key], values)
+
+
+def _with_memory(op: Op) -> Op:
+    """Torch's stand-in for an absent tangent has no memory that a kernel could read."""
+    if op.symbol.run is not aten._efficientzerotensor.default:
+        return op
+    return Op(prims.full, (op.result.shape, 0, op.result.dtype, op.result.device), {}, op.result)
+
+
+def differentiable(symbol: Symbol) -> Callable[..., Any]:
     """Torch has a formula for `copy_`, but none for the pure form that stands for it in a trace."""
     return (lambda x, *rest: x.clone().copy_(*rest)) if symbol.run is aten.copy.default else symbol.run
 
@@ -74,7 +97,7 @@ def _autograd_of(symbol: Symbol, wanted: tuple[bool, ...]) -> Symbol:
         with torch.enable_grad():
             args, kwargs = map_leaves((args, kwargs), Tensor, source)
             found = _gradients(
-                leaves(_differentiable(symbol)(*args, **kwargs), Tensor), cotangents, sources, nested
+                leaves(differentiable(symbol)(*args, **kwargs), Tensor), cotangents, sources, nested
             )
         return tuple(torch.zeros_like(x) if g is None else g.clone() for x, g in zip(sources, found))
 
@@ -101,7 +124,7 @@ def _record(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None]) 
             map_leaves((op.args, op.kwargs), Value, lambda _: next(remaining))
         )
         with torch.enable_grad():
-            outputs = list(leaves(_differentiable(op.symbol)(*args, **kwargs), Tensor))
+            outputs = list(leaves(differentiable(op.symbol)(*args, **kwargs), Tensor))
         # From here on the formula reads the outputs that the op already made, and does not make them again.
         for output, stand_in in zip(outputs, stand_ins, strict=True):
             alias = recorder.alias(output)

@@ -1,6 +1,6 @@
 """Reverse-mode differentiation: from a trace to one joint trace of ordinary ops."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,8 @@ import torch
 from ..tracer import ops, prims
 from ..tracer.decompositions import rule_for
 from ..tracer.decompositions.driver import has_empty, without_hidden_values
-from ..tracer.trace import Builder, Kind, Op, Trace, Value, flatten, leaves, map_leaves, substituted
+from ..tracer.history import has_gradient
+from ..tracer.trace import Builder, Kind, Op, Trace, Value, builder, flatten, leaves, map_leaves, substituted
 from .torch_formula import torch_formula
 from .vjp_rules import RULES
 
@@ -19,16 +20,31 @@ def vjp(trace: Trace, inputs: Sequence[bool] | None = None, outputs: Sequence[bo
     There is a cotangent for each output that `outputs` selects, and a gradient for each input that
     `inputs` selects: None if no output depends on it. By default both select every float tensor.
     """
-    sources = _selected(trace.inputs, inputs)
-    results = _selected(trace.outputs, outputs)
+    sources = selected(trace.inputs, inputs)
+    results = selected(trace.outputs, outputs)
+    cotangents = tuple(Value(result.type.dense(), "cotangent") for result in results)
+    with Builder(list(trace.ops)) as target:
+        found = pull_back(trace.ops, sources, results, cotangents, may_be_absent=len(results) > 1)
+    returned = (*trace.outputs, *found)
+    joint = without_hidden_values(target.ops, returned)
+    return trace.after("vjp", joint, inputs=(*trace.inputs, *cotangents), outputs=returned)
+
+
+def pull_back(
+    earlier: Iterable[Op],
+    sources: Sequence[Value],
+    results: Sequence[Value],
+    cotangents: Sequence[Value],
+    may_be_absent: bool = False,
+) -> list[Value | None]:
+    """Add the gradients of `sources` to the trace being built, whose `earlier` ops made `results` from them."""
     varying = set(sources)
     tape = []
-    for op in flatten(trace.ops, keep=_is_differentiated_whole):
+    for op in flatten(earlier, keep=is_differentiated_whole):
         if op.symbol is not prims.stop_gradient and not varying.isdisjoint(op.inputs):
-            varying.update(filter(_has_gradient, op.outputs))
+            varying.update(filter(has_gradient, op.outputs))
             tape.append(op)
 
-    cotangents = tuple(Value(result.type.dense(), "cotangent") for result in results)
     gradients: dict[Value, Value] = {}
 
     def accumulate(value: Any, gradient: Any) -> None:
@@ -39,25 +55,19 @@ def vjp(trace: Trace, inputs: Sequence[bool] | None = None, outputs: Sequence[bo
             gradient = ops.convert(ops.sum_to(gradient, value.shape), value.dtype)
             gradients[value] = gradients[value] + gradient if value in gradients else gradient
 
-    with Builder(list(trace.ops)) as builder:
-        accumulate(results, cotangents)
-        for op in reversed(tape):
-            if not any(output in gradients for output in op.outputs):
-                continue
-            builder.line = op.line
-            arriving = [gradients.get(value) for value in op.outputs]
-            with builder.nested() as added:
-                targets, found = _pulled_back(op, arriving, varying)
-            builder.ops += added
-            accumulate(targets, _tied(found, arriving, added) if len(results) > 1 else found)
-        # Laid out like their inputs, or autograd would copy them into `.grad`.
-        found = [
-            ops.with_strides(gradients[x], x.type.dense().strides) if x in gradients else None
-            for x in sources
-        ]
-    returned = (*trace.outputs, *found)
-    joint = without_hidden_values(builder.ops, returned)
-    return trace.after("vjp", joint, inputs=(*trace.inputs, *cotangents), outputs=returned)
+    target = builder()
+    accumulate(results, cotangents)
+    for op in reversed(tape):
+        if not any(output in gradients for output in op.outputs):
+            continue
+        target.line = op.line
+        arriving = [gradients.get(value) for value in op.outputs]
+        with target.nested() as added:
+            arguments, found = _pulled_back(op, arriving, varying)
+        target.ops += added
+        accumulate(arguments, _tied(found, arriving, added) if may_be_absent else found)
+    # Laid out like their inputs, or autograd would copy them into `.grad`.
+    return [ops.with_strides(gradients[x], x.type.dense().strides) if x in gradients else None for x in sources]
 
 
 def _pulled_back(op: Op, arriving: list[Value | None], varying: set[Value]) -> tuple[Any, Any]:
@@ -92,16 +102,12 @@ def _tied(gradients: Any, arriving: list[Value | None], added: list[Op]) -> Any:
     return map_leaves(gradients, Value, tie)
 
 
-def _has_gradient(value: Any) -> bool:
-    return isinstance(value, Value) and (value.dtype.is_floating_point or value.dtype.is_complex)
-
-
-def _selected(values: Sequence[Any], mask: Sequence[bool] | None) -> list[Value]:
-    chosen = map(_has_gradient, values) if mask is None else mask
+def selected(values: Sequence[Any], mask: Sequence[bool] | None) -> list[Value]:
+    chosen = map(has_gradient, values) if mask is None else mask
     return list(leaves([value for value, flag in zip(values, chosen, strict=True) if flag], Value))
 
 
-def _is_differentiated_whole(op: Op) -> bool:
+def is_differentiated_whole(op: Op) -> bool:
     if op.symbol in RULES:
         return True
     decomposition = rule_for(op.symbol)

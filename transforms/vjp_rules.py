@@ -125,6 +125,7 @@ def gelu_tanh(g: Value, y: Value, x: Value) -> Gradients:
 
 # Markers
 
+vjp_rule(prims.watch, prims.stop_tangent)(lambda g, y, x: [g])
 vjp_rule(prims.keep_gradient)(lambda g, y, new, old: [None, g])
 
 

@@ -76,7 +76,7 @@ class EpilogueWriter:
     def _written_paths(self) -> set[str]:
         paths = set()
         for store in self._graph.stores:
-            if store.written:
+            if store.written and store.owner.sort is not Sort.TENSOR:  # a `.grad` has only two states
                 paths |= {f"len({store.owner.path})", f"{store.owner.path}.keys()"}
                 paths |= {self._graph.path(store, key) for key, _ in store.written}
         return paths

@@ -115,10 +115,10 @@ class Graph:
             for key in list(store.swapped):
                 self._place(store, key)
 
-    def add_field(self, node: Node, name: str) -> Any:
+    def add_field(self, node: Node, name: str) -> Store:
         store = self._add_store(node, Fields(name), swap=False)
         self._drain()
-        return store.watched[name]
+        return store
 
     def name(self, names: Iterable[str]) -> None:
         """The run may now use attributes with these names."""

@@ -96,6 +96,11 @@ class Prologue:
             found or unexplained or [Miss("the structure of the inputs", "other", "as recorded", "another")]
         )
 
+    def _repr_html_(self) -> str:
+        from tracefuse.tracer import markup
+
+        return markup.styled(markup.listing(str(self)))
+
     def __str__(self) -> str:
         notes = [
             f"{t.path}: {t.facts['dtype']} {list(t.facts['shape'])}" + " (dynamic)" * t.dynamic

@@ -53,7 +53,7 @@ class Watcher:
         self._graph = Graph(stand_in, symbolic)
         self._listener = Listener(self._graph)
         self._used: set[Node] = set()
-        self._grads: dict[str, Any] = {}
+        self._fields: dict[tuple[str, str], Store] = {}
         self._context: list[Node] = []
         self._pauses = 1
         self._count, self._keywords = len(args), list(kwargs)
@@ -143,13 +143,29 @@ class Watcher:
     def value_at(self, path: str) -> Any:
         return self._graph.paths[path].value
 
+    def field_of(self, path: str, name: str) -> Any:
+        """An attribute that torch keeps for the tensor at `path`. It is fetched afresh on each call."""
+        return self._field(path, name).before[name]
+
     def grad_of(self, path: str) -> tuple[torch.Tensor | None, str]:
-        """The `.grad` of the input at `path`, which is fetched afresh on each call, and its own path."""
-        with self._paused():
-            if path not in self._grads:
-                self._grads[path] = self._graph.add_field(self._graph.paths[path], "grad")
-            grad = self._grads[path]
-            return (None, f"{path}.grad") if grad is None else (grad.value, self.path_of(grad.value))
+        """The `.grad` of the input at `path`, and its own path."""
+        grad = self.field_of(path, "grad")
+        return (None, f"{path}.grad") if grad is None else (grad, self.path_of(grad))
+
+    def set_grad(self, path: str, grad: torch.Tensor | None) -> None:
+        """Have the epilogue assign to the `.grad` of the input at `path`."""
+        store = self._field(path, "grad")
+        store.written = [] if grad is None and store.before["grad"] is None else [("grad", grad)]
+
+    def expect(self, code: types.CodeType) -> None:
+        """The run is about to make a function with this code, whose closure then needs no guards."""
+        self._listener.inner.add(code)
+
+    def _field(self, path: str, name: str) -> Store:
+        if (path, name) not in self._fields:
+            with self._paused():
+                self._fields[path, name] = self._graph.add_field(self._graph.paths[path], name)
+        return self._fields[path, name]
 
     @contextlib.contextmanager
     def sealed(self) -> Iterator[None]:

@@ -1,0 +1,302 @@
+"""`backward`, `autograd.grad` and `.grad` inside a recording.
+
+Torch's engine never runs. A `prims.pull_back` asks for the gradients, and `transforms.nested` works them out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from . import prims
+from .aliasing import Alias, Step
+from .errors import Unsupported
+from .history import ancestors, descendants
+from .operators import OperatorRecorder
+from .torch_calls import aten
+from .torch_private import _disable_current_modes
+from .trace import Kind, Symbol, Value, flatten
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+_FREED = (
+    "Trying to backward through the graph a second time: a backward inside the compiled function has freed "
+    "it. Specify retain_graph=True there."
+)
+
+
+def _with_freed_graph(x: Tensor) -> Tensor:
+    with torch.enable_grad():
+        return torch._C._functions.DelayedError(_FREED, 1)(x.detach().requires_grad_())  # type: ignore[attr-defined]
+
+
+# As eager leaves a loss: it still requires a gradient, and backward from it is an error.
+with_freed_graph = Symbol("with_freed_graph", Kind.OPAQUE, _with_freed_graph)
+
+
+class DifferentiatingRecorder(OperatorRecorder):
+    """For a run that takes derivatives itself."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.leaves: dict[int, Value] = {}  # by the id of each fake that the run made to require a gradient
+        self.forward_levels = 0  # calls of `jvp` that are running
+
+    def _passes_gradients(self, fake: Tensor, alias: Alias) -> bool:
+        return (id(fake) in self.leaves and fake.requires_grad) or super()._passes_gradients(fake, alias)
+
+    def _stepped(self, parent: Alias, func: Any, args: Any, kwargs: Any, result: Tensor) -> Alias:
+        alias = super()._stepped(parent, func, args, kwargs, result)
+        if self.forward_levels and func is aten.detach.default:
+            alias.step = Step(prims.stop_tangent, (), False)
+        return alias
+
+
+class Autograd:
+    """What torch's autograd would know and do, had the run called its engine."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.operators, self.builder = recorder, recorder.operators, recorder.builder
+        self.saving: set[Value] = set()  # results of calls that save tensors for backward
+        self.transforms_running = 0
+        self._freed: set[Value] = set()  # those of `saving` that a backward has been through
+        self._grads: dict[int, Tensor | None] = {}  # by the id of a fake, where the run has set `.grad`
+
+    # Tensors that enter and leave
+
+    def tensor(self, value: Value, requires_grad: bool = False) -> Tensor:
+        """A fake for `value`, with memory of its own."""
+        symbols, type = self.recorder.symbols, value.type
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            geometry = symbols.for_torch((type.shape, type.strides))
+            fake = symbols.fake_input(*geometry, type.dtype, type.device, requires_grad, not requires_grad)
+        self.operators.bind(fake, Alias.fresh(value))
+        if requires_grad:
+            self.operators.varying.add(value)
+        return fake
+
+    def results(self, values: Sequence[Value], tracking: bool) -> list[Tensor]:
+        """Fakes that require a gradient if `tracking` and one can flow to a leaf."""
+        live = self.live() if tracking else set()
+        with self.builder:
+            values = [value if value in live else prims.stop_gradient(value) for value in values]
+        return [self.tensor(value, value in live) for value in values]
+
+    def live(self, own_leaves: bool = True) -> set[Value]:
+        """The values whose gradients reach an input, or a leaf that the run made."""
+        inputs = self.operators.varying.intersection(self.operators.inputs.values())
+        return descendants(self.builder.ops, [*inputs, *(self.operators.leaves.values() if own_leaves else ())])
+
+    def spent(self) -> set[Value]:
+        """The values from which backward would meet a graph that has been freed."""
+        return descendants(self.builder.ops, self._freed)
+
+    def require_main_line(self, what: str) -> None:
+        if self.recorder.functions_running or not self.operators.follows_autograd:
+            raise Unsupported(f"{what} is used inside an autograd.Function")
+        if torch.is_inference_mode_enabled() and what != "vmap":
+            raise Unsupported(f"{what} is used in inference mode")
+
+    def _require_no_transform(self, what: str) -> None:
+        self.require_main_line(what)
+        if self.transforms_running:
+            raise Unsupported(f"{what} is used inside a function transform")
+
+    def set_requires_grad(self, fake: Tensor, wanted: bool) -> None:
+        if id(fake) in self.operators.inputs:
+            raise Unsupported("the program sets `requires_grad` of an input")
+        self._require_no_transform("requires_grad_")
+        fake.requires_grad_(wanted)
+        if wanted:
+            self.add_leaf(fake)
+
+    def add_leaf(self, fake: Tensor) -> None:
+        alias, value = self.operators.alias(fake), self.operators.read(fake, with_gradient=False)
+        with self.builder:
+            value = prims.watch(value)
+        fresh = Alias.fresh(value)
+        if alias.parent is None:
+            alias.storage.value = value
+            alias.storage.version += 1
+        else:
+            fresh.storage.sealed = alias.storage.sealed = "a view that was made a leaf is changed later"
+            self.operators.bind(fake, fresh)
+        self.operators.leaves[id(fake)] = value
+        self.operators.varying.add(value)
+
+    # `.grad`
+
+    def grad_of(self, fake: Tensor) -> Tensor | None:
+        if id(fake) in self._grads:
+            return self._grads[id(fake)]
+        path = self.recorder.paths.get(id(fake))
+        if path is None:
+            if fake.requires_grad and fake.is_leaf and id(fake) not in self.operators.leaves:
+                raise Unsupported("the program reads `grad` of a leaf that it made out of the recorder's sight")
+            return None
+        real, path = self.recorder.watcher.grad_of(path)
+        return None if real is None else self.recorder.stand_in(real, path, is_argument=False)
+
+    def set_grad(self, fake: Tensor, grad: Any) -> None:
+        self.require_main_line("an assignment to `grad`")
+        if grad is not None and (grad.shape, grad.dtype, grad.device) != (fake.shape, fake.dtype, fake.device):
+            raise Unsupported("the program assigns a `grad` of another type than its tensor's")
+        self._grads[id(fake)] = grad
+        if (path := self.recorder.paths.get(id(fake))) is not None:
+            self.recorder.watcher.set_grad(path, grad)
+
+    def has_grad(self, fake: Tensor) -> bool:
+        """Whether the run has given a `.grad` to a tensor that it made."""
+        return self._grads.get(id(fake)) is not None and id(fake) not in self.operators.inputs
+
+    # The engine's two entries
+
+    def backward(
+        self,
+        tensors: Any,
+        grad_tensors: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
+        gradient: Any = None,  # as the method calls `grad_tensors`
+    ) -> None:
+        self._require_no_transform("backward")
+        roots, cotangents = self._roots(tensors, grad_tensors if gradient is None else gradient, create_graph)
+        reached = ancestors(self.builder.ops, roots)
+        leaves = {**self.operators.inputs, **self.operators.leaves}
+        if inputs is None:
+            fakes = [self.operators.aliases[key][0] for key, value in leaves.items() if value in reached]
+            fakes = [fake for fake in fakes if fake.requires_grad]
+        else:
+            fakes = list({id(fake): fake for fake in _tensors(inputs)}.values())
+            if not fakes or any(id(fake) not in leaves or not fake.requires_grad for fake in fakes):
+                raise Unsupported("the `inputs` of backward are not leaves that require a gradient")
+            self._require_no_way_round(fakes, reached)
+            fakes = [fake for fake in fakes if leaves[id(fake)] in reached]
+        for fake in fakes:
+            if not self._field(fake, "is_leaf", True):
+                raise Unsupported(f"backward goes on through {self._path(fake)}, whose graph is outside the call")
+            self._require_no_hooks(fake, "_backward_hooks", "_post_accumulate_grad_hooks")
+        olds = [self.grad_of(fake) for fake in fakes]
+        sources = [leaves[id(fake)] for fake in fakes]
+        keep = create_graph if retain_graph is None else retain_graph
+        found = self._gradients(roots, sources, cotangents, [old is None for old in olds], reached, keep)
+        with torch.set_grad_enabled(create_graph):
+            for fake, old, new in zip(fakes, olds, self.results(found, create_graph)):
+                if old is None:
+                    self.set_grad(fake, new if self.operators.alias(fake).type.is_dense else new.contiguous())
+                elif create_graph:
+                    self.set_grad(fake, old + new)
+                else:
+                    old.add_(new)
+
+    def grad(
+        self,
+        outputs: Any,
+        inputs: Any,
+        grad_outputs: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        only_inputs: bool = True,
+        allow_unused: bool | None = None,
+        is_grads_batched: bool = False,
+        materialize_grads: bool = False,
+    ) -> tuple[Tensor | None, ...]:
+        self._require_no_transform("autograd.grad")
+        if is_grads_batched or not only_inputs or (materialize_grads and create_graph):
+            raise Unsupported("autograd.grad is given an option that only torch's engine has")
+        roots, cotangents = self._roots(outputs, grad_outputs, create_graph)
+        fakes = _tensors(inputs)
+        sources = [self._source(fake) for fake in fakes]
+        reached = ancestors(self.builder.ops, roots)
+        self._require_no_way_round(fakes, reached)
+        wanted = [value for value in sources if value in reached or materialize_grads]
+        if not sources or (len(wanted) < len(sources) and not allow_unused):
+            raise RuntimeError("one of the differentiated tensors has not been used in the graph")
+        keep = create_graph if retain_graph is None else retain_graph
+        found = self._gradients(roots, wanted, cotangents, [not materialize_grads] * len(wanted), reached, keep)
+        gradients = dict(zip(wanted, self.results(found, create_graph)))
+        return tuple(gradients.get(value) for value in sources)
+
+    def _roots(self, outputs: Any, given: Any, create_graph: bool) -> tuple[list[Value], list[Value]]:
+        """The outputs and their cotangents. For a mistake, eager is run next and raises its own error."""
+        outputs = _tensors(outputs)
+        given = [None] * len(outputs) if given is None else [given] if isinstance(given, Tensor) else given
+        roots, cotangents = [], []
+        for y, g in zip(outputs, given, strict=True):
+            fits = y.numel() == 1 and y.is_floating_point() if g is None else g.shape == y.shape
+            if not (y.requires_grad and fits and (g is None or g.is_complex() == y.is_complex())):
+                raise RuntimeError("an output requires no gradient, or its gradient does not fit it")
+            roots.append(self.operators.read(y))
+            cotangents.append(self.operators.read(torch.ones_like(y) if g is None else g.to(y), create_graph))
+        return roots, cotangents
+
+    def _source(self, fake: Tensor) -> Value:
+        """The value whose gradient is that of `fake`."""
+        if not fake.requires_grad:
+            raise RuntimeError("one of the differentiated tensors does not require a gradient")
+        self._require_no_hooks(fake, "_backward_hooks", "retains_grad")
+        alias = self.operators.alias(fake)
+        leaf = self.operators.leaves.get(id(fake)) or self.operators.inputs.get(id(fake))
+        if leaf is not None and not alias.storage.tracked:
+            return leaf
+        value = self.operators.read(fake)
+        maker = self.builder.producers.get(value)
+        is_twin = alias.step is not None and alias.step.symbol.run is aten.alias.default
+        is_unseen = fake.is_leaf or (maker is not None and maker.symbol is prims.keep_gradient)
+        if is_twin or is_unseen or (alias.parent is not None and alias.storage.version):
+            raise Unsupported("the gradient of a tensor is asked for that has no value of its own in the trace")
+        return value
+
+    def _gradients(
+        self,
+        roots: list[Value],
+        sources: list[Value],
+        cotangents: list[Value],
+        required: list[bool],
+        reached: set[Value],
+        keep_graph: bool,
+    ) -> Sequence[Value]:
+        passed = reached & descendants(self.builder.ops, sources)
+        makers = [op for op in flatten(self.builder.ops) if not passed.isdisjoint(op.outputs)]
+        makers = [op for op in makers if not passed.isdisjoint(op.inputs)]
+        saving = self.saving.intersection(value for op in makers for value in op.outputs)
+        if not self._freed.isdisjoint(saving):
+            raise RuntimeError(_FREED)
+        if any(op.line and op.line.checkpoint is not None for op in makers):
+            raise Unsupported("backward passes a checkpoint, which saves no memory inside one graph")
+        if not keep_graph:
+            self._freed |= saving
+        with self.builder:
+            return prims.pull_back(tuple(roots), tuple(sources), tuple(cotangents), tuple(required))
+
+    # What lies outside the call. Each look at it is guarded.
+
+    def _path(self, fake: Tensor) -> str:
+        return self.recorder.paths[id(fake)]
+
+    def _field(self, fake: Tensor, name: str, otherwise: Any = None) -> Any:
+        return self.recorder.watcher.field_of(self._path(fake), name) if id(fake) in self.recorder.paths else otherwise
+
+    def _require_no_hooks(self, fake: Tensor, *names: str) -> None:
+        if any(self._field(fake, name) for name in names):
+            raise Unsupported(f"{self._path(fake)} has a hook for its gradient")
+
+    def _require_no_way_round(self, wanted: Iterable[Tensor], reached: set[Value]) -> None:
+        """The graph behind one input may lead to another."""
+        inputs = {id(fake) for fake in wanted if id(fake) in self.operators.inputs}
+        for key, value in self.operators.inputs.items():
+            fake = self.operators.aliases[key][0]
+            if value in reached and fake.requires_grad and inputs - {key} and not self._field(fake, "is_leaf"):
+                raise Unsupported(f"a gradient may go on through {self._path(fake)}, whose graph is outside the call")
+
+
+def _tensors(given: Any) -> list[Tensor]:
+    found = [given] if isinstance(given, Tensor) else given
+    if not isinstance(found, tuple | list) or not all(isinstance(x, Tensor) for x in found):
+        raise Unsupported("autograd is given something other than a sequence of tensors")
+    return list(found)

@@ -1,0 +1,293 @@
+"""`torch.func` inside a recording.
+
+All of its transforms end in four functions, which are replaced while a run is recorded. The inner function
+runs on fakes of its own, between markers that `transforms.nested` expands. After a mistake of the caller's,
+`torch.func` itself is run, and raises its own error.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import ops, prims
+from .aliasing import Storage
+from .errors import Unsupported, user_line
+from .history import draws, has_gradient
+from .recorder import Recorder
+from .torch_private import eager_transforms, functorch_vmap, pytree
+from .trace import Value, flatten
+
+_SHARED = "a tensor that shares memory across a function transform is changed in place"
+
+
+class _Scope:
+    """One call of a transformed function."""
+
+    def __init__(self, recorder: Recorder, name: str) -> None:
+        recorder.autograd.require_main_line(name)
+        self.recorder, self.operators, self.autograd = recorder, recorder.operators, recorder.autograd
+        self.tracking = torch.is_grad_enabled()
+        self.line = user_line()
+        self.start = len(recorder.builder.ops)
+        self.entered: dict[Storage, Tensor] = {}  # the storage of each inner argument, and its outer tensor
+        self._versions = {alias.storage: alias.storage.version for _, alias in self.operators.aliases.values()}
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        with self.recorder.quietly(), self.recorder.builder as builder:
+            builder.line = self.line
+            yield
+
+    def read(self, tensors: Sequence[Any], with_gradient: bool = True) -> tuple[Value, ...]:
+        if not all(isinstance(x, Tensor) for x in tensors):
+            raise RuntimeError("a function transform needs tensors here")
+        return tuple(self.operators.read(x, with_gradient) for x in self.recorder.swapped(list(tensors)))
+
+    def enter(self, outer: Tensor, value: Value, requires_grad: bool, writable: bool = False) -> Tensor:
+        inner = self.autograd.tensor(value, requires_grad)
+        storage = self.operators.alias(inner).storage
+        storage.sealed = None if writable else "a differentiated argument is changed in place"
+        self.entered[storage] = self.recorder.swapped(outer)
+        return inner
+
+    def call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.autograd.transforms_running += 1
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self.autograd.transforms_running -= 1
+        for outer in self.entered.values():
+            storage = self.operators.alias(outer).storage
+            if storage.version != self._versions.get(storage, 0):
+                raise Unsupported(_SHARED)
+        return result
+
+    def leave(self, inner: Sequence[Tensor], outer: Sequence[Tensor]) -> None:
+        """Each of `outer` has memory of its own. Where torch's result would share some, it must not change."""
+        seen: dict[Storage, Storage] = {}
+        for old, new in zip(self.recorder.swapped(list(inner)), outer):
+            storage, fresh = self.operators.alias(old).storage, self.operators.alias(new).storage
+            if storage in self.entered:
+                storage = self.operators.alias(self.entered[storage]).storage
+            twin = storage if storage.is_input or storage in self._versions else seen.setdefault(storage, fresh)
+            if twin is not fresh:
+                twin.sealed = fresh.sealed = _SHARED
+
+    def unwrapped(self, tree: Any) -> Any:
+        """`tree` as the caller sees it, to whom the differentiated arguments are no leaves."""
+        flat, spec = pytree.tree_flatten(tree)
+        with self.building():
+            inner = {id(x): x for x in flat if isinstance(x, Tensor) and self._is_inner(self.recorder.swapped(x))}
+            tensors = list(inner.values())
+            outer = self.autograd.results(self.read(tensors), self.tracking)
+            self.leave(tensors, outer)
+        replaced = dict(zip(inner, outer))
+        return pytree.tree_unflatten([replaced.get(id(x), x) for x in flat], spec)
+
+    def _is_inner(self, fake: Tensor) -> bool:
+        storage = self.operators.alias(fake).storage
+        is_outer = storage.is_input or storage in self._versions
+        return storage in self.entered or (fake.requires_grad and not is_outer)
+
+
+def _chosen(args: Sequence[Any], argnums: Any) -> tuple[Any, Callable[[Any], list[Any]]]:
+    """The arguments at `argnums`, and a function that gives all the arguments with others in their place."""
+    if argnums is None:
+        return tuple(args), list
+    chosen = eager_transforms._slice_argnums(args, argnums, as_tuple=False)
+
+    def replaced(new: Any) -> list[Any]:
+        result = list(pytree.tree_map(lambda x: x, tuple(args)))  # torch passes copies of the containers
+        for position, item in [(argnums, new)] if isinstance(argnums, int) else zip(argnums, new):
+            result[position] = item
+        return result
+
+    return chosen, replaced
+
+
+def _with_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    if has_aux and not (isinstance(result, tuple) and len(result) == 2):
+        raise RuntimeError("with has_aux=True, the function must return (output, aux)")
+    return result if has_aux else (result, None)
+
+
+def _reverse(
+    recorder: Recorder, func: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bool
+) -> tuple[Any, Callable[..., Any], Any]:
+    """The output, the function from its cotangents to the gradients, and `aux`."""
+    scope, leaves = _Scope(recorder, "grad"), recorder.operators.leaves
+    chosen, replaced = _chosen(args, argnums)
+    primals, primal_spec = pytree.tree_flatten(chosen)
+    with scope.building():
+        sources = tuple(map(prims.watch, scope.read(primals, scope.tracking)))
+        if not all(map(has_gradient, sources)):
+            raise RuntimeError("only floating point and complex tensors can be differentiated")
+        inner = [scope.enter(x, value, True) for x, value in zip(primals, sources)]
+    leaves.update(zip(map(id, inner), sources))
+    try:
+        with torch.enable_grad():
+            result = scope.call(func, replaced(pytree.tree_unflatten(inner, primal_spec)), kwargs)
+    finally:
+        for fake in inner:
+            del leaves[id(fake)]
+    output, aux = _with_aux(result, has_aux)
+    outputs, output_spec = pytree.tree_flatten(output)
+    if not all(isinstance(x, Tensor) for x in pytree.tree_leaves(aux) if has_aux):
+        raise RuntimeError("aux may hold only tensors")
+    with scope.building():
+        roots = scope.read(outputs)
+    if not roots or not all(map(has_gradient, roots)):
+        raise Unsupported("the differentiated function returns no floating point tensors")
+
+    def pull_back(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
+        recorder.autograd.require_main_line("grad")
+        tracking = torch.is_grad_enabled() if create_graph is None else create_graph
+        flat, spec = pytree.tree_flatten(cotangents)
+        with scope.building():
+            given = scope.read(flat, tracking)
+            if spec != output_spec or any(g.shape != y.shape for g, y in zip(given, roots)):
+                raise RuntimeError("the cotangents do not fit the outputs")
+            found = prims.pull_back(roots, sources, given, (False,) * len(sources))
+            gradients = recorder.autograd.results(found, tracking and scope.tracking)
+        return pytree.tree_unflatten(gradients, primal_spec)
+
+    output, aux = scope.unwrapped((output, aux))
+    return output, pull_back, aux
+
+
+def _vjp(recorder: Recorder, func: Any, *primals: Any, argnums: Any = None, has_aux: bool = False) -> Any:
+    return _reverse(recorder, func, primals, {}, argnums, has_aux)[: 2 + has_aux]
+
+
+def _grad_and_value(recorder: Recorder, func: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any) -> Any:
+    output, pull_back, aux = _reverse(recorder, func, args, kwargs, argnums, has_aux)
+    if not isinstance(output, Tensor) or output.dim() or output.is_complex():
+        raise RuntimeError("grad needs a function that returns one real number")
+    return pull_back(torch.ones_like(output)), (output, aux) if has_aux else output
+
+
+def _jvp(
+    recorder: Recorder, func: Any, primals: Any, tangents: Any, argnums: Any, *, strict: bool = False, has_aux: bool
+) -> Any:
+    scope = _Scope(recorder, "jvp")
+    argnums = (argnums,) if isinstance(argnums, int) else argnums
+    chosen, replaced = _chosen(primals, argnums)
+    (flat, spec), (directions, direction_spec) = pytree.tree_flatten(chosen), pytree.tree_flatten(tangents)
+    if not isinstance(primals, tuple) or spec != direction_spec or not flat:
+        raise RuntimeError("primals and tangents must be tuples of the same structure")
+    with scope.building():
+        values, given = scope.read(flat), scope.read(directions)
+        if any(x.shape != t.shape or not has_gradient(x) for x, t in zip(values, given)):
+            raise RuntimeError("a tangent does not fit its primal")
+        if any((x.dtype, x.device) != (t.dtype, t.device) for x, t in zip(values, given)):
+            raise Unsupported("a tangent has another dtype or device than its primal")
+        sources = tuple(map(prims.watch, values))
+        inner = [scope.enter(x, value, x.requires_grad) for x, value in zip(flat, sources)]
+    recorder.operators.forward_levels += 1
+    try:
+        output, aux = _with_aux(scope.call(func, replaced(pytree.tree_unflatten(inner, spec)), {}), has_aux)
+    finally:
+        recorder.operators.forward_levels -= 1
+    outputs, output_spec = pytree.tree_flatten(output)
+    if not outputs or not all(isinstance(x, Tensor) for x in pytree.tree_leaves(aux) if has_aux):
+        raise RuntimeError("the function must return tensors")
+    with scope.building():
+        found = prims.push_forward(scope.read(outputs), sources, given, strict)
+        found = recorder.autograd.results(found, scope.tracking)
+    output, aux = scope.unwrapped((output, aux))
+    return (output, pytree.tree_unflatten(found, output_spec), aux)[: 2 + has_aux]
+
+
+def _vmap(
+    recorder: Recorder,
+    func: Any,
+    size: Any,
+    in_dims: list[int | None],
+    flat: list[Any],
+    spec: Any,
+    out_dims: Any,
+    randomness: str,
+    /,
+    **kwargs: Any,
+) -> Any:
+    scope, operators = _Scope(recorder, "vmap"), recorder.operators
+    if size == 0:
+        raise Unsupported("vmap is given an empty batch")
+    mapped = [(position, dim) for position, dim in enumerate(in_dims) if dim is not None]
+    inner = list(flat)
+    with scope.building():
+        wholes = [ops.move_dim(scope.read([flat[position]])[0], dim, 0) for position, dim in mapped]
+        examples = tuple(map(prims.example, wholes))
+        for (position, _), value in zip(mapped, examples):
+            inner[position] = scope.enter(flat[position], value, flat[position].requires_grad, writable=True)
+    outputs, output_spec = pytree.tree_flatten(scope.call(func, pytree.tree_unflatten(inner, spec), kwargs))
+    if output_spec.is_leaf() and isinstance(out_dims, tuple) and len(out_dims) == 1:
+        out_dims = out_dims[0]
+    dims = pytree._broadcast_to_and_flatten(out_dims, output_spec)
+    if dims is None or any(dim is not None and not isinstance(y, Tensor) for y, dim in zip(outputs, dims)):
+        raise ValueError("out_dims does not fit the outputs")
+    with scope.building():
+        if randomness == "error" and any(map(draws, flatten(recorder.builder.ops[scope.start :]))):
+            raise RuntimeError("vmap: called random operation while in randomness error mode")
+        returned = [(position, dim) for position, dim in enumerate(dims) if dim is not None]
+        written = [(position, dim) for position, dim in mapped if operators.alias(inner[position]).storage.version]
+        fakes = [*(outputs[position] for position, _ in returned), *(inner[position] for position, _ in written)]
+        results = []
+        stacks = prims.stack_examples(scope.read(fakes), examples, wholes[0].shape[0], randomness)
+        for fake, stack, (_, dim) in zip(fakes, stacks, (*returned, *written)):
+            if not -stack.rank <= dim < stack.rank:
+                raise IndexError("out_dims is out of range")
+            results.append(recorder.autograd.tensor(ops.move_dim(stack, 0, dim), fake.requires_grad))
+    for (position, _), new in zip(written, results[len(returned) :]):
+        _write_back(scope, flat[position], new)
+    with scope.building():
+        scope.leave(fakes[: len(returned)], results)
+    for (position, _), new in zip(returned, results):
+        outputs[position] = new
+    return pytree.tree_unflatten(outputs, output_spec)
+
+
+def _write_back(scope: _Scope, outer: Tensor, new: Tensor) -> None:
+    """Change an argument of `vmap` as its examples were changed, unless it was also read under another name."""
+    with scope.building():
+        storage = scope.operators.alias(scope.recorder.swapped(outer)).storage
+        aliases = (alias for _, alias in scope.operators.aliases.values() if alias.storage is storage)
+        values = {storage.value, *(alias.value for alias in aliases)}
+        later = list(flatten(scope.recorder.builder.ops[scope.start :]))
+        read = {value for op in later if op.symbol is not prims.example for value in op.inputs}
+        first = next(position for position, op in enumerate(later) if op.symbol is prims.example)
+        read &= {value for op in later[first:] for value in op.inputs}
+        twins = [x for x in scope.entered.values() if scope.operators.alias(x).storage is storage]
+        if len(twins) > 1 or not read.isdisjoint(values):
+            raise Unsupported(_SHARED)
+    outer.copy_(new)
+
+
+_ENTRIES = [
+    (eager_transforms, "grad_and_value_impl", _grad_and_value),
+    (eager_transforms, "_vjp_with_argnums", _vjp),
+    (eager_transforms, "_jvp_with_argnums", _jvp),
+    (functorch_vmap, "_flat_vmap", _vmap),
+]
+
+
+@contextmanager
+def intercepted(recorder: Recorder) -> Iterator[None]:
+    thread = threading.get_ident()
+
+    def diverted(original: Any, ours: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return ours(recorder, *args, **kwargs) if threading.get_ident() == thread else original(*args, **kwargs)
+
+    originals = [getattr(module, name) for module, name, _ in _ENTRIES]
+    for (module, name, ours), original in zip(_ENTRIES, originals):
+        setattr(module, name, functools.wraps(original)(lambda *a, _f=(original, ours), **k: diverted(*_f, *a, **k)))
+    try:
+        yield
+    finally:
+        for (module, name, _), original in zip(_ENTRIES, originals):
+            setattr(module, name, original)

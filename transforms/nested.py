@@ -1,0 +1,120 @@
+"""Expands the derivatives and `vmap`s that a program takes itself, which the recorder has only marked.
+
+One pass in order meets the innermost first. Each becomes ordinary ops, which the next one transforms in turn.
+"""
+
+from collections.abc import Sequence
+
+from ..tracer import ops, prims
+from ..tracer.decompositions import decompose
+from ..tracer.decompositions.driver import without_hidden_values
+from ..tracer.errors import Unsupported
+from ..tracer.trace import Builder, Op, Trace, Value, builder, flatten, leaves, substituted
+from .attention import fold_attention
+from .chunked_loss import chunk_linear_cross_entropy
+from .jvp import push_forward
+from .vjp import pull_back
+from .vmap import batch
+
+_STARTS = (prims.watch, prims.example)
+_IDENTITIES = (prims.watch, prims.stop_tangent)
+
+
+def has_markers(trace: Trace) -> bool:
+    return any(op.symbol in _RULES or op.symbol in _STARTS for op in trace.ops)
+
+
+def expand_markers(trace: Trace, requires_grad: Sequence[bool], rewrite: bool = False) -> Trace:
+    """Decompose a recorded trace, and work out what its markers ask for.
+
+    With `rewrite`, a plain training step first gets the rewrites that must come before differentiation.
+    """
+    trace = decompose(_with_watched_sources(trace))
+    if rewrite and not any(op.symbol in _STARTS for op in trace.ops):
+        trace = chunk_linear_cross_entropy(fold_attention(trace), requires_grad)
+    values: dict[Value, Value] = {}
+    starts: dict[Value, int] = {}  # where each was defined
+    escaped: set[Value] = set()  # values of one example, after their `vmap` has ended
+    with Builder() as target:
+        for op in trace.ops:
+            op = op.reading(values)
+            if not escaped.isdisjoint(op.inputs):
+                raise _escape(op)
+            if op.symbol not in _RULES:
+                starts.update(dict.fromkeys(op.outputs if op.symbol in _STARTS else (), len(target.ops)))
+                target.append(op)
+                continue
+            start = min((starts.get(x, 0) for x in op.args[1]), default=len(target.ops))
+            found = _RULES[op.symbol](op, start, escaped)
+            target.line = op.line
+            values.update((old, ops.with_strides(new, old.type.strides)) for old, new in zip(op.outputs, found))
+    outputs = substituted(trace.outputs, values)
+    if not escaped.isdisjoint(leaves(outputs, Value)):
+        raise _escape(trace.ops[-1])
+    return _without_identities(trace.after("function transforms", target.ops, outputs=outputs))
+
+
+def _escape(op: Op) -> Unsupported:
+    return Unsupported("a batched tensor leaves vmap by a write, or as an output whose out_dims is None", op.line)
+
+
+def _pulled_back(op: Op, start: int, escaped: set[Value]) -> list[Value]:
+    roots, sources, cotangents, required = op.args
+    found = pull_back(builder().ops[start:], sources, roots, cotangents)
+    if any(flag and g is None for g, flag in zip(found, required)):
+        raise Unsupported("whether a gradient is None shows only once it has been worked out", op.line)
+    return [g or ops.full_like(y, 0) for g, y in zip(found, op.outputs)]
+
+
+def _taken_from(start: int, results: Sequence[Value]) -> list[Op]:
+    scope = without_hidden_values(builder().ops[start:], results)
+    del builder().ops[start:]
+    return scope
+
+
+def _pushed_forward(op: Op, start: int, escaped: set[Value]) -> list[Value]:
+    results, sources, given, strict = op.args
+    tangents = push_forward(_taken_from(start, results), dict(zip(sources, given)))
+    if strict and any(y not in tangents for y in results):
+        raise Unsupported("with strict=True, an output of jvp is independent of the inputs", op.line)
+    return [tangents.get(y) or ops.full_like(y, 0) for y in results]
+
+
+def _stacked(op: Op, start: int, escaped: set[Value]) -> list[Value]:
+    results, examples, size, randomness = op.args
+    scope = _taken_from(start, results)
+    given = {marker.result: marker.args[0] for marker in scope[: len(examples)]}
+    batched = batch(scope[len(examples) :], given, size, randomness)
+    escaped.update(batched)
+    return [batched.get(y) or ops.expand(y, (size, *y.shape)) for y in results]
+
+
+_RULES = {prims.pull_back: _pulled_back, prims.push_forward: _pushed_forward, prims.stack_examples: _stacked}
+
+
+def _with_watched_sources(trace: Trace) -> Trace:
+    """Mark the intermediates whose gradients are wanted, or decomposing could merge one with an equal value."""
+    wanted = {x for op in trace.ops if op.symbol is prims.pull_back for x in op.args[1]}
+    wanted -= {*trace.inputs, *(op.result for op in trace.ops if op.symbol is prims.watch)}
+    if not wanted:
+        return trace
+    values: dict[Value, Value] = {}
+    with Builder() as target:
+        for op in without_hidden_values(list(trace.ops), [*wanted, *trace.outputs]):
+            target.append(op.reading(values))
+            target.line = op.line
+            values.update({y: prims.watch(y) for y in op.outputs if y in wanted})
+    return trace.after(trace.stage, target.ops, outputs=substituted(trace.outputs, values))
+
+
+def _without_identities(trace: Trace) -> Trace:
+    values: dict[Value, Value] = {}
+    kept = []
+    whole = without_hidden_values(list(trace.ops), trace.outputs)
+    for op in flatten(whole, keep=lambda op: all(leaf.symbol not in _IDENTITIES for leaf in flatten([op]))):
+        op = op.reading(values)
+        if op.symbol in _IDENTITIES:
+            values[op.result] = op.args[0]
+        else:
+            kept.append(op)
+    return trace.after(trace.stage, kept, outputs=substituted(trace.outputs, values))

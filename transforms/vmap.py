@@ -1,0 +1,224 @@
+"""Batching: a trace for one example becomes one for many, whose batched values have one more dim in front.
+
+`rule(whole, *args)` is given the op's own arguments, and `whole`, which gives the batched form of one.
+An op without a rule gets torch's, recorded, or else runs once for each example.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..tracer import composites, ops, prims
+from ..tracer.decompositions import rule_for
+from ..tracer.decompositions.driver import has_empty, without_hidden_values
+from ..tracer.errors import Unsupported
+from ..tracer.expr import Size
+from ..tracer.history import draws
+from ..tracer.layout import Shape, dense_strides, span
+from ..tracer.printing import identifier
+from ..tracer.torch_calls import aten
+from ..tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, builder, flatten, leaves, map_leaves
+from .jvp import POINTWISE_COMPOSITES
+from .torch_formula import differentiable, recorded
+
+RULES: dict[Symbol, Callable[..., Any]] = {}
+# Every tensor of these has the same first dim, along which they work independently. Torch would loop.
+_BATCH_FIRST = {
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+}
+
+
+@dataclass
+class _Batch:
+    size: Size
+    randomness: str
+    values: dict[Value, Value]
+
+    def __call__(self, tree: Any) -> Any:
+        return map_leaves(tree, Value, lambda x: self.values.get(x) or ops.expand(x, (self.size, *x.shape)))
+
+    def touches(self, op: Op) -> bool:
+        if not self.values.keys().isdisjoint(op.inputs):
+            return True
+        return self.randomness == "different" and any(map(draws, flatten([op])))
+
+
+def vmap(trace: Trace, size: Size, inputs: Sequence[bool] | None = None, randomness: str = "different") -> Trace:
+    """A decomposed trace for `size` examples at once.
+
+    The inputs that `inputs` selects, by default all, and every output have the examples along dim 0.
+    Each example draws its own random numbers, unless `randomness` is "same".
+    """
+    flags = [True] * len(trace.inputs) if inputs is None else inputs
+    given = {x: Value(prims.stacked_type(x, size), x.name) for x, flag in zip(trace.inputs, flags) if flag}
+    with Builder() as target:
+        outputs = _Batch(size, randomness, batch(trace.ops, given, size, randomness))(trace.outputs)
+    arguments = tuple(given.get(x, x) for x in trace.inputs)
+    return trace.after("vmap", without_hidden_values(target.ops, outputs), inputs=arguments, outputs=outputs)
+
+
+def batch(tape: Iterable[Op], given: dict[Value, Value], size: Size, randomness: str) -> dict[Value, Value]:
+    """Add `tape` to the trace being built, and give the batched form of each value that has one."""
+    target, whole = builder(), _Batch(size, randomness, dict(given))
+    for op in flatten(tape, keep=lambda op: not whole.touches(op) or _is_batched_whole(op)):
+        if not whole.touches(op):
+            target.append(op)
+            continue
+        target.line = op.line
+        result = RULES[op.symbol](whole, *op.args) if op.symbol in RULES else _by_torch(whole, op)
+        whole.values.update(zip(op.outputs, leaves(result, Value), strict=True))
+    return whole.values
+
+
+def _is_batched_whole(op: Op) -> bool:
+    """An op whose gradient is not that of its parts stays whole, as the result may be differentiated."""
+    if op.symbol in RULES:
+        return True
+    decomposition = rule_for(op.symbol)
+    is_special = decomposition is not None and (decomposition.torch_gradient or has_empty(op))
+    return is_special and op.symbol.kind is not Kind.VIEW and not op.symbol.random
+
+
+def _shifted(dims: Any) -> Any:
+    return tuple(dim + 1 for dim in dims) if isinstance(dims, tuple | list) else dims + 1
+
+
+def _alongside(symbol: Symbol, dims_at: int | None, whole: _Batch, *args: Any) -> Any:
+    """The same op, in which the argument at `dims_at` names dims."""
+    return symbol(*(_shifted(x) if at == dims_at else whole(x) for at, x in enumerate(args)))
+
+
+for _dims_at, _symbols in {
+    None: [
+        *(symbol for symbol in vars(prims).values() if getattr(symbol, "kind", None) is Kind.ELEMENTWISE),
+        *(*POINTWISE_COMPOSITES, prims.watch, prims.stop_gradient, prims.stop_tangent, prims.keep_gradient),
+    ],
+    1: [
+        *(prims.narrow, prims.flip, prims.cat, prims.sum, prims.prod, prims.amax, prims.amin, prims.scan),
+        *(composites.softmax, composites.log_softmax, composites.standardize, composites.squared_deviation),
+        composites.pick,
+    ],
+    2: [prims.overlay, composites.split],
+}.items():
+    RULES.update({symbol: partial(_alongside, symbol, _dims_at) for symbol in _symbols})
+
+
+def _laid_out(x: Value, strides: Shape) -> Value:
+    """The examples one after the other, each with these strides."""
+    return ops.with_strides(x, (1 if 0 in x.shape else span(x.shape[1:], strides), *strides))
+
+
+RULES[prims.copy] = lambda whole, x, strides: _laid_out(whole(x), strides)
+RULES[prims.conform] = lambda whole, x, shape, strides, dtype: ops.convert(whole(x), dtype)
+RULES[prims.broadcast] = lambda whole, x, shape: ops.expand(whole(x), (whole.size, *shape))
+RULES[prims.reshape] = lambda whole, x, shape: ops.reshape(whole(x), (whole.size, *shape))
+RULES[prims.permute] = lambda whole, x, dims: ops.permute(whole(x), (0, *_shifted(dims)))
+RULES[prims.uniform] = lambda whole, shape, device: prims.uniform((whole.size, *shape), device)
+
+
+def _with_example(whole: _Batch, indices: tuple[Value, ...]) -> tuple[Value, ...]:
+    found = whole(indices)
+    return ops.positions(found[0].shape, 0, found[0].device), *found
+
+
+def _take(whole: _Batch, x: Value, indices: tuple[Value, ...]) -> Value:
+    if x not in whole.values:
+        return prims.take(x, whole(indices))
+    return prims.take(whole(x), _with_example(whole, indices))
+
+
+def _put(whole: _Batch, x: Value, indices: tuple[Value, ...], updates: Value, combine: str) -> Value:
+    return prims.put(whole(x), _with_example(whole, indices), whole(updates), combine)
+
+
+def _custom_gradient(whole: _Batch, outputs: Any, inputs: Any, residuals: Any, backward: Trace) -> Any:
+    """Backward gives a gradient for each example. Those of an input that is not batched are then added up."""
+    flags = [True] * 2 * len(outputs) + [x in whole.values for x in residuals]
+    batched = vmap(backward, whole.size, flags, whole.randomness)
+    operands = [*whole(outputs), *(whole.values.get(x, x) for x in residuals)]
+    slots = batched.inputs[len(outputs) :]
+    operands = [x if x.type == slot.type else _as(x, slot) for x, slot in zip(operands, slots)]
+    sources = tuple(whole.values.get(x, x) for x in inputs)
+    return prims.custom_gradient(tuple(operands[: len(outputs)]), sources, tuple(operands[len(outputs) :]), batched)
+
+
+def _as(x: Value, slot: Value) -> Value:
+    return ops.with_strides(x, slot.type.strides)
+
+
+RULES.update({prims.take: _take, prims.put: _put, prims.custom_gradient: _custom_gradient})
+
+
+def _by_torch(whole: _Batch, op: Op) -> Sequence[Value]:
+    if op.symbol.run in _BATCH_FIRST and not draws(op):
+        return _folded(whole, op)
+    flags = tuple(x in whole.values for x in op.inputs)
+
+    def operand(x: Value) -> Value:
+        is_viewed = op.symbol.kind is Kind.VIEW and x.type.is_dense and x in whole.values
+        return _laid_out(whole(x), x.type.strides) if is_viewed else whole.values.get(x, x)
+
+    args, kwargs = map_leaves((op.args, op.kwargs), Value, operand)
+    randomness = whole.randomness if draws(op) else "same"
+    try:
+        found = recorded(_mapped(op.symbol, flags, randomness), (whole.size, *args), kwargs)
+        if [y.shape[1:] for y in found] == [y.shape for y in op.outputs]:
+            return [ops.convert(new, y.dtype) for new, y in zip(found, op.outputs)]
+    except (Exception, Unsupported) as error:  # torch has no rule either
+        if draws(op) and randomness == "same":
+            raise Unsupported(f"{op.symbol} cannot draw the same numbers for each example", op.line) from error
+    shapes = [(whole.size, *y.shape) for y in op.outputs]
+    types = [type(y.type)(shape, y.dtype, y.device, dense_strides(shape)) for y, shape in zip(op.outputs, shapes)]
+    return builder().add(_looped(op.symbol, flags), (whole.size, *args), kwargs, tuple(map(Value, types)))
+
+
+def _folded(whole: _Batch, op: Op) -> list[Value]:
+    """Merge the examples with the op's own batch."""
+    first = op.inputs[0]
+
+    def merged(x: Value) -> Value:
+        shape = (first.shape[0], 1, *x.shape) if x.rank == 2 else (first.shape[0], *x.shape[1:])  # a mask
+        x = ops.reshape(whole(x), (whole.size, *[1] * (len(shape) - x.rank), *x.shape))
+        x = ops.reshape(ops.expand(x, (whole.size, *shape)), (whole.size * shape[0], *shape[1:]))
+        return x if x.rank < 4 or x.type.strides[-1] == 1 else ops.with_strides(x, dense_strides(x.shape))
+
+    found = recorded(op.symbol.run, *map_leaves((op.args, op.kwargs), Value, merged))
+    return [ops.reshape(new, (whole.size, *y.shape)) for new, y in zip(found, op.outputs)]
+
+
+def _on(symbol: Symbol, flags: tuple[bool, ...], arguments: Any, examples: Iterable[Tensor]) -> list[Tensor]:
+    """Call `symbol` with `examples` in place of its batched arguments."""
+    remaining, is_batched = iter(examples), iter(flags)
+    args, kwargs = map_leaves(arguments, Tensor, lambda x: next(remaining) if next(is_batched) else x)
+    return list(leaves(differentiable(symbol)(*args, **kwargs), Tensor))
+
+
+@cache
+def _mapped(symbol: Symbol, flags: tuple[bool, ...], randomness: str) -> Callable[..., Any]:
+    def run(size: int, *args: Any, **kwargs: Any) -> Any:
+        tensors = [x for x, flag in zip(leaves((args, kwargs), Tensor), flags) if flag]
+        mapped = torch.func.vmap(lambda *xs: _on(symbol, flags, (args, kwargs), xs), randomness=randomness)
+        functorch: Any = torch._C._functorch
+        loops = functorch._is_vmap_fallback_enabled()
+        functorch._set_vmap_fallback_enabled(False)  # or the loop would be recorded turn by turn
+        try:
+            return mapped(*(tensors or [torch.empty(size)]))
+        finally:
+            functorch._set_vmap_fallback_enabled(loops)
+
+    return run
+
+
+@cache
+def _looped(symbol: Symbol, flags: tuple[bool, ...]) -> Symbol:
+    def run(size: int, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        tensors = [x for x, flag in zip(leaves((args, kwargs), Tensor), flags) if flag]
+        results = [_on(symbol, flags, (args, kwargs), [x[at] for x in tensors]) for at in range(size)]
+        return tuple(map(torch.stack, zip(*results)))
+
+    return Symbol(identifier(f"each_{symbol.name}"), Kind.OPAQUE, run, random=symbol.random)
