@@ -1,16 +1,16 @@
 """Makes a compiled program one node of torch's autograd graph."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tracefuse.tracer import expr, meanings
+from tracefuse.tracer import expr, meanings, prims
 from tracefuse.tracer.errors import TracefuseError
 from tracefuse.tracer.layout import Shape
-from tracefuse.tracer.trace import TensorType
+from tracefuse.tracer.trace import TensorType, Trace, flatten
 
 from .links import linked
 from .program import Program
@@ -258,18 +258,25 @@ def _from_inputs(
         raise TracefuseError(
             "this gradient needs the inputs of a compiled function, and one was changed in place"
         )
-    if any(map(_is_wrapped, arriving)):
-        raise TracefuseError(
-            "with create_graph=True, a compiled function takes no batched or subclassed gradient"
-        )
     gradients, exists = program.gradients(tuple(g is not None for g in arriving), stops)
     cotangents = (g for g, flag in zip(arriving, program.signature.differentiable) if flag)
-    given = [
-        _laid_out(ctx, _plain(g), type) for g, type in zip(cotangents, program.cotangents) if g is not None
-    ]
+    given = [(g, type) for g, type in zip(cotangents, program.cotangents) if g is not None]
     held = [_laid_out(ctx, x, type) for x, type in zip(held, program.saved[ctx.saved_count :])]
-    found = iter(run(gradients, [*held, *given], ctx.scalars))
+    if any(map(_is_wrapped, arriving)):
+        found = iter(_by_torch(gradients._trace)(*held, *[g for g, _ in given], *ctx.scalars))
+    else:
+        found = iter(run(gradients, [*held, *[_laid_out(ctx, _plain(g), t) for g, t in given]], ctx.scalars))
     return [next(found) if flag else None for flag in exists]
+
+
+def _by_torch(trace: Trace) -> Callable[..., Any]:
+    """`trace` as torch calls, which torch's autograd follows. It would not follow a gradient marker."""
+    if any(op.symbol in (prims.custom_gradient, prims.keep_gradient) for op in flatten(trace.ops)):
+        raise TracefuseError(
+            "with create_graph=True, a compiled function that has a custom gradient takes no batched or "
+            "subclassed gradient"
+        )
+    return trace.python_callable()
 
 
 def _up_to_outputs(ctx: Any, position: int, cotangent: Tensor, stops: tuple[int, ...]) -> list[Tensor | None]:

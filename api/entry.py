@@ -12,6 +12,7 @@ from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.layout import span
 from tracefuse.tracer.trace import Trace, flatten
+from tracefuse.transforms.nested import expand_markers, has_markers
 
 from . import bridge
 from .program import Compiler, Program, Signature
@@ -22,9 +23,13 @@ Transform = Callable[[Trace], Trace]
 class Entry:
     def __init__(self, capture: Capture, compiler: Compiler, transforms: Sequence[Transform]) -> None:
         self.capture, self.compiler = capture, compiler
-        self.recorded = [capture.trace]
         with compiler.stage("decompose"):
-            self.recorded.append(decompose(capture.trace))
+            if has_markers(capture.trace):  # they cannot run, so the first trace that is kept has none
+                rewrite = len(compiler.executors) > 1 and not transforms
+                capture.trace = expand_markers(capture.trace, capture.requires_grad, rewrite)
+                self.recorded = [capture.trace]
+            else:
+                self.recorded = [capture.trace, decompose(capture.trace)]
             for transform in transforms:
                 trace = transform(self.recorded[-1])
                 self.recorded.append(

@@ -14,7 +14,7 @@ from torch import Tensor
 from . import prims
 from .aliasing import Alias, Step
 from .errors import Unsupported
-from .history import ancestors, descendants
+from .history import SHAPE_ONLY, ancestors, descendants
 from .operators import OperatorRecorder
 from .torch_calls import aten
 from .torch_private import _disable_current_modes
@@ -52,7 +52,10 @@ class DifferentiatingRecorder(OperatorRecorder):
     def _stepped(self, parent: Alias, func: Any, args: Any, kwargs: Any, result: Tensor) -> Alias:
         alias = super()._stepped(parent, func, args, kwargs, result)
         if self.forward_levels and func is aten.detach.default:
-            alias.step = Step(prims.stop_tangent, (), False)
+            maker = self.builder.producers.get(parent.storage.value)
+            # Torch itself detaches the result of a factory, which may be given a tangent later.
+            if maker is None or (maker.inputs and not SHAPE_ONLY.match(maker.symbol.name)):
+                alias.step = Step(prims.stop_tangent, (), False)
         return alias
 
 
@@ -89,7 +92,9 @@ class Autograd:
     def live(self, own_leaves: bool = True) -> set[Value]:
         """The values whose gradients reach an input, or a leaf that the run made."""
         inputs = self.operators.varying.intersection(self.operators.inputs.values())
-        return descendants(self.builder.ops, [*inputs, *(self.operators.leaves.values() if own_leaves else ())])
+        return descendants(
+            self.builder.ops, [*inputs, *(self.operators.leaves.values() if own_leaves else ())]
+        )
 
     def spent(self) -> set[Value]:
         """The values from which backward would meet a graph that has been freed."""
@@ -136,14 +141,20 @@ class Autograd:
         path = self.recorder.paths.get(id(fake))
         if path is None:
             if fake.requires_grad and fake.is_leaf and id(fake) not in self.operators.leaves:
-                raise Unsupported("the program reads `grad` of a leaf that it made out of the recorder's sight")
+                raise Unsupported(
+                    "the program reads `grad` of a leaf that it made out of the recorder's sight"
+                )
             return None
         real, path = self.recorder.watcher.grad_of(path)
         return None if real is None else self.recorder.stand_in(real, path, is_argument=False)
 
     def set_grad(self, fake: Tensor, grad: Any) -> None:
         self.require_main_line("an assignment to `grad`")
-        if grad is not None and (grad.shape, grad.dtype, grad.device) != (fake.shape, fake.dtype, fake.device):
+        if grad is not None and (grad.shape, grad.dtype, grad.device) != (
+            fake.shape,
+            fake.dtype,
+            fake.device,
+        ):
             raise Unsupported("the program assigns a `grad` of another type than its tensor's")
         self._grads[id(fake)] = grad
         if (path := self.recorder.paths.get(id(fake))) is not None:
@@ -179,7 +190,9 @@ class Autograd:
             fakes = [fake for fake in fakes if leaves[id(fake)] in reached]
         for fake in fakes:
             if not self._field(fake, "is_leaf", True):
-                raise Unsupported(f"backward goes on through {self._path(fake)}, whose graph is outside the call")
+                raise Unsupported(
+                    f"backward goes on through {self._path(fake)}, whose graph is outside the call"
+                )
             self._require_no_hooks(fake, "_backward_hooks", "_post_accumulate_grad_hooks")
         olds = [self.grad_of(fake) for fake in fakes]
         sources = [leaves[id(fake)] for fake in fakes]
@@ -218,7 +231,9 @@ class Autograd:
         if not sources or (len(wanted) < len(sources) and not allow_unused):
             raise RuntimeError("one of the differentiated tensors has not been used in the graph")
         keep = create_graph if retain_graph is None else retain_graph
-        found = self._gradients(roots, wanted, cotangents, [not materialize_grads] * len(wanted), reached, keep)
+        found = self._gradients(
+            roots, wanted, cotangents, [not materialize_grads] * len(wanted), reached, keep
+        )
         gradients = dict(zip(wanted, self.results(found, create_graph)))
         return tuple(gradients.get(value) for value in sources)
 
@@ -249,7 +264,9 @@ class Autograd:
         is_twin = alias.step is not None and alias.step.symbol.run is aten.alias.default
         is_unseen = fake.is_leaf or (maker is not None and maker.symbol is prims.keep_gradient)
         if is_twin or is_unseen or (alias.parent is not None and alias.storage.version):
-            raise Unsupported("the gradient of a tensor is asked for that has no value of its own in the trace")
+            raise Unsupported(
+                "the gradient of a tensor is asked for that has no value of its own in the trace"
+            )
         return value
 
     def _gradients(
@@ -276,11 +293,18 @@ class Autograd:
 
     # What lies outside the call. Each look at it is guarded.
 
+    def is_leaf(self, fake: Tensor) -> bool:
+        return fake.is_leaf and self._field(fake, "is_leaf", True)
+
     def _path(self, fake: Tensor) -> str:
         return self.recorder.paths[id(fake)]
 
     def _field(self, fake: Tensor, name: str, otherwise: Any = None) -> Any:
-        return self.recorder.watcher.field_of(self._path(fake), name) if id(fake) in self.recorder.paths else otherwise
+        return (
+            self.recorder.watcher.field_of(self._path(fake), name)
+            if id(fake) in self.recorder.paths
+            else otherwise
+        )
 
     def _require_no_hooks(self, fake: Tensor, *names: str) -> None:
         if any(self._field(fake, name) for name in names):
@@ -291,8 +315,15 @@ class Autograd:
         inputs = {id(fake) for fake in wanted if id(fake) in self.operators.inputs}
         for key, value in self.operators.inputs.items():
             fake = self.operators.aliases[key][0]
-            if value in reached and fake.requires_grad and inputs - {key} and not self._field(fake, "is_leaf"):
-                raise Unsupported(f"a gradient may go on through {self._path(fake)}, whose graph is outside the call")
+            if (
+                value in reached
+                and fake.requires_grad
+                and inputs - {key}
+                and not self._field(fake, "is_leaf")
+            ):
+                raise Unsupported(
+                    f"a gradient may go on through {self._path(fake)}, whose graph is outside the call"
+                )
 
 
 def _tensors(given: Any) -> list[Tensor]:

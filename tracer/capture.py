@@ -85,9 +85,9 @@ def _capture(
         watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
         numbers = passing_for_plain(symbols) if symbols.env else contextlib.nullcontext()
         try:
-            with numbers, custom_functions.intercepted(recorder), function_transforms.intercepted(recorder):
-                with recorder.listening(), watcher:
-                    result = fn(*watcher.args, **watcher.kwargs)
+            diversions = custom_functions.intercepted(recorder), function_transforms.intercepted(recorder)
+            with numbers, diversions[0], diversions[1], recorder.listening(), watcher:
+                result = fn(*watcher.args, **watcher.kwargs)
             results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
             return _Ending(recorder).capture(getattr(fn, "__name__", type(fn).__name__), results, epilogue)
         finally:
@@ -155,7 +155,11 @@ class _Ending:
         if self.recorder.autograd.has_grad(fake):
             raise Unsupported("a tensor that the function made outlives it with a `grad`")
         value = self._tensor(fake, siblings)
-        return self.effects.add(with_freed_graph, (value,), {}, Value(value.type)) if self._is_spent(fake) else value
+        return (
+            self.effects.add(with_freed_graph, (value,), {}, Value(value.type))
+            if self._is_spent(fake)
+            else value
+        )
 
     def _tensor(self, fake: Tensor, siblings: list[Tensor]) -> Value:
         alias = self.operators.alias(fake)
@@ -186,7 +190,9 @@ class _Ending:
         storages = {value: operators.alias(item.fake).storage for value, item in tensors.items()}
         for value, item in tensors.items():
             self.real[operators.alias(item.fake)] = value
-        trains = any(x.requires_grad and not (x.is_leaf or self._is_spent(x)) for x in leaves(results, Tensor))
+        trains = any(
+            x.requires_grad and not (x.is_leaf or self._is_spent(x)) for x in leaves(results, Tensor)
+        )
         self._write_back([item for value, item in tensors.items() if storages[value].version], trains)
         siblings: dict[Storage, list[Tensor]] = {}
         for fake in leaves(results, Tensor):

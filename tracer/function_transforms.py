@@ -35,7 +35,9 @@ class _Scope:
         self.line = user_line()
         self.start = len(recorder.builder.ops)
         self.entered: dict[Storage, Tensor] = {}  # the storage of each inner argument, and its outer tensor
-        self._versions = {alias.storage: alias.storage.version for _, alias in self.operators.aliases.values()}
+        self._versions = {
+            alias.storage: alias.storage.version for _, alias in self.operators.aliases.values()
+        }
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -68,13 +70,15 @@ class _Scope:
         return result
 
     def leave(self, inner: Sequence[Tensor], outer: Sequence[Tensor]) -> None:
-        """Each of `outer` has memory of its own. Where torch's result would share some, it must not change."""
+        """Each of `outer` has memory of its own. Where torch's would share some, it must not change."""
         seen: dict[Storage, Storage] = {}
         for old, new in zip(self.recorder.swapped(list(inner)), outer):
             storage, fresh = self.operators.alias(old).storage, self.operators.alias(new).storage
             if storage in self.entered:
                 storage = self.operators.alias(self.entered[storage]).storage
-            twin = storage if storage.is_input or storage in self._versions else seen.setdefault(storage, fresh)
+            twin = (
+                storage if storage.is_input or storage in self._versions else seen.setdefault(storage, fresh)
+            )
             if twin is not fresh:
                 twin.sealed = fresh.sealed = _SHARED
 
@@ -82,7 +86,9 @@ class _Scope:
         """`tree` as the caller sees it, to whom the differentiated arguments are no leaves."""
         flat, spec = pytree.tree_flatten(tree)
         with self.building():
-            inner = {id(x): x for x in flat if isinstance(x, Tensor) and self._is_inner(self.recorder.swapped(x))}
+            inner = {
+                id(x): x for x in flat if isinstance(x, Tensor) and self._is_inner(self.recorder.swapped(x))
+            }
             tensors = list(inner.values())
             outer = self.autograd.results(self.read(tensors), self.tracking)
             self.leave(tensors, outer)
@@ -164,7 +170,9 @@ def _vjp(recorder: Recorder, func: Any, *primals: Any, argnums: Any = None, has_
     return _reverse(recorder, func, primals, {}, argnums, has_aux)[: 2 + has_aux]
 
 
-def _grad_and_value(recorder: Recorder, func: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any) -> Any:
+def _grad_and_value(
+    recorder: Recorder, func: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any
+) -> Any:
     output, pull_back, aux = _reverse(recorder, func, args, kwargs, argnums, has_aux)
     if not isinstance(output, Tensor) or output.dim() or output.is_complex():
         raise RuntimeError("grad needs a function that returns one real number")
@@ -172,7 +180,14 @@ def _grad_and_value(recorder: Recorder, func: Any, argnums: Any, has_aux: bool, 
 
 
 def _jvp(
-    recorder: Recorder, func: Any, primals: Any, tangents: Any, argnums: Any, *, strict: bool = False, has_aux: bool
+    recorder: Recorder,
+    func: Any,
+    primals: Any,
+    tangents: Any,
+    argnums: Any,
+    *,
+    strict: bool = False,
+    has_aux: bool,
 ) -> Any:
     scope = _Scope(recorder, "jvp")
     argnums = (argnums,) if isinstance(argnums, int) else argnums
@@ -235,8 +250,13 @@ def _vmap(
         if randomness == "error" and any(map(draws, flatten(recorder.builder.ops[scope.start :]))):
             raise RuntimeError("vmap: called random operation while in randomness error mode")
         returned = [(position, dim) for position, dim in enumerate(dims) if dim is not None]
-        written = [(position, dim) for position, dim in mapped if operators.alias(inner[position]).storage.version]
-        fakes = [*(outputs[position] for position, _ in returned), *(inner[position] for position, _ in written)]
+        written = [
+            (position, dim) for position, dim in mapped if operators.alias(inner[position]).storage.version
+        ]
+        fakes = [
+            *(outputs[position] for position, _ in returned),
+            *(inner[position] for position, _ in written),
+        ]
         results = []
         stacks = prims.stack_examples(scope.read(fakes), examples, wholes[0].shape[0], randomness)
         for fake, stack, (_, dim) in zip(fakes, stacks, (*returned, *written)):
@@ -253,7 +273,7 @@ def _vmap(
 
 
 def _write_back(scope: _Scope, outer: Tensor, new: Tensor) -> None:
-    """Change an argument of `vmap` as its examples were changed, unless it was also read under another name."""
+    """Change an argument of `vmap` as its examples were, unless it was also read under another name."""
     with scope.building():
         storage = scope.operators.alias(scope.recorder.swapped(outer)).storage
         aliases = (alias for _, alias in scope.operators.aliases.values() if alias.storage is storage)
@@ -281,11 +301,17 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
     thread = threading.get_ident()
 
     def diverted(original: Any, ours: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return ours(recorder, *args, **kwargs) if threading.get_ident() == thread else original(*args, **kwargs)
+        return (
+            ours(recorder, *args, **kwargs) if threading.get_ident() == thread else original(*args, **kwargs)
+        )
 
     originals = [getattr(module, name) for module, name, _ in _ENTRIES]
     for (module, name, ours), original in zip(_ENTRIES, originals):
-        setattr(module, name, functools.wraps(original)(lambda *a, _f=(original, ours), **k: diverted(*_f, *a, **k)))
+        setattr(
+            module,
+            name,
+            functools.wraps(original)(lambda *a, _f=(original, ours), **k: diverted(*_f, *a, **k)),
+        )
     try:
         yield
     finally:

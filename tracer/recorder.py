@@ -172,14 +172,16 @@ class Recorder(TorchFunctionMode):
         if name in ("__set__", "__delete__"):
             return self._set(args[0], func.__self__.__name__, args[1] if len(args) > 1 else None)
         if name == "requires_grad_":
-            self._set(args[0], "requires_grad", args[1] if len(args) > 1 else kwargs.get("requires_grad", True))
+            self._set(
+                args[0], "requires_grad", args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+            )
             return args[0]
         if name == "__get__" or name in _UNGUARDED:
             attribute = func.__self__.__name__ if name == "__get__" else name
             if attribute in ("grad", "_grad"):
                 return self.autograd.grad_of(args[0])
             # Hooks may be put on it, unseen. A checkpoint in torch 2.11 asks for that of an empty token.
-            if attribute == "grad_fn" and args[0].requires_grad and args[0].shape != (0,):
+            if attribute == "grad_fn" and args[0].shape != (0,) and not self.autograd.is_leaf(args[0]):
                 raise Unsupported("the program uses the `grad_fn` of a tensor")
             if attribute in _UNGUARDED and self.operators.alias(args[0]).storage.is_input:
                 raise Unsupported(f"the program reads `{attribute}` of an input")

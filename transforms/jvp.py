@@ -114,9 +114,13 @@ for _symbol in (
 RULES[prims.reshape] = partial(_linear, ops.reshape)
 RULES[prims.conform] = lambda ts, y, *_: ts[0]
 RULES[prims.stop_tangent] = lambda ts, y, x: None
-RULES[prims.put] = lambda ts, y, *args: _linear(prims.put, ts, y, *args) if args[3] == "sum" else NotImplemented
+RULES[prims.put] = lambda ts, y, *args: (
+    _linear(prims.put, ts, y, *args) if args[3] == "sum" else NotImplemented
+)
 RULES[prims.scan] = lambda ts, y, x, dim, how: prims.scan(ts[0], dim, how) if how == "sum" else NotImplemented
-RULES[composites.log_softmax] = lambda ts, y, x, dim: ts[0] - ops.sum(prims.exp(y) * ts[0], [dim], keepdim=True)
+RULES[composites.log_softmax] = lambda ts, y, x, dim: (
+    ts[0] - ops.sum(prims.exp(y) * ts[0], [dim], keepdim=True)
+)
 RULES[composites.squared_deviation] = lambda ts, y, x, dims: (
     2.0 * ops.sum((x - ops.mean(x, dims, keepdim=True)) * ts[0], dims)
 )
@@ -155,7 +159,9 @@ def _torch_formula(op: Op, tangents: dict[Value, Value]) -> Sequence[Value | Non
         raise Unsupported("jvp meets a gradient that torch works out at run time", op.line)
     moving = [x for x in op.inputs if x in tangents]
     args, kwargs = map_leaves(
-        (op.args, op.kwargs), Value, lambda x: ops.with_strides(x, x.type.dense().strides) if x in tangents else x
+        (op.args, op.kwargs),
+        Value,
+        lambda x: ops.with_strides(x, x.type.dense().strides) if x in tangents else x,
     )
     given = tuple(ops.with_strides(tangents[x], x.type.dense().strides) for x in moving)
     symbol = _forward_of(op.symbol, tuple(x in tangents for x in op.inputs))
@@ -175,7 +181,9 @@ def _forward_of(symbol: Symbol, moving: tuple[bool, ...]) -> Symbol:
     def run(tangents: tuple[Tensor, ...], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         def call(*duals: Tensor) -> tuple[Tensor, ...]:
             flags, remaining = iter(moving), iter(duals)
-            given, options = map_leaves((args, kwargs), Tensor, lambda x: next(remaining) if next(flags) else x)
+            given, options = map_leaves(
+                (args, kwargs), Tensor, lambda x: next(remaining) if next(flags) else x
+            )
             results = leaves(differentiable(symbol)(*given, **options), Tensor)
             return tuple(y for y in results if y.is_floating_point() or y.is_complex())
 

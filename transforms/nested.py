@@ -6,6 +6,7 @@ One pass in order meets the innermost first. Each becomes ordinary ops, which th
 from collections.abc import Sequence
 
 from ..tracer import ops, prims
+from ..tracer.collectives import is_collective
 from ..tracer.decompositions import decompose
 from ..tracer.decompositions.driver import without_hidden_values
 from ..tracer.errors import Unsupported
@@ -47,7 +48,9 @@ def expand_markers(trace: Trace, requires_grad: Sequence[bool], rewrite: bool = 
             start = min((starts.get(x, 0) for x in op.args[1]), default=len(target.ops))
             found = _RULES[op.symbol](op, start, escaped)
             target.line = op.line
-            values.update((old, ops.with_strides(new, old.type.strides)) for old, new in zip(op.outputs, found))
+            values.update(
+                (old, ops.with_strides(new, old.type.strides)) for old, new in zip(op.outputs, found)
+            )
     outputs = substituted(trace.outputs, values)
     if not escaped.isdisjoint(leaves(outputs, Value)):
         raise _escape(trace.ops[-1])
@@ -55,7 +58,9 @@ def expand_markers(trace: Trace, requires_grad: Sequence[bool], rewrite: bool = 
 
 
 def _escape(op: Op) -> Unsupported:
-    return Unsupported("a batched tensor leaves vmap by a write, or as an output whose out_dims is None", op.line)
+    return Unsupported(
+        "a batched tensor leaves vmap by a write, or as an output whose out_dims is None", op.line
+    )
 
 
 def _pulled_back(op: Op, start: int, escaped: set[Value]) -> list[Value]:
@@ -68,6 +73,8 @@ def _pulled_back(op: Op, start: int, escaped: set[Value]) -> list[Value]:
 
 def _taken_from(start: int, results: Sequence[Value]) -> list[Op]:
     scope = without_hidden_values(builder().ops[start:], results)
+    if collective := next(filter(is_collective, flatten(scope)), None):
+        raise Unsupported("jvp or vmap meets a collective", collective.line)
     del builder().ops[start:]
     return scope
 
@@ -93,7 +100,7 @@ _RULES = {prims.pull_back: _pulled_back, prims.push_forward: _pushed_forward, pr
 
 
 def _with_watched_sources(trace: Trace) -> Trace:
-    """Mark the intermediates whose gradients are wanted, or decomposing could merge one with an equal value."""
+    """Mark the intermediates whose gradients are wanted, as decomposing may merge equal values."""
     wanted = {x for op in trace.ops if op.symbol is prims.pull_back for x in op.args[1]}
     wanted -= {*trace.inputs, *(op.result for op in trace.ops if op.symbol is prims.watch)}
     if not wanted:

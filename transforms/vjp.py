@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..tracer import ops, prims
+from ..tracer.collectives import held_back
 from ..tracer.decompositions import rule_for
 from ..tracer.decompositions.driver import has_empty, without_hidden_values
 from ..tracer.history import has_gradient
@@ -24,7 +25,7 @@ def vjp(trace: Trace, inputs: Sequence[bool] | None = None, outputs: Sequence[bo
     results = selected(trace.outputs, outputs)
     cotangents = tuple(Value(result.type.dense(), "cotangent") for result in results)
     with Builder(list(trace.ops)) as target:
-        found = pull_back(trace.ops, sources, results, cotangents, may_be_absent=len(results) > 1)
+        found = pull_back(trace.ops, sources, results, cotangents, as_backward=True)
     returned = (*trace.outputs, *found)
     joint = without_hidden_values(target.ops, returned)
     return trace.after("vjp", joint, inputs=(*trace.inputs, *cotangents), outputs=returned)
@@ -35,9 +36,12 @@ def pull_back(
     sources: Sequence[Value],
     results: Sequence[Value],
     cotangents: Sequence[Value],
-    may_be_absent: bool = False,
+    as_backward: bool = False,
 ) -> list[Value | None]:
-    """Add the gradients of `sources` to the trace being built, whose `earlier` ops made `results` from them."""
+    """Add the gradients of `sources` to the trace being built, whose `earlier` ops made `results` from them.
+
+    `as_backward` says that they will be split off, to run once some of the cotangents have arrived.
+    """
     varying = set(sources)
     tape = []
     for op in flatten(earlier, keep=is_differentiated_whole):
@@ -64,10 +68,12 @@ def pull_back(
         arriving = [gradients.get(value) for value in op.outputs]
         with target.nested() as added:
             arguments, found = _pulled_back(op, arriving, varying)
-        target.ops += added
-        accumulate(arguments, _tied(found, arriving, added) if may_be_absent else found)
+        target.ops += held_back(added, arriving) if as_backward else added
+        accumulate(arguments, _tied(found, arriving, added) if as_backward and len(results) > 1 else found)
     # Laid out like their inputs, or autograd would copy them into `.grad`.
-    return [ops.with_strides(gradients[x], x.type.dense().strides) if x in gradients else None for x in sources]
+    return [
+        ops.with_strides(gradients[x], x.type.dense().strides) if x in gradients else None for x in sources
+    ]
 
 
 def _pulled_back(op: Op, arriving: list[Value | None], varying: set[Value]) -> tuple[Any, Any]:

@@ -48,7 +48,9 @@ class _Batch:
         return self.randomness == "different" and any(map(draws, flatten([op])))
 
 
-def vmap(trace: Trace, size: Size, inputs: Sequence[bool] | None = None, randomness: str = "different") -> Trace:
+def vmap(
+    trace: Trace, size: Size, inputs: Sequence[bool] | None = None, randomness: str = "different"
+) -> Trace:
     """A decomposed trace for `size` examples at once.
 
     The inputs that `inputs` selects, by default all, and every output have the examples along dim 0.
@@ -144,7 +146,9 @@ def _custom_gradient(whole: _Batch, outputs: Any, inputs: Any, residuals: Any, b
     slots = batched.inputs[len(outputs) :]
     operands = [x if x.type == slot.type else _as(x, slot) for x, slot in zip(operands, slots)]
     sources = tuple(whole.values.get(x, x) for x in inputs)
-    return prims.custom_gradient(tuple(operands[: len(outputs)]), sources, tuple(operands[len(outputs) :]), batched)
+    return prims.custom_gradient(
+        tuple(operands[: len(outputs)]), sources, tuple(operands[len(outputs) :]), batched
+    )
 
 
 def _as(x: Value, slot: Value) -> Value:
@@ -171,9 +175,13 @@ def _by_torch(whole: _Batch, op: Op) -> Sequence[Value]:
             return [ops.convert(new, y.dtype) for new, y in zip(found, op.outputs)]
     except (Exception, Unsupported) as error:  # torch has no rule either
         if draws(op) and randomness == "same":
-            raise Unsupported(f"{op.symbol} cannot draw the same numbers for each example", op.line) from error
+            raise Unsupported(
+                f"{op.symbol} cannot draw the same numbers for each example", op.line
+            ) from error
     shapes = [(whole.size, *y.shape) for y in op.outputs]
-    types = [type(y.type)(shape, y.dtype, y.device, dense_strides(shape)) for y, shape in zip(op.outputs, shapes)]
+    types = [
+        type(y.type)(shape, y.dtype, y.device, dense_strides(shape)) for y, shape in zip(op.outputs, shapes)
+    ]
     return builder().add(_looped(op.symbol, flags), (whole.size, *args), kwargs, tuple(map(Value, types)))
 
 

@@ -33,6 +33,8 @@ _TORCH_EFFECTS = {
     "serialization.py": {"save", "load"},
     "__init__.py": {"compile"},
     "eval_frame.py": {"compile_wrapper"},
+    "_fsdp_state.py": {"_pre_forward"},
+    "fully_sharded_data_parallel.py": {"forward"},
 }
 
 

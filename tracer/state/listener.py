@@ -133,6 +133,7 @@ class Listener:
             set(code.co_freevars) - {"__class__"}
             and code not in self.inner
             and code not in self._graph.functions
+            and id(code) not in self._graph.nodes  # the run was handed the code, and has made the function
         ):
             for function in gc.get_referrers(code):
                 if isinstance(function, types.FunctionType):
@@ -224,7 +225,7 @@ class Listener:
                 self._reflect(frame, name)
         elif name in ("globals", "eval", "exec") and origin is Origin.USER:
             self._graph.open_globals(frame.f_globals)
-        elif name == "warn" and not _DEPRECATIONS.isdisjoint(frame.f_code.co_names):
+        elif name == "warn" and _warns_of_deprecation(frame.f_code):
             return  # Said once, while recording, which is as often as Python's default filter shows it.
         elif name.startswith("_get_") and function.__module__ == "torch._C":
             self._probe_torch_flag(function)
@@ -265,6 +266,10 @@ class Listener:
         self._graph.name(names)
         if function in ("setattr", "delattr") and file_origin(frame.f_code.co_filename) is Origin.USER:
             self.stored.update(names)
+
+
+def _warns_of_deprecation(code: types.CodeType) -> bool:
+    return code.co_qualname.startswith("deprecated.") or not _DEPRECATIONS.isdisjoint(code.co_names)
 
 
 def _holds_traced(value: Any) -> bool:

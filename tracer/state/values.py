@@ -95,6 +95,7 @@ _LEAVES = (
 _LEAF_MODULES = {
     *("typing", "typing_extensions", "re", "pathlib", "datetime", "decimal", "fractions", "inspect"),
     *("dataclasses", "logging", "torch._ops", "packaging.version", "__future__", "annotationlib"),
+    "torch.distributed.device_mesh",
 }
 _ENTITIES = (
     *(type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.CellType, LruCache),
@@ -138,6 +139,8 @@ def _sort_of_type(cls: type) -> Sort:
     if issubclass(cls, _ENTITIES) or getattr(cls, "_tracefuse_opaque", False):
         return Sort.ENTITY
     if cls is object or issubclass(cls, _LEAVES) or hasattr(cls, "__members__"):
+        return Sort.LEAF
+    if cls.__name__ in ("ProcessGroup", "RedOpType") and cls.__module__.startswith("torch."):
         return Sort.LEAF
     if cls.__module__ in _LEAF_MODULES or package_of(cls.__module__) == "pathlib":
         return Sort.LEAF

@@ -157,10 +157,6 @@ class Watcher:
         store = self._field(path, "grad")
         store.written = [] if grad is None and store.before["grad"] is None else [("grad", grad)]
 
-    def expect(self, code: types.CodeType) -> None:
-        """The run is about to make a function with this code, whose closure then needs no guards."""
-        self._listener.inner.add(code)
-
     def _field(self, path: str, name: str) -> Store:
         if (path, name) not in self._fields:
             with self._paused():

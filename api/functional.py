@@ -1,0 +1,152 @@
+"""`grad`, `value_and_grad`, `vjp`, `jvp` and `vmap`: `torch.func`'s transforms, compiled.
+
+Each is `torch.func`'s own function under `jit`. A recording turns that into transforms of the trace
+(`tracer/function_transforms.py`), and what cannot be recorded is thereby run by `torch.func`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracefuse.executors import resolve
+from tracefuse.tracer.torch_private import pytree
+
+from .closures import shared_function
+from .compile import function_of
+from .function import JitFunction, Settings, _is_dynamo_tracing, _thread
+
+Function = Callable[..., Any]
+Argnums = int | tuple[int, ...]
+
+
+def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """A function that gives the gradient of `func`, which returns one number, for the arguments at `argnums`.
+
+    With `has_aux`, `func` returns `(number, aux)` and the new function `(gradient, aux)`.
+    """
+    return _compiled("grad", func, torch.func.grad(func, argnums, has_aux))
+
+
+def value_and_grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """Like `grad`, but the new function gives `(what func returns, gradient)`, in the order of its name."""
+    both = torch.func.grad_and_value(func, argnums, has_aux)
+    return _compiled("value_and_grad", func, functools.wraps(both)(lambda *a, **k: both(*a, **k)[::-1]))
+
+
+def vmap(
+    func: Function,
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: str = "error",
+    *,
+    chunk_size: int | None = None,
+) -> Function:
+    """A function that maps `func` over the dims `in_dims` of its arguments, and stacks along `out_dims`."""
+    return _compiled(
+        "vmap", func, torch.func.vmap(func, in_dims, out_dims, randomness, chunk_size=chunk_size)
+    )
+
+
+def jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, has_aux: bool = False) -> Any:
+    """`func(*primals)` and its derivative in the direction of `tangents`, then `aux` if it has one."""
+
+    def forward(primals: Any, tangents: Any) -> Any:
+        return torch.func.jvp(func, primals, tangents, strict=strict, has_aux=has_aux)
+
+    return _compiled("jvp", func, forward)(primals, tangents)
+
+
+def vjp(func: Function, *primals: Any, has_aux: bool = False) -> Any:
+    """`func(*primals)`, a function from its cotangents to the primals' gradients, and `aux` if it has one."""
+    flat, spec = pytree.tree_flatten(primals)
+    if _is_nested() or torch.is_inference_mode_enabled() or not all(map(_is_differentiable, flat)):
+        return torch.func.vjp(func, *primals, has_aux=has_aux)
+    # The function outlives the call, so this is `jit`'s own pair of forward and backward.
+    tracking = torch.is_grad_enabled()
+    with torch.enable_grad():
+        sources = [
+            x.view_as(x) if tracking and x.requires_grad else x.detach().requires_grad_() for x in flat
+        ]
+        result = _compiled("vjp", func, func)(*pytree.tree_unflatten(sources, spec))
+    if has_aux and not (isinstance(result, tuple) and len(result) == 2):
+        raise RuntimeError("vjp: with has_aux=True, the function must return (output, aux)")
+    outputs, output_spec = pytree.tree_flatten(result[0] if has_aux else result)
+    if not outputs or not all(map(_is_differentiable, outputs)):
+        raise RuntimeError("vjp: the function must return only floating point or complex tensors")
+    is_tracked = functools.partial(_is_tracked, own=sources) if tracking else lambda y: False
+    tracked = any(map(is_tracked, outputs))
+
+    def pull_back(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
+        given, given_spec = pytree.tree_flatten(cotangents)
+        if given_spec != output_spec:
+            raise RuntimeError(f"vjp: the cotangents are {given_spec}, but the outputs were {output_spec}")
+        create_graph = torch.is_grad_enabled() if create_graph is None else create_graph
+        create_graph = create_graph and (tracked or any(g.requires_grad for g in given))
+        ys, gs = ([x for x, y in zip(items, outputs) if y.requires_grad] for items in (outputs, given))
+        found = (
+            torch.autograd.grad(ys, sources, gs, retain_graph, create_graph, allow_unused=True) if ys else ()
+        )
+        gradients = [
+            torch.zeros_like(x) if g is None else g for x, g in zip(sources, found or [None] * len(flat))
+        ]
+        return pytree.tree_unflatten(gradients, spec)
+
+    shown = pytree.tree_map_only(Tensor, lambda y: y if is_tracked(y) else y.detach(), result)
+    return (shown[0], pull_back, shown[1]) if has_aux else (shown, pull_back)
+
+
+def _is_differentiable(x: Any) -> bool:
+    return isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
+
+
+def _is_tracked(y: Tensor, own: Sequence[Tensor]) -> bool:
+    """Whether the graph of `y` leads to a leaf that is not one of `own`."""
+    if y.grad_fn is None:
+        return y.requires_grad and not any(y is x for x in own)
+    seen, todo, ours = set(), [y.grad_fn], set(map(id, own))
+    while todo:
+        node = todo.pop()
+        if hasattr(node, "variable") and id(node.variable) not in ours:
+            return True
+        todo += [earlier for earlier, _ in node.next_functions if earlier is not None and earlier not in seen]
+        seen.update(earlier for earlier, _ in node.next_functions)
+    return False
+
+
+def _is_nested() -> bool:
+    """Whether a recording, Dynamo or a transform of `torch.func` is running, and follows the call itself."""
+    return _is_dynamo_tracing() or _thread.recording or torch._C._are_functorch_transforms_active()
+
+
+def _compiled(name: str, func: Function, transformed: Function) -> Function:
+    """It takes the options of `func` if that is compiled."""
+    if not callable(func):
+        raise TypeError(f"{name} takes a function or an nn.Module, not {type(func).__name__}")
+    if _is_nested():
+        return transformed
+    inner = function_of(func)
+    label = f"{name}({getattr(func, '__qualname__', type(func).__name__)})"
+    return Transformed(transformed, inner.settings if inner else Settings(resolve(None)), label)
+
+
+class Transformed(JitFunction):
+    """Transforms are applied to new closures all the time, so those of one shape share their recordings."""
+
+    def __init__(self, fn: Function, settings: Settings, label: str) -> None:
+        super().__init__(fn, settings)
+        self.__qualname__ = label
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_nested():
+            return self.__wrapped__(*args, **kwargs)
+        shared, closed_over = shared_function(self.__wrapped__, self.settings, self.__qualname__)
+        hits, misses = shared.hits, shared.misses
+        try:
+            return shared(*args, **kwargs, **closed_over)
+        finally:
+            counts = self.hits + shared.hits - hits, self.misses + shared.misses - misses
+            vars(self).update(vars(shared), __wrapped__=self.__wrapped__)  # for `explain` and its kin
+            self.hits, self.misses = counts

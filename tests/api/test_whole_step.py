@@ -1,0 +1,217 @@
+"""`backward` and `autograd.grad` inside a compiled function."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same, computed_by_torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tracefuse
+
+
+def network():
+    model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.GELU(), nn.Linear(8, 3)).double()
+    model.unused = nn.Parameter(torch.ones(2, dtype=torch.float64))
+    model[0].bias.requires_grad_(False)
+    return model
+
+
+def batch(size=5, device="cpu"):
+    return torch.randn(size, 6, dtype=torch.float64, device=device), torch.randint(3, (size,), device=device)
+
+
+def train_both(executor, make_step, sizes=(5,) * 4, **options):
+    """Train a model eagerly and its copy compiled, and compare everything after each step."""
+    models = [network().to(executor.device)]
+    models.append(copy.deepcopy(models[0]))
+    eager, compiled = make_step(models[0]), executor.jit(make_step(models[1]), **options)
+    for size in sizes:
+        data = batch(size, executor.device)
+        want, got = eager(*data), compiled(*data)
+        states = [(m.state_dict(), [p.grad for p in m.parameters()]) for m in models]
+        assert_same((got, got.requires_grad, states[1]), (want, want.requires_grad, states[0]))
+    return compiled
+
+
+def by_hand(model):
+    def step(x, y):
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        with torch.no_grad():
+            for p in model.parameters():
+                if p.grad is not None:
+                    p -= 0.1 * p.grad
+                    p.grad = None
+        return loss
+
+    return step
+
+
+def with_optimizer(make, set_to_none=True, zero_first=False):
+    def make_step(model):
+        optimizer = make(model.parameters())
+
+        def step(x, y):
+            if zero_first:
+                optimizer.zero_grad(set_to_none)
+            loss = F.cross_entropy(model(x), y)
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            if not zero_first:
+                optimizer.zero_grad(set_to_none)
+            return loss.detach()
+
+        return step
+
+    return make_step
+
+
+STEPS = {
+    "by hand": (by_hand, 1),
+    "SGD": (with_optimizer(lambda ps: torch.optim.SGD(ps, 0.1, momentum=0.9), zero_first=True), 2),
+    "AdamW": (with_optimizer(lambda ps: torch.optim.AdamW(ps, 0.01)), 2),
+    "foreach": (with_optimizer(lambda ps: torch.optim.AdamW(ps, 0.01, foreach=True), set_to_none=False), 2),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_training_step_is_one_graph(executor, name):
+    make_step, compilations = STEPS[name]
+    compiled = train_both(executor, make_step)
+    assert tracefuse.cache_misses(compiled) == compilations
+    assert tracefuse.last_backward_traces(compiled) == []
+    assert not executor.fuses or computed_by_torch(compiled) == []
+
+
+def test_the_update_fuses_with_the_gradient(fusing):
+    w = torch.randn(1000, device=fusing.device, requires_grad=True)
+    x, want = torch.randn_like(w), w.detach().clone()
+
+    @fusing.jit
+    def step():
+        (w * x).sin().sum().backward()
+        w.data -= 0.1 * w.grad
+        w.grad = None
+
+    step()
+    assert_same(w.detach(), want - 0.1 * (want * x).cos() * x)
+    assert [kernel.bytes for kernel in tracefuse.explain(step).kernels] == [3 * w.nbytes]
+
+
+def test_the_batch_size_may_vary(cpu):
+    assert tracefuse.cache_misses(train_both(cpu, by_hand, sizes=(5, 7, 9, 4))) == 2
+
+
+def test_gradients_accumulate_in_place(executor):
+    w = torch.randn(3, 4, device=executor.device).T.requires_grad_()
+    step = executor.jit(lambda: w.square().sum().backward())
+    step()
+    first = w.grad
+    step(), step()
+    assert w.grad is first and first.stride() == w.stride()
+    assert_same(first, 6 * w.detach())
+
+
+def two_players(model):
+    def step(x, y):
+        hidden = model[:3](x)
+        model[3](hidden.detach()).square().mean().backward()
+        with torch.no_grad():
+            model[3].weight -= model[3].weight.grad
+        loss = F.cross_entropy(model[3](hidden), y)
+        loss.backward(retain_graph=True, inputs=[model[0].weight])
+        torch.autograd.backward([loss, hidden], [None, hidden.detach()])
+        return loss
+
+    return step
+
+
+def penalised(model):
+    def step(x, y):
+        x = x.clone().requires_grad_()
+        hidden = model[:3](x)
+        loss = F.cross_entropy(model[3](hidden.clone()), y) + hidden.sin().sum()
+        slopes = torch.autograd.grad(loss, (x, hidden, model.unused), create_graph=True, allow_unused=True)
+        assert slopes[2] is None
+        (loss + slopes[0].square().sum() + slopes[1].sum()).backward()
+        return x.grad
+
+    return step
+
+
+@pytest.mark.parametrize("make_step", [two_players, penalised])
+def test_several_derivatives_in_one_step(executor, make_step):
+    train_both(executor, make_step, sizes=(5, 5))
+
+
+def test_autograd_grad_with_a_graph_that_the_caller_differentiates(executor):
+    def f(x, w):
+        y = x.clone()
+        z = (y * w).tanh().sum() + x.exp().sum()
+        return torch.autograd.grad(z, y, create_graph=True)
+
+    executor.check(f, torch.randn(4, requires_grad=True), torch.randn(4, requires_grad=True))
+
+
+def test_a_freed_graph_raises_as_in_eager(cpu):
+    w = torch.randn(3, requires_grad=True)
+
+    def f(again, keep):
+        loss = w.sin().sum()
+        loss.backward(retain_graph=keep)
+        if again:
+            loss.backward()
+        return loss
+
+    cpu.jit(f)(False, True).backward()
+    assert_same(w.grad, 2 * w.detach().cos())
+    for call in (lambda: cpu.jit(f)(False, False).backward(), lambda: cpu.jit(f)(True, False)):
+        with pytest.raises(RuntimeError, match="second time"):
+            call()
+
+
+def test_mistakes_raise_eagers_errors(cpu):
+    w = torch.randn(3, requires_grad=True)
+    with pytest.raises(RuntimeError, match="only for scalar outputs"):
+        cpu.jit(lambda: (w * 2).backward())()
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        cpu.jit(lambda: w.detach().sum().backward())()
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_hook_added_later_is_called(cpu, register):
+    w, calls = torch.randn(3, requires_grad=True), []
+    step = cpu.jit(lambda: w.square().sum().backward(), fullgraph=False)
+    step(), step()
+    getattr(w, register)(lambda _: calls.append(1))
+    step()
+    assert calls == [1] and "has a hook" in str(tracefuse.explain(step))
+    assert_same(w.grad, 6 * w.detach())
+
+
+BREAKS = {
+    "outside the call": lambda x: x.sin().sum().backward(),
+    "checkpoint": lambda x: (
+        checkpoint(torch.sin, x.detach().requires_grad_(), use_reentrant=False).sum().backward()
+    ),
+}
+
+
+@pytest.mark.parametrize("reason", BREAKS)
+def test_what_one_graph_cannot_do_is_a_break(cpu, reason):
+    with pytest.raises(tracefuse.GraphBreakError, match=reason):
+        cpu.jit(BREAKS[reason])(torch.randn(3, requires_grad=True) * 2)
+
+
+def test_an_input_that_stops_being_a_leaf_passes_its_gradient_on(cpu):
+    w = torch.randn(3, requires_grad=True)
+    step = cpu.jit(lambda x: x.sum().backward(), fullgraph=False)
+    step(w)
+    with warnings.catch_warnings(action="error"):
+        step(w * 2)
+    assert w.grad.tolist() == [3.0] * 3
