@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from . import aliasing, counters, torch_calls
 from .autograd import Autograd, DifferentiatingRecorder
 from .errors import SourceLine, Unsupported, user_line
+from .factors import multiplied_out
 from .numbers import Number
 from .printing import is_printable
 from .state import Watcher
@@ -187,6 +188,7 @@ class Recorder(TorchFunctionMode):
                 raise Unsupported(f"the program reads `{attribute}` of an input")
         if name == "item" and (count := self._count(args[0])) is not None:
             return count
+        args, kwargs = multiplied_out(name, args, kwargs)
         if name == "__setitem__" and _is_plain_assignment(*args):
             return self._setitem(*args)
         result = self._grouped(func, args, kwargs)

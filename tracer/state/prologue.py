@@ -92,6 +92,7 @@ class Prologue:
         for tensor in self._tensors:
             if tensor.variable in scope and (difference := tensor.miss(scope[tensor.variable])):
                 found.append(difference)
+        found = [part for miss in found for part in _by_element(miss)]
         return (
             found or unexplained or [Miss("the structure of the inputs", "other", "as recorded", "another")]
         )
@@ -289,6 +290,16 @@ class PrologueWriter:
             old_names = tuple(sorted(present))
             self.lines.append(Line(code, f"the attributes of {path}", "", f"(*sorted({actual}),)", old_names))
         yield from ((key, f"{contents}[{self.constant(key)}]") for key in store.watched)
+
+
+def _by_element(miss: Miss) -> list[Miss]:
+    """A tuple that differs only in numbers, as Adam's `betas` does under a schedule, misses in those."""
+    if type(miss.old) is type(miss.new) is tuple and len(miss.old) == len(miss.new):
+        pairs = enumerate(zip(miss.old, miss.new))
+        parts = [Miss.of(f"{miss.path}[{i}]", old, new) for i, (old, new) in pairs if not same(old, new)]
+        if parts and miss.kind == "other" and all(part.kind == "number" for part in parts):
+            return parts
+    return [miss]
 
 
 def _in_bulk(store: Store) -> bool:
