@@ -29,7 +29,7 @@ _UNSEEN_PREFIXES = (
     "_exit_",
 )
 _OPERATOR_MODULES = ("_nn", "_linalg", "_special", "_fft", "_C", "torch")
-_VALUES = (torch.Tensor, torch.Size, torch.dtype, torch.device)
+_VALUES = (type, torch.Tensor, torch.Size, torch.dtype, torch.device)
 _SHARDING = tuple(os.path.join("torch", "distributed", folder, "") for folder in ("fsdp", "_composable"))
 _HARMLESS_CONTEXTS = ("no_grad.", "enable_grad.", "set_grad_enabled.", "record_function.")
 

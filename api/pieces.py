@@ -108,7 +108,7 @@ class Queue:
         self.demand = demand  # has it run
         self.steps: list[Step] = []
         self.error: BaseException | None = None
-        self.is_guarded = False  # whether the program was ready to catch an error of some call
+        self.may_fail = False
         self._rewrites: set[int] = set()  # the steps that give a tensor a new history
         self._numbers: list[list[Any]] = []
         self._lines: list[SourceLine | None] = []
@@ -128,6 +128,7 @@ class Queue:
         reads = tuple(map(self._slot, tensors))
         results = [tensors[item] if type(item) is int else self._promise(item) for item in result.results]  # type: ignore[arg-type]
         makes = tuple([None if type(i) is int else self._slot(x) for i, x in zip(result.results, results)])
+        self.may_fail |= result.may_fail
         if result.writes_history:
             self._rewrites.add(len(self.steps))
         self.steps.append(Step(func, form, torch.is_grad_enabled(), reads, makes))

@@ -130,7 +130,8 @@ class Splitter(TorchFunctionMode):
             try:
                 queue.run(self.host.run_piece, self.keep_apart)
             except Exception as error:
-                self._uncaught = None if queue.is_guarded else error
+                if queue.may_fail and not isinstance(error, torch.OutOfMemoryError):
+                    self._uncaught = error  # such calls are queued only where nothing would catch it
                 raise
 
     # What the function mode sees
@@ -170,10 +171,8 @@ class Splitter(TorchFunctionMode):
                 self._context = self._settings()
             context = self._context, torch.is_grad_enabled()
             result = self._context and predict(func, form, layouts, numbers, context)
-            is_catching = self._is_catching()
-            if result and not (result.may_fail and is_catching):
+            if result and not (result.may_fail and self._is_catching()):
                 value = self._queue.add(func, form, tensors, numbers, result)
-                self._queue.is_guarded |= is_catching
                 if result.changes_requires_grad:
                     self._flush(f"{name} gives a tensor a gradient history in place")
                 elif result.is_custom:

@@ -92,8 +92,7 @@ class TracefuseExecutor(FusionExecutor):
             fused.bound_symbols += group
         # What is computed again must not read a tensor that has been written since.
         if not any(
-            call.sym.id is _IDS.COPY_ or _TAGS.IN_PLACE in _tags(call)
-            for call in _nested(trace.bound_symbols)
+            call.sym.name == "copy_" or _TAGS.IN_PLACE in _tags(call) for call in _nested(trace.bound_symbols)
         ):
             fused = update_fusion_call_ctx(dce(rematerialize(fused)))
         fused.set_provenance(TraceProvenance(f"Fusion by {self.name}"))
