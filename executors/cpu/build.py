@@ -9,7 +9,7 @@ from tracefuse.executors import toolchain
 
 PRELUDE: str = "".join(
     resources.files(f"tracefuse.executors.{package}").joinpath(header).read_text("utf-8")
-    for package, header in (("fusion", "scalar.h"), ("cpu", "prelude.h"))
+    for package, header in (("fusion", "scalar.h"), ("cpu", "functions.h"), ("cpu", "prelude.h"))
 )
 
 # Never -ffast-math: merely loading a library linked with it makes the whole process flush denormals.

@@ -25,8 +25,11 @@ ULP_BOUNDS = {
     **dict.fromkeys(["floor", "ceil", "trunc", "round"], 0),
     **{"sqrt": 0.5, "rsqrt": 1.5, "exp": 1.5, "exp2": 1.5, "expm1": 2, "tanh": 2.5, "erf": 1.5},
     **{"log": 1.5, "log2": 2, "log10": 2, "log1p": 1.5, "sin": 2, "cos": 2},
+    **{"tan": 2.5, "asin": 2.5, "acos": 1.5, "atan": 1.5},
+    **dict.fromkeys(["sinh", "cosh", "asinh", "acosh", "atanh", "erfc"], 1),
 }
-LIBM = ["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "erfc", "lgamma"]
+BINARY_ULP_BOUNDS = {"pow": 1, "atan2": 2, "hypot": 1, "fmod": 0}
+DOUBLE_ULP_BOUNDS = {"exp": 1, "expm1": 2, "tanh": 3, "log": 1, "log1p": 1}
 BINARY = {
     **{name: getattr(torch, name) for name in ("maximum", "minimum", "remainder", "fmod", "pow")},
     "floor_div": torch.floor_divide,
@@ -127,10 +130,40 @@ def test_error_bound(name):
     assert ulp_error(unary("f32", ULP_BOUNDS)(name, x), getattr(torch, name)(x.double())) <= ULP_BOUNDS[name]
 
 
+@pytest.mark.parametrize("name", BINARY_ULP_BOUNDS)
+def test_error_bound_of_two_arguments(name):
+    run = Loops("f32", {name: f"tf::{name}(x, y)" for name in BINARY_ULP_BOUNDS})
+    x = any_floats()
+    for y in (x.roll(1), x.flip(0), x.roll(1).round(), 120 / x.abs().log2()):
+        exact = getattr(torch, name)(x.double(), y.double())
+        assert ulp_error(run(name, x, y), exact) <= BINARY_ULP_BOUNDS[name]
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="needs a wider type than float64")
+@pytest.mark.parametrize("name", DOUBLE_ULP_BOUNDS)
+def test_error_bound_in_double_precision(name):
+    bits = any_floats()[: 1 << 18].view(torch.float64)
+    x = torch.cat([bits, any_floats().double() * (math.pi / 3), torch.linspace(-750, 712, 99_999).double()])
+    actual = unary("f64", DOUBLE_ULP_BOUNDS)(name, x).numpy()
+    with np.errstate(all="ignore"):
+        exact = getattr(np, name)(x.numpy().astype(np.longdouble))
+        rounded = exact.astype(np.float64)
+        finite = np.isfinite(rounded)
+        np.testing.assert_array_equal(actual[~finite], rounded[~finite])
+        assert (abs(actual - exact) / np.spacing(abs(rounded)))[finite].max() <= DOUBLE_ULP_BOUNDS[name]
+
+
+def test_whole_powers_are_exact():
+    x, y = pairs(torch.arange(-12.0, 13.0))
+    exact = x.double() ** y
+    fits = exact.float() == exact
+    assert_same(Loops("f32", {"pow": "tf::pow(x, y)"})("pow", x, y)[fits], exact.float()[fits])
+
+
 @pytest.mark.parametrize("source", FLOATS)
 def test_special_values(source):
     x = edge_values(FLOATS[source])
-    for names in (ULP_BOUNDS, [*LIBM, "abs"]):
+    for names in (ULP_BOUNDS, ["lgamma", "abs"]):
         run = unary(source, names)
         for name in names:
             assert_same(run(name, x), getattr(torch, name)(x), rtol=1e-6)
@@ -224,6 +257,16 @@ def test_uniform_is_philox():
     assert run("uniform", seeds, indices).tolist() == expected
 
 
+@pytest.mark.parametrize(("first", "step"), [(0, 1), (2**32 - 50, 1), (2**40, -3)])
+def test_a_strip_of_uniforms_has_the_same_numbers(first, step):
+    body = "tf::uniforms(out, 99, -123456789012345, 3, first, step);"
+    (library,) = build.load([f'extern "C" void fill(f32* out, i64 first, i64 step) {{{body}}}'])
+    out, indices = torch.empty(112), first + step * torch.arange(99)
+    library.fill(ctypes.c_void_p(out.data_ptr()), ctypes.c_int64(first), ctypes.c_int64(step))
+    run = Loops("i64", {"uniform": "tf::uniform(x, 3, y)"}, "f32")
+    assert torch.equal(out[:99], run("uniform", torch.full((99,), -123456789012345), indices))
+
+
 @pytest.mark.parametrize("source", [*INTS, *FLOATS])
 def test_tile_reductions(source):
     eager = {"sum": torch.sum, "prod": torch.prod, "max": torch.max, "min": torch.min}
@@ -263,6 +306,8 @@ def test_tile_reductions(source):
 def test_loops_vectorise():
     expressions = [
         *(f"tf::{name}(x)" for name in [*ULP_BOUNDS, "round_bf16", "round_f16"]),
+        *(f"tf::{name}(x, y)" for name in ("pow", "atan2", "hypot")),
+        *(f"tf::{name}(f64(x))" for name in DOUBLE_ULP_BOUNDS),
         "tf::from_bf16(tf::to_bf16(x)) + tf::from_f16(tf::to_f16(y))",
         "tf::select(tf::uniform(n, 1, i) < 0.5f, tf::maximum(x, y), tf::abs(x))",
         "tf::select(tf::select(x > 0, y > 0, tf::to_int<u8>(y) != 0), tf::exp(x), tf::log(y))",
