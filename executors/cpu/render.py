@@ -1,57 +1,35 @@
 """Kernels as C++: OpenMP threads over the outer loops, and a branch-free SIMD loop innermost."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import pairwise
 
 import torch
 
 from ...tracer import expr
-from ...tracer.expr import Size, hint
-from ..fusion.loops import (
-    FALSE,
-    TRUE,
-    Axis,
-    Kernel,
-    Node,
-    Rewriter,
-    Store,
-    axes_of,
-    count,
-    gathers,
-    linear,
-    ordered,
-    span,
-)
+from ...tracer.expr import hint
+from ..fusion.loops import Axis, Kernel, Node, Store, count, gathers, linear, ordered
 from ..fusion.machine import Machine
 from ..fusion.roots import COSTLY
-from ..fusion.writer import C_TYPES, NAME, Rendered, Writer, bytes_moved, combined, identity, stored_type
+from ..fusion.writer import C_TYPES, NAME, Rendered, bytes_moved, combined, identity, stored_type
+from .simd import STRIP, Assignment, SimdWriter, Texts, assignments, step_along
 
 MACHINE = Machine(
-    tasks=32, task_elements=16384, columns_per_task=4096, accumulators=32768, longest_column=256
+    tasks=32,
+    task_elements=16384,
+    columns_per_task=4096,
+    accumulators=32768,
+    longest_column=256,
+    turn_elements=65536,
 )
 _THREADED_WORK = 300_000  # operations; less is done before a second thread has started
 _TILE = 1024  # elements that a row reduction takes at a time, in L1
 _BLOCK = 4096  # elements of a pointwise task
-_TRANSPOSE_BLOCK = 32
-_PASS_NANS_ON = {
-    "const",
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "neg",
-    "abs",
-    "where",
-    "maximum",
-    "minimum",
-    "exp",
-    "reduce",
-}
+_SQUARE = 64  # the side of a tile that is transposed
 _BEYOND_CACHE, _SHORT_RUN = 1 << 20, 1024  # bytes
+_STREAMED = 4 << 20  # bytes of an operand whose rows are prefetched
+_LONGEST_PREFETCH = 1 << 18  # elements of a row
 _KEPT_ELEMENTS = 32768  # costly results that a row keeps on the stack for its later passes
-
-Assignment = tuple[Callable[[str], str], Node]  # makes a statement from the text of a value
 
 
 def render(kernel: Kernel) -> Rendered:
@@ -60,56 +38,25 @@ def render(kernel: Kernel) -> Rendered:
     return Rendered(kernel, name, body, bytes_moved(kernel))
 
 
-class _CpuWriter(Writer):
+class _CpuWriter(SimdWriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        self.names.update({axis: self.fresh("i") for axis in kernel.axes})
-        self.vector = kernel.inner[-1] if kernel.inner else None
-        self.checks = " reduction(|:fault)" * any(node.op == "check" for node in kernel.nodes)
-        self._bfloats = {n for n in kernel.nodes if n.op == "narrow" and n.attr == torch.bfloat16}
-        self.roots = [root for store in kernel.stores for root in store.roots]
+        self.roots = [root for store in self.kernel.stores for root in store.roots]
+        self.shared: Texts = {}
 
     def function(self) -> tuple[str, str]:
-        parameters = [*self.parameters(), ("i64", "threads")]
-        for slot, (type, name) in enumerate(parameters):
+        for slot, (type, name) in enumerate(self.slots):
             self.line(f"{type} const {name} = tf::bit_cast<{type}>(slots[{slot}]);")
         self.line("int fault = 0;")
-        if self.kernel.rows:
-            self._rows()
-        else:
-            self._columns()
+        with self._shared_totals():
+            if self.kernel.rows:
+                self._rows()
+            elif self.vector and not self.kernel.serial and (crossing := _crossing(self.kernel)):
+                self._squares(self.vector, *crossing)
+            else:
+                self._columns()
         self.line("return fault;")
         return self.finish(f'extern "C" int {NAME}(const u64* slots)')
-
-    def fault_unless(self, condition: str) -> None:
-        self.line(f"fault |= tf::select({condition}, 0, 1);")
-
-    def _expression(self, node: Node, args: list[str]) -> str:
-        """Compare positions in 32 bits where they fit: twice the lanes, and no packing of the result."""
-        if node.op == "holds" and _is_small(node.index):
-            return f"i32({self.index(node.index)}) >= 0"
-        if node.op in ("eq", "ne", "lt", "le") and any(
-            n.op == "size" and _is_small(n.index) for n in node.args
-        ):
-            args = [
-                f"i32({a})" if n.op == "size" and _is_small(n.index) else f"tf::saturate({a})"
-                for n, a in zip(node.args, args)
-            ]
-        return super()._expression(node, args)
-
-    def rounding(self, verb: str, node: Node, dtype: torch.dtype) -> str:
-        if dtype == torch.bfloat16 and all(map(_keeps_nans_short, ordered([node], self._bfloats))):
-            return f"tf::{verb}_short_bf16({self.value(node)})"
-        return super().rounding(verb, node, dtype)
-
-    def load(self, node: Node) -> str:
-        """Under a mask that is one for the whole SIMD loop, read the buffer's start and do not branch."""
-        if node.args and self.vector is not None and self.vector not in node.args[0].axes:
-            along, rest = expr.partition(node.index, lambda monomial, _: self.vector in monomial)
-            if self.vector not in axes_of(rest) and expr.is_within(along, span(node.attr)):
-                start = f"tf::select<i64>({self.names[node.args[0]]}, {self.index(rest)}, 0)"
-                return f"{self.names[node.attr]}[{start} + {self.index(along)}]"
-        return super().load(node)
 
     # Loops
 
@@ -131,94 +78,52 @@ class _CpuWriter(Writer):
         work = count(self.kernel.axes) * sum(12 if node.op in COSTLY else 1 for node in self.kernel.nodes)
         if parallel and headers and not (isinstance(work, int) and work < _THREADED_WORK):
             enough = "" if isinstance(work, int) else f" if({self.index(work)} >= {_THREADED_WORK})"
-            self.line(
-                f"#pragma omp parallel for collapse({len(headers)}) num_threads(threads){enough}{self.checks}"
-            )
+            clauses = f"{enough}{self.checks}{' ordered schedule(static, 1)' * bool(self.shared)}"
+            self.line(f"#pragma omp parallel for collapse({len(headers)}) num_threads(threads){clauses}")
         with ExitStack() as stack:
             for header in headers:
                 stack.enter_context(self.block(header))
             yield
 
-    def _simd(
-        self,
-        first: str,
-        end: str,
-        stores: Sequence[Store],
-        others: Sequence[Assignment] = (),
-        kept: dict[Node, str] | None = None,
-    ) -> None:
-        """The innermost loop, cut where a pad or cat changes source so that the pieces have no masks."""
-        roots = [*(root for store in stores for root in store.roots), *(node for _, node in others)]
-        axis, kept = self.vector, kept or {}
-        self.hoist(roots, [axis] if axis else [], kept)
-        if axis is None:
-            self.names.update(kept)
-            self._body(stores, others)
-            return
-        pending = ordered(roots, {*self.names, *kept})
-        edges = {node: edge for node in pending if (edge := _edge(node, axis)) is not None}
-        cuts = sorted({position for position, _ in edges.values()})
-        edges, cuts = (edges, cuts) if len(cuts) <= 8 else ({}, [])
-        for low, high in pairwise([None, *cuts, None]):
-            settled = {
-                n: TRUE if (low is not None and low >= at) == rising else FALSE
-                for n, (at, rising) in edges.items()
-            }
-            rewriter = Rewriter({}, {n: n for n in (*self.names, *kept) if isinstance(n, Node)} | settled)
-            part = [rewriter.store(store) for store in stores] if cuts else stores
-            rest = [(make, rewriter.node(node)) for make, node in others] if cuts else others
-            start = first if low is None else f"tf::maximum<i64>({first}, {low})"
-            stop = end if high is None else f"tf::minimum<i64>({end}, {high})"
-            if cuts:
-                self.hoist(
-                    [*(root for store in part for root in store.roots), *(node for _, node in rest)],
-                    [axis],
-                    kept,
-                )
-            flags = self._flags([*(r for store in part for r in store.roots), *(n for _, n in rest)], kept)
-            self.line(f"#pragma omp simd{self.checks * any(n.op == 'check' for n in pending)}")
-            with self.block(
-                f"for (i64 {self.names[axis]} = {start}; {self.names[axis]} < {stop}; ++{self.names[axis]})"
-            ):
-                self.names.update(kept | flags)
-                self._body(part, rest)
-
-    def _flags(self, roots: list[Node], kept: dict[Node, str]) -> dict[Node, str]:
-        """GCC vectorises a choice on a condition from outside the loop only if it is a comparison."""
-        flags = {}
-        for node in ordered(roots, {*self.names, *kept}):
-            for arg in node.args if node.op != "load" else ():
-                if arg.dtype == torch.bool and arg.op != "const" and arg in self.names and arg not in flags:
-                    name = self.fresh("flag")
-                    self.line(f"const i32 {name} = tf::opaque({self.names[arg]});")
-                    flags[arg] = f"({name} != 0)"
-        return flags
-
-    def _body(self, stores: Sequence[Store], others: Sequence[Assignment] = ()) -> None:
-        for make, node in others:
-            self.line(make(self.value(node)))
-        # Every load comes before the first store, which may be over one of the inputs.
-        for store, value in [(store, self.to_memory(store.value, store.buffer.dtype)) for store in stores]:
-            place = f"{self.names[store.buffer]}[{self.index(store.offset)}]"
-            value = (
-                combined(store.combine, C_TYPES[store.value.dtype], place, value) if store.combine else value
-            )
-            self.line(f"{place} = {value};")
-
-    def _accumulators(self, size: int, position: str) -> dict[Node, str]:
+    def _accumulators(self, size: int, position: str, shared: bool = False) -> Texts:
         """An array for each column reduction or scan, and the text of its entry at the current point."""
         entries = {}
-        for node in self.kernel.columns:
+        for node in self.kernel.spanning if shared else self.kernel.columns:
             name = self.fresh("column")
             length = count(self.kernel.serial)
             short = node.op != "scan" and isinstance(length, int) and length < 2 * MACHINE.longest_column
-            self.line(f"alignas(64) {stored_type(node.dtype) if short else _wide(node)} {name}[{size}];")
+            type = stored_type(node.dtype) if short and not shared else _wide(node)
+            self.line(f"alignas(64) {type} {name}[{size}];")
             self.line("#pragma omp simd")
             self.line(
                 f"for (i64 k = 0; k < {size}; ++k) {name}[k] = {identity(node.attr.combine, node.dtype)};"
             )
             entries[node] = f"{name}[{position}]"
         return entries
+
+    @contextmanager
+    def _shared_totals(self) -> Iterator[None]:
+        """Around the tasks: the totals of the columns that span them, and the stores that need those."""
+        inner = self.kernel.inner
+        self.shared = self._accumulators(hint(count(inner)), self.index(linear(inner)), shared=True)
+        yield
+        if self.shared:
+            with self._nested([self._header(axis) for axis in inner[:-1]]):
+                self.simd("0", self._end(inner[-1]), self.kernel.late, kept=_totals(self.shared))
+
+    def _end_columns(self, entries: Texts, slow: list[str], first: str, end: str) -> None:
+        """Store a task's column sums, or add them to the shared ones: in task order, so always alike."""
+        if stores := self.kernel.stores_over(serial=False, inner=True):
+            with self._nested(slow):
+                self.simd(first, end, stores, kept=_totals(entries))
+        if self.shared:
+            self.line("#pragma omp ordered")
+            with self.block(), self._nested(slow):
+                sums = [
+                    (f"{total} = {combined(node.attr.combine, _wide(node), total, '{}')};".format, node)
+                    for node, total in self.shared.items()
+                ]
+                self.simd(first, end, (), sums, _totals(entries))
 
     # Schedules
 
@@ -227,12 +132,10 @@ class _CpuWriter(Writer):
         kernel, axis = self.kernel, self.vector
         parallel = [*kernel.outer, *kernel.inner[:-1]]
         headers = [self._header(a) for a in parallel]
-        size, at = MACHINE.columns_per_task if kernel.serial else _BLOCK, len(headers)
-        if not kernel.serial and (crossing := _crossing_axis(kernel)) is not None:
-            size, at = _TRANSPOSE_BLOCK, parallel.index(crossing)
+        size = MACHINE.columns_per_task if kernel.serial else _BLOCK
         tiled = axis is not None and not (isinstance(axis.extent, int) and axis.extent <= size)
         if tiled:
-            headers.insert(at, self._tile_header(size))
+            headers.append(self._tile_header(size))
         with self._nested(headers, parallel=True):
             first, end = "0", self._end(axis) if axis else "1"
             if tiled:
@@ -240,15 +143,50 @@ class _CpuWriter(Writer):
                 first, end = "start", "stop"
             width = size if tiled else hint(axis.extent) if axis else 1
             entries = self._accumulators(width, f"{self.names[axis]}{' - start' * tiled}" if axis else "0")
-            totals = {node: f"{C_TYPES[node.dtype]}({entry})" for node, entry in entries.items()}
             self.hoist(self.roots, [*kernel.serial, *kernel.inner[-1:]])
             if axis and parallel and not kernel.serial and not tiled:
                 self._prefetch_short_runs(parallel, axis)
             with self._nested([self._header(a) for a in kernel.serial]):
-                scans = {node: total for node, total in totals.items() if node.op == "scan"}
-                self._simd(first, end, kernel.stores_over(serial=True, inner=True), _updates(entries), scans)
-            if stores := kernel.stores_over(serial=False, inner=True):
-                self._simd(first, end, stores, kept=totals)
+                scans = {node: total for node, total in _totals(entries).items() if node.op == "scan"}
+                stores = kernel.stores_over(serial=True, inner=True)
+                self.simd(first, end, stores, _updates(entries), scans, self._next_row(kernel.serial, width))
+            self._end_columns(entries, [], first, end)
+
+    def _squares(self, axis: Axis, crossing: Axis, loads: list[Node]) -> None:
+        """Pointwise work with transposed operands. Each is read along its own lines, into a square tile."""
+        fast, slow = self.names[axis], self.names[crossing]
+        headers = [self._header(a) for a in self.kernel.axes if a not in (axis, crossing)]
+        headers.append(f"for (i64 top = 0; top < {self._end(crossing)}; top += {_SQUARE})")
+        with self._nested([*headers, self._tile_header(_SQUARE)], parallel=True):
+            self.line(f"const i64 bottom = tf::minimum<i64>(top + {_SQUARE}, {self._end(crossing)});")
+            self.line(f"const i64 stop = tf::minimum<i64>(start + {_SQUARE}, {self._end(axis)});")
+            down, places = f"for (i64 {slow} = top; {slow} < bottom; ++{slow})", {}
+            for node in loads:
+                tile = self.fresh("square")
+                self.line(f"alignas(64) {C_TYPES[node.dtype]} {tile}[{_SQUARE}][{_SQUARE + 16}];")
+                places[node] = f"{tile}[{slow} - top][{fast} - start]"
+                with self.block(f"for (i64 {fast} = start; {fast} < stop; ++{fast})"):
+                    self.line("#pragma GCC unroll 8")
+                    with self.block(down):
+                        self.line(f"{places[node]} = {self.value(node)};")
+            with self.block(down):
+                self.simd("start", "stop", self.kernel.stores, kept=places)
+
+    def _next_row(self, loops: Sequence[Axis], length: int, part: int = 0, parts: int = 1) -> list[str]:
+        """Prefetches of one part of the next row. Memory then stays busy while this one is folded."""
+        kernel, axis, lines = self.kernel, self.vector, {}
+        if not loops or len(kernel.inner) != 1 or not STRIP <= length <= _LONGEST_PREFETCH or os.environ.get("NOPF"):
+            return []
+        assert axis is not None
+        loads = [(node.attr, node.index) for node in kernel.nodes if node.op == "load" and not node.args]
+        for buffer, index in (*loads, *((store.buffer, store.offset) for store in kernel.stores)):
+            streams = step_along(index, axis) == 1 and step_along(index, loops[-1]) not in (0, None)
+            if streams and buffer.type.nbytes >= _STREAMED and not gathers(index):
+                row = self.index(expr.substitute(index, {axis: 0, loops[-1]: loops[-1].expr + 1}))
+                at = f"strip / {parts} + {part * length // parts}" if parts > 1 else "strip"
+                size = -(-STRIP * buffer.dtype.itemsize // parts)
+                lines[self.names[buffer]] = f"tf::prefetch({self.names[buffer]} + ({row} + {at}), {size});"
+        return list(lines.values())
 
     def _prefetch_short_runs(self, loops: list[Axis], axis: Axis) -> None:
         """The hardware cannot guess the next of an operand's short runs that lie far apart: ask for it."""
@@ -277,8 +215,8 @@ class _CpuWriter(Writer):
                 arrays = {node: self.fresh("kept") for node in _worth_keeping(kernel, passes)}
                 for node, name in arrays.items():
                     self.line(f"alignas(64) {C_TYPES[node.dtype]} {name}[{length}];")
-                kept: dict[Node, str] = {}
-                for folds, stores in passes:
+                kept: Texts = {}
+                for number, (folds, stores) in enumerate(passes):
                     self.hoist(self.roots, kernel.inner)
                     roots = [*(fold.args[0] for fold in folds), *(store.value for store in stores)]
                     fresh = {
@@ -287,14 +225,12 @@ class _CpuWriter(Writer):
                         if n in arrays
                     }
                     others = _updates({n: entries[n] for n in folds if n in entries})
-                    others += [(f"{place} = {{}};".format, node) for node, place in fresh.items()]
-                    self._pass(slow, [n for n in folds if n not in entries], stores, others, kept)
+                    others += assignments(fresh)
+                    hints = self._next_row((*kernel.outer, *kernel.serial), length, number, len(passes))
+                    self._pass(slow, [n for n in folds if n not in entries], stores, others, kept, hints)
                     kept |= fresh
-                self._body(kernel.stores_over(serial=True, inner=False))
-            if stores := kernel.stores_over(serial=False, inner=True):
-                with self._nested(slow):
-                    totals = {node: f"{C_TYPES[node.dtype]}({entry})" for node, entry in entries.items()}
-                    self._simd("0", self._end(self.vector), stores, kept=totals)
+                self.body(kernel.stores_over(serial=True, inner=False))
+            self._end_columns(entries, slow, "0", self._end(self.vector))
 
     def _pass(
         self,
@@ -302,7 +238,8 @@ class _CpuWriter(Writer):
         rows: list[Node],
         stores: list[Store],
         others: list[Assignment],
-        kept: dict[Node, str],
+        kept: Texts,
+        hints: list[str],
     ) -> None:
         """One pass over a row. What is to be reduced goes into a tile, which the prelude then folds."""
         axis = self.vector
@@ -312,7 +249,7 @@ class _CpuWriter(Writer):
             self.line(f"{_wide(node)} {total} = {identity(node.attr.combine, node.dtype)};")
         with self._nested([*slow, self._tile_header(_TILE)] if rows else slow):
             if not rows:
-                self._simd("0", self._end(axis), stores, others, kept)
+                self.simd("0", self._end(axis), stores, others, kept, hints)
                 return
             self.line(f"const i64 stop = tf::minimum<i64>(start + {_TILE}, {self._end(axis)});")
             tiles = {node: self.fresh("tile") for node in rows}
@@ -321,7 +258,7 @@ class _CpuWriter(Writer):
             filling: list[Assignment] = [
                 (f"{t}[{self.names[axis]} - start] = {{}};".format, n.args[0]) for n, t in tiles.items()
             ]
-            self._simd("start", "stop", stores, [*others, *filling], kept)
+            self.simd("start", "stop", stores, [*others, *filling], kept, hints)
             for node, total in totals.items():
                 folded = f"tf::tile_{node.attr.combine.removeprefix('a')}({tiles[node]}, stop - start)"
                 self.line(f"{total} = {combined(node.attr.combine, _wide(node), total, folded)};")
@@ -330,23 +267,16 @@ class _CpuWriter(Writer):
             self.line(f"const {C_TYPES[node.dtype]} {self.names[node]} = {total};")
 
 
-def _keeps_nans_short(node: Node) -> bool:
-    """Whether a NaN from `node` fits bfloat16 if its operands' do. Rounding then need not test for it."""
-    if node.op == "load":
-        return node.attr.dtype == torch.bfloat16 or not node.dtype.is_floating_point
-    return node.op in _PASS_NANS_ON or not node.dtype.is_floating_point
-
-
-def _is_small(index: Size) -> bool:
-    return all(isinstance(end, int) and abs(end) < 2**30 for end in expr.bounds(index))
-
-
 def _wide(node: Node) -> str:
     """The type of a running total: long float32 sums are kept in float64."""
     return "f64" if node.dtype == torch.float32 and node.attr.combine == "sum" else stored_type(node.dtype)
 
 
-def _updates(entries: dict[Node, str]) -> list[Assignment]:
+def _totals(entries: Texts) -> Texts:
+    return {node: f"{C_TYPES[node.dtype]}({entry})" for node, entry in entries.items()}
+
+
+def _updates(entries: Texts) -> list[Assignment]:
     return [
         (
             f"{entry} = {combined(node.attr.combine, stored_type(node.dtype), entry, '{}')};".format,
@@ -356,23 +286,14 @@ def _updates(entries: dict[Node, str]) -> list[Assignment]:
     ]
 
 
-def _edge(node: Node, axis: Axis) -> tuple[int, bool] | None:
-    """For a condition on `axis` alone: where it changes, and whether it holds from there on."""
-    if node.op == "holds":
-        for rising, offset in ((True, axis.expr - node.index), (False, axis.expr + node.index + 1)):
-            if isinstance(offset, int):
-                return offset, rising
-    return None
-
-
-def _crossing_axis(kernel: Kernel) -> Axis | None:
-    """The axis along which some large operand is contiguous, if that is not the innermost."""
-    for node in kernel.nodes:
-        if node.op == "load" and kernel.inner and kernel.inner[-1] in node.axes:
-            steps = expr.terms(node.index)
-            unit = next((axis for axis in kernel.inner if steps.get((axis,)) == 1), kernel.inner[-1])
-            if unit is not kernel.inner[-1] and hint(unit.extent) >= 8:
-                return unit
+def _crossing(kernel: Kernel) -> tuple[Axis, list[Node]] | None:
+    """An axis other than the innermost along which some operands are contiguous, and their loads."""
+    *slow, fast = kernel.inner
+    loads = [n for n in kernel.nodes if n.op == "load" and step_along(n.index, fast) not in (0, 1)]
+    for axis in reversed(slow if hint(fast.extent) >= 8 else ()):
+        found = [n for n in loads if step_along(n.index, axis) == 1 and n.dtype != torch.bool]
+        if found and hint(axis.extent) >= 8 and not (kernel.limit or kernel.is_scatter):
+            return axis, found[:8]
     return None
 
 

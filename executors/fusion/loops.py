@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -72,6 +72,16 @@ class Fold:
     combine: str  # "sum", "prod", "amax" or "amin"
     over: tuple[Axis, ...]
     kept: tuple[Axis, ...]
+
+
+class Setting(Variable):
+    """A number that is known, but passed at launch: kernels that differ in nothing else are one kernel."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(str(number), number)
+
+
+setting = cache(Setting)
 
 
 def gathers(index: Size) -> list[Node]:
@@ -239,10 +249,12 @@ class Rewriter:
             attr = old.attr
             if isinstance(attr, Fold):
                 attr = Fold(attr.combine, self.loops(attr.over), self.loops(attr.kept))
-            self.nodes[old] = make(
-                old.op, old.dtype, [self.nodes[arg] for arg in old.args], self.index(old.index), attr
-            )
+            args = [self.nodes[arg] for arg in old.args]
+            self.nodes[old] = self.rebuilt(old.op, old.dtype, args, self.index(old.index), attr)
         return self.nodes[root]
+
+    def rebuilt(self, op: str, dtype: torch.dtype, args: list[Node], index: Size, attr: Any) -> Node:
+        return make(op, dtype, args, index, attr)
 
     def index(self, index: Size) -> Size:
         def value_of(v: Any) -> Size:
@@ -304,6 +316,16 @@ class Kernel:
     def columns(self) -> list[Node]:
         return [n for n in self.nodes if isinstance(n.attr, Fold) and n not in self.rows]
 
+    @cached_property
+    def spanning(self) -> list[Node]:
+        """The reductions to which several tasks contribute."""
+        return [n for n in self.nodes if n.op == "reduce" and set(n.attr.over) & set(self.outer)]
+
+    @cached_property
+    def late(self) -> list[Store]:
+        """The stores that wait for all tasks."""
+        return [store for store in self.stores if not store.value.awaits.isdisjoint(self.spanning)]
+
     def passes(self) -> list[tuple[list[Node], list[Store]]]:
         """For each pass over a row, the reductions that it feeds and the stores that it makes."""
         after: dict[Node, int] = {}  # how many passes must end before the node can be computed
@@ -331,7 +353,8 @@ class Kernel:
         def spans(store: Store, axes: tuple[Axis, ...]) -> bool:
             return bool(store.combine) or axes_of(store.offset).issuperset(axes)
 
-        return [s for s in self.stores if (spans(s, self.serial), spans(s, self.inner)) == (serial, inner)]
+        early = (store for store in self.stores if store not in self.late)
+        return [s for s in early if (spans(s, self.serial), spans(s, self.inner)) == (serial, inner)]
 
     @property
     def family(self) -> str:

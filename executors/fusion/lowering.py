@@ -12,7 +12,7 @@ from ...tracer.expr import Expr, Size
 from ...tracer.layout import Shape, dense_strides, inverse, replaced
 from ...tracer.ops import HALVES, compute_dtype
 from ...tracer.trace import Float, Op, Operand, Symbol, Value
-from .loops import FALSE, TRUE, Node, as_index, both, const, holds, load, make, size
+from .loops import FALSE, TRUE, Node, as_index, both, const, holds, load, make, setting, size
 
 Point = tuple[Size, ...]  # an element's coordinates
 
@@ -115,7 +115,9 @@ _RULES: dict[Symbol, Any] = {
         low.at(x, point, mask), low.at(ok, point, mask), mask
     ),
     prims.philox: lambda low, point, mask, out, seed, stream, position: make(
-        "uniform", torch.float32, (low.at(seed, point, mask), size(stream), low.at(position, point, mask))
+        "uniform",
+        torch.float32,
+        (low.at(seed, point, mask), size(setting(stream).expr), low.at(position, point, mask)),
     ),
 }
 

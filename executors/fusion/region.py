@@ -12,7 +12,7 @@ from ...tracer.expr import Expr, Variable
 from ...tracer.printing import define
 from ...tracer.trace import Float, Kind, Op, Symbol, Trace, Value, leaves
 from ..base import Executor, Options
-from .loops import Kernel
+from .loops import Kernel, Setting
 from .machine import Machine
 from .partition import Region, partition
 from .reuse import reuse_buffers
@@ -130,11 +130,11 @@ class FusionExecutor(Executor):
             *(s for k in kernels for s in k.kernel.scalars),
             *(v for size in sizes for v in expr.variables(size)),
         ]
-        scalars: list[Variable | Float] = list(dict.fromkeys(wanted))
+        scalars: list[Variable | Float] = [s for s in dict.fromkeys(wanted) if not isinstance(s, Setting)]
         names: dict[Any, str] = {x: f"in{i}" for i, x in enumerate(inputs)} | {
             x: f"out{i}" for i, x in enumerate(made)
         }
-        names |= {scalar: scalar.name for scalar in scalars}
+        names |= {scalar: scalar.name for scalar in wanted}
         lines = [f"{names[x]} = {_memory_for(x, donors.get(x), names)}" for x in made]
         for rendered in kernels:
             kernel = rendered.kernel

@@ -86,18 +86,27 @@ def _chunked(kernel: Kernel, group: tuple[Axis, ...], chunk: int) -> Kernel:
     return Kernel((*kernel.outer, pieces), serial, inner, stores, limit)
 
 
+def _can_take_turns(kernel: Kernel, machine: Machine) -> bool:
+    """Whether the tasks can add their column sums to shared totals, which spares the memory for parts."""
+    width = count(kernel.inner)
+    return (
+        all(node in kernel.columns and node.attr.kept == kernel.inner for node in kernel.spanning)
+        and isinstance(width, int)
+        and 1 < width <= machine.accumulators // len(kernel.spanning)
+        and hint(count(kernel.serial)) * width >= machine.turn_elements
+    )
+
+
 def _in_two_steps(
     kernel: Kernel, group: tuple[Axis, ...], chunk: int | None, machine: Machine
 ) -> list[Kernel]:
     """Have each task store its part of the reductions that span tasks, and combine the parts in order."""
     if chunk is not None:
         kernel = _chunked(kernel, group, chunk)
-    spanning = [n for n in kernel.nodes if n.op == "reduce" and set(n.attr.over) & set(kernel.outer)]
-    if not spanning:
+    spanning, late = kernel.spanning, kernel.late
+    if not spanning or _can_take_turns(kernel, machine):
         return [kernel]
     device = kernel.stores[0].buffer.device
-    # A store that needs one spanning reduction waits for the second step with all that it reads.
-    late = [store for store in kernel.stores if not store.value.awaits.isdisjoint(spanning)]
     early = [store for store in kernel.stores if store not in late]
     finished: dict[Node, Node] = {}
     for node in spanning:

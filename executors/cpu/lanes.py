@@ -1,0 +1,156 @@
+"""Rewrites a kernel so that its innermost loop fills the lanes of a vector. Results keep their values."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import torch
+
+from ...tracer import expr
+from ...tracer.expr import Quotient, Size, hint
+from ..fusion.loops import Axis, Kernel, Node, Rewriter, axes_of, const, count, linear, make
+
+WORTH_UNROLLING = 1 << 15  # elements; a smaller kernel would not earn back the time to compile its copies
+_MOST_UNROLLED = 600  # nodes
+_LANES = 8
+_COMBINE = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
+
+
+def for_vectors(kernel: Kernel) -> Kernel:
+    if hint(count(kernel.axes)) >= WORTH_UNROLLING:
+        while (better := _without_short_loop(kernel) or _without_division(kernel)) is not None:
+            kernel = better
+    if any(node.dtype == torch.int64 for node in kernel.nodes):
+        kernel = replace(kernel, stores=tuple(map(_SmallIntegers({}).store, kernel.stores)))
+    return kernel
+
+
+# Unrolling
+
+
+def _fixed_axis(kernel: Kernel) -> tuple[Axis, int] | None:
+    """The innermost axis and its length, if it may be cut up."""
+    axis = kernel.inner[-1] if kernel.inner and not kernel.is_scatter else None
+    if axis is None or not isinstance(axis.extent, int) or (kernel.limit and kernel.limit[0] is axis):
+        return None
+    return axis, axis.extent
+
+
+def _without_short_loop(kernel: Kernel) -> Kernel | None:
+    """Write out a loop that is too short for vectors, so that the next one is vectorised."""
+    if (found := _fixed_axis(kernel)) is None or kernel.serial:
+        return None
+    axis, length = found
+    outer, inner = (kernel.outer, kernel.inner[:-1])
+    if not inner:
+        outer, inner = outer[:-1], outer[-1:]
+    # Each row pays for folding its lanes, so a row must be longer than a plain loop to be worth it.
+    short = length < (2 * _LANES if kernel.rows else _LANES)
+    if not short or not inner or hint(inner[-1].extent) < _LANES or kernel.spanning:
+        return None
+    return _unrolled(replace(kernel, outer=outer, inner=inner), axis, list(range(length)))
+
+
+def _without_division(kernel: Kernel) -> Kernel | None:
+    """An index like `i // 2` or `i % 2`, as strided slices and interleaving make, is constant in each copy."""
+    if (found := _fixed_axis(kernel)) is None:
+        return None
+    axis, length = found
+    divisors = [d for index in kernel.indices for d in _divisors(index, axis) if length % d == 0 and d < length]
+    if not divisors:
+        return None
+    period = min(divisors)
+    slow, fast = Axis(length // period), Axis(period)
+    if period < _LANES:
+        copies = [slow.expr * period + phase for phase in range(period)]
+        return _unrolled(replace(kernel, inner=(*kernel.inner[:-1], slow)), axis, copies)
+    if kernel.columns:
+        return None
+    stores = tuple(map(Rewriter({axis: linear([slow, fast])}).store, kernel.stores))
+    return replace(kernel, inner=(*kernel.inner[:-1], slow, fast), stores=stores)
+
+
+def _divisors(index: Size, axis: Axis) -> Iterator[int]:
+    for atom in expr.atoms(index):
+        if isinstance(atom, Quotient) and axis in atom.variables:
+            if isinstance(atom.divisor, int) and expr.terms(atom.dividend).get((axis,)) in (1, -1):
+                yield atom.divisor
+            yield from _divisors(atom.dividend, axis)
+
+
+def _unrolled(kernel: Kernel, axis: Axis, positions: list[Size]) -> Kernel | None:
+    """`kernel`, which no longer loops over `axis`, with a copy of its work for each of the `positions`."""
+    if len(positions) * sum(axis in node.axes for node in kernel.nodes) > _MOST_UNROLLED:
+        return None
+    copies = [Rewriter({axis: position}) for position in positions]
+    for row in (node for node in kernel.nodes if node.op == "reduce" and axis in node.attr.over):
+        combine = _COMBINE[row.attr.combine]
+        total = reduce(lambda *pair: make(combine, row.dtype, pair), (c.node(row.args[0]) for c in copies))  # noqa: B023
+        if rest := copies[0].loops(row.attr.over):
+            total = make("reduce", row.dtype, (total,), attr=replace(row.attr, over=rest))
+        elif combine == "add":  # a sum starts from +0
+            total = make("add", row.dtype, (total, const(0, row.dtype)))
+        for copy in copies:
+            copy.nodes[row] = total
+    stores = [
+        copy.store(store)
+        for store in kernel.stores
+        for copy in (copies if axis in axes_of(store.offset) else copies[:1])
+    ]
+    return replace(kernel, stores=tuple(stores))
+
+
+# Integers
+
+Range = tuple[int, int]
+_SMALL = 2**30
+_RANGES: dict[str, Callable[..., Any]] = {
+    "add": lambda a, b: (a[0] + b[0], a[1] + b[1]),
+    "sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
+    "mul": lambda a, b: [x * y for x in a for y in b],
+    "neg": lambda a: (-a[0], -a[1]),
+    "abs": lambda a: (0, *map(abs, a)),
+    **dict.fromkeys(["where", "maximum", "minimum"], lambda a, b: (*a, *b)),
+}
+
+
+def is_small(index: Size) -> bool:
+    return all(isinstance(end, int) and abs(end) < _SMALL for end in expr.bounds(index))
+
+
+class _SmallIntegers(Rewriter):
+    """Computes in 32 bits what is known to fit: twice the lanes, and AVX2 cannot convert 64-bit integers."""
+
+    def __init__(self, axes: Any) -> None:
+        super().__init__(axes)
+        self.narrow: dict[Node, tuple[Node, Range]] = {}  # for an int64 node, its int32 twin
+
+    def rebuilt(self, op: str, dtype: torch.dtype, args: list[Node], index: Size, attr: Any) -> Node:
+        twins = [self.narrow[arg][0] if arg in self.narrow else arg for arg in args]
+        if op in ("eq", "ne", "lt", "le") and twins != args:
+            return make(op, dtype, [make("saturate", torch.int32, [n]) if n.dtype == torch.int64 else n for n in twins])
+        if dtype != torch.int64:
+            return make(op, dtype, twins if op == "convert" else args, index, attr)
+        ends = self._ends(op, args, index, attr)
+        if not ends or not all(abs(end) < _SMALL for end in ends):
+            return make(op, dtype, args, index, attr)
+        twin = make(op, torch.int32, twins, index, attr)
+        # A position stays what it is, since random numbers are made by its steps.
+        wide = make(op, dtype, (), index, attr) if not args else make("convert", dtype, [twin])
+        self.narrow[wide] = twin, (min(ends), max(ends))
+        return wide
+
+    def _ends(self, op: str, args: list[Node], index: Size, attr: Any) -> Any:
+        """Numbers between the least and the greatest of which the result lies, if any are known."""
+        if op in ("const", "size"):
+            return [attr] if op == "const" else expr.bounds(index) if is_small(index) else [math.inf]
+        if op == "convert":
+            return (0, 1) if args[0].dtype == torch.bool else None
+        ranges = [self.narrow[arg][1] for arg in args if arg in self.narrow]
+        if len(ranges) < len(args) - (op == "where"):
+            return None
+        if op == "reduce":
+            return ranges[0] if attr.combine in ("amax", "amin") else None
+        return _RANGES[op](*ranges) if op in _RANGES else None

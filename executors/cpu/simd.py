@@ -1,0 +1,212 @@
+"""The innermost loop of a C++ kernel, written so that the compiler vectorises it."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+
+from ...tracer import expr
+from ...tracer.expr import Size
+from ..fusion.loops import FALSE, TRUE, Axis, Kernel, Node, Rewriter, Store, axes_of, ordered, span
+from ..fusion.writer import C_TYPES, Writer, combined
+from .lanes import for_vectors, is_small
+
+STRIP = 256  # elements between two rounds of the work that no vector loop can hold
+_PASS_NANS_ON = frozenset("const add sub mul div neg abs where maximum minimum exp reduce".split())
+_LIBRARY_CALLS = {
+    torch.float32: frozenset("lgamma nextafter fmod remainder floor_div".split()),
+    torch.float64: frozenset(
+        """lgamma nextafter fmod remainder floor_div sin cos tan asin acos atan sinh cosh asinh acosh atanh
+        erf erfc exp2 log2 log10 pow atan2 hypot""".split()
+    ),
+}
+
+Assignment = tuple[Callable[[str], str], Node]  # makes a statement from the text of a value
+Texts = dict[Node, str]
+
+
+class SimdWriter(Writer):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.slots = [*self.parameters(), ("i64", "threads")]
+        self.kernel = kernel = for_vectors(kernel)
+        self.names.update({axis: self.fresh("i") for axis in kernel.axes})
+        self.vector = kernel.inner[-1] if kernel.inner else None
+        self.checks = " reduction(|:fault)" * any(node.op == "check" for node in kernel.nodes)
+        self._bfloats = {n for n in kernel.nodes if n.op == "narrow" and n.attr == torch.bfloat16}
+
+    # Expressions
+
+    def fault_unless(self, condition: str) -> None:
+        self.line(f"fault |= tf::select({condition}, 0, 1);")
+
+    def _expression(self, node: Node, args: list[str]) -> str:
+        if node.op == "holds" and is_small(node.index):
+            return f"i32({self.index(node.index)}) >= 0"
+        return super()._expression(node, args)
+
+    def rounding(self, verb: str, node: Node, dtype: torch.dtype) -> str:
+        if dtype == torch.bfloat16 and all(map(_keeps_nans_short, ordered([node], self._bfloats))):
+            return f"tf::{verb}_short_bf16({self.value(node)})"
+        return super().rounding(verb, node, dtype)
+
+    def load(self, node: Node) -> str:
+        """Under a mask that is one for the whole SIMD loop, read the buffer's start and do not branch."""
+        if node.args and self.vector is not None and self.vector not in node.args[0].axes:
+            along, rest = expr.partition(node.index, lambda monomial, _: self.vector in monomial)
+            if self.vector not in axes_of(rest) and expr.is_within(along, span(node.attr)):
+                start = f"tf::select<i64>({self.names[node.args[0]]}, {self.index(rest)}, 0)"
+                return f"{self.names[node.attr]}[{start} + {self.index(along)}]"
+        return super().load(node)
+
+    def body(self, stores: Sequence[Store], others: Sequence[Assignment] = ()) -> None:
+        for make, node in others:
+            self.line(make(self.value(node)))
+        # Every load comes before the first store, which may be over one of the inputs.
+        for store, value in [(store, self.to_memory(store.value, store.buffer.dtype)) for store in stores]:
+            place = f"{self.names[store.buffer]}[{self.index(store.offset)}]"
+            value = (
+                combined(store.combine, C_TYPES[store.value.dtype], place, value) if store.combine else value
+            )
+            self.line(f"{place} = {value};")
+
+    # Loops
+
+    def simd(
+        self,
+        first: str,
+        end: str,
+        stores: Sequence[Store],
+        others: Sequence[Assignment] = (),
+        kept: Texts | None = None,
+        hints: Sequence[str] = (),
+    ) -> None:
+        """Make `stores` and `others` from `first` to `end`. The `kept` nodes are at hand as these texts.
+
+        The loop is cut where a pad or cat changes source, so that the pieces have no masks. The lines
+        in `hints` are run once for each strip, which begins at the position `strip`.
+        """
+        axis, kept = self.vector, kept or {}
+        self.hoist(_roots(stores, others), [axis] if axis else [], kept)
+        if axis is None:
+            self.names.update(kept)
+            self.body(stores, others)
+            return
+        pending = ordered(_roots(stores, others), {*self.names, *kept})
+        edges = {node: edge for node in pending if (edge := _edge(node, axis)) is not None}
+        cuts = sorted({position for position, _ in edges.values()})
+        edges, cuts = (edges, cuts) if len(cuts) <= 8 else ({}, [])
+        for low, high in pairwise([None, *cuts, None]):
+            settled = {
+                n: TRUE if (low is not None and low >= at) == rising else FALSE
+                for n, (at, rising) in edges.items()
+            }
+            rewriter = Rewriter({}, {n: n for n in (*self.names, *kept) if isinstance(n, Node)} | settled)
+            part = [rewriter.store(store) for store in stores] if cuts else stores
+            rest = [(make, rewriter.node(node)) for make, node in others] if cuts else others
+            start = first if low is None else f"tf::maximum<i64>({first}, {low})"
+            stop = end if high is None else f"tf::minimum<i64>({end}, {high})"
+            if cuts:
+                self.hoist(_roots(part, rest), [axis], kept)
+            self._in_strips(axis, start, stop, part, rest, dict(kept), hints)
+
+    def _in_strips(
+        self,
+        axis: Axis,
+        first: str,
+        end: str,
+        stores: Sequence[Store],
+        others: Sequence[Assignment],
+        kept: Texts,
+        hints: Sequence[str],
+    ) -> None:
+        """Random numbers and library calls get loops of their own, so that the rest is still vectorised."""
+        apart = [
+            node
+            for node in ordered(_roots(stores, others), {*self.names, *kept})
+            if (_random_step(node, axis) is not None or node.op in _LIBRARY_CALLS.get(node.dtype, ()))
+            and not any(fold.op == "scan" for fold in node.awaits)
+        ]
+        if not apart and not hints:
+            self._loop(axis, first, end, stores, others, kept)
+            return
+        with self.block(f"for (i64 strip = {first}; strip < {end}; strip += {STRIP})"):
+            self.line(f"const i64 next = tf::minimum<i64>(strip + {STRIP}, {end});")
+            for line in hints:
+                self.line(line)
+            for node in apart:
+                if (step := _random_step(node, axis)) is not None:
+                    array, (seed, stream, position) = self._array(node), node.args
+                    start = f"{self.index(expr.substitute(position.index, {axis: 0}))} + strip * ({self.index(step)})"
+                    key = f"{self.value(seed)}, {self.value(stream)}"
+                    self.line(f"tf::uniforms({array}, next - strip, {key}, {start}, {self.index(step)});")
+                    kept[node] = f"{array}[{self.names[axis]} - strip]"
+                    continue
+                operands = [n for n in node.args if axis in n.axes and n not in kept and n.op != "load"]
+                for nodes in filter(None, (operands, [node])):
+                    places = {n: f"{self._array(n)}[{self.names[axis]} - strip]" for n in nodes}
+                    self._loop(axis, "strip", "next", (), assignments(places), kept)
+                    kept |= places
+            self._loop(axis, "strip", "next", stores, others, kept)
+
+    def _array(self, node: Node) -> str:
+        name = self.fresh("staged")
+        self.line(f"alignas(64) {C_TYPES[node.dtype]} {name}[{STRIP}];")
+        return name
+
+    def _loop(
+        self, axis: Axis, first: str, end: str, stores: Sequence[Store], others: Sequence[Assignment], kept: Texts
+    ) -> None:
+        pending, name = ordered(_roots(stores, others), {*self.names, *kept}), self.names[axis]
+        flags = self._flags(pending)
+        self.line(f"#pragma omp simd{self.checks * any(n.op == 'check' for n in pending)}")
+        with self.block(f"for (i64 {name} = {first}; {name} < {end}; ++{name})"):
+            self.names.update(kept | flags)
+            self.body(stores, others)
+
+    def _flags(self, pending: list[Node]) -> Texts:
+        """GCC vectorises a choice on a condition from outside the loop only if it is a comparison."""
+        flags = {}
+        for arg in (arg for node in pending if node.op != "load" for arg in node.args):
+            if arg.dtype == torch.bool and arg.op != "const" and arg in self.names and arg not in flags:
+                name = self.fresh("flag")
+                self.line(f"const i32 {name} = tf::opaque({self.names[arg]});")
+                flags[arg] = f"({name} != 0)"
+        return flags
+
+
+def assignments(places: Texts) -> list[Assignment]:
+    return [(f"{place} = {{}};".format, node) for node, place in places.items()]
+
+
+def step_along(index: Size, axis: Axis) -> Size | None:
+    """By how much `index` grows with `axis`, if that is the same everywhere."""
+    along, rest = expr.partition(index, lambda monomial, _: axis in monomial)
+    step = expr.substitute(along, {axis: 1})
+    return None if axis in axes_of(rest) or axes_of(step) or along != step * axis.expr else step
+
+
+def _random_step(node: Node, axis: Axis) -> Size | None:
+    if node.op != "uniform" or axis in node.args[0].axes or node.args[2].op != "size":
+        return None
+    return step_along(node.args[2].index, axis)
+
+
+def _roots(stores: Sequence[Store], others: Sequence[Assignment]) -> list[Node]:
+    return [*(root for store in stores for root in store.roots), *(node for _, node in others)]
+
+
+def _keeps_nans_short(node: Node) -> bool:
+    """Whether a NaN from `node` fits bfloat16 if its operands' do. Rounding then need not test for it."""
+    if node.op == "load":
+        return node.attr.dtype == torch.bfloat16 or not node.dtype.is_floating_point
+    return node.op in _PASS_NANS_ON or not node.dtype.is_floating_point
+
+
+def _edge(node: Node, axis: Axis) -> tuple[int, bool] | None:
+    """For a condition on `axis` alone: where it changes, and whether it holds from there on."""
+    if node.op == "holds":
+        for rising, offset in ((True, axis.expr - node.index), (False, axis.expr + node.index + 1)):
+            if isinstance(offset, int):
+                return offset, rising
+    return None
