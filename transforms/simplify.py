@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..tracer import ops, prims
+from ..tracer.collectives import is_collective
 from ..tracer.layout import same_layout
 from ..tracer.trace import Builder, Kind, Op, Trace, Value, flatten, leaves, substituted
 from .rewrites import REWRITES
@@ -15,8 +16,8 @@ _LONGEST_VIEW_CHAIN = 24
 
 
 def has_effect(op: Op) -> bool:
-    """Whether `op` draws random numbers, or runs only to raise."""
-    return any(leaf.symbol.random or not leaf.outputs for leaf in flatten([op]))
+    """Whether `op` draws random numbers, communicates, or runs only to raise."""
+    return any(leaf.symbol.random or not leaf.outputs or is_collective(leaf) for leaf in flatten([op]))
 
 
 def needed_ops(ops: Iterable[Op], outputs: Any, keep_effects: bool = True) -> list[Op]:
