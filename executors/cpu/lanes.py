@@ -47,7 +47,7 @@ def _without_short_loop(kernel: Kernel) -> Kernel | None:
     if not inner:
         outer, inner = outer[:-1], outer[-1:]
     # Each row pays for folding its lanes, so a row must be longer than a plain loop to be worth it.
-    short = length < (2 * _LANES if kernel.rows else _LANES)
+    short = length < (2 * _LANES if kernel.rows and len(kernel.inner) == 1 else _LANES)
     if not short or not inner or hint(inner[-1].extent) < _LANES or kernel.spanning:
         return None
     return _unrolled(replace(kernel, outer=outer, inner=inner), axis, list(range(length)))

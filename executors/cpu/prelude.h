@@ -86,11 +86,10 @@ TF_FN void prefetch(const void* start, i64 bytes) {
 // The nearest i32. It compares with any smaller number as `x` does.
 TF_FN i32 saturate(i64 x) { return i32(maximum<i64>(minimum<i64>(x, 0x7FFFFFFF), -0x7FFFFFFF)); }
 
-// `condition` as a number that the compiler cannot trace back to a bool.
-TF_FN i32 opaque(bool condition) {
-  i32 flag = condition;
-  __asm__("" : "+r"(flag));
-  return flag;
+// `x`, of which the compiler then knows nothing.
+template <class T> TF_FN T opaque(T x) {
+  __asm__("" : "+r"(x));
+  return x;
 }
 
 // Tile reductions. The order of the operations depends on nothing but n and the vector width.

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 
 from ...tracer import expr
 from ...tracer.expr import Size
+from ...tracer.trace import Value
 from ..fusion.loops import FALSE, TRUE, Axis, Kernel, Node, Rewriter, Store, axes_of, ordered, span
 from ..fusion.writer import C_TYPES, Writer, combined
 from .lanes import for_vectors, is_small
 
 STRIP = 256  # elements between two rounds of the work that no vector loop can hold
+_SHUFFLED_STEPS = (-1, 0, 1, 2, 3, 4, 8)
 _PASS_NANS_ON = frozenset("const add sub mul div neg abs where maximum minimum exp reduce".split())
 _LIBRARY_CALLS = {
     torch.float32: frozenset("lgamma nextafter fmod remainder floor_div".split()),
@@ -34,6 +37,7 @@ class SimdWriter(Writer):
         self.vector = kernel.inner[-1] if kernel.inner else None
         self.checks = " reduction(|:fault)" * any(node.op == "check" for node in kernel.nodes)
         self._bfloats = {n for n in kernel.nodes if n.op == "narrow" and n.attr == torch.bfloat16}
+        self._places: dict[Node | Store, str] = {}  # elements that the open loop reaches in a special way
 
     # Expressions
 
@@ -51,20 +55,14 @@ class SimdWriter(Writer):
         return super().rounding(verb, node, dtype)
 
     def load(self, node: Node) -> str:
-        """Under a mask that is one for the whole SIMD loop, read the buffer's start and do not branch."""
-        if node.args and self.vector is not None and self.vector not in node.args[0].axes:
-            along, rest = expr.partition(node.index, lambda monomial, _: self.vector in monomial)
-            if self.vector not in axes_of(rest) and expr.is_within(along, span(node.attr)):
-                start = f"tf::select<i64>({self.names[node.args[0]]}, {self.index(rest)}, 0)"
-                return f"{self.names[node.attr]}[{start} + {self.index(along)}]"
-        return super().load(node)
+        return self._places.get(node) or super().load(node)
 
     def body(self, stores: Sequence[Store], others: Sequence[Assignment] = ()) -> None:
         for make, node in others:
             self.line(make(self.value(node)))
         # Every load comes before the first store, which may be over one of the inputs.
         for store, value in [(store, self.to_memory(store.value, store.buffer.dtype)) for store in stores]:
-            place = f"{self.names[store.buffer]}[{self.index(store.offset)}]"
+            place = self._places.get(store) or f"{self.names[store.buffer]}[{self.index(store.offset)}]"
             value = (
                 combined(store.combine, C_TYPES[store.value.dtype], place, value) if store.combine else value
             )
@@ -158,11 +156,33 @@ class SimdWriter(Writer):
         self, axis: Axis, first: str, end: str, stores: Sequence[Store], others: Sequence[Assignment], kept: Texts
     ) -> None:
         pending, name = ordered(_roots(stores, others), {*self.names, *kept}), self.names[axis]
-        flags = self._flags(pending)
+        places: dict[Any, Any] = {n: self._place(axis, n.attr, n.index, *n.args) for n in pending if n.op == "load"}
+        places |= {store: self._place(axis, store.buffer, store.offset) for store in stores}
+        self._places, flags = places, self._flags(pending)
         self.line(f"#pragma omp simd{self.checks * any(n.op == 'check' for n in pending)}")
         with self.block(f"for (i64 {name} = {first}; {name} < {end}; ++{name})"):
             self.names.update(kept | flags)
             self.body(stores, others)
+        self._places = {}
+
+    def _place(self, axis: Axis, buffer: Value, index: Size, mask: Node | None = None) -> Any:
+        """The text of an element, where the plain one would keep GCC from vectorising; else None."""
+        along, rest = expr.partition(index, lambda monomial, _: axis in monomial)
+        if axis in axes_of(rest) or (mask and (mask not in self.names or not expr.is_within(along, span(buffer)))):
+            return None
+        step, within = step_along(along, axis), self.index(along)
+        if isinstance(step, int) and step not in _SHUFFLED_STEPS:  # only an unknown step is taken lane by lane
+            name = self.fresh("step")
+            self.line(f"const i64 {name} = tf::opaque<i64>({step});")
+            within = f"{self.names[axis]} * {name}"
+        elif mask is None:
+            return None
+        start = self.index(rest)
+        if mask is not None:  # it is one for the whole loop, so read the buffer's start and do not branch
+            name = self.fresh("from")
+            self.line(f"const i64 {name} = tf::select<i64>({self.names[mask]}, {start}, 0);")
+            start = name
+        return f"{self.names[buffer]}[{start} + {within}]"
 
     def _flags(self, pending: list[Node]) -> Texts:
         """GCC vectorises a choice on a condition from outside the loop only if it is a comparison."""
@@ -170,7 +190,7 @@ class SimdWriter(Writer):
         for arg in (arg for node in pending if node.op != "load" for arg in node.args):
             if arg.dtype == torch.bool and arg.op != "const" and arg in self.names and arg not in flags:
                 name = self.fresh("flag")
-                self.line(f"const i32 {name} = tf::opaque({self.names[arg]});")
+                self.line(f"const i32 {name} = tf::opaque<i32>({self.names[arg]});")
                 flags[arg] = f"({name} != 0)"
         return flags
 
