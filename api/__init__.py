@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import import_hooks
+
 if TYPE_CHECKING:
     from .compile import *  # noqa: F403
     from .report import explain  # noqa: F401
@@ -21,6 +23,7 @@ _NAMES = {
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_HOMES)
+import_hooks.install()
 
 
 def __getattr__(name: str) -> Any:
