@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ...tracer.errors import KernelFault
-from ...tracer.trace import Float, Trace
+from ...tracer.torch_calls import aten
+from ...tracer.trace import Float, Op, Trace
 from .. import toolchain
 from ..fusion.loops import Kernel
 from ..fusion.region import FusionExecutor
@@ -16,6 +17,16 @@ from ..fusion.writer import Rendered
 from . import build, render
 from .memory import allocate_large
 from .products import products_on_huge_pages, widen_products
+
+# These search or gather element by element, and torch's loops for them are two to four times as fast.
+_FASTER_IN_TORCH = (
+    aten.grid_sampler_2d.default,
+    aten.max_pool2d_with_indices.default,
+    aten.max_pool2d_with_indices_backward.default,
+    aten.max_pool3d_with_indices.default,
+    aten.max_pool3d_with_indices_backward.default,
+)
+_WORTH_A_CALL = 1 << 16  # bytes of the result
 
 
 class CpuExecutor(FusionExecutor):
@@ -30,6 +41,9 @@ class CpuExecutor(FusionExecutor):
         if toolchain.compiler() is None:
             return "no C++ compiler was found: install g++ or clang++, or set CXX"
         return None
+
+    def declines(self, op: Op) -> bool:
+        return op.symbol.run in _FASTER_IN_TORCH and op.outputs[0].type.nbytes >= _WORTH_A_CALL
 
     def prepare(self, trace: Trace) -> Trace:
         return products_on_huge_pages(widen_products(trace))

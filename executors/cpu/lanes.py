@@ -22,9 +22,17 @@ def for_vectors(kernel: Kernel) -> Kernel:
     if hint(count(kernel.axes)) >= WORTH_UNROLLING:
         while (better := _without_short_loop(kernel) or _without_division(kernel)) is not None:
             kernel = better
+        kernel = _in_pairs(kernel) or _four_rows_at_once(kernel) or kernel
     if any(node.dtype == torch.int64 for node in kernel.nodes):
         kernel = replace(kernel, stores=tuple(map(_SmallIntegers({}).store, kernel.stores)))
     return kernel
+
+
+def step_along(index: Size, axis: Axis) -> Size | None:
+    """By how much `index` grows with `axis`, if that is the same everywhere."""
+    along, rest = expr.partition(index, lambda monomial, _: axis in monomial)
+    step = expr.substitute(along, {axis: 1})
+    return None if axis in axes_of(rest) or axes_of(step) or along != step * axis.expr else step
 
 
 # Unrolling
@@ -58,7 +66,9 @@ def _without_division(kernel: Kernel) -> Kernel | None:
     if (found := _fixed_axis(kernel)) is None:
         return None
     axis, length = found
-    divisors = [d for index in kernel.indices for d in _divisors(index, axis) if length % d == 0 and d < length]
+    divisors = [
+        d for index in kernel.indices for d in _divisors(index, axis) if length % d == 0 and d < length
+    ]
     if not divisors:
         return None
     period = min(divisors)
@@ -70,6 +80,34 @@ def _without_division(kernel: Kernel) -> Kernel | None:
         return None
     stores = tuple(map(Rewriter({axis: linear([slow, fast])}).store, kernel.stores))
     return replace(kernel, inner=(*kernel.inner[:-1], slow, fast), stores=stores)
+
+
+def _in_pairs(kernel: Kernel) -> Kernel | None:
+    """Where most operands are bfloat16, a lane takes two neighbours: widening them then needs no shuffle."""
+    if (found := _fixed_axis(kernel)) is None or found[1] % 2 or found[1] < 2 * _LANES:
+        return None
+    axis, length = found
+    moving = [
+        (buffer, step_along(index, axis)) for buffer, index in kernel.accesses if axis in axes_of(index)
+    ]
+    if any(step != 1 or buffer.dtype.itemsize == 1 for buffer, step in moving):
+        return None
+    if 2 * sum(buffer.dtype == torch.bfloat16 for buffer, _ in moving) <= len(moving):
+        return None
+    half = Axis(length // 2)
+    return _unrolled(
+        replace(kernel, inner=(*kernel.inner[:-1], half)), axis, [half.expr * 2, half.expr * 2 + 1]
+    )
+
+
+def _four_rows_at_once(kernel: Kernel) -> Kernel | None:
+    """A plain column sum waits for its own stores unless each adds up several rows."""
+    axis = kernel.serial[-1] if kernel.family == "column" and len(kernel.nodes) <= 8 else None
+    if axis is None or not isinstance(axis.extent, int) or axis.extent % 4 or kernel.limit:
+        return None
+    fewer = Axis(axis.extent // 4)
+    rows = [fewer.expr * 4 + row for row in range(4)]
+    return _unrolled(replace(kernel, serial=(*kernel.serial[:-1], fewer)), axis, rows)
 
 
 def _divisors(index: Size, axis: Axis) -> Iterator[int]:
@@ -130,7 +168,11 @@ class _SmallIntegers(Rewriter):
     def rebuilt(self, op: str, dtype: torch.dtype, args: list[Node], index: Size, attr: Any) -> Node:
         twins = [self.narrow[arg][0] if arg in self.narrow else arg for arg in args]
         if op in ("eq", "ne", "lt", "le") and twins != args:
-            return make(op, dtype, [make("saturate", torch.int32, [n]) if n.dtype == torch.int64 else n for n in twins])
+            return make(
+                op,
+                dtype,
+                [make("saturate", torch.int32, [n]) if n.dtype == torch.int64 else n for n in twins],
+            )
         if dtype != torch.int64:
             return make(op, dtype, twins if op == "convert" else args, index, attr)
         ends = self._ends(op, args, index, attr)

@@ -10,13 +10,19 @@ TF_FN u32 bf16_in_high_half(f32 x) {
   return select(x != x, 0x7FC00000u, bits + 0x7FFF + (bits >> 16 & 1));
 }
 TF_FN f32 from_bf16(u16 x) { return bit_cast<f32>(u32(x) << 16); }
-TF_FN u16 to_bf16(f32 x) { return u16(bf16_in_high_half(x) >> 16); }
+TF_FN u32 to_bf16(f32 x) { return bf16_in_high_half(x) >> 16; }
 TF_FN f32 round_bf16(f32 x) { return bit_cast<f32>(bf16_in_high_half(x) & 0xFFFF0000); }
 
 // The same for an x that, if it is NaN, has a low half of zeros: no carry can then reach the exponent.
 TF_FN u32 short_bf16_in_high_half(f32 x) { return bit_cast<u32>(x) + 0x7FFF + (bit_cast<u32>(x) >> 16 & 1); }
-TF_FN u16 to_short_bf16(f32 x) { return u16(short_bf16_in_high_half(x) >> 16); }
+TF_FN u32 to_short_bf16(f32 x) { return short_bf16_in_high_half(x) >> 16; }
 TF_FN f32 round_short_bf16(f32 x) { return bit_cast<f32>(short_bf16_in_high_half(x) & 0xFFFF0000); }
+
+// Two neighbours as one word, so that no lane has to move. The first is the low half.
+typedef u32 __attribute__((may_alias, aligned(2))) Pair;
+TF_FN f32 first_bf16(const u16& x) { return bit_cast<f32>(*(const Pair*)&x << 16); }
+TF_FN f32 second_bf16(const u16& x) { return bit_cast<f32>(*(const Pair*)&x & 0xFFFF0000); }
+TF_FN void store_pair(u16& x, u32 first, u32 second) { *(Pair*)&x = first | second << 16; }
 
 TF_FN f32 from_f16(u16 x) {
   i32 wide = i32(u32(x) << 16), magnitude = (wide & 0x7FFFFFFF) >> 3;

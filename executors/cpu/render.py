@@ -1,18 +1,18 @@
 """Kernels as C++: OpenMP threads over the outer loops, and a branch-free SIMD loop innermost."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
 
 from ...tracer import expr
-from ...tracer.expr import hint
+from ...tracer.expr import Size, hint
 from ..fusion.loops import Axis, Kernel, Node, Store, count, gathers, linear, ordered
 from ..fusion.machine import Machine
 from ..fusion.roots import COSTLY
 from ..fusion.writer import C_TYPES, NAME, Rendered, bytes_moved, combined, identity, stored_type
-from .simd import STRIP, Assignment, SimdWriter, Texts, assignments, step_along
+from .lanes import step_along
+from .simd import STRIP, Assignment, SimdWriter, Texts, assignments
 
 MACHINE = Machine(
     tasks=32,
@@ -23,11 +23,12 @@ MACHINE = Machine(
     turn_elements=65536,
 )
 _THREADED_WORK = 300_000  # operations; less is done before a second thread has started
-_TILE = 1024  # elements that a row reduction takes at a time, in L1
+_TILE = 512  # elements that a row reduction takes at a time, in L1
 _BLOCK = 4096  # elements of a pointwise task
 _SQUARE = 64  # the side of a tile that is transposed
 _BEYOND_CACHE, _SHORT_RUN = 1 << 20, 1024  # bytes
 _STREAMED = 4 << 20  # bytes of an operand whose rows are prefetched
+_AHEAD = 1024  # elements by which a long loop prefetches
 _LONGEST_PREFETCH = 1 << 18  # elements of a row
 _KEPT_ELEMENTS = 32768  # costly results that a row keeps on the stack for its later passes
 
@@ -149,7 +150,8 @@ class _CpuWriter(SimdWriter):
             with self._nested([self._header(a) for a in kernel.serial]):
                 scans = {node: total for node, total in _totals(entries).items() if node.op == "scan"}
                 stores = kernel.stores_over(serial=True, inner=True)
-                self.simd(first, end, stores, _updates(entries), scans, self._next_row(kernel.serial, width))
+                hints = self._prefetches({axis: _AHEAD}) if axis and tiled and not kernel.serial else []
+                self.simd(first, end, stores, _updates(entries), scans, hints)
             self._end_columns(entries, [], first, end)
 
     def _squares(self, axis: Axis, crossing: Axis, loads: list[Node]) -> None:
@@ -172,30 +174,37 @@ class _CpuWriter(SimdWriter):
             with self.block(down):
                 self.simd("start", "stop", self.kernel.stores, kept=places)
 
-    def _next_row(self, loops: Sequence[Axis], length: int, part: int = 0, parts: int = 1) -> list[str]:
-        """Prefetches of one part of the next row. Memory then stays busy while this one is folded."""
-        kernel, axis, lines = self.kernel, self.vector, {}
-        if not loops or len(kernel.inner) != 1 or not STRIP <= length <= _LONGEST_PREFETCH or os.environ.get("NOPF"):
-            return []
-        assert axis is not None
-        loads = [(node.attr, node.index) for node in kernel.nodes if node.op == "load" and not node.args]
-        for buffer, index in (*loads, *((store.buffer, store.offset) for store in kernel.stores)):
-            streams = step_along(index, axis) == 1 and step_along(index, loops[-1]) not in (0, None)
-            if streams and buffer.type.nbytes >= _STREAMED and not gathers(index):
-                row = self.index(expr.substitute(index, {axis: 0, loops[-1]: loops[-1].expr + 1}))
-                at = f"strip / {parts} + {part * length // parts}" if parts > 1 else "strip"
-                size = -(-STRIP * buffer.dtype.itemsize // parts)
-                lines[self.names[buffer]] = f"tf::prefetch({self.names[buffer]} + ({row} + {at}), {size});"
+    def _prefetches(self, ahead: dict[Axis, Size], parts: int = 1) -> list[str]:
+        """For a strip, requests for one of `parts` of what large operands hold at the point `ahead`."""
+        kernel, axis, lines = self.kernel, self.kernel.inner[-1], {}
+        for buffer, index in kernel.accesses:
+            step = step_along(index, axis)
+            moves = step in (1, 2) and all(step_along(index, a) for a in ahead)
+            if moves and buffer.type.nbytes >= _STREAMED and not gathers(index):
+                start = f"{self.index(expr.substitute(index, ahead))} + strip{' * 2' * (step == 2)}{f' / {parts}' * (parts > 1)}"
+                size = -(-STRIP * hint(step or 0) * buffer.dtype.itemsize // parts)
+                lines[self.names[buffer]] = f"tf::prefetch({self.names[buffer]} + ({start}), {size});"
         return list(lines.values())
+
+    def _next_row(self, part: int, parts: int) -> list[str]:
+        """Each pass asks for a part of the next row, so that memory stays busy while this one is folded."""
+        loops, (axis, *others) = (*self.kernel.outer, *self.kernel.serial), self.kernel.inner
+        if not loops or others or not STRIP <= (length := hint(axis.extent)) <= _LONGEST_PREFETCH:
+            return []
+        return self._prefetches({axis: part * length // parts, loops[-1]: loops[-1].expr + 1}, parts)
 
     def _prefetch_short_runs(self, loops: list[Axis], axis: Axis) -> None:
         """The hardware cannot guess the next of an operand's short runs that lie far apart: ask for it."""
-        run, asked = hint(axis.extent), set()
+        asked = set()
         for node in self.kernel.nodes:
             if node.op != "load" or node.attr.type.nbytes < _BEYOND_CACHE or gathers(node.index):
                 continue
-            steps, size = expr.terms(node.index), run * node.attr.dtype.itemsize
-            scattered = steps.get((axis,)) == 1 and steps.get((loops[-1],), 0) > run and size <= _SHORT_RUN
+            steps = expr.terms(node.index)
+            run = hint(axis.extent) * steps.get((axis,), 0)
+            size = run * node.attr.dtype.itemsize
+            scattered = (
+                steps.get((axis,)) in (1, 2) and steps.get((loops[-1],), 0) > run and size <= _SHORT_RUN
+            )
             if scattered and node.attr not in asked:
                 asked.add(node.attr)
                 loop, turns = next(((a, 1) for a in loops if steps.get((a,)) == run), (loops[-1], 4))
@@ -226,8 +235,13 @@ class _CpuWriter(SimdWriter):
                     }
                     others = _updates({n: entries[n] for n in folds if n in entries})
                     others += assignments(fresh)
-                    hints = self._next_row((*kernel.outer, *kernel.serial), length, number, len(passes))
-                    self._pass(slow, [n for n in folds if n not in entries], stores, others, kept, hints)
+                    hints = self._next_row(number, len(passes))
+                    rows = [node for node in folds if node not in entries]
+                    ready = {
+                        n: f"&{arrays[n]}[{self.index(linear(kernel.inner) - self.vector.expr)}]"
+                        for n in fresh
+                    }
+                    self._pass(slow, rows, stores, others, kept, hints, ready)
                     kept |= fresh
                 self.body(kernel.stores_over(serial=True, inner=False))
             self._end_columns(entries, slow, "0", self._end(self.vector))
@@ -240,8 +254,9 @@ class _CpuWriter(SimdWriter):
         others: list[Assignment],
         kept: Texts,
         hints: list[str],
+        ready: Texts,
     ) -> None:
-        """One pass over a row. What is to be reduced goes into a tile, which the prelude then folds."""
+        """One pass over a row. What is to be reduced goes into a tile, unless it is `ready` in an array."""
         axis = self.vector
         assert axis is not None
         totals = {node: self.fresh("total") for node in rows}
@@ -252,19 +267,31 @@ class _CpuWriter(SimdWriter):
                 self.simd("0", self._end(axis), stores, others, kept, hints)
                 return
             self.line(f"const i64 stop = tf::minimum<i64>(start + {_TILE}, {self._end(axis)});")
-            tiles = {node: self.fresh("tile") for node in rows}
-            for node, tile in tiles.items():
-                self.line(f"alignas(64) {stored_type(node.dtype)} {tile}[{_TILE}];")
-            filling: list[Assignment] = [
-                (f"{t}[{self.names[axis]} - start] = {{}};".format, n.args[0]) for n, t in tiles.items()
-            ]
-            self.simd("start", "stop", stores, [*others, *filling], kept, hints)
+            tiles, others = {}, list(others)
+            for node in rows:
+                (x,) = node.args
+                if x in ready:
+                    tiles[node] = f"{ready[x]} + start"
+                elif not stores and _lies_ready(x, axis):
+                    tiles[node] = f"&{self.names[x.attr]}[{self.index(x.index - axis.expr)} + start]"
+                else:
+                    tiles[node] = self.fresh("tile")
+                    self.line(f"alignas(64) {stored_type(node.dtype)} {tiles[node]}[{_TILE}];")
+                    others += assignments({x: f"{tiles[node]}[{self.names[axis]} - start]"})
+            if stores or others or (hints and len(self.kernel.passes()) > 1):
+                self.simd("start", "stop", stores, others, kept, hints)
             for node, total in totals.items():
                 folded = f"tf::tile_{node.attr.combine.removeprefix('a')}({tiles[node]}, stop - start)"
                 self.line(f"{total} = {combined(node.attr.combine, _wide(node), total, folded)};")
         for node, total in totals.items():
             self.names[node] = self.fresh("t")
             self.line(f"const {C_TYPES[node.dtype]} {self.names[node]} = {total};")
+
+
+def _lies_ready(node: Node, axis: Axis) -> bool:
+    """Whether memory holds a run of `node`'s values just as a tile would."""
+    plain = node.op == "load" and not node.args and node.attr.dtype == node.dtype
+    return plain and step_along(node.index, axis) == 1 and not gathers(node.index)
 
 
 def _wide(node: Node) -> str:
@@ -298,13 +325,21 @@ def _crossing(kernel: Kernel) -> tuple[Axis, list[Node]] | None:
 
 
 def _worth_keeping(kernel: Kernel, passes: list[tuple[list[Node], list[Store]]]) -> list[Node]:
-    """Costly results that several passes need."""
+    """Results that several passes need, and that cost more to make again than to read."""
+
+    def varies(node: Node) -> bool:
+        return not node.axes.isdisjoint(kernel.inner)
+
+    def joins_rows(node: Node) -> bool:
+        sources = (n for n in ordered([node], {*kernel.rows, *keep}) if n.op == "load" and varies(n))
+        return node.dtype != torch.bool and sum(n.axes != set(kernel.inner) for n in sources) > 1
+
     length = count(kernel.inner)
     seen: set[Node] = set()
     keep: list[Node] = []
     for folds, stores in passes if isinstance(length, int) else ():
         roots = [*(fold.args[0] for fold in folds), *(store.value for store in stores)]
-        again = {n for n in seen if n.op in COSTLY and not n.axes.isdisjoint(kernel.inner)}
+        again = {n for n in seen if varies(n) and (n.op in COSTLY or joins_rows(n))}
         needed = ordered(roots, {*kernel.rows, *again})
         keep += [
             n

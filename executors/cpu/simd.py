@@ -9,11 +9,11 @@ import torch
 from ...tracer import expr
 from ...tracer.expr import Size
 from ...tracer.trace import Value
-from ..fusion.loops import FALSE, TRUE, Axis, Kernel, Node, Rewriter, Store, axes_of, ordered, span
+from ..fusion.loops import FALSE, TRUE, Axis, Kernel, Node, Rewriter, Store, axes_of, gathers, ordered, span
 from ..fusion.writer import C_TYPES, Writer, combined
-from .lanes import for_vectors, is_small
+from .lanes import for_vectors, is_small, step_along
 
-STRIP = 256  # elements between two rounds of the work that no vector loop can hold
+STRIP = 64  # elements between two rounds of the work that no vector loop can hold
 _SHUFFLED_STEPS = (-1, 0, 1, 2, 3, 4, 8)
 _PASS_NANS_ON = frozenset("const add sub mul div neg abs where maximum minimum exp reduce".split())
 _LIBRARY_CALLS = {
@@ -38,6 +38,7 @@ class SimdWriter(Writer):
         self.checks = " reduction(|:fault)" * any(node.op == "check" for node in kernel.nodes)
         self._bfloats = {n for n in kernel.nodes if n.op == "narrow" and n.attr == torch.bfloat16}
         self._places: dict[Node | Store, str] = {}  # elements that the open loop reaches in a special way
+        self._pairs: dict[Any, Any] = {}  # its loads and stores that share a word, and the first of each two
 
     # Expressions
 
@@ -45,9 +46,12 @@ class SimdWriter(Writer):
         self.line(f"fault |= tf::select({condition}, 0, 1);")
 
     def _expression(self, node: Node, args: list[str]) -> str:
-        if node.op == "holds" and is_small(node.index):
-            return f"i32({self.index(node.index)}) >= 0"
-        return super()._expression(node, args)
+        if node in self._pairs:
+            first = self._pairs[node]
+            return f"tf::{'first' if node is first else 'second'}_bf16({self.load(first)})"
+        if not _is_small_position(node):
+            return super()._expression(node, args)
+        return (self._places.get(node) or f"i32({self.index(node.index)})") + " >= 0" * (node.op == "holds")
 
     def rounding(self, verb: str, node: Node, dtype: torch.dtype) -> str:
         if dtype == torch.bfloat16 and all(map(_keeps_nans_short, ordered([node], self._bfloats))):
@@ -61,12 +65,16 @@ class SimdWriter(Writer):
         for make, node in others:
             self.line(make(self.value(node)))
         # Every load comes before the first store, which may be over one of the inputs.
-        for store, value in [(store, self.to_memory(store.value, store.buffer.dtype)) for store in stores]:
+        values = {store: self.to_memory(store.value, store.buffer.dtype) for store in stores}
+        seconds = {first: store for store, first in self._pairs.items() if store is not first}
+        for store, value in values.items():
             place = self._places.get(store) or f"{self.names[store.buffer]}[{self.index(store.offset)}]"
-            value = (
-                combined(store.combine, C_TYPES[store.value.dtype], place, value) if store.combine else value
-            )
-            self.line(f"{place} = {value};")
+            if store.combine:
+                value = combined(store.combine, C_TYPES[store.value.dtype], place, value)
+            if store in seconds:
+                self.line(f"tf::store_pair({place}, {value}, {values[seconds[store]]});")
+            elif store not in self._pairs:
+                self.line(f"{place} = {value};")
 
     # Loops
 
@@ -145,7 +153,8 @@ class SimdWriter(Writer):
                     places = {n: f"{self._array(n)}[{self.names[axis]} - strip]" for n in nodes}
                     self._loop(axis, "strip", "next", (), assignments(places), kept)
                     kept |= places
-            self._loop(axis, "strip", "next", stores, others, kept)
+            if stores or others:
+                self._loop(axis, "strip", "next", stores, others, kept)
 
     def _array(self, node: Node) -> str:
         name = self.fresh("staged")
@@ -153,25 +162,52 @@ class SimdWriter(Writer):
         return name
 
     def _loop(
-        self, axis: Axis, first: str, end: str, stores: Sequence[Store], others: Sequence[Assignment], kept: Texts
+        self,
+        axis: Axis,
+        first: str,
+        end: str,
+        stores: Sequence[Store],
+        others: Sequence[Assignment],
+        kept: Texts,
     ) -> None:
         pending, name = ordered(_roots(stores, others), {*self.names, *kept}), self.names[axis]
-        places: dict[Any, Any] = {n: self._place(axis, n.attr, n.index, *n.args) for n in pending if n.op == "load"}
+        places: dict[Any, Any] = {
+            n: self._place(axis, n.attr, n.index, *n.args) for n in pending if n.op == "load"
+        }
         places |= {store: self._place(axis, store.buffer, store.offset) for store in stores}
-        self._places, flags = places, self._flags(pending)
-        self.line(f"#pragma omp simd{self.checks * any(n.op == 'check' for n in pending)}")
+        whole = [n for n in pending if n.op == "load" and (not n.args or places[n])]
+        self._pairs = _paired(axis, {(n.attr, n.args, n.index): n for n in whole})
+        self._pairs |= _paired(axis, {(s.buffer, (), s.offset): s for s in stores if not s.combine})
+        lane = self.fresh("lane")  # counts in 32 bits, so that positions need not be narrowed lane by lane
+        positions = {
+            n: f"i32({self.index(n.index - step * axis.expr)}) + {lane} * {step}"
+            for n in filter(_is_small_position, pending)
+            if isinstance(step := step_along(n.index, axis), int)
+        }
+        self._places, flags = places | positions, self._flags(pending)
+        clauses = self.checks * any(node.op == "check" for node in pending)
+        if positions:
+            self.line(f"i32 {lane} = {first};")
+            clauses += f" linear({lane})"
+        self.line(f"#pragma omp simd{clauses}")
         with self.block(f"for (i64 {name} = {first}; {name} < {end}; ++{name})"):
             self.names.update(kept | flags)
             self.body(stores, others)
-        self._places = {}
+            if positions:
+                self.line(f"++{lane};")
+        self._places, self._pairs = {}, {}
 
     def _place(self, axis: Axis, buffer: Value, index: Size, mask: Node | None = None) -> Any:
         """The text of an element, where the plain one would keep GCC from vectorising; else None."""
         along, rest = expr.partition(index, lambda monomial, _: axis in monomial)
-        if axis in axes_of(rest) or (mask and (mask not in self.names or not expr.is_within(along, span(buffer)))):
+        if axis in axes_of(rest) or (
+            mask and (mask not in self.names or not expr.is_within(along, span(buffer)))
+        ):
             return None
         step, within = step_along(along, axis), self.index(along)
-        if isinstance(step, int) and step not in _SHUFFLED_STEPS:  # only an unknown step is taken lane by lane
+        if (
+            isinstance(step, int) and step not in _SHUFFLED_STEPS
+        ):  # only an unknown step is taken lane by lane
             name = self.fresh("step")
             self.line(f"const i64 {name} = tf::opaque<i64>({step});")
             within = f"{self.names[axis]} * {name}"
@@ -199,11 +235,19 @@ def assignments(places: Texts) -> list[Assignment]:
     return [(f"{place} = {{}};".format, node) for node, place in places.items()]
 
 
-def step_along(index: Size, axis: Axis) -> Size | None:
-    """By how much `index` grows with `axis`, if that is the same everywhere."""
-    along, rest = expr.partition(index, lambda monomial, _: axis in monomial)
-    step = expr.substitute(along, {axis: 1})
-    return None if axis in axes_of(rest) or axes_of(step) or along != step * axis.expr else step
+def _paired(axis: Axis, accesses: dict[tuple[Value, Any, Size], Any]) -> dict[Any, Any]:
+    """Of accesses by buffer, mask and index, those to neighbouring bfloat16s, and the first of each two."""
+    pairs: dict[Any, Any] = {}
+    for (buffer, mask, index), first in accesses.items():
+        second = accesses.get((buffer, mask, index + 1))
+        fits = buffer.dtype == torch.bfloat16 and step_along(index, axis) == 2 and not gathers(index)
+        if fits and second is not None and first not in pairs and second not in pairs:
+            pairs |= {first: first, second: first}
+    return pairs
+
+
+def _is_small_position(node: Node) -> bool:
+    return (node.op == "holds" or (node.op == "size" and node.dtype == torch.int32)) and is_small(node.index)
 
 
 def _random_step(node: Node, axis: Axis) -> Size | None:

@@ -376,6 +376,12 @@ class Kernel:
         return [*found, self.limit[1]] if self.limit else found
 
     @cached_property
+    def accesses(self) -> list[tuple[Value, Size]]:
+        """The buffer and index of each load and store."""
+        loads = ((node.attr, node.index) for node in self.nodes if node.op == "load")
+        return [*loads, *((store.buffer, store.offset) for store in self.stores)]
+
+    @cached_property
     def reads(self) -> list[Value]:
         reused = {store.reuses for store in self.stores}
         return list(dict.fromkeys(n.attr for n in self.nodes if n.op == "load" and n.attr not in reused))

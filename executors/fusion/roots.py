@@ -10,38 +10,12 @@ from ...tracer.trace import Kind, Op, Value
 _LOOPS = (Kind.REDUCTION, Kind.SCAN, Kind.SCATTER)
 _SAME_POINT = {prims.permute, prims.reshape, prims.broadcast}
 COSTLY = frozenset(
-    [
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "erf",
-        "erfc",
-        "lgamma",
-        "pow",
-        "atan2",
-        "hypot",
-        "philox",
-        "uniform",
-    ]
+    """exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
+    erf erfc lgamma pow atan2 hypot philox uniform""".split()
 )
 _MAX_OPS = 120  # in one expression: bounds recursion, and the work that is repeated
 _MAX_SHARED_OPS = 40  # in an expression that several loop nests each compute
+_MAX_TABLE_OPS = 16  # on positions alone, like the weights of an interpolation; with more they become a table
 _MAX_POINTS = 6  # at which one loop nest computes a value, as a chain of shifts would
 
 
@@ -57,7 +31,7 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
     roots: set[Value] = set()
     users: dict[Value, list[Op]] = {}
     paths: dict[Value, dict[Op, set[int]]] = {}  # the loop nests that want a value, and their ways to it
-    stretched: set[Value] = set()  # computed again for each element of a broadcast
+    stretched: dict[Value, int] = {}  # how often broadcasts would have each element computed
     for op in reversed(ops):
         kind, result = op.symbol.kind, op.result
         if op not in claimed or (kind is Kind.VIEW and result in stored):
@@ -72,7 +46,6 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
             wanted = {op: {0}}
         if kind is not Kind.ELEMENTWISE and op.symbol not in _SAME_POINT:
             wanted = {nest: {hash((way, op)) for way in ways} for nest, ways in wanted.items()}
-        stretches = op.symbol is prims.broadcast and hint(result.numel) >= 8 * hint(op.inputs[0].numel)
         for value in op.inputs:
             users.setdefault(value, []).append(op)
             known = paths.setdefault(value, {})
@@ -80,8 +53,10 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
                 # A few nests are enough to tell that a value is shared; any with several ways matters.
                 if len(known) < 4 or nest in known or (len(ways) > 1 and len(known) < 32):
                     known.setdefault(nest, set()).update(ways)
-            if stretches or (kind is Kind.VIEW and result in stretched):
-                stretched.add(value)
+            repeats = stretched.get(result, 1) if kind is Kind.VIEW else 1
+            if op.symbol is prims.broadcast:
+                repeats *= hint(result.numel) // max(hint(value.numel), 1)
+            stretched[value] = max(repeats, stretched.get(value, 1))
 
     inlined: dict[Value, Op] = {}
     reads: dict[Op, dict[Value, None]] = {}
@@ -101,7 +76,8 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
             if (
                 len(behind) > _MAX_OPS
                 or (shared and (traffic > 1.4 * value.type.nbytes or len(behind) > _MAX_SHARED_OPS))
-                or (costly and value in stretched)
+                or (costly and stretched.get(value, 1) >= 4)
+                or (not reads[op] and len(behind) > _MAX_TABLE_OPS and stretched.get(value, 1) >= 64)
             ):
                 continue
         inlined[value], work[value] = op, behind
