@@ -62,7 +62,7 @@ def _without_short_loop(kernel: Kernel) -> Kernel | None:
 
 
 def _without_division(kernel: Kernel) -> Kernel | None:
-    """An index like `i // 2` or `i % 2`, as strided slices and interleaving make, is constant in each copy."""
+    """Take apart an axis that is indexed by `i // 2` or `i % 2`, as after strided slices and interleaving."""
     if (found := _fixed_axis(kernel)) is None:
         return None
     axis, length = found
@@ -125,7 +125,7 @@ def _unrolled(kernel: Kernel, axis: Axis, positions: list[Size]) -> Kernel | Non
     copies = [Rewriter({axis: position}) for position in positions]
     for row in (node for node in kernel.nodes if node.op == "reduce" and axis in node.attr.over):
         combine = _COMBINE[row.attr.combine]
-        total = reduce(lambda *pair: make(combine, row.dtype, pair), (c.node(row.args[0]) for c in copies))  # noqa: B023
+        total = reduce(lambda *pair: make(combine, row.dtype, pair), (c.node(row.args[0]) for c in copies))
         if rest := copies[0].loops(row.attr.over):
             total = make("reduce", row.dtype, (total,), attr=replace(row.attr, over=rest))
         elif combine == "add":  # a sum starts from +0

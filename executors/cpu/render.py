@@ -25,7 +25,7 @@ MACHINE = Machine(
 _THREADED_WORK = 300_000  # operations; less is done before a second thread has started
 _TILE = 512  # elements that a row reduction takes at a time, in L1
 _BLOCK = 4096  # elements of a pointwise task
-_SQUARE = 64  # the side of a tile that is transposed
+_SQUARE, _LEAST_SIDE = 64, 8  # the side of a tile that is transposed
 _BEYOND_CACHE, _SHORT_RUN = 1 << 20, 1024  # bytes
 _STREAMED = 4 << 20  # bytes of an operand whose rows are prefetched
 _AHEAD = 1024  # elements by which a long loop prefetches
@@ -114,7 +114,8 @@ class _CpuWriter(SimdWriter):
 
     def _end_columns(self, entries: Texts, slow: list[str], first: str, end: str) -> None:
         """Store a task's column sums, or add them to the shared ones: in task order, so always alike."""
-        if stores := self.kernel.stores_over(serial=False, inner=True):
+        ends = self.kernel.stores_over(serial=False, inner=True)
+        if stores := [store for store in ends if store not in self.kernel.late]:
             with self._nested(slow):
                 self.simd(first, end, stores, kept=_totals(entries))
         if self.shared:
@@ -181,7 +182,8 @@ class _CpuWriter(SimdWriter):
             step = step_along(index, axis)
             moves = step in (1, 2) and all(step_along(index, a) for a in ahead)
             if moves and buffer.type.nbytes >= _STREAMED and not gathers(index):
-                start = f"{self.index(expr.substitute(index, ahead))} + strip{' * 2' * (step == 2)}{f' / {parts}' * (parts > 1)}"
+                within = "strip" + " * 2" * (step == 2) + f" / {parts}" * (parts > 1)
+                start = f"{self.index(expr.substitute(index, ahead))} + {within}"
                 size = -(-STRIP * hint(step or 0) * buffer.dtype.itemsize // parts)
                 lines[self.names[buffer]] = f"tf::prefetch({self.names[buffer]} + ({start}), {size});"
         return list(lines.values())
@@ -317,9 +319,9 @@ def _crossing(kernel: Kernel) -> tuple[Axis, list[Node]] | None:
     """An axis other than the innermost along which some operands are contiguous, and their loads."""
     *slow, fast = kernel.inner
     loads = [n for n in kernel.nodes if n.op == "load" and step_along(n.index, fast) not in (0, 1)]
-    for axis in reversed(slow if hint(fast.extent) >= 8 else ()):
+    for axis in reversed(slow if hint(fast.extent) >= _LEAST_SIDE else ()):
         found = [n for n in loads if step_along(n.index, axis) == 1 and n.dtype != torch.bool]
-        if found and hint(axis.extent) >= 8 and not (kernel.limit or kernel.is_scatter):
+        if found and hint(axis.extent) >= _LEAST_SIDE and not (kernel.limit or kernel.is_scatter):
             return axis, found[:8]
     return None
 

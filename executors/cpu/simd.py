@@ -143,7 +143,7 @@ class SimdWriter(Writer):
             for node in apart:
                 if (step := _random_step(node, axis)) is not None:
                     array, (seed, stream, position) = self._array(node), node.args
-                    start = f"{self.index(expr.substitute(position.index, {axis: 0}))} + strip * ({self.index(step)})"
+                    start = f"{self.index(position.index - step * axis.expr)} + strip * ({self.index(step)})"
                     key = f"{self.value(seed)}, {self.value(stream)}"
                     self.line(f"tf::uniforms({array}, next - strip, {key}, {start}, {self.index(step)});")
                     kept[node] = f"{array}[{self.names[axis]} - strip]"

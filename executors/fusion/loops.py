@@ -353,8 +353,7 @@ class Kernel:
         def spans(store: Store, axes: tuple[Axis, ...]) -> bool:
             return bool(store.combine) or axes_of(store.offset).issuperset(axes)
 
-        early = (store for store in self.stores if store not in self.late)
-        return [s for s in early if (spans(s, self.serial), spans(s, self.inner)) == (serial, inner)]
+        return [s for s in self.stores if (spans(s, self.serial), spans(s, self.inner)) == (serial, inner)]
 
     @property
     def family(self) -> str:

@@ -1,0 +1,97 @@
+"""The forms that large CPU kernels take: each gives eager's result, and is the form that was meant."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fuzzer.sweep import sweep
+
+import tracefuse
+from tracefuse.executors.cpu import lanes, render
+from tracefuse.executors.cpu.executor import CpuExecutor
+
+BF16 = torch.bfloat16
+
+
+def interleaved(x, y):
+    return torch.stack([x[:, ::2] * y[:, 1::2], x[:, 1::2] - y[:, ::2]], -1).flatten(1)
+
+
+def rotated(x, y):
+    return torch.cat([-x[:, 33:], x[:, :33]], 1) * y
+
+
+# A program, the shape and dtype of its two arguments, and text that one of its kernels must have.
+FORMS = {
+    "short rows": (lambda x, y: (x * y).log_softmax(-1), (5000, 10), None, "tf::opaque<i64>(10)"),
+    "three columns": (lambda x, y: x * y.amax(-1, True), (20_000, 3), None, "* 3 + 2]"),
+    "interleaved": (interleaved, (500, 66), None, "* 2 + 1] ="),
+    "pooled": (lambda x, y: F.avg_pool2d(x * y, 2), (4, 8, 34, 36), None, "* 2 + 1] ="),
+    "groups": (lambda x, y: x * y[:, :4].repeat_interleave(16, 1), (600, 64), None, "< 16;"),
+    "transposed": (lambda x, y: x + y.t(), (203, 203), None, "square0["),
+    "transposed halves": (lambda x, y: (x * y).permute(2, 0, 1).contiguous(), (3, 70, 45), BF16, "square1["),
+    "pairs": (lambda x, y: (x * y).softmax(-1), (100, 334), BF16, "tf::store_pair"),
+    "pairs across an odd edge": (rotated, (500, 66), BF16, "tf::store_pair"),
+    "pairs under a mask": (lambda x, y: torch.cat([x, y]) * 3, (300, 66), BF16, "tf::first_bf16"),
+    "turns": (lambda x, y: F.layer_norm(x, (4100,), y[0], y[1]), (70, 4100), None, "omp ordered"),
+    "turns of columns": (lambda x, y: (x.amax(0), (x * y).sum(0)), (1000, 4500), None, "omp ordered"),
+    "library calls": (lambda x, y: (x.exp() % y).tanh(), (77, 130), None, "staged1["),
+    "prefetched": (lambda x, y: F.rms_norm(x + y, (1100,)), (1000, 1100), None, "tf::prefetch"),
+    "small integers": (lambda x, y: torch.where(x > y, 3, -1) * y, (9, 130), None, "i32(-1)"),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_form(cpu, name):
+    fn, shape, dtype, text = FORMS[name]
+    compiled = cpu.check(fn, *(torch.randn(shape, dtype=dtype, requires_grad=True) for _ in range(2)))
+    assert any(text in kernel.body for kernel in tracefuse.explain(compiled).kernels)
+
+
+def test_column_sums_in_turns_do_not_depend_on_the_thread_count(cpu):
+    compiled, x, before = cpu.jit(lambda x: x.sum(0)), torch.randn(1024, 4096), torch.get_num_threads()
+    try:
+        sums = [(torch.set_num_threads(threads), compiled(x))[1] for threads in (1, 2, 3)]
+    finally:
+        torch.set_num_threads(before)
+    assert len(tracefuse.explain(compiled).kernels) == 1
+    assert torch.equal(sums[0], sums[1]) and torch.equal(sums[0], sums[2])
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((37, 75), None), ((300, 130), BF16), ((20_000, 3), None)])
+def test_dropout_has_the_same_mask_in_every_form(cpu, shape, dtype):
+    def fn(x):
+        return F.dropout(x.softmax(-1) + 1).t().contiguous(), F.dropout(x.abs() + 1)
+
+    x, masks = torch.randn(shape, dtype=dtype), []
+    for executor in ("cpu", "cuda-sim"):
+        torch.manual_seed(0)
+        masks.append([y != 0 for y in tracefuse.jit(fn, executors=[executor], on_error="raise")(x)])
+    assert all(map(torch.equal, *masks))
+
+
+def test_layers_that_differ_only_in_their_random_numbers_share_a_kernel(fusing):
+    compiled = fusing.jit(lambda x, w: F.dropout(F.dropout(x @ w) @ w))
+    compiled(torch.randn(8, 8, device=fusing.device), torch.randn(8, 8, device=fusing.device))
+    first, second = tracefuse.explain(compiled).kernels
+    assert first.name == second.name
+
+
+@contextmanager
+def at_any_size():
+    machine = replace(render.MACHINE, task_elements=4, longest_column=4, turn_elements=0)
+    with (
+        mock.patch.multiple(lanes, WORTH_UNROLLING=0, _LANES=3),
+        mock.patch.multiple(render, _STREAMED=0, _SQUARE=4, _LEAST_SIDE=2, _TILE=6, _BLOCK=10),
+        mock.patch.object(CpuExecutor, "machine", machine),
+    ):
+        yield
+
+
+def test_random_programs_in_these_forms(cpu):
+    with at_any_size():
+        tally = sweep(range(5000, 5060), "cpu", shrinks=25)
+    assert tally.programs and not tally.failures
