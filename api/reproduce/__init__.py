@@ -1,1 +1,9 @@
 """Programs written out to run elsewhere: repro scripts, shrunk faults and exports."""
+
+from .checking import CheckError, CheckReport, check
+from .examples import example
+from .runner import main
+from .script import save_repro
+from .trial import with_history
+
+__all__ = ["CheckError", "CheckReport", "check", "example", "main", "save_repro", "with_history"]

@@ -1,0 +1,62 @@
+"""Says which stage of the compiler, and which kernels, a wrong result comes from."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracefuse.compile import last_entries
+from tracefuse.executors.fusion.region import is_region
+from tracefuse.function import JitFunction, Settings
+from tracefuse.tracer.errors import SourceLine
+from tracefuse.tracer.trace import Trace, flatten
+
+from .case import Case, copied
+from .compare import by_magnitude, differences
+from .trial import cotangents_for
+
+
+def kernels_of(compiled: JitFunction, lines: Sequence[SourceLine]) -> list[str]:
+    names = []
+    for entry in last_entries(compiled) if compiled.last is not None else ():
+        for phase in filter(None, (entry.program, entry.program.last_backward)):
+            regions = (op for op in phase.stages[-1].ops if is_region(op))
+            names += [op.symbol.name for op in regions if any(child.line in lines for child in op.children)]
+    return list(dict.fromkeys(names))
+
+
+def first_bad_stage(case: Case, settings: Settings) -> str:
+    """Torch runs the primitives of each stage in turn. Empty where that cannot tell."""
+    compiled, args = JitFunction(case.function(), replace(settings, dynamic=False)), case.arguments()
+    try:
+        with torch.enable_grad(), torch._C._DisableAutocast(), torch.random.fork_rng():
+            compiled(*case.arguments())
+            (entry,) = last_entries(compiled)
+            inputs = entry.check(tuple(args), {})[0]  # type: ignore[index]
+            return _first_bad(entry.stages, inputs, entry.program.signature, settings)
+    except Exception:  # it is not one graph, or has a stage that torch cannot run
+        return ""
+
+
+def _first_bad(stages: Sequence[Trace], inputs: list[Tensor], signature: Any, settings: Settings) -> str:
+    if any(op.symbol.random for op in flatten(stages[0].ops)):
+        return ""
+    want = list(stages[0].python_callable()(*inputs))
+    count, ends = len(want), [x for x, flag in zip(want, signature.differentiable) if flag]
+    cotangents = [torch.empty_like(x).copy_(g) for x, g in zip(ends, cotangents_for(ends))]
+    sources = [x for x, flag in zip(inputs, signature.requires_grad) if flag]
+    want += torch.autograd.grad(ends, sources, cotangents, materialize_grads=True) if ends else ()
+    fused = [stage.stage for stage in stages if stage.stage in {e.name for e in settings.executors[:-1]}]
+    for stage in stages[1:]:
+        if stage.stage in (*fused, "torch"):
+            break
+        given = [*map(copied, inputs), *cotangents][: len(stage.inputs)]
+        got = stage.after("parts", flatten(stage.ops)).python_callable()(*given)
+        pairs = list(zip(got, want))[: len(want) if len(given) > len(inputs) else count]
+        facts = ({f"gradient {i}": pair[side] for i, pair in enumerate(pairs)} for side in (0, 1))
+        if differences(*facts, by_magnitude):
+            return f"the stage {stage.stage!r}"
+    last = [f"the code of the executor {name!r}" for name in fused] + ["the passes of backward"] * bool(ends)
+    return " or ".join(last)

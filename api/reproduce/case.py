@@ -1,0 +1,210 @@
+"""A recording, or a part of one, as a plain PyTorch function with inputs of its own."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracefuse.executors.cuda.executor import memory_of
+from tracefuse.tracer import expr, prims
+from tracefuse.tracer.capture import Capture
+from tracefuse.tracer.expr import Expr, Variable, hint
+from tracefuse.tracer.printing import define
+from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
+
+from .bundle import Bundle, BundledPrinter
+from .examples import Fill, default_fill, example, fills
+from .trial import with_history
+
+# What a printed program may call by a dotted name.
+MODULES = ("composites", "indexing", "prims", "torch_calls")
+_MARKERS = (prims.stop_gradient, prims.keep_gradient, prims.custom_gradient)
+
+
+def _keep_gradient(new: Tensor, old: Tensor) -> Tensor:
+    """`new`, whose gradient goes to `old`: a write that autograd did not see."""
+    result = old.clone()
+    with torch.no_grad():
+        return result.copy_(new)
+
+
+def _custom_gradient(outputs: Any, inputs: Any, residuals: Any, backward: Any) -> Any:
+    """`outputs`, where `backward(*cotangents, *outputs, *residuals)` gives the gradients of `inputs`."""
+
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *_: Tensor) -> Any:
+            return tuple(x.clone() for x in outputs)
+
+        @staticmethod
+        def backward(ctx: Any, *cotangents: Tensor) -> Any:
+            return gradients(*cotangents, *outputs, *residuals)
+
+    gradients = backward
+    return Custom.apply(*inputs)
+
+
+def _write_untracked(target: Tensor, value: Tensor) -> None:
+    with torch.no_grad():
+        target.copy_(value)
+
+
+def _torch_method(name: str) -> Symbol:
+    return Symbol(f"torch.Tensor.{name}", Kind.OPAQUE, getattr(Tensor, name))
+
+
+_clone, _write = _torch_method("clone"), _torch_method("copy_")
+_WRITES = {True: _write, False: Symbol("write_untracked", Kind.OPAQUE, _write_untracked)}
+# In a trace the markers change nothing. Under torch's own autograd they have work to do.
+_UNDER_AUTOGRAD = {
+    prims.stop_gradient: _torch_method("detach"),
+    prims.keep_gradient: Symbol("keep_gradient", Kind.OPAQUE, _keep_gradient),
+    prims.custom_gradient: Symbol("custom_gradient", Kind.OPAQUE, _custom_gradient),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """`ops` end with the writes to inputs. `data` has real tensors, `chosen` fills to make up others with."""
+
+    inputs: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    outputs: tuple[Value, ...]
+    grads: Collection[Value]  # what requires a gradient
+    data: dict[Value, Tensor] = field(default_factory=dict)
+    chosen: dict[Value, Fill] = field(default_factory=dict)
+
+    @staticmethod
+    def of(capture: Capture, tensors: Sequence[Tensor] = ()) -> "Case":
+        trace, trains = capture.trace, any(capture.differentiable)
+        inputs, before, after = list(trace.inputs), [], []
+        for position, new, tracked in zip(capture.mutated, trace.outputs, capture.differentiable):
+            if trains:  # autograd may save the old value
+                old, inputs[position] = inputs[position], Value(inputs[position].type, inputs[position].name)
+                before.append(Op(_clone, (inputs[position],), {}, old))
+            after.append(Op(_WRITES[tracked], (inputs[position], new), {}, None))
+        # A call that stops gradients shows that only in its parts.
+        ops = flatten(
+            trace.ops, keep=lambda op: not any(leaf.symbol in _MARKERS for leaf in flatten(op.children))
+        )
+        grads = {value for value, flag in zip(inputs, capture.requires_grad) if flag and trains}
+        data = {value: copied(tensor) for value, tensor in zip(inputs, tensors)}
+        return Case(tuple(inputs), (*before, *ops, *after), trace.outputs[len(after) :], grads, data)
+
+    @property
+    def is_generic(self) -> bool:
+        return any(isinstance(size, Expr) for value in self.inputs for size in value.shape)
+
+    def part(self, ops: Sequence[Op]) -> "Case":
+        """These ops alone. What they read from the others is an input, what they give them an output."""
+        chosen = set(ops)
+        made = [value for op in ops for value in op.outputs]
+        read = dict.fromkeys(value for op in ops for value in op.inputs)
+        wanted = {*self.outputs, *(value for op in self.ops if op not in chosen for value in op.inputs)}
+        inputs = _without(read, made)
+        outputs = tuple(value for value in made if value in wanted or value not in read)
+        return replace(self, inputs=inputs, ops=tuple(ops), outputs=outputs)
+
+    def with_all_values(self) -> "Case":
+        """This case, knowing from a run in eager every value on the way and whether it requires a gradient."""
+        ops = tuple(op for op in self.ops if op.symbol not in _WRITES.values())
+        made = tuple(value for op in ops for value in op.outputs)
+        with torch.enable_grad():
+            results = replace(self, ops=ops, outputs=made).function()(*self.arguments())
+        grads = {*self.grads, *(value for value, x in zip(made, results) if x.requires_grad)}
+        return replace(
+            self, grads=grads, data=self.data | {value: x.detach() for value, x in zip(made, results)}
+        )
+
+    def specs(self) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+        """For each input, the arguments of `example`."""
+        wanted = fills(self.ops)
+        for value in self.inputs:
+            real, keywords = self.data.get(value), {"grad": True} if value in self.grads else {}
+            shape, strides = (tuple(map(hint, sizes)) for sizes in (value.shape, value.type.strides))
+            if real is not None:
+                strides = real.stride()
+                keywords |= {"offset": offset} if (offset := _misalignment(real)) else {}
+            keywords |= self.chosen.get(value) or default_fill(value, wanted)
+            yield (shape, strides, value.dtype, str(value.device)), keywords
+
+    def arguments(self, made_up: bool = False) -> list[Tensor]:
+        if made_up:
+            torch.manual_seed(0)
+            return self.writable([example(*args, **keywords) for args, keywords in self.specs()])
+        return self.writable([copied(self.data[x]).requires_grad_(x in self.grads) for x in self.inputs])
+
+    @property
+    def tracked(self) -> list[int]:
+        """The positions of the inputs that autograd sees written. They cannot be leaves."""
+        targets = {op.args[0] for op in self.ops if op.symbol is _write}
+        return [position for position, x in enumerate(self.inputs) if x in targets and x in self.grads]
+
+    def writable(self, tensors: list[Tensor]) -> list[Tensor]:
+        tracked = self.tracked
+        return [with_history(x) if position in tracked else x for position, x in enumerate(tensors)]
+
+    def definitions(self, name: str, bundle: Bundle) -> list[str]:
+        """The text of the function, after that of each custom backward."""
+        texts: list[str] = []
+
+        def backward(trace: Trace) -> Trace:
+            trace = replace(trace, name=bundle.name("backward"))
+            texts.append(_printed(trace, bundle, backward))
+            return trace
+
+        main = _printed(Trace(name, self.inputs, self.ops, self.outputs), bundle, backward)
+        return [*texts, main]
+
+    def function(self) -> Callable[..., Any]:
+        """Made from the text that a script would hold."""
+        bundle = Bundle("program", *MODULES)
+        definitions = self.definitions("program", bundle)
+        header = [
+            *bundle.import_lines(),
+            f"from tracefuse.tracer import {', '.join(MODULES)}",
+            "aten = torch.ops.aten",
+        ]
+        return define("\n".join([*header, *bundle.definitions, *definitions, ""]), "program", {})
+
+
+def _without(values: Collection[Value], others: Collection[Value]) -> tuple[Value, ...]:
+    others = set(others)
+    return tuple(value for value in values if value not in others)
+
+
+def _printed(trace: Trace, bundle: Bundle, backward: Callable[[Trace], Trace]) -> str:
+    """A size that varies is read from an input that has it. Other numbers are fixed as they were recorded."""
+    places = {
+        size: (x, dim) for x in trace.inputs for dim, size in enumerate(x.shape) if isinstance(size, Expr)
+    }
+
+    def settled(number: Expr | Float) -> Any:
+        if isinstance(number, Float):
+            return float(getattr(number.symfloat, "value", None) or number.symfloat.node.hint)
+        return expr.evaluate(number, lambda v: v.expr if v.expr in places else v.hint)
+
+    ops = []
+    for op in trace.ops:
+        args, kwargs = map_leaves(map_leaves((op.args, op.kwargs), Expr | Float, settled), Trace, backward)
+        ops.append(Op(_UNDER_AUTOGRAD.get(op.symbol, op.symbol), args, kwargs, op.result, op.line))
+    sizes = leaves([(op.args, op.kwargs) for op in ops], Expr)
+    used: list[Variable] = list(dict.fromkeys(v for size in sizes for v in expr.variables(size)))
+    bundle.taken |= {variable.name for variable in used}
+    printer = BundledPrinter(replace(trace, ops=tuple(ops), scalars=()), bundle, ("torch", "aten", *MODULES))
+    head, _, body = printer.definition().partition("):\n")
+    reads = [f"    {v.name} = {printer.text(places[v.expr][0])}.shape[{places[v.expr][1]}]\n" for v in used]
+    return f"{head}):\n{''.join(reads)}{body}"
+
+
+def _misalignment(x: Tensor) -> int:
+    return x.storage_offset() % (64 // x.element_size()) if x.numel() else 0
+
+
+def copied(x: Tensor) -> Tensor:
+    """With the same strides and alignment, and nothing else of the storage that `x` lies in."""
+    x, offset = x.detach().resolve_conj().resolve_neg(), _misalignment(x)
+    memory = torch.cat([x.new_zeros(offset), memory_of(x)])
+    return memory.as_strided(x.shape, x.stride(), offset).data

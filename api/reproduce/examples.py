@@ -1,0 +1,219 @@
+"""Made-up inputs that a program accepts: indices in range, masks that leave something, roots of positives."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracefuse.tracer import indexing, prims
+from tracefuse.tracer.expr import hint
+from tracefuse.tracer.layout import span
+from tracefuse.tracer.torch_private import OpOverload
+from tracefuse.tracer.trace import Kind, Op, Value, flatten
+
+Fill = dict[str, Any]  # the keywords of `example` that decide the values
+
+_FRACTION = {"between": (0.1, 0.9)}
+_OF_FRACTIONS = re.compile(r"r?sqrt|log(2|10|1p|it)?|pow|a(sin|cos|tanh)|erfinv|bernoulli|multinomial|lgamma")
+_KEEPS_SIGN = {"add", "mul", "div", "clone", "_to_copy", "sum", "mean", "cat", "stack", "stop_gradient"}
+_DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
+_PRODUCTS = re.compile(r"(add|badd)?b?mm|(add)?mv|convolution")
+
+
+def example(
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    device: str = "cpu",
+    *,
+    grad: bool = False,
+    offset: int = 0,
+    scale: float = 1.0,
+    between: tuple[float, float] | None = None,
+    step: float = 0,
+    special: Sequence[float] = (),
+    ascending: bool = False,
+    count: int | None = None,
+) -> Tensor:
+    """A tensor of made-up numbers, from torch's generator.
+
+    Floats are normal times `scale`, or uniform `between` two bounds; then rounded to multiples of `step`,
+    and sprinkled with `special` ones. Integers lie `between`, and are distinct where there is room.
+    A mask has `count` true entries, or else some of each kind in every row.
+    """
+    length = offset + (span(shape, strides) if 0 not in shape else 0)
+    low, high = between or (0, 2 if dtype is torch.bool else 10)
+    is_mask = not dtype.is_floating_point and (low, high) == (0, 2) and not ascending
+    if dtype.is_floating_point or dtype.is_complex:
+        data = torch.randn(length, dtype=torch.complex128 if dtype.is_complex else torch.float64) * scale
+        data = data if between is None else torch.rand_like(data) * (high - low) + low
+        data = (data / step).round() * step if step else data
+        for number in special:
+            data[torch.randperm(length)[: length // 8 + 1]] = number
+    elif is_mask:
+        data = torch.rand(length) < 0.75 if count is None else torch.randperm(length) < count
+    elif length <= high - low <= 2**24:
+        data = torch.randperm(int(high - low))[:length] + int(low)
+    else:
+        data = torch.randint(int(low), int(high), (length,))
+    if ascending and length:
+        data = data.sort().values - (0 if dtype.is_floating_point else data.min())
+    tensor = data.to(device, dtype).as_strided(shape, strides, offset).detach()
+    if is_mask and count is None and length and shape and shape[-1] > 1:
+        tensor[..., 0], tensor[..., -1] = True, False
+    return tensor.requires_grad_(grad)
+
+
+def fills(ops: Sequence[Op]) -> dict[Value, Fill]:
+    """What each value must be like, going by what is done with it."""
+    wanted: dict[Value, Fill] = {}
+    operators = flatten(
+        ops, keep=lambda op: isinstance(op.symbol.run, OpOverload) or op.symbol.decompose is not None
+    )
+    for op in reversed(list(operators)):
+        results = [wanted[value] for value in op.outputs if value in wanted]
+        for value, fill in (*_needs(op), *(pair for fill in results for pair in _passed_back(op, fill))):
+            if isinstance(value, Value):
+                wanted[value] = _both(wanted.get(value, {}), fill)
+    return wanted
+
+
+def _both(a: Fill, b: Fill) -> Fill:
+    if "between" not in a or "between" not in b:
+        return a | b
+    high = min(a["between"][1], b["between"][1])
+    low = max(a["between"][0], b["between"][0])
+    return a | b | {"between": (low if low < high else 0, high)}
+
+
+def _below(size: Any) -> Fill:
+    return {"between": (0, max(hint(size), 1))}
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, Value) and (x.dtype.is_floating_point or x.dtype.is_complex)
+
+
+def _name(op: Op) -> str:
+    operator = getattr(op.symbol.run, "operator", op.symbol.run)
+    return (
+        operator.overloadpacket.__name__
+        if isinstance(operator, OpOverload)
+        else op.symbol.name.split(".")[-1]
+    )
+
+
+def _needs(op: Op) -> Iterator[tuple[Any, Fill]]:
+    name, first = _name(op), op.inputs[0] if op.inputs else None
+    schema = getattr(getattr(op.symbol.run, "operator", op.symbol.run), "_schema", None)
+    given = {a.name: value for a, value in zip(schema.arguments if schema else (), op.args)} | op.kwargs
+    if first is None:
+        return
+    if op.symbol is indexing.copy_with_setitem:
+        yield from _indices(*indexing._split(first, op.args[1])[1:], op.args[2])
+    elif op.symbol in (prims.take, prims.put):
+        yield from _indices(first.shape, op.args[1], None)
+    elif isinstance(given.get("indices"), list | tuple):
+        yield from _indices(first.shape, given["indices"], given.get("values"))
+    elif "embedding" in name and "weight" in given:
+        yield given["indices"], _below(given["weight"].shape[0])
+        yield given.get("offsets"), _below(given["indices"].numel) | {"ascending": True}
+    elif isinstance(given.get("index"), Value):
+        yield (
+            given["index"],
+            _below(first.shape[given["dim"]] if "dim" in given and first.rank else first.numel),
+        )
+    elif isinstance(target := given.get("target"), Value) and not _is_float(target):
+        yield target, _below(first.shape[min(1, first.rank - 1)])
+    elif name in ("binary_cross_entropy", "kl_div"):
+        yield from ((x, _FRACTION) for x in op.inputs)
+    elif _OF_FRACTIONS.fullmatch(name) and _is_float(first) and given.get("exponent") not in range(1, 9):
+        yield first, _FRACTION
+    elif name in _DIVISIONS:
+        yield op.args[1], {"between": (0.5, 1.5) if _is_float(op.args[1]) else (1, 10)}
+    elif _PRODUCTS.fullmatch(name):
+        weight = op.args[1] if name == "convolution" else op.inputs[-1]
+        terms = math.prod(weight.shape[1:]) if name == "convolution" else weight.shape[-min(2, weight.rank)]
+        yield weight, {"scale": float(f"{max(hint(terms), 1) ** -0.5:.1g}")}
+    elif (
+        name == "_to_copy"
+        and not _is_float(first)
+        and (_is_float(op.result) or op.result.dtype is torch.bool)
+    ):
+        yield first, {"mask": True}
+    yield given.get("running_var"), _FRACTION
+    yield given.get("sorted_sequence", given.get("boundaries")), {"ascending": True}
+
+
+def _indices(shape: Sequence[Any], indices: Sequence[Any], value: Any) -> Iterator[tuple[Any, Fill]]:
+    dim = 0
+    for index in indices:
+        if not indexing.is_mask(index):
+            yield index, _below(shape[dim])
+        elif isinstance(value, Value) and value.rank >= (place := len(shape) - dim - index.rank + 1):
+            count = hint(value.shape[-place])
+            yield index, {"between": (0, 2)} | ({"count": count} if count != 1 else {})
+        dim += index.rank if indexing.is_mask(index) else 1
+
+
+def _passed_back(op: Op, fill: Fill) -> Iterator[tuple[Value, Fill]]:
+    """What the inputs of `op` must be like for its result to be like `fill`."""
+    name, result = _name(op), op.outputs[0]
+    is_same = op.symbol.kind is Kind.VIEW or name in ("clone", "_to_copy")
+    sources = [
+        x for x in op.inputs if _is_float(x) == _is_float(result) and (is_same or x.dtype is not torch.bool)
+    ]
+    if is_same:
+        yield from ((x, fill) for x in sources)
+    elif _is_float(result):
+        yield from ((x, fill) for x in sources if name in _KEEPS_SIGN and "between" in fill)
+    elif "between" in fill and result.dtype is not torch.bool and name not in _DIVISIONS:
+        low, high = fill["between"]
+        number = next((x for x in op.args[1:2] if type(x) is int), None)
+        if name in ("add", "sub") and number is not None:
+            shift = number if name == "add" else -number
+            low, high = max(low - shift, 0), high - shift
+        elif name in ("mul", "add"):
+            high = -(-high // max(number, 1)) if number else math.isqrt(high)
+        elif name in ("cumsum", "sum"):
+            low, high = 0, 2
+        elif name in ("index", "gather", "index_select", "embedding"):
+            sources = sources[:1]
+        yield from ((x, {"between": (low, max(high, low + 1))}) for x in sources)
+
+
+def default_fill(value: Value, wanted: dict[Value, Fill]) -> Fill:
+    fill = dict(wanted.get(value, {}))
+    is_mask = fill.pop("mask", False) or "mask" in value.name
+    if is_mask and not _is_float(value) and value.dtype is not torch.bool:
+        fill["between"] = (0, min(2, fill.get("between", (0, 2))[1]))
+    if "between" in fill:
+        fill.pop("scale", None)
+        if not _is_float(value) and value.dtype is not torch.bool:
+            fill["between"] = fill["between"][0], min(fill["between"][1], torch.iinfo(value.dtype).max)
+    return fill
+
+
+def fill_like(real: Tensor, special: bool) -> Fill:
+    """The sign and the power of two of the bounds of `real`. With `special`, also ties and odd numbers."""
+    if real.dtype is torch.bool or real.is_complex() or not real.numel():
+        return {}
+    real = real.detach() if not real.is_floating_point() else real.detach().double()
+    finite = real.nan_to_num(0, 0, 0) if real.is_floating_point() else real
+    least, most = finite.min().item(), finite.max().item()
+    if not real.is_floating_point():
+        return {
+            "between": (
+                -(2 ** (-least).bit_length()) // 2 if least < 0 else int(least > 0),
+                max(2 ** most.bit_length() // 2, 1) + 1,
+            )
+        }
+    reach = 2.0 ** min(math.frexp(max(-least, most))[1], 126)
+    fill: Fill = {"between": (-reach if least < 0 else reach / 16, reach if most > 0 else -reach / 16)}
+    if special:
+        odd = {0.0: real == 0, math.inf: real.isposinf(), -math.inf: real.isneginf(), math.nan: real.isnan()}
+        fill |= {"step": reach / 16, "special": [number for number, places in odd.items() if places.any()]}
+    return fill

@@ -1,0 +1,32 @@
+"""Writes files for the user, and never over one that holds work of theirs."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from tracefuse.executors import cache
+
+
+def write_files(files: Mapping[Path, bytes], overwrite: bool) -> None:
+    """A file is replaced only if it is one that was written here and not changed since, or with `overwrite`."""
+    for path, data in files.items():
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder, and a file was to be written there")
+        if (
+            path.exists()
+            and not overwrite
+            and (old := path.read_bytes()) != data
+            and not cache.lookup(_mark(old))
+        ):
+            raise FileExistsError(
+                f"{path} exists, and is not as tracefuse wrote it. Nothing was written: choose another place, "
+                "or pass overwrite=True"
+            )
+    for path, data in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+        cache.store(_mark(data), b"written")
+
+
+def _mark(data: bytes) -> str:
+    return f"written_{hashlib.sha256(data).hexdigest()[:32]}"

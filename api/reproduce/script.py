@@ -1,0 +1,231 @@
+"""Writes repro scripts."""
+
+import io
+import os
+import platform
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import tracefuse
+from tracefuse.compile import function_of, last_entries
+from tracefuse.executors import cache, known, resolve, toolchain
+from tracefuse.executors.cuda.executor import memory_of
+from tracefuse.function import JitFunction, Settings
+from tracefuse.tracer.capture import Capture
+from tracefuse.tracer.errors import CompileError
+
+from .bundle import Bundle
+from .case import MODULES, Case
+from .files import write_files
+from .trial import Trial
+
+_USAGE = """\
+python {name}                         compares with eager, and exits with 1 if they differ
+python {name} --executors cpu torch   the same under each of these
+python {name} --benchmark             also times eager and each executor"""
+
+
+def save_repro(
+    fn: Any,
+    path: str | os.PathLike[str],
+    /,
+    *args: Any,
+    with_data: bool = False,
+    overwrite: bool = False,
+    **kwargs: Any,
+) -> Path:
+    """Write a script that checks the last call of a compiled function against eager, and can time it.
+
+    It holds the recorded torch calls, and makes up inputs of the same shapes, strides and dtypes.
+    Given arguments, it is for that call instead. `with_data` needs them, and saves the real tensors beside it.
+    """
+    function = function_of(fn)
+    original, settings = uncompiled(fn)
+    if args or kwargs or function is None or (with_data and not _takes_arguments(original)):
+        cases = recorded_cases(Trial(original, args, kwargs), settings)
+    elif with_data:
+        raise ValueError(
+            "a compiled function keeps no arguments, so with_data needs them: save_repro(f, path, *args, with_data=True)"
+        )
+    else:
+        entries = last_entries(fn) if function.last is not None or not function.failures else []
+        captures = [entry.capture for entry in entries]
+        failed = [
+            c for c in function.failures if not captures or not any(c is e.capture for e in function.entries)
+        ]
+        cases = [Case.of(c) for c in {id(c): c for c in (*captures, *failed)}.values()]
+    if not cases:
+        reason = function.last if function is not None else "it makes no torch call that can be recorded"
+        raise ValueError(f"nothing was compiled, so there is nothing to reproduce: {reason}")
+    return write_script(cases, settings, [], path, with_data, overwrite)
+
+
+def _takes_arguments(fn: Any) -> bool:
+    code = getattr(fn, "__code__", None)
+    return code is None or code.co_argcount + code.co_kwonlyargcount > 0
+
+
+def uncompiled(fn: Any) -> tuple[Callable[..., Any], Settings]:
+    """The original of a compiled function, method or module, and its settings. Anything else, and the defaults."""
+    if not callable(fn):
+        raise TypeError(
+            f"expected a function or an nn.Module, compiled or not, and got a {type(fn).__name__}"
+        )
+    function = function_of(fn)
+    if function is None:
+        return fn, Settings(resolve(None))
+    original = function.__wrapped__
+    generic = any(entry.scalars for entry in (last_entries(fn) if function.last is not None else ()))
+    settings = replace(function.settings, dynamic=True) if generic else function.settings
+    return original.__get__(fn.__self__) if hasattr(fn, "__func__") else original, settings
+
+
+def recorded_cases(trial: Trial, settings: Settings) -> list[Case]:
+    """The graphs of a call in the order in which they run, each with its real inputs."""
+    cases = []
+
+    def note(capture: Capture, args: Any, kwargs: Any) -> None:
+        if capture.trace.ops and (found := capture.prologue.check(args, kwargs)) is not None:
+            cases.append(Case.of(capture, found[0]))
+
+    plain = replace(settings, executors=resolve(["torch"]), on_error="raise", fullgraph=False, on_record=note)
+    args, kwargs = trial.arguments()
+    try:
+        with suppress(CompileError):
+            JitFunction(trial.fn, plain)(*args, **kwargs)
+    finally:
+        trial.snapshot.restore()
+    return cases
+
+
+def write_failure(capture: Capture, settings: Settings, error: Exception) -> Path:
+    """The script for a fault that `on_error="fallback"` has caught."""
+    return write_script(
+        [Case.of(capture)], settings, ["tracefuse failed on this program:", *described(error)]
+    )
+
+
+def described(error: BaseException) -> list[str]:
+    """Our part of the traceback. It leaves out the user's frames, and so their source."""
+    error = error.__cause__ or error
+    frames = traceback.extract_tb(error.__traceback__)[-3:]
+    places = [f"  in {frame.name}, {os.path.basename(frame.filename)}:{frame.lineno}" for frame in frames]
+    return [*f"{type(error).__name__}: {error}".splitlines()[:20], *places]
+
+
+def write_script(
+    cases: Sequence[Case],
+    settings: Settings,
+    notes: Sequence[str],
+    path: str | os.PathLike[str] | None = None,
+    with_data: bool = False,
+    overwrite: bool = False,
+) -> Path:
+    """Without a `path`, it goes to the cache folder."""
+    data = io.BytesIO()
+    if with_data:
+        torch.save([[memory_of(case.data[x]).cpu().clone() for x in case.inputs] for case in cases], data)
+    if path is None:
+        saved = str(cache.store("repro_data.pt", data.getvalue())) if with_data else None
+        text = _text(cases, settings, notes, "repro.py", saved and repr(saved))
+        return cache.store(f"repro_{cache.key(text)}.py", text.encode())
+    path = Path(path)
+    tensors = path.with_name(f"{path.stem}.data.pt")
+    saved = f"Path(__file__).with_name({tensors.name!r})" if with_data else None
+    files = {path: _text(cases, settings, notes, path.name, saved).encode()}
+    write_files(files | ({tensors: data.getvalue()} if with_data else {}), overwrite)
+    return path
+
+
+def versions(devices: set[str]) -> str:
+    found = [
+        f"tracefuse {tracefuse.__version__}",
+        f"torch {torch.__version__}",
+        f"Python {platform.python_version()}",
+    ]
+    found += [
+        f"{platform.system()} {platform.machine()}",
+        os.path.basename(toolchain.compiler() or "no C++ compiler"),
+    ]
+    gpus = (device for device in sorted(devices) if device.startswith("cuda") and torch.cuda.is_available())
+    return ", ".join([*found, *map(torch.cuda.get_device_name, gpus)])
+
+
+def _text(
+    cases: Sequence[Case], settings: Settings, notes: Sequence[str], name: str, data: str | None
+) -> str:
+    bundle = Bundle("example", "main", "Path", "with_history", *MODULES)
+    blocks, pairs = [], []
+    for case in cases:
+        program, inputs = bundle.name("program"), bundle.name("inputs")
+        blocks += case.definitions(program, bundle)
+        lines = []
+        for position, (args, keywords) in enumerate(case.specs()):
+            given = [*map(bundle.spell, args), *(f"{key}={bundle.spell(v)}" for key, v in keywords.items())]
+            call = f"example({', '.join(given)})"
+            lines.append(f"        with_history({call})," if position in case.tracked else f"        {call},")
+        blocks.append("\n".join([f"def {inputs}():", "    return [", *lines, "    ]"]))
+        pairs.append(f"({program}, {inputs})")
+    notes = [*notes]
+    options = {
+        "executors": _references(settings.executors, bundle, notes),
+        "transforms": _references(settings.transforms, bundle, notes) if settings.transforms else None,
+        "dynamic": any(case.is_generic for case in cases) or None,
+        "save_inputs": None if settings.save_inputs else False,
+        "seed": 0,
+        "data": data,
+    }
+    keywords = "".join(f", {key}={value}" for key, value in options.items() if value is not None)
+    body = "\n\n\n".join([*blocks, *bundle.definitions])
+    operators = {
+        op.symbol.name.split(".")[2]
+        for case in cases
+        for op in case.ops
+        if op.symbol.name.startswith("torch.ops.")
+    }
+    notes += [
+        f"Import what registers the operators of torch.ops.{space} first." for space in sorted(operators)
+    ]
+    devices = {str(value.device) for case in cases for value in case.inputs}
+    header = [
+        f"Written with {versions(devices)}.",
+        *([""] if notes else []),
+        *notes,
+        "",
+        *_USAGE.format(name=name).splitlines(),
+    ]
+    imports = [*(["from pathlib import Path"] if data else []), *bundle.import_lines()]
+    imports.append(
+        f"from tracefuse.reproduce import example, main{', with_history' * ('with_history(' in body)}"
+    )
+    imports += [f"from tracefuse.tracer import {module}" for module in MODULES if f"{module}." in body]
+    imports += ["", "aten = torch.ops.aten"] if "aten." in body else []
+    top = "\n".join([*(f"# {ascii(line)[1:-1]}".rstrip() for line in header), "", *imports])
+    return f'{top}\n\n\n{body}\n\n\nif __name__ == "__main__":\n    main([{", ".join(pairs)}]{keywords})\n'
+
+
+def _references(items: Sequence[Any], bundle: Bundle, notes: list[str]) -> str:
+    """Executors or transforms, by their names or by where they can be imported from."""
+    texts, named = [], {id(executor): name for name, executor in known().items()}
+    for item in items:
+        made = item if hasattr(item, "__qualname__") else type(item)
+        module = sys.modules.get(made.__module__)
+        holders = [name for name, value in vars(module).items() if value is item] if module else []
+        is_plain = getattr(module, made.__name__, None) is made and not getattr(item, "__dict__", None)
+        if id(item) in named:
+            texts.append(repr(named[id(item)]))
+        elif made.__module__ != "__main__" and (holders or is_plain):
+            bundle.imports.add(made.__module__)
+            texts.append(f"{made.__module__}.{holders[0] if holders else made.__name__ + '()'}")
+        else:
+            notes.append(
+                f"The call also used {made.__qualname__}, which cannot be imported: add it on the last line."
+            )
+    return f"[{', '.join(texts)}]"

@@ -1,0 +1,241 @@
+"""Runs a function in eager and compiled, from the same state, and says how the two differ."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tracefuse.function import JitFunction, Settings, recording
+from tracefuse.tracer import prims
+from tracefuse.tracer.state.stores import accesses
+from tracefuse.tracer.state.values import Sort, describe, sort_of
+from tracefuse.tracer.state.watcher import _argument_paths
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.torch_private import pytree
+from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, flatten
+
+from .compare import Facts, Tolerance, by_magnitude, differences
+from .rounding import beyond_rounding
+from .snapshot import Snapshot, child_path, has_memory
+
+
+@dataclass
+class Verdict:
+    differences: dict[str, str] = field(default_factory=dict)
+    error: Exception | None = None  # what the compiled function raised, where eager did not
+    notes: list[str] = field(default_factory=list)
+    compiled: Any = None
+
+    @property
+    def kind(self) -> Any:
+        """What a smaller program must share to count as having the same fault. None if there is none."""
+        if self.error is not None:
+            return type(self.error.__cause__ or self.error)
+        if any(not name.startswith(("strides", "memory")) for name in self.differences):
+            return "values"
+        return "layout" if self.differences else None
+
+
+class _History(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return leaf.data
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def with_history(leaf: Tensor) -> Tensor:
+    """The memory of `leaf`, as a tensor that passes its gradient on and may be changed in place."""
+    with torch.enable_grad():
+        return _History.apply(leaf)
+
+
+class Trial:
+    """A call that can be made again and again. Each time it leaves all that it reached as it was."""
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.fn, self._arguments = fn, (tuple(args), kwargs)
+        # The caller's autograd graph cannot be put back, so it is left out: such arguments get stand-ins.
+        self._stand_ins = {
+            id(x): x.data.requires_grad_(x.requires_grad)
+            for x in pytree.tree_leaves(self._arguments)
+            if isinstance(x, Tensor)
+            and has_memory(x)
+            and (not x.is_leaf or (x._is_view() and not x.requires_grad))
+        }
+        args, kwargs = self._replaced(self._stand_ins)
+        roots = zip(_argument_paths(fn, tuple(args), kwargs), [*args, *kwargs.values()])
+        self.snapshot = Snapshot([*roots, (fn.__name__ if inspect.isfunction(fn) else "self", fn)])
+        self._backward = torch.is_grad_enabled()
+        self.notes: list[str] = []
+
+    def _replaced(self, tensors: dict[int, Tensor]) -> Any:
+        def within(argument: Any) -> Any:
+            holds_one = any(id(leaf) in tensors for leaf in pytree.tree_leaves(argument))
+            return pytree.tree_map(lambda x: tensors.get(id(x), x), argument) if holds_one else argument
+
+        args, kwargs = self._arguments
+        return tuple(map(within, args)), {key: within(value) for key, value in kwargs.items()}
+
+    def arguments(self) -> Any:
+        return self._replaced(
+            {key: with_history(x) if x.requires_grad else x for key, x in self._stand_ins.items()}
+        )
+
+    def observe(self, fn: Callable[..., Any], is_reference: bool = False) -> Facts:
+        """All that a caller can see of one call of `fn` and of its backward."""
+        snapshot, (args, kwargs) = self.snapshot, self.arguments()
+        given = [
+            *snapshot.tensors.values(),
+            *(x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)),
+        ]
+        histories = [x.grad_fn for x in given]
+        try:
+            result = fn(*args, **kwargs)
+            made = dict(self._flattened("result", result, set()))
+            for path, value in snapshot.writes():
+                made |= self._flattened(f"{path} after the call", value, set())
+            facts = {name: _settled(value) for name, value in made.items()}
+            facts |= {
+                f"{path} after the call": x
+                for path, x in snapshot.values()
+                if f"{path} after the call" not in made
+            }
+            tensors = {name: x for name, x in made.items() if isinstance(x, Tensor)}
+            facts |= _layouts({name: x for name, x in tensors.items() if name.startswith("result")}, snapshot)
+            ends = [x for x in tensors.values() if x.grad_fn is not None]
+            ends += {id(x): x for x, old in zip(given, histories) if x.grad_fn is not old}.values()
+            if ends and self._backward:
+                try:
+                    facts |= self._gradients(ends)
+                except RuntimeError as error:
+                    if not is_reference:
+                        raise
+                    self._backward = False
+                    self.notes.append(f"gradients are not compared, as eager's backward raises: {error}")
+            return facts
+        finally:
+            snapshot.restore()
+
+    def _flattened(self, path: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+        sort = sort_of(value)
+        if sort in (Sort.ATOM, Sort.TENSOR):
+            yield path, value
+        elif sort in (Sort.TUPLE, Sort.DATA) and id(value) not in seen:
+            yield f"type of {path}", type(value).__name__
+            for access in accesses(type(value)):
+                for key, child in access.read(value).items():
+                    yield from self._flattened(child_path(path, access, key), child, seen | {id(value)})
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            yield path, torch.tensor(value.copy())
+        else:
+            yield path, describe(value)
+
+    def _gradients(self, ends: list[Tensor]) -> Facts:
+        sources = {path: x for path, x in self.snapshot.tensors.items() if x.requires_grad}
+        if not sources:
+            return {}
+        if all(x.is_leaf for x in sources.values()):  # a reentrant checkpoint allows no `autograd.grad`
+            for x in sources.values():
+                x.grad = None
+            torch.autograd.backward(ends, cotangents_for(ends))
+            found: Any = [x.grad for x in sources.values()]
+        else:  # part of the graph is the caller's
+            found = torch.autograd.grad(
+                ends, [*sources.values()], cotangents_for(ends), True, allow_unused=True
+            )
+        return {f"gradient of {path}": _settled(gradient) for path, gradient in zip(sources, found)}
+
+    def eager(self, is_reference: bool = False) -> Facts:
+        with recording():  # compiled functions that it calls run in eager too
+            return self.observe(self.fn, is_reference)
+
+    def judge(self, settings: Settings, tolerance: Tolerance | None = None) -> Verdict:
+        """Compile with these settings, and compare. An error of eager's own is raised."""
+        want, draws = self.eager(is_reference=True), _SameDraws()
+        settings = replace(settings, on_error="raise")
+        alike = replace(settings, transforms=(*settings.transforms, draws))
+        verdict = self.compare(JitFunction(self.fn, alike), want, tolerance)
+        if draws.found and verdict.kind is None:
+            verdict.notes.append("torch drew the random numbers, so that both runs had the same")
+            verdict.error = self._run(JitFunction(self.fn, settings))[1]
+        return verdict
+
+    def _run(self, compiled: Any) -> tuple[Facts, Exception | None]:
+        try:
+            return self.observe(compiled), None
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return {}, error
+
+    def compare(self, compiled: Any, want: Facts, tolerance: Tolerance | None = None) -> Verdict:
+        """Without a `tolerance`, a difference is excused if eager's own rounding can make one as large."""
+        got, error = self._run(compiled)
+        found = {} if error else differences(got, want, tolerance or by_magnitude)
+        notes = list(self.notes)
+        if found and tolerance is None:
+            left = beyond_rounding(list(found), got, want, by_magnitude, self.eager)
+            if excused := [name for name in found if name not in left]:
+                some = ", ".join(excused[:3]) + f" and {len(excused) - 3} more" * (len(excused) > 3)
+                notes.append(f"no further apart than eager is from itself when it rounds otherwise: {some}")
+            found = {name: found[name] for name in left}
+        return Verdict(found, error, notes, compiled)
+
+
+def cotangents_for(ends: Sequence[Tensor]) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(1)
+    return [
+        (torch.rand(x.shape, generator=generator, device="cpu") + 0.5).to(x.device, x.dtype) for x in ends
+    ]
+
+
+def _settled(value: Any) -> Any:
+    """A copy that outlasts the putting back of state."""
+    if not isinstance(value, Tensor):
+        return value
+    return (
+        value.detach().clone()
+        if value.layout == torch.strided or value.is_nested
+        else value.detach().to_dense()
+    )
+
+
+def _layouts(results: dict[str, Tensor], snapshot: Snapshot) -> Facts:
+    facts: Facts = {f"requires_grad of {name}": x.requires_grad for name, x in results.items()}
+    owners: dict[int, str] = {}
+    for name, x in (*snapshot.tensors.items(), *results.items()):
+        if has_memory(x) and x.numel():
+            owner = owners.setdefault(x.untyped_storage()._cdata, name)
+            if name in results:
+                facts[f"strides of {name}"] = [step for step, size in zip(x.stride(), x.shape) if size > 1]
+                facts[f"memory of {name}"] = "its own" if owner == name else f"shared with {owner}"
+    return facts
+
+
+_bernoulli = Symbol("bernoulli", Kind.OPAQUE, lambda x, p=0.5: torch.empty_like(x).bernoulli_(p), random=True)
+
+
+class _SameDraws:
+    """A transform that leaves dropout's masks to torch, whose generator then gives eager's."""
+
+    __name__ = "same draws"
+    found = False
+
+    def __call__(self, trace: Trace) -> Trace:
+        def draws(op: Op) -> bool:
+            return any(leaf.symbol is prims.uniform for leaf in flatten(op.children))
+
+        ops = list(flatten(trace.ops, keep=lambda op: op.symbol.random or not draws(op)))
+        for position, op in enumerate(ops):
+            if draws(op):
+                self.found = True
+                symbol = _bernoulli if op.symbol.run is aten.bernoulli.p else op.symbol
+                ops[position] = Op(symbol, op.args, {}, op.result, op.line)
+        return trace.after(trace.stage, ops)
