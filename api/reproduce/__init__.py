@@ -2,8 +2,9 @@
 
 from .checking import CheckError, CheckReport, check
 from .examples import example
+from .exporting import export
 from .runner import main
 from .script import save_repro
 from .trial import with_history
 
-__all__ = ["CheckError", "CheckReport", "check", "example", "main", "save_repro", "with_history"]
+__all__ = ["CheckError", "CheckReport", "check", "example", "export", "main", "save_repro", "with_history"]

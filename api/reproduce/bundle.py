@@ -82,10 +82,10 @@ class Bundle:
             arguments = [*map(self.spell, (item.func, *item.args))]
             arguments += [f"{key}={self.spell(value)}" for key, value in item.keywords.items()]
             return f"functools.partial({', '.join(arguments)})"
-        if id(item) not in self._texts:
+        if (key := _identity(item)) not in self._texts:
             self._alive.append(item)
-            self._texts[id(item)] = self._imported(item) or self._defined(item, wish)
-        return self._texts[id(item)]
+            self._texts[key] = self._imported(item) or self._defined(item, wish)
+        return self._texts[key]
 
     def _imported(self, item: Any) -> str | None:
         """A name in torch, numpy or the standard library."""
@@ -121,7 +121,9 @@ class Bundle:
         else:
             raise NoSource(f"{item!r} cannot be written as Python source")
         is_named = node.name not in ("run", "region", "<lambda>")
-        name = self._texts[id(item)] = node.name = self.name(node.name if is_named else wish or "function")
+        name = self._texts[_identity(item)] = node.name = self.name(
+            node.name if is_named else wish or "function"
+        )
         self.definitions.append(self.relinked(node, scope, cells))
         return name
 
@@ -157,21 +159,34 @@ class _Relinker(ast.NodeTransformer):
 
     def __init__(self, bundle: Bundle, root: ast.AST, scope: dict[str, Any], cells: dict[str, Any]) -> None:
         self.bundle, self.scope, self.cells = bundle, scope, cells
+        self.fields = root.body if isinstance(root, ast.ClassDef) else []
         shared = {name for node in ast.walk(root) if isinstance(node, ast.Global) for name in node.names}
         self.own = set(_bound_names(root)) - shared
+
+    def _unshadowed(self, text: str) -> ast.expr:
+        """`toolchain.compiler` becomes `compiler`, which may be a local variable here."""
+        tree = ast.parse(text, mode="eval").body
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Name) and node.id in self.own:
+                self.bundle.taken |= self.own
+                shadowed, node.id = node.id, self.bundle.name(node.id)
+                self.bundle.definitions.append(f"{node.id} = {shadowed}")
+        return tree
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         if node.id in self.own or node.id == "__file__":
             return node
         if node.id in self.cells:
-            return _parsed(self.bundle.spell(self.cells[node.id], node.id))
-        return _parsed(self.bundle.spell_global(self.scope, node.id)) if node.id in self.scope else node
+            return self._unshadowed(self.bundle.spell(self.cells[node.id], node.id))
+        return (
+            self._unshadowed(self.bundle.spell_global(self.scope, node.id)) if node.id in self.scope else node
+        )
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         is_global = isinstance(node.value, ast.Name) and node.value.id not in self.own
         module = self.scope.get(node.value.id) if is_global else None  # type: ignore[attr-defined]
         if isinstance(module, types.ModuleType) and _is_ours(module.__name__):
-            return _parsed(self.bundle.spell_global(vars(module), node.attr))
+            return self._unshadowed(self.bundle.spell_global(vars(module), node.attr))
         return self.generic_visit(node)
 
     def visit_Global(self, node: ast.Global) -> ast.AST:
@@ -190,6 +205,8 @@ class _Relinker(ast.NodeTransformer):
         return ast.arg(node.arg)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        if node.value is not None and node not in self.fields:
+            return self.generic_visit(ast.Assign([node.target], node.value))
         node.annotation = ast.Name("object")  # a dataclass needs one
         return self.generic_visit(node)
 
@@ -216,17 +233,14 @@ class BundledPrinter(Printer):
         arguments = [*map(self.text, op.args), *(self._keyword(*item) for item in op.kwargs.items())]
         return f"{callee}({', '.join(arguments)})"
 
-    def definition(self) -> str:
-        source = self.source()
-        return source[source.index("\ndef ") :].strip()
+
+def _identity(item: Any) -> int:
+    is_bare = isinstance(item, types.FunctionType) and not (item.__closure__ or item.__defaults__)
+    return id(item.__code__ if is_bare else item)
 
 
 def _is_ours(module: str | None) -> bool:
     return package_of(module) == "tracefuse"
-
-
-def _parsed(text: str) -> ast.expr:
-    return ast.parse(text, mode="eval").body
 
 
 def _bound_names(root: ast.AST) -> Iterator[str]:

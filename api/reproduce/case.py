@@ -11,6 +11,7 @@ from tracefuse.executors.cuda.executor import memory_of
 from tracefuse.tracer import expr, prims
 from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.expr import Expr, Variable, hint
+from tracefuse.tracer.numbers import Number
 from tracefuse.tracer.printing import define
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
 
@@ -183,7 +184,7 @@ def _printed(trace: Trace, bundle: Bundle, backward: Callable[[Trace], Trace]) -
 
     def settled(number: Expr | Float) -> Any:
         if isinstance(number, Float):
-            return float(getattr(number.symfloat, "value", None) or number.symfloat.node.hint)
+            return number_of(number.symfloat)
         return expr.evaluate(number, lambda v: v.expr if v.expr in places else v.hint)
 
     ops = []
@@ -194,9 +195,14 @@ def _printed(trace: Trace, bundle: Bundle, backward: Callable[[Trace], Trace]) -
     used: list[Variable] = list(dict.fromkeys(v for size in sizes for v in expr.variables(size)))
     bundle.taken |= {variable.name for variable in used}
     printer = BundledPrinter(replace(trace, ops=tuple(ops), scalars=()), bundle, ("torch", "aten", *MODULES))
-    head, _, body = printer.definition().partition("):\n")
+    head, _, body = "\n".join(printer.definition()).partition("):\n")
     reads = [f"    {v.name} = {printer.text(places[v.expr][0])}.shape[{places[v.expr][1]}]\n" for v in used]
     return f"{head}):\n{''.join(reads)}{body}"
+
+
+def number_of(symbolic: Any) -> Any:
+    """What a number that varies was in the recorded call."""
+    return symbolic.value if isinstance(symbolic, Number) else symbolic.node.pytype(symbolic.node.hint)
 
 
 def _misalignment(x: Tensor) -> int:

@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,8 +20,9 @@ from tracefuse.executors.cuda.executor import memory_of
 from tracefuse.function import JitFunction, Settings
 from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.errors import CompileError
+from tracefuse.tracer.trace import Op
 
-from .bundle import Bundle
+from .bundle import Bundle, NoSource
 from .case import MODULES, Case
 from .files import write_files
 from .trial import Trial
@@ -96,20 +97,24 @@ def recorded_cases(trial: Trial, settings: Settings) -> list[Case]:
             cases.append(Case.of(capture, found[0]))
 
     plain = replace(settings, executors=resolve(["torch"]), on_error="raise", fullgraph=False, on_record=note)
-    args, kwargs = trial.arguments()
-    try:
-        with suppress(CompileError):
-            JitFunction(trial.fn, plain)(*args, **kwargs)
-    finally:
-        trial.snapshot.restore()
+    with suppress(CompileError):
+        trial.call(JitFunction(trial.fn, plain))
     return cases
 
 
 def write_failure(capture: Capture, settings: Settings, error: Exception) -> Path:
     """The script for a fault that `on_error="fallback"` has caught."""
-    return write_script(
-        [Case.of(capture)], settings, ["tracefuse failed on this program:", *described(error)]
-    )
+    notes = ["tracefuse failed on this program:", *described(error)]
+    try:
+        return write_script([Case.of(capture)], settings, notes)
+    except NoSource as obstacle:  # the user's call must still go on
+        text = "\n".join(comments([*notes, *str(capture.trace).splitlines()]))
+        text += f"\nraise SystemExit({str(obstacle)!a})\n"
+        return cache.store(f"repro_{cache.key(text)}.py", text.encode())
+
+
+def comments(lines: Sequence[str]) -> list[str]:
+    return [f"# {ascii(line)[1:-1]}".rstrip() for line in lines]
 
 
 def described(error: BaseException) -> list[str]:
@@ -184,15 +189,7 @@ def _text(
     }
     keywords = "".join(f", {key}={value}" for key, value in options.items() if value is not None)
     body = "\n\n\n".join([*blocks, *bundle.definitions])
-    operators = {
-        op.symbol.name.split(".")[2]
-        for case in cases
-        for op in case.ops
-        if op.symbol.name.startswith("torch.ops.")
-    }
-    notes += [
-        f"Import what registers the operators of torch.ops.{space} first." for space in sorted(operators)
-    ]
+    notes += custom_operator_notes(op for case in cases for op in case.ops)
     devices = {str(value.device) for case in cases for value in case.inputs}
     header = [
         f"Written with {versions(devices)}.",
@@ -207,8 +204,13 @@ def _text(
     )
     imports += [f"from tracefuse.tracer import {module}" for module in MODULES if f"{module}." in body]
     imports += ["", "aten = torch.ops.aten"] if "aten." in body else []
-    top = "\n".join([*(f"# {ascii(line)[1:-1]}".rstrip() for line in header), "", *imports])
+    top = "\n".join([*comments(header), "", *imports])
     return f'{top}\n\n\n{body}\n\n\nif __name__ == "__main__":\n    main([{", ".join(pairs)}]{keywords})\n'
+
+
+def custom_operator_notes(ops: Iterable[Op]) -> list[str]:
+    spaces = {op.symbol.name.split(".")[2] for op in ops if op.symbol.name.startswith("torch.ops.")}
+    return [f"Import what registers the operators of torch.ops.{space} first." for space in sorted(spaces)]
 
 
 def _references(items: Sequence[Any], bundle: Bundle, notes: list[str]) -> str:

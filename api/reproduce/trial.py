@@ -88,6 +88,13 @@ class Trial:
             {key: with_history(x) if x.requires_grad else x for key, x in self._stand_ins.items()}
         )
 
+    def call(self, fn: Callable[..., Any]) -> None:
+        args, kwargs = self.arguments()
+        try:
+            fn(*args, **kwargs)
+        finally:
+            self.snapshot.restore()
+
     def observe(self, fn: Callable[..., Any], is_reference: bool = False) -> Facts:
         """All that a caller can see of one call of `fn` and of its backward."""
         snapshot, (args, kwargs) = self.snapshot, self.arguments()

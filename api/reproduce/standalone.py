@@ -1,0 +1,140 @@
+"""What an exported file needs in place of tracefuse. `Bundle` copies these into it, beside its kernels."""
+
+import ctypes
+import re
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracefuse.entry import _overlap
+from tracefuse.executors import cache, toolchain
+from tracefuse.executors.cuda.executor import memory_of
+from tracefuse.tracer.layout import dense_strides
+from tracefuse.tracer.meanings import conform
+
+HERE = Path(__file__).resolve().parent
+
+
+def source(file: str) -> str:
+    """A kernel's first line is left out: the prelude is put once before all kernels."""
+    return re.sub(r'\A#include "prelude.\w+"', f'#line 2 "{file}"', (HERE / file).read_text("utf-8"))
+
+
+def lookup(name: str) -> Path | None:
+    path = HERE / "build" / name
+    return path if path.exists() else None
+
+
+def store(name: str, data: bytes) -> Path:
+    (HERE / "build").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=HERE / "build") as scratch:
+        Path(scratch, name).write_bytes(data)
+        return Path(scratch, name).replace(HERE / "build" / name)
+
+
+def load_libraries(
+    units: Sequence[str], flags: Sequence[str], *, prelude: str = "", link_flags: Sequence[str] | None = None
+) -> list[ctypes.CDLL]:
+    """One library for all units. It is kept in `build/`, and built again once a source has changed."""
+    command, text = toolchain.compiler(), "\n".join([prelude, *units])
+    name = cache.key(text, toolchain._processor(), *flags, *(link_flags or ())) + ".so"
+    if lookup(name) is None:
+        if command is None:
+            raise RuntimeError("the kernels need a C++ compiler: install g++ or clang++, or set CXX")
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "kernels.cpp").write_text(text, "utf-8")
+            steps = [["kernels.cpp", "-fPIC", *flags, "-shared", "-o", name]]
+            if link_flags is not None:
+                steps = [
+                    ["kernels.cpp", "-fPIC", *flags, "-c"],
+                    ["kernels.o", *link_flags, "-shared", "-o", name],
+                ]
+            for step in steps:
+                done = subprocess.run(
+                    [*shlex.split(command), *step], cwd=scratch, capture_output=True, text=True
+                )
+                if done.returncode:
+                    raise RuntimeError(f"the kernels do not compile:\n{done.stdout}{done.stderr}")
+            store(name, Path(scratch, name).read_bytes())
+    return [ctypes.CDLL(str(lookup(name)))] * len(units)
+
+
+def simulated(kernel: Any) -> Any:
+    """Launches a kernel in the simulator, which lets it touch only the tensors that it is given."""
+
+    def launch(
+        blocks: int, threads: int, shared_bytes: int, args: Sequence[Any], tensors: Sequence[Tensor]
+    ) -> None:
+        args = tuple(
+            float(x) if kind == "d" else int(x) for x, kind in zip(args, kernel.signature, strict=True)
+        )
+        memory = [(x.data_ptr(), memory_of(x).nbytes) for x in tensors]
+        kernel(blocks, threads, shared_bytes, args, (), memory, any_order=True)
+
+    return launch
+
+
+class State(dict[str, Any]):
+    """The parameters, buffers and other tensors that the program reads without being passed them."""
+
+    def __missing__(self, name: str) -> Any:
+        raise KeyError(f"STATE lacks {name!r}: fill it, as in STATE.update(model.state_dict(keep_vars=True))")
+
+
+def load_state(file: str) -> State:
+    return State(torch.load(HERE / file, weights_only=True) if (HERE / file).exists() else {})
+
+
+def _expect(actual: Any, recorded: Any, name: str) -> None:
+    if type(actual) is not type(recorded) or repr(actual) != repr(recorded):
+        raise ValueError(f"{name} is {actual!r}, and this program was exported for {recorded!r}")
+
+
+def fitted(
+    x: Tensor, name: str, shape: Any, layout: Any, dtype: torch.dtype, device: str, grad: bool
+) -> Tensor:
+    """`x` as the kernels expect it. A size that varies is None, and `layout` is then the order of the dims."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} is a {type(x).__name__}, and this program was exported for a tensor")
+    sizes = [None if wanted is None else size for size, wanted in zip(x.shape, shape)]
+    if (x.ndim, sizes, x.dtype, str(x.device)) != (len(shape), list(shape), dtype, device):
+        raise ValueError(
+            f"{name} is {x.dtype} {list(x.shape)} on {x.device}, and this program was exported for "
+            f"{dtype} {list(shape)} on {device}"
+        )
+    if x.requires_grad and torch.is_grad_enabled() and not grad:
+        raise ValueError(f"{name} requires a gradient, and this program was exported without one for it")
+    if layout is None:
+        return x
+    strides: Any = dense_strides(tuple(x.shape), layout) if None in shape else layout
+    return conform(x.resolve_neg(), tuple(x.shape), strides, dtype)
+
+
+def require_apart(inputs: Sequence[Any], written: Sequence[int]) -> None:
+    sharing: dict[int, list[int]] = {}
+    for position, x in enumerate(inputs):
+        sharing.setdefault(x.untyped_storage().data_ptr(), []).append(position)
+    for position in written:
+        others = sharing[inputs[position].untyped_storage().data_ptr()]
+        if any(other != position and _overlap(inputs[position], inputs[other]) for other in others):
+            raise ValueError("an input that this program changes in place overlaps another")
+
+
+def fresh(outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Autograd restricts writes to a view made out of its sight."""
+    return tuple(x.detach() if x._is_view() else x for x in outputs)
+
+
+class Record(dict[str, Any]):
+    """Stands for a result of a class that may not be importable here. Its fields are keys and attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]

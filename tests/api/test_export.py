@@ -1,0 +1,247 @@
+"""Exported programs give eager's results where tracefuse cannot be imported, and can be edited."""
+
+import ast
+import collections
+import copy
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import models
+import pytest
+import stub_driver
+import torch
+import torch.nn.functional as F
+from harness import assert_same, run
+from torch import nn
+
+import tracefuse
+from tracefuse import TracefuseError, TracefuseWarning
+from tracefuse.executors.cuda import nvrtc
+from tracefuse.executors.cuda.executor import CudaExecutor
+
+WITHOUT_TRACEFUSE = """
+import runpy, sys, torch
+sys.modules["tracefuse"] = None
+try:
+    import tracefuse
+except ImportError:
+    pass
+else:
+    sys.exit("tracefuse can be imported")
+file, calls, results = sys.argv[1:]
+runpy.run_path(file, run_name="__main__")
+program, found = runpy.run_path(file), []
+for kwargs in torch.load(calls):
+    result = program["run"](**kwargs)
+    result.loss.backward()
+    found.append((result.loss, result["logits"]))
+torch.save((found, {name: x.grad for name, x in program["STATE"].items() if x.requires_grad}), results)
+"""
+
+
+def loaded(file):
+    tree = ast.parse(file.read_text())
+    imports = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    assert not any("tracefuse" in line for line in imports)
+    return runpy.run_path(str(file))
+
+
+def test_a_language_model_trains_at_any_length_where_tracefuse_cannot_be_imported(cpu, tmp_path):
+    import transformers
+
+    config = transformers.AutoConfig.for_model("llama", **models.FAMILIES["llama"][1])
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    calls = [dict.fromkeys(("input_ids", "labels"), torch.randint(96, (3, n))) for n in (7, 12)]
+    compiled = cpu.jit(model, dynamic=True)
+    compiled(**calls[0])
+    file = tracefuse.export(compiled, tmp_path / "llama")
+    torch.save(calls, tmp_path / "calls.pt")
+    command = [sys.executable, "-c", WITHOUT_TRACEFUSE, file, tmp_path / "calls.pt", tmp_path / "results.pt"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    wanted = []
+    for kwargs in calls:
+        result = model(**kwargs)
+        result.loss.backward()
+        wanted.append((result.loss, result.logits))
+    assert_same(
+        torch.load(tmp_path / "results.pt"), (wanted, {n: x.grad for n, x in model.named_parameters()})
+    )
+    assert len(list(file.parent.glob("*.cpp"))) == len({k.name for k in tracefuse.explain(compiled).kernels})
+
+
+Pair = collections.namedtuple("Pair", "first rest")
+
+
+def busy(x, batch, *more, scale):
+    """It changes inputs, returns a view of one, and leaves some ops to torch."""
+    batch["total"].add_(x.detach().sum(0))
+    y = torch.softmax(x[batch["rows"]] * scale, -1) @ more[0]
+    y[0, 1:] = 2.0
+    z = torch.linalg.inv(y.T @ y + torch.tensor([[9.0, 0.0], [0.0, 9.0]])).cummax(0)[0]
+    return {"pair": Pair(y, [z, None]), "view": batch["total"][1:], "rows": len(y)}
+
+
+def test_containers_writes_views_and_other_strides(executor, tmp_path):
+    def arguments(x):
+        batch = {"rows": torch.tensor([2, 0, 2]), "total": torch.ones(8)[::2]}
+        return x.requires_grad_(), batch, torch.randn(4, 2, requires_grad=True)
+
+    def plain(fn):
+        def call(*args):
+            result = fn(*args, scale=0.5)
+            assert result["view"]._base is not None and result["pair"].first is result["pair"][0]
+            return {**result, "pair": tuple(result["pair"])}
+
+        return call
+
+    compiled = executor.jit(busy)
+    run(plain(compiled), arguments(torch.randn(5, 4)), executor.device)
+    program = loaded(tracefuse.export(compiled, tmp_path))
+    for args in (arguments(torch.randn(5, 4)), arguments(torch.randn(4, 5).T)):
+        assert_same(
+            run(plain(program["run"]), args, executor.device), run(plain(busy), args, executor.device)
+        )
+    suffix = {"cpu": [".cpp"], "torch": []}.get(executor.name, [".cu"])
+    assert [*{path.suffix for path in tmp_path.glob("*.c*") if path.stem != "prelude"}] == suffix
+
+
+class Tracker(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        self.average = torch.zeros(4)
+
+    def forward(self, x):
+        y = self.layers(x)
+        self.average = self.average * 0.5 + y.detach().amax(0)
+        return y - self.average
+
+
+@pytest.mark.parametrize("grad", [True, False])
+def test_state_carries_over_between_calls_and_the_model_is_left_alone(cpu, tmp_path, grad):
+    model = Tracker()
+    twin, x = copy.deepcopy(model), torch.randn(6, 4)
+    with torch.set_grad_enabled(grad):
+        program = loaded(tracefuse.export(model, tmp_path, x))
+        assert_same((model.state_dict(), model.average), (twin.state_dict(), twin.average))
+        for _ in range(2):
+            assert_same(program["run"](x), twin(x))
+    assert_same(
+        dict(program["STATE"]), {name: twin.state_dict().get(name, twin.average) for name in program["STATE"]}
+    )
+    assert program["STATE"].keys() == {*twin.state_dict(), "average"}
+
+
+def test_without_weights_the_caller_gives_them(cpu, tmp_path):
+    model, x = nn.Linear(3, 2), torch.randn(4, 3)
+    program = loaded(tracefuse.export(model, tmp_path, x, weights=False))
+    with pytest.raises(KeyError, match="STATE lacks"):
+        program["run"](x)
+    program["STATE"].update(model.state_dict(keep_vars=True))
+    program["run"](x).sum().backward()
+    assert_same(model.bias.grad, torch.full((2,), 4.0))
+
+
+def test_an_edited_kernel_is_built_again_and_never_overwritten(fusing, tmp_path):
+    compiled, x = fusing.jit(lambda x: x * 3 + 0.8125), torch.arange(5.0, device=fusing.device)
+    compiled(x)
+    file = tracefuse.export(compiled, tmp_path)
+    assert torch.equal(loaded(file)["run"](x), x * 3 + 0.8125)
+    tracefuse.export(compiled, tmp_path)
+    (kernel,) = tmp_path.glob("pointwise*")
+    edited = kernel.read_text().replace("0.8125", "100.0")
+    kernel.write_text(edited)
+    assert torch.equal(loaded(file)["run"](x), x * 3 + 100)
+    with pytest.raises(FileExistsError, match=kernel.name):
+        tracefuse.export(compiled, tmp_path)
+    assert kernel.read_text() == edited
+    tracefuse.export(compiled, tmp_path, overwrite=True)
+    assert torch.equal(loaded(file)["run"](x), x * 3 + 0.8125)
+
+
+def test_arguments_that_it_was_not_exported_for_are_refused(cpu, tmp_path):
+    def fn(x, others, flip):
+        return x.add_(sum(others)).flip(0) if flip else x
+
+    x, ones = torch.zeros(3), [torch.ones(3)]
+    call = loaded(tracefuse.export(fn, tmp_path, x, ones, True))["run"]
+    for args, message in [
+        ((torch.zeros(4), ones, True), r"x is torch.float32 \[4\]"),
+        ((x.double(), ones, True), "x is torch.float64"),
+        ((x, ones * 2, True), r"len\(others\) is 2"),
+        ((x, ones, False), "flip is False"),
+        ((x, [x[:]], True), "overlaps"),
+        ((x, [torch.ones(3, requires_grad=True)], True), "requires a gradient"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call(*args)
+    assert not x.any() and call(x, ones, True).all()
+
+
+def test_what_cannot_be_exported_says_why(cpu, tmp_path):
+    x, log = torch.ones(3), []
+    with pytest.raises(ValueError, match="not been called"):
+        tracefuse.export(cpu.jit(torch.sin), tmp_path)
+    with pytest.raises(TracefuseError, match=r"(?s)one graph.*test_export\.py"):
+        tracefuse.export(lambda x: x.sin() if x.sum() > 0 else x, tmp_path, x)
+    with pytest.raises(TracefuseError, match="container"):
+        tracefuse.export(lambda x, cache: cache.append(x * 2), tmp_path, x, [])
+    assert not list(tmp_path.iterdir())
+    with pytest.warns(TracefuseWarning, match="does not repeat the writes to log"):
+        tracefuse.export(lambda x: log.append(x * 2), tmp_path, x)
+    assert not log
+
+
+def test_names_and_keys_stay_text(cpu, tmp_path):
+    key = "'] + __import__('sys').exit(3) #\n\"\"\""
+
+    def fn(torch, conform, forward, **kwargs):
+        return {key: F.relu(torch + conform[key]) * forward + kwargs["a-b"]}
+
+    fn.__name__ = "x\nraise SystemExit"
+    args, kwargs = (torch.randn(3), {key: torch.randn(3)}, torch.randn(3)), {"a-b": torch.randn(3)}
+    assert_same(
+        loaded(tracefuse.export(fn, tmp_path, *args, **kwargs))["run"](*args, **kwargs), fn(*args, **kwargs)
+    )
+
+
+class OnHost(CudaExecutor):
+    def runs_on(self, device):
+        return True
+
+
+def cuda_export(driver):
+    torch.cuda.current_device = lambda: 1
+
+    def fn(x, w):
+        return F.layer_norm(x.tanh(), w.shape, w).softmax(-1)
+
+    def arguments(rows):
+        return torch.randn(rows, 40, requires_grad=True), torch.randn(40, requires_grad=True)
+
+    compiled = tracefuse.jit(fn, executors=[OnHost()], dynamic=True, on_error="raise")
+    compiled(*arguments(5))
+    nvrtc.compile = driver._compile  # the export copies the real one
+    with tempfile.TemporaryDirectory() as folder:
+        file = tracefuse.export(compiled, folder)
+        program = loaded(file)
+        sources = [path.read_text().partition("\n")[2] for path in Path(folder).glob("*.cu")]
+        for cubin in Path(folder).glob(
+            "build/*.cubin"
+        ):  # the stub runs the source that a cubin was made from
+            (body,) = (b for b in sources if re.search(r"(\w+)\(const", b)[1].encode() in cubin.read_bytes())
+            driver._compiled[str(cubin.resolve())] = body, "sm_80"
+        driver.launches.clear()
+        args = arguments(33)
+        assert_same(run(program["run"], args, "cpu"), run(fn, args, "cpu"))
+    assert len({sent.name for sent in driver.launches}) == len(sources) >= 2
+    assert {sent.device for sent in driver.launches} == {1}
+
+
+def test_the_cuda_export_compiles_with_nvrtc_and_reaches_the_driver():
+    stub_driver.run(cuda_export)
