@@ -16,28 +16,37 @@ def pytest_collectstart():
     hypothesis.settings.load_profile("seeded")  # for each file, since importing torch's OpInfo loads another
 
 
-def _available(name):
-    executor = Executor(name)
-    if reason := executor.unavailable():
-        pytest.skip(f"executor {name}: {reason}")
-    return executor
+def pytest_configure(config):
+    """Executors that other packages install are not tested here, unless the option names them."""
+    config.option.tracefuse_executors = config.option.tracefuse_executors or [",".join(EXECUTORS)]
 
 
-@pytest.fixture(params=EXECUTORS)
-def executor(request):
-    return _available(request.param)
+def pytest_collection_modifyitems(items):
+    def is_idle(item):
+        return "fusing" in item.fixturenames and item.callspec.params["tracefuse_executor"] == "torch"
+
+    items[:] = [item for item in items if not is_idle(item)]
 
 
-@pytest.fixture(params=[name for name in EXECUTORS if name != "torch"])
-def fusing(request):
+@pytest.fixture
+def executor(tracefuse_executor):
+    """The plugin's, made strict."""
+    return Executor(tracefuse_executor.name)
+
+
+@pytest.fixture
+def fusing(tracefuse_executor):
     """Each executor that generates kernels."""
-    return _available(request.param)
+    return Executor(tracefuse_executor.name)
 
 
 @pytest.fixture
 def cpu():
     """For behaviour that does not depend on the executor."""
-    return _available("cpu")
+    executor = Executor("cpu")
+    if reason := executor.unavailable():
+        pytest.skip(f"executor cpu: {reason}")
+    return executor
 
 
 @pytest.fixture(autouse=True)

@@ -1,38 +1,26 @@
 """What the tests share: an executor to compile with, and the comparison with eager."""
 
 import copy
-from dataclasses import dataclass
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 import tracefuse
-from tracefuse.executors import BUILT_IN
+from tracefuse.reproduce import compare
+from tracefuse.testing import ExecutorUnderTest
 
 EXECUTORS = ("cpu", "cuda-sim", "cuda", "torch")
-TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-9}
+TOLERANCE = compare.TOLERANCE
 
 
-@dataclass(frozen=True)
-class Executor:
-    name: str
-
-    @property
-    def device(self):
-        return "cuda" if self.name == "cuda" else "cpu"
-
+class Executor(ExecutorUnderTest):
     @property
     def fuses(self):
         return self.name != "torch"
 
-    def unavailable(self):
-        if self.name == "cuda" and not torch.cuda.is_available():
-            return "no GPU is present"
-        return BUILT_IN[self.name].missing()
-
     def jit(self, fn, **options):
         """Compile strictly: a fault of ours or a graph break raises."""
-        return tracefuse.jit(fn, executors=[self.name], **{"on_error": "raise", "fullgraph": True, **options})
+        return super().jit(fn, **{"fullgraph": True, **options})
 
     def check(self, fn, *args, fused=True, **options):
         """Compare values, strides, changed inputs and gradients with eager's; return the compiled function.
@@ -76,13 +64,7 @@ def run(fn, args, device):
 
 
 def assert_same(got, want):
+    """Within the tolerance of each dtype, with no allowance for how a program magnifies rounding."""
     (gots, got_structure), (wants, want_structure) = tree_flatten(got), tree_flatten(want)
     assert got_structure == want_structure
-    for a, b in zip(gots, wants):
-        if isinstance(b, torch.Tensor):
-            tolerance = TOLERANCE.get(b.real.dtype, 0.0)
-            torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance, equal_nan=True)
-        elif isinstance(b, float):
-            torch.testing.assert_close(a, b, rtol=1e-4, atol=1e-6, equal_nan=True)
-        else:
-            assert a == b
+    compare.assert_same(*({f"leaf {i}": x for i, x in enumerate(leaves)} for leaves in (gots, wants)))

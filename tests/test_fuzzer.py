@@ -4,11 +4,13 @@ import random
 
 import pytest
 from fuzzer.judge import Judge, Setup
-from fuzzer.sweep import fair_program, sweep
-from hypothesis import assume, given, note, settings
+from fuzzer.sweep import sweep
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tracefuse.executors.fusion import writer
+from tracefuse.testing import programs
+from tracefuse.testing.fuzzing import fair_program
 
 SCHEDULES = {
     *("pointwise", "row", "column", "row_column", "scan", "scatter", "vectorised", "not vectorised"),
@@ -28,19 +30,16 @@ def test_seeded_programs_match_eager_and_reach_every_schedule(executor):
 
 
 @settings(max_examples=12)
-@given(source=st.randoms(use_true_random=False), tiny=st.booleans())
-def test_programs_that_hypothesis_draws(executor, source, tiny):
-    program, _ = fair_program(source)
-    assume(program is not None)
-    note(str(program))
+@given(program=programs(), tiny=st.booleans())
+def test_programs_that_hypothesis_draws(executor, program, tiny):
     assert Judge(Setup(executor.name, tiny)).fault(program) is None
 
 
 @pytest.mark.usefixtures("cpu")
 def test_a_planted_fault_is_found_and_made_small(monkeypatch):
     monkeypatch.setitem(writer._INFIX, "sub", "+")
-    judge, programs = Judge(Setup("cpu")), (fair_program(random.Random(seed))[0] for seed in range(100))
-    suspects = (p for p in programs if p and len(p.statements) > 6 and " - " in p.source())
+    judge, drawn = Judge(Setup("cpu")), (fair_program(random.Random(seed))[0] for seed in range(100))
+    suspects = (p for p in drawn if p and len(p.statements) > 6 and " - " in p.source())
     program, fault = next((p, fault) for p in suspects if (fault := judge.fault(p)))
     small, _ = judge.shrunk(program, fault, tries=12)
     assert len(small.statements) < len(program.statements) and "def program(" in str(small)

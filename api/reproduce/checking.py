@@ -10,16 +10,14 @@ from tracefuse.compile import function_of, last_entries
 from tracefuse.executors import Executor, resolve
 from tracefuse.function import JitFunction, Settings
 from tracefuse.progress import progress
-from tracefuse.tracer import prims
 from tracefuse.tracer.errors import SourceLine, TracefuseError
-from tracefuse.tracer.trace import flatten
 
 from .blame import first_bad_stage, kernels_of
 from .case import Case
 from .compare import listed
 from .script import described, recorded_cases, uncompiled, write_script
 from .shrink import Shrinker
-from .trial import Trial, Verdict
+from .trial import Trial, Verdict, draws_in_kernels
 
 
 @dataclass
@@ -96,16 +94,16 @@ def check(
             _locate(report, trial, verdict, settings, save_to, with_data)
     elif not last_entries(verdict.compiled):
         report.notes.append(f"nothing was compiled, so both runs were eager: {verdict.compiled.last}")
-    elif executors is None and (function := function_of(fn)) is not None and _is_repeatable(function):
+    elif (
+        executors is None
+        and (function := function_of(fn)) is not None
+        and function.entries
+        and not draws_in_kernels(function)
+    ):
         report = _check_cached(trial, fn, function)
     if not report and raise_exception:
         raise CheckError(report) from report.error
     return report
-
-
-def _is_repeatable(function: JitFunction) -> bool:
-    ops = (op for entry in function.entries for op in flatten(entry.stages[1].ops))
-    return bool(function.entries) and not any(op.symbol is prims.uniform for op in ops)
 
 
 def _check_cached(trial: Trial, fn: Any, function: JitFunction) -> CheckReport:

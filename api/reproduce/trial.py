@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tracefuse.compile import last_entries
 from tracefuse.function import JitFunction, Settings, recording
 from tracefuse.tracer import prims
 from tracefuse.tracer.state.stores import accesses
@@ -224,6 +225,12 @@ def _layouts(results: dict[str, Tensor], snapshot: Snapshot) -> Facts:
                 facts[f"strides of {name}"] = [step for step, size in zip(x.stride(), x.shape) if size > 1]
                 facts[f"memory of {name}"] = "its own" if owner == name else f"shared with {owner}"
     return facts
+
+
+def draws_in_kernels(function: Any) -> bool:
+    """Whether the last call of a compiled function drew random numbers that are not eager's."""
+    entries = last_entries(function) if function.last is not None else []
+    return any(op.symbol is prims.seed for entry in entries for op in entry.stages[-1].ops)
 
 
 _bernoulli = Symbol("bernoulli", Kind.OPAQUE, lambda x, p=0.5: torch.empty_like(x).bernoulli_(p), random=True)

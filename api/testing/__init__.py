@@ -1,1 +1,7 @@
-"""Checks and strategies for test suites that use tracefuse."""
+"""Helpers for testing programs and executors against eager. The pytest plugin adds the `executor` fixture."""
+
+from .matching import ExecutorUnderTest, assert_matches_eager
+from .program import Input, Program
+from .strategies import programs, tensors
+
+__all__ = ["ExecutorUnderTest", "Input", "Program", "assert_matches_eager", "programs", "tensors"]

@@ -1,17 +1,13 @@
 """`check` finds planted faults and shrinks them, raises no false alarms, and leaves no trace."""
 
 import ast
-import contextlib
-import random
 import runpy
 import sys
-from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 import tracefuse
 from tracefuse.executors.fusion import writer

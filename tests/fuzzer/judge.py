@@ -4,12 +4,10 @@ import traceback
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-import torch
-
 import tracefuse
 from tracefuse.executors import BUILT_IN
-
-from .program import HALVES, Input, Program, Rehearsal, Statement, Unfair, storage
+from tracefuse.testing.fuzzing import is_fair, observe, program_differences
+from tracefuse.testing.program import Program, Statement
 
 
 @dataclass(frozen=True)
@@ -29,74 +27,6 @@ class Setup:
     @property
     def device(self):
         return "cuda" if self.executor == "cuda" else "cpu"
-
-
-def _cotangent(name, tensor):
-    """Some results get no gradient, and the others get theirs in various layouts."""
-    seed, rank = int(name[1:]) % 1000 + tensor.numel(), tensor.ndim
-    order = tuple(reversed(range(rank))) if seed % 5 == 1 else ()
-    spec = Input(tensor.shape, tensor.dtype, seed, order, (0,) * rank if seed % 5 == 2 else ())
-    return None if seed % 7 == 3 else spec.make()[0].to(tensor.device)
-
-
-def observe(program, function, device="cpu"):
-    """All that a caller can see of one call and its backward."""
-    made = {name: spec.make(device) for name, spec in program.inputs.items()}
-    inputs = {name: tensor for name, (tensor, _, _) in made.items()}
-    seen = {**inputs, **dict(zip(program.outputs, function(*inputs.values())))}
-    facts, firsts = {}, {}
-    for name, x in seen.items():
-        facts["value", name] = made[name][1].detach() if name in made else x.detach()
-        facts["type", name] = x.shape, x.dtype, x.requires_grad
-        if x.numel():
-            first, start = firsts.setdefault(storage(x), (name, x.storage_offset()))
-            facts["strides", name] = [stride for stride, size in zip(x.stride(), x.shape) if size > 1]
-            facts["alias", name] = first, x.storage_offset() - start
-    ends = [(x, _cotangent(name, x)) for name, x in seen.items() if x.grad_fn is not None]
-    ends = [(x, cotangent) for x, cotangent in ends if cotangent is not None]
-    leaves = {name: leaf for name, (_, _, leaf) in made.items() if program.inputs[name].grad}
-    if ends and leaves:
-        results, cotangents = zip(*ends)
-        gradients = torch.autograd.grad(results, [*leaves.values()], cotangents, materialize_grads=True)
-        facts |= {("gradient", name): gradient for name, gradient in zip(leaves, gradients)}
-    return facts
-
-
-def is_fair(program):
-    try:
-        Rehearsal(program.inputs, program.statements)
-        observe(program, program.function())
-    except (Unfair, RuntimeError, NameError):
-        return False
-    return True
-
-
-def _tolerance(kind, name, rehearsal, want):
-    if not want.is_floating_point() or (kind == "value" and rehearsal.is_exact(name)):
-        return 0
-    own = [x for other, x in rehearsal.tensors.items() if int(other[1:]) // 1000 == int(name[1:]) // 1000]
-    peak = max(1.0, float(want.nan_to_num(0, 0, 0).abs().max())) if want.numel() else 1.0
-    if kind == "gradient" and any(x.dtype in HALVES for x in own):
-        return peak / 32  # a gradient that passes through a half type rounds there
-    return peak * 1e-4
-
-
-def _difference(program, got, want):
-    rehearsal = None
-    for key, expected in want.items():
-        found = got.get(key)
-        if not isinstance(expected, torch.Tensor) or found is None:
-            if found is None or found != expected:
-                return f"{key[0]}: of {key[1]} is {found}, in eager {expected}"
-        elif found.shape != expected.shape or found.dtype != expected.dtype:
-            return f"type: of {key} is {found.shape, found.dtype}, in eager {expected.shape, expected.dtype}"
-        elif not torch.equal(found, expected):
-            rehearsal = rehearsal or Rehearsal(program.inputs, program.statements)
-            wrong = ~torch.isclose(found, expected, 0, _tolerance(*key, rehearsal, expected), equal_nan=True)
-            if wrong.any():
-                values = f"{found[wrong][:4].tolist()}, in eager {expected[wrong][:4].tolist()}"
-                return f"{key[0]}: of {key[1]} differs at {int(wrong.sum())} of {wrong.numel()}: {values}"
-    return None
 
 
 def _features(compiled):
@@ -134,8 +64,8 @@ class Judge:
                 frames = traceback.extract_tb(cause.__traceback__)[-4:]
                 where = " > ".join(f"{frame.name}:{frame.lineno}" for frame in frames)
                 return f"{type(cause).__name__} in {frames[-1].name}: {str(cause)[:500]} ({where})"
-            if difference := _difference(each, got, want):
-                return difference
+            for name, text in program_differences(each, got, want).items():
+                return f"{name.replace(' of ', ': of ')}: {text}"
         if fullgraph and not tracefuse.last_traces(compiled):
             return f"eager: {tracefuse.explain(compiled)}"
         self.reached.update(_features(compiled))

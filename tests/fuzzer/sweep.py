@@ -2,25 +2,14 @@
 
 import random
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from .generate import draw_program
-from .judge import Judge, Setup, is_fair
-from .program import joined
+from tracefuse.testing.fuzzing import fair_program
+from tracefuse.testing.program import joined
+
+from .judge import Judge, Setup
 
 BATCH = 10  # seeds that share a setup and a compiled function
-
-
-def fair_program(source):
-    """A program from this source of randomness, and what became of it.
-
-    Eager's backward rejects a program that overwrites a tensor which it saved; its forward is still a test.
-    """
-    program = draw_program(source)
-    if is_fair(program):
-        return program, "with gradients" if any(s.grad for s in program.inputs.values()) else "forward only"
-    program = replace(program, inputs={name: replace(s, grad="") for name, s in program.inputs.items()})
-    return (program, "forward only, as eager rejects the backward") if is_fair(program) else (None, "skipped")
 
 
 def setup_of(seed, executor):

@@ -1,153 +1,16 @@
 """Draws random programs. Each maker gets the drawing and a tensor's name, and gives a statement's text."""
 
-import math
-from dataclasses import replace
+from collections.abc import Callable
+from random import Random
+from typing import Any
 
 import torch
 
-from .program import HALVES, Input, Program, Rehearsal, Statement, Unfair, storage
-
-FLOATS = (torch.float32,) * 6 + (torch.float64,)
-OTHERS = (torch.int64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
-SMALL = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8)
-MEDIUM = (9, 12, 16, 17, 24, 32, 33, 40, 64, 67)
-LARGE = (128, 130, 257, 512, 1000, 1025, 2052, 4100)
-MAKERS = []
+from .drawing import MAKERS, MEDIUM, SMALL, Drawing
+from .program import Program
 
 
-class Drawing:
-    def __init__(self, random):
-        self.random, self.pick = random, random.choice
-        self.inputs, self.statements, self.rehearsal = {}, [], Rehearsal()
-        self.count = self.rejected = 0
-        self.trains = self.chance(0.7)
-        self.special = not self.trains and self.chance(0.2)
-        self.floats = FLOATS + HALVES * 4 * self.chance(0.25)
-
-    def chance(self, share):
-        return self.random.random() < share
-
-    def name(self):
-        self.count += 1
-        return f"v{self.count - 1}"
-
-    def shape(self):
-        shape = [self.pick(SMALL) for _ in range(self.pick((0, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 3, 4)))]
-        for sizes, share in ((MEDIUM, 0.5), (MEDIUM, 0.3), (LARGE, 0.08), ((0,), 0.04)):
-            if shape and self.chance(share):
-                shape[self.random.randrange(len(shape))] = self.pick(sizes)
-        return tuple(shape) if math.prod(shape) < 100_000 else self.shape()
-
-    def dtype(self):
-        return self.pick(self.floats if self.chance(0.8) else OTHERS)
-
-    def input(self, shape, dtype, **given):
-        name, rank = self.name(), len(shape)
-        spec = Input(tuple(shape), dtype, self.random.randrange(1000), **given)
-        if spec.fill != "distinct":
-            spec = replace(
-                spec,
-                order=tuple(self.random.sample(range(rank), rank)) if self.chance(0.3) else (),
-                steps=tuple(self.pick((0, 1, 1, 2)) for _ in shape) if self.chance(0.2) else (),
-                offset=self.pick((0, 0, 0, 1, 3)),
-            )
-        if dtype.is_floating_point:
-            grad = self.pick(("leaf", "leaf", "inner", "")) if self.trains else ""
-            spec = replace(spec, grad=grad, fill="special" if self.special else "dyadic")
-        self.inputs[name] = spec
-        self.rehearsal.give(name, spec)
-        return name
-
-    def __getitem__(self, name):
-        return self.rehearsal.tensors[name]
-
-    def operand(self):
-        """Mostly a recent tensor, so that programs are deep, else any, so that they branch."""
-        defined = [s.defines or s.names[0] for s in self.statements]
-        return self.pick(defined[-2:] if defined and self.chance(0.6) else [*self.rehearsal.tensors])
-
-    def partner(self, shape, dtype=None, within=True, apart=None):
-        """A tensor that broadcasts to `shape` (with it, unless `within`), and is no view of `apart`."""
-
-        def fits(other):
-            pairs = zip(reversed(other.shape), reversed(shape))
-            agree = all(a in (1, b) or (b == 1 and not within) for a, b in pairs)
-            return agree and (other.ndim <= len(shape) or not within) and dtype in (None, other.dtype)
-
-        found = [name for name, other in self.rehearsal.tensors.items() if fits(other)]
-        if found and self.chance(0.7):
-            name = self.pick(found)
-            return f"{name}.clone()" if apart and storage(self[name]) == storage(self[apart]) else name
-        shape = [1 if self.chance(0.2) else size for size in shape][self.pick((0, 0, 0, 1, 2)) :]
-        return self.input(shape, dtype or self.dtype())
-
-    def filling(self, shape, x):
-        """A tensor of exactly `shape`, with the dtype of `x`."""
-        return f"{self.partner(shape, self[x].dtype, apart=x)}.expand({tuple(shape)})"
-
-    def dim(self, x, extra=0):
-        rank = max(self[x].ndim + extra, 1)
-        return self.random.randrange(-rank, rank)
-
-    def sized_dim(self, x):
-        dim = self.dim(x)
-        return dim, self[x].shape[dim]
-
-    def dims(self, x):
-        rank = max(self[x].ndim, 1)
-        return tuple(self.random.sample(range(rank), min(rank, self.pick((1, 1, 1, 2, 2, 3, 4)))))
-
-    def number(self):
-        return self.pick((2, 3, -1, 1, 0, 0.5, -1.5, 2.0))
-
-    def slice(self, size):
-        start, stop = sorted(self.random.sample(range(size + 2), 2))
-        start = self.pick(("", start, start - size if start < size else start))
-        stop = self.pick(("", stop, stop - size if stop < size else stop))
-        return f"{start}:{stop}{self.pick(('', '', '', ':2', ':3'))}"
-
-    def indices(self, shape, size, negative=False, distinct=False):
-        between = (-size if negative and not distinct else 0, max(size, 1))
-        return self.input(shape, torch.int64, between=between, fill="distinct" if distinct else "dyadic")
-
-    def index(self, x, tensors=False, distinct=False):
-        """The text between brackets. With `distinct` it names no element twice."""
-        shape, items = self[x].shape, []
-        length = self.random.randint(1, max(1, min([*shape, 6])))
-        for size in shape:
-            if tensors and size and self.chance(0.5):
-                sizes = (
-                    (length,) if distinct else self.pick(((length,), (length,), (2, 1), (3, length), (1,)))
-                )
-                spelled = str(self.random.sample(range(size), length))
-                items.append(spelled if self.chance(0.15) else self.indices(sizes, size, True, distinct))
-            elif size and self.chance(0.25):
-                items.append(str(self.random.randrange(-size, size)))
-            else:
-                items.append(self.pick((":", self.slice(size), self.slice(size))))
-        cut = self.random.randint(0, len(items))
-        items = self.pick((items, items, items[: cut + 1], ["...", *items[cut:]]))
-        if self.chance(0.15):
-            items.insert(self.random.randint(0, len(items)), "None")
-        return ", ".join(items) or "..."
-
-    def step(self):
-        _, maker, manner, writes = self.random.choices(MAKERS, [weight for weight, *_ in MAKERS])[0]
-        x, inputs = self.operand(), dict(self.inputs)
-        if writes and self.statements and not self.statements[-1].defines and self.chance(0.3):
-            x = self.statements[-1].names[0]
-        if writes and not self.rehearsal.is_writable(x):
-            return
-        try:
-            statement = Statement(maker(self, x), manner, None if writes else self.name())
-            self.rehearsal.run(statement)
-            self.statements.append(statement)
-        except (Unfair, IndexError, ValueError):
-            self.inputs, self.rejected = inputs, self.rejected + 1
-            self.rehearsal = Rehearsal(inputs, self.statements)
-
-
-def draw_program(random):
+def draw_program(random: Random) -> Program:
     drawing = Drawing(random)
     drawing.input(drawing.shape(), drawing.dtype())
     length = random.randint(2, 12)
@@ -160,16 +23,16 @@ def draw_program(random):
     return Program(drawing.inputs, tuple(drawing.statements), tuple(outputs))
 
 
-def maker(weight, manner="linear", writes=False):
+def maker(weight: int, manner: str = "linear", writes: bool = False) -> Callable[[Any], Any]:
     return lambda make: MAKERS.append((weight, make, manner, writes))
 
 
-def templates(weight, manner, *texts, writes=False):
+def templates(weight: int, manner: str, *texts: str, writes: bool = False) -> None:
     """`x` is the tensor, `y` and `m` a partner and a mask, `d` a dim, `ds` some dims, `c` a number."""
 
-    def make(draw, x):
+    def make(draw: Drawing, x: str) -> str:
         shape = draw[x].shape
-        fields = {
+        fields: dict[str, Callable[[], Any]] = {
             "x": lambda: x,
             "y": lambda: draw.partner(shape, within=writes, apart=writes and x),
             "m": lambda: draw.partner(shape, torch.bool, apart=writes and x),
@@ -213,17 +76,17 @@ templates(
 
 
 @maker(9)
-def basic_index(draw, x):
+def basic_index(draw: Drawing, x: str) -> str:
     return f"{x}[{draw.index(x)}]"
 
 
 @maker(2)
-def permute(draw, x):
+def permute(draw: Drawing, x: str) -> str:
     return f"{x}.permute({draw.random.sample(range(draw[x].ndim), draw[x].ndim)})"
 
 
 @maker(5)
-def reshape(draw, x):
+def reshape(draw: Drawing, x: str) -> str:
     left, shape = draw[x].numel(), []
     for _ in range(draw.random.randint(1, 3)):
         shape.append(draw.pick([n for n in range(1, 70) if left % n == 0]))
@@ -233,19 +96,19 @@ def reshape(draw, x):
 
 
 @maker(2)
-def expand(draw, x):
+def expand(draw: Drawing, x: str) -> str:
     sizes = [draw.pick(SMALL) if size == 1 else -1 for size in draw[x].shape]
     return f"{x}.expand({[draw.pick(SMALL)] * draw.chance(0.6) + sizes})"
 
 
 @maker(2)
-def unfold(draw, x):
+def unfold(draw: Drawing, x: str) -> str:
     dim, size = draw.sized_dim(x)
     return f"{x}.unfold({dim}, {draw.random.randint(1, min(size, 4))}, {draw.random.randint(1, 4)})"
 
 
 @maker(4)
-def cat(draw, x):
+def cat(draw: Drawing, x: str) -> str:
     dim, shape, parts = draw.dim(x), list(draw[x].shape), [x]
     for _ in range(draw.pick((1, 1, 2, 3))):
         shape[dim] = draw.pick((0, *SMALL))
@@ -254,7 +117,7 @@ def cat(draw, x):
 
 
 @maker(4)
-def pad(draw, x):
+def pad(draw: Drawing, x: str) -> str:
     if draw.chance(0.3):
         widths = [draw.pick((0, 1, 2)) for _ in range(2 * draw[x].ndim - 2)]
         return f"F.pad({x}, {widths}, {draw.pick(('reflect', 'replicate', 'circular'))!r})"
@@ -302,7 +165,7 @@ templates(
 
 
 @maker(4, "sharp")
-def cast(draw, x):
+def cast(draw: Drawing, x: str) -> str:
     dtype, source = draw.dtype(), draw[x]
     if source.is_floating_point() and not dtype.is_floating_point and dtype != torch.bool:
         return f"{x}.nan_to_num(0, 0, 0).clamp(0, 100).to({dtype})"  # out of range, a cast is undefined
@@ -342,7 +205,7 @@ templates(
 
 
 @maker(1)
-def matmul(draw, x):
+def matmul(draw: Drawing, x: str) -> str:
     return f"{x} @ {draw.filling((draw[x].shape[-1], draw.pick(SMALL)), x)}"
 
 
@@ -350,32 +213,32 @@ def matmul(draw, x):
 
 
 @maker(4)
-def advanced_index(draw, x):
+def advanced_index(draw: Drawing, x: str) -> str:
     return f"{x}[{draw.index(x, tensors=True)}]"
 
 
-def _along(draw, x):
+def _along(draw: Drawing, x: str) -> tuple[int, str, list[int]]:
     dim, size = draw.sized_dim(x)
     shape = [draw.pick((n, n, max(n - 1, 0))) for n in draw[x].shape]
     shape[dim] = draw.pick(SMALL)
     return dim, draw.indices(shape, size), shape
 
 
-def _rows(draw, x, distinct=False):
+def _rows(draw: Drawing, x: str, distinct: bool = False) -> tuple[int, str, list[int]]:
     (dim, size), shape = draw.sized_dim(x), list(draw[x].shape)
     shape[dim] = draw.random.randint(1, size) if distinct else draw.pick(SMALL + MEDIUM)
     return dim, draw.indices((shape[dim],), size, distinct=distinct), shape
 
 
 @maker(3)
-def gather(draw, x):
+def gather(draw: Drawing, x: str) -> str:
     method, (dim, index, _) = (
         ("gather", _along(draw, x)) if draw.chance(0.5) else ("index_select", _rows(draw, x))
     )
     return f"{x}.{method}({dim}, {index})"
 
 
-def _scatter(draw, x, suffix=""):
+def _scatter(draw: Drawing, x: str, suffix: str = "") -> str:
     method = draw.pick(("scatter_add", "scatter", "index_add", "index_copy", "index_fill"))
     dim, index, shape = _along(draw, x) if "scatter" in method else _rows(draw, x, method == "index_copy")
     source = draw.number() if method in ("scatter", "index_fill") else draw.filling(shape, x)
@@ -387,7 +250,7 @@ maker(2, writes=True)(lambda draw, x: _scatter(draw, x, "_"))
 
 
 @maker(1, "sharp")
-def scatter_reduce(draw, x):
+def scatter_reduce(draw: Drawing, x: str) -> str:
     dim, index, shape = _along(draw, x)
     how = f"{draw.pick(('amax', 'amin', 'sum'))!r}, include_self={draw.chance(0.5)}"
     return f"{x}.scatter_reduce({dim}, {index}, {draw.filling(shape, x)}, {how})"
@@ -408,7 +271,7 @@ templates(1, "sharp", "{x}.relu_()", "{x}.clamp_(-1, 1)", "{x}.abs_()", writes=T
 
 
 @maker(10, writes=True)
-def setitem(draw, x):
+def setitem(draw: Drawing, x: str) -> str:
     index = draw.index(x, tensors=draw.chance(0.35), distinct=True)
     shape = eval(f"{x}[{index}].shape", {}, draw.rehearsal.tensors)
     value = draw.number() if draw.chance(0.25) else draw.partner(shape, apart=x)
@@ -416,14 +279,14 @@ def setitem(draw, x):
 
 
 @maker(1, writes=True)
-def masked_setitem(draw, x):
+def masked_setitem(draw: Drawing, x: str) -> str:
     shape = draw[x].shape[: draw.random.randint(1, draw[x].ndim)]
     value = draw.partner(draw[x].shape[len(shape) :], draw[x].dtype, apart=x)
     return f"{x}[{draw.input(shape, torch.bool)}] = {draw.pick((value, draw.number()))}"
 
 
 @maker(1, writes=True)
-def accumulate(draw, x):
+def accumulate(draw: Drawing, x: str) -> str:
     length, named = draw.pick(SMALL), draw.random.randint(1, draw[x].ndim)
     indices = ", ".join(draw.indices((length,), size, True) for size in draw[x].shape[:named])
     value = draw.partner((length, *draw[x].shape[named:]), draw[x].dtype, apart=x)

@@ -6,29 +6,32 @@ eager bit for bit, and only they may reach a comparison, a rounding or a half ty
 """
 
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import torch
+from torch import Tensor
 
 NAME = re.compile(r"\bv(\d+)\b")
 HALVES = (torch.float16, torch.bfloat16)
-GLOBALS = {"torch": torch, "F": torch.nn.functional}
+GLOBALS: dict[str, Any] = {"torch": torch, "F": torch.nn.functional}
 
 
 @dataclass(frozen=True)
 class Input:
-    shape: tuple
+    shape: tuple[int, ...]
     dtype: torch.dtype
     seed: int
-    order: tuple = ()  # of the dims in memory
-    steps: tuple = ()  # for each dim: 0 is expanded, 1 dense, 2 leaves gaps
+    order: tuple[int, ...] = ()  # of the dims in memory
+    steps: tuple[int, ...] = ()  # for each dim: 0 is expanded, 1 dense, 2 leaves gaps
     offset: int = 0
-    between: tuple = (-4, 5)
+    between: tuple[int, int] = (-4, 5)
     fill: str = "dyadic"  # or "distinct", or "special" for infinities and NaN too
     grad: str = ""  # "leaf", or "inner" for a tensor with a history
 
-    def make(self, device="cpu"):
+    def make(self, device: str = "cpu") -> tuple[Tensor, Tensor, Tensor]:
         """The tensor, the whole buffer that it lies in, and the leaf that gets its gradient."""
         strides, span = [0] * len(self.shape), 1
         for dim in reversed(self.order or range(len(self.shape))):
@@ -50,8 +53,8 @@ class Input:
             leaf = tensor = tensor.detach().requires_grad_(self.grad == "leaf")
         return tensor, buffer, leaf
 
-    def __repr__(self):
-        plain = vars(Input((), None, None))
+    def __repr__(self) -> str:
+        plain = vars(Input((), None, None))  # type: ignore[arg-type]
         given = (f"{k}={v!r}" for k, v in vars(self).items() if k == "shape" or v != plain[k])
         return f"Input({', '.join(given)})"
 
@@ -69,33 +72,41 @@ class Statement:
     defines: str | None = None
 
     @property
-    def names(self):
+    def names(self) -> list[str]:
         return [match[0] for match in NAME.finditer(self.text)]
 
-    def __str__(self):
+    def __str__(self) -> str:
         return f"{self.defines} = {self.text}" if self.defines else self.text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Program:
-    inputs: dict
-    statements: tuple
-    outputs: tuple
+    """`function()` is its Python function, and `arguments(device)` makes its inputs. It prints as Python."""
 
-    def source(self):
+    inputs: dict[str, Input]
+    statements: tuple[Statement, ...]
+    outputs: tuple[str, ...]
+
+    def source(self) -> str:
         lines = [*map(str, self.statements), f"return ({''.join(f'{name}, ' for name in self.outputs)})"]
         return "\n    ".join([f"def program({', '.join(self.inputs)}):", *lines]) + "\n"
 
-    def function(self):
+    def function(self) -> Callable[..., Any]:
         namespace = dict(GLOBALS)
         exec(self.source(), namespace)
         return namespace["program"]
 
-    def __str__(self):
+    def arguments(self, device: str = "cpu") -> list[Tensor]:
+        return [spec.make(device)[0] for spec in self.inputs.values()]
+
+    def __repr__(self) -> str:
         inputs = "".join(f"{name} = {spec}.make()[0]\n" for name, spec in self.inputs.items())
         return f"{self.source()}{inputs}"
 
-    def resized(self, grow):
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(f"\n{self!r}")
+
+    def resized(self, grow: Callable[[int], int]) -> "Program":
         """The same text on inputs whose sizes above 1 went through `grow`."""
         inputs = {
             name: replace(spec, shape=tuple(grow(n) if n > 1 else n for n in spec.shape))
@@ -104,12 +115,14 @@ class Program:
         return replace(self, inputs=inputs)
 
 
-def joined(programs):
+def joined(programs: Iterable[Program]) -> Program:
     """One program that does all of these, so that they share the start of a C++ compiler."""
-    inputs, statements, outputs = {}, [], []
+    inputs: dict[str, Input] = {}
+    statements: list[Statement] = []
+    outputs: list[str] = []
     for position, program in enumerate(programs):
 
-        def renamed(text, position=position):
+        def renamed(text: Any, position: int = position) -> Any:
             return text and NAME.sub(lambda match: f"v{int(match[1]) + 1000 * position}", text)
 
         inputs |= {renamed(name): spec for name, spec in program.inputs.items()}
@@ -122,11 +135,11 @@ class Unfair(Exception):
     """Eager rejects a statement, or does not define its result."""
 
 
-def storage(tensor):
+def storage(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def overlaps_itself(tensor):
+def overlaps_itself(tensor: Tensor) -> bool:
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
         if size > 1 and stride <= reach:
@@ -136,21 +149,23 @@ def overlaps_itself(tensor):
 
 
 @lru_cache(maxsize=4096)
-def _compiled(text):
+def _compiled(text: Any) -> Any:
     return compile(text, "<statement>", "exec")
 
 
 class Rehearsal:
     """Runs statements one by one in eager, and keeps track of which storages hold exact values."""
 
-    def __init__(self, inputs=None, statements=()):
-        self.tensors, self.rounded, self.expanded = {}, set(), set()
+    def __init__(self, inputs: dict[str, Input] | None = None, statements: Iterable[Statement] = ()) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.rounded: set[int] = set()
+        self.expanded: set[int] = set()
         for name, spec in (inputs or {}).items():
             self.give(name, spec)
         for statement in statements:
             self.run(statement)
 
-    def give(self, name, spec):
+    def give(self, name: str, spec: Input) -> None:
         try:
             self.tensors[name] = spec.make()[0]
         except RuntimeError as error:
@@ -158,16 +173,16 @@ class Rehearsal:
         if overlaps_itself(self.tensors[name]):
             self.expanded.add(storage(self.tensors[name]))
 
-    def is_writable(self, name):
+    def is_writable(self, name: str) -> bool:
         """Whether eager defines a write to it, and jit records one: it leaves expanded inputs to eager."""
         tensor = self.tensors[name]
         fixed = tensor.is_leaf and tensor.requires_grad
         return not (fixed or overlaps_itself(tensor) or storage(tensor) in self.expanded)
 
-    def is_exact(self, name):
+    def is_exact(self, name: str) -> bool:
         return storage(self.tensors[name]) not in self.rounded
 
-    def run(self, statement):
+    def run(self, statement: Statement) -> None:
         names = statement.names
         if not all(name in self.tensors for name in names):
             raise Unfair
@@ -205,7 +220,7 @@ class Rehearsal:
             raise Unfair
         self.tensors[target] = result
 
-    def _judge(self, result, wide, exact, operands):
+    def _judge(self, result: Tensor, wide: Tensor, exact: bool, operands: Iterable[Tensor]) -> None:
         values = result.detach().double().nan_to_num(0, 0, 0)
         dyadic = torch.equal(values * 64, (values * 64).round())
         exact = exact and dyadic and torch.equal(values, wide.double().nan_to_num(0, 0, 0))
