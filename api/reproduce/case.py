@@ -14,6 +14,7 @@ from tracefuse.tracer.expr import Expr, Variable, hint
 from tracefuse.tracer.numbers import Number
 from tracefuse.tracer.printing import define
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
+from tracefuse.transforms.nested import expand_markers, has_markers
 
 from .bundle import Bundle, BundledPrinter
 from .examples import Fill, default_fill, example, fills
@@ -80,6 +81,9 @@ class Case:
     @staticmethod
     def of(capture: Capture, tensors: Sequence[Tensor] = ()) -> "Case":
         trace, trains = capture.trace, any(capture.differentiable)
+        if has_markers(trace):
+            with capture.symbols.active():
+                trace = expand_markers(trace, capture.requires_grad)
         inputs, before, after = list(trace.inputs), [], []
         for position, new, tracked in zip(capture.mutated, trace.outputs, capture.differentiable):
             if trains:  # autograd may save the old value

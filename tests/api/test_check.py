@@ -36,7 +36,7 @@ def long_program(x, w, ids):
         if layer == 31:
             h = torch.erfc(h)  # crash
         if layer == 35:
-            h = h - x  # kernel
+            h = h * ((h > 0) ^ (x > 0))  # kernel
         x = x * 0.9 + h * 0.2
     return x
 
@@ -67,7 +67,7 @@ FAULTS = {
     ),
     "gradient": (vjp_rules.RULES, prims.atan, lambda g, y, x: [g / (x * x + 2.0)], "vjp"),
     "rewrite": (rewrites.REWRITES, prims.permute, [merge_permutes_wrongly], "simplify"),
-    "kernel": (writer._INFIX, "sub", "+", "the code of the executor 'cpu'"),
+    "kernel": (writer._INFIX, "bitwise_xor", "|", "the code of the executor 'cpu'"),
     "crash": (vjp_rules.RULES, prims.erfc, crash, ""),
 }
 
