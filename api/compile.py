@@ -1,6 +1,8 @@
 """`jit`, and the functions that show what it did."""
 
+import dataclasses
 import functools
+import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,8 +11,9 @@ from torch import nn
 from tracefuse.executors import Executor, resolve
 from tracefuse.tracer.state import Prologue
 from tracefuse.tracer.trace import Stages, Trace
+from tracefuse.transforms.interface import Transform, blaming, having, name_of
 
-from .entry import Entry, Transform
+from .entry import Entry
 from .function import JitFunction, Settings
 from .module import JitModule
 from .refusals import Split
@@ -20,7 +23,7 @@ def jit(
     fn: Callable[..., Any] | None = None,
     *,
     executors: Iterable[str | Executor] | None = None,
-    transforms: Sequence[Transform] = (),
+    transforms: Sequence[Callable[[Trace], Trace]] = (),
     dynamic: bool | None = None,
     fullgraph: bool = False,
     on_error: str = "fallback",
@@ -29,7 +32,7 @@ def jit(
     """Compile a function, method or module. It gives eager's results, and `.backward()` works as before.
 
     executors: names or objects in priority order; by default "cuda", "cpu", "torch".
-    transforms: functions from trace to trace, applied before differentiation.
+    transforms: functions from trace to trace, applied before differentiation, or `Transform`s.
     dynamic: True compiles for any sizes at once, False never, None once a size has changed.
     fullgraph: raise if the program cannot be recorded as one trace.
     on_error: when tracefuse itself fails, "fallback" warns and lets torch run that part; "raise" raises.
@@ -39,21 +42,44 @@ def jit(
         raise ValueError(f'on_error must be "fallback" or "raise", not {on_error!r}')
     if dynamic not in (None, True, False):
         raise ValueError(f"dynamic must be None, True or False, not {dynamic!r}")
-    settings = Settings(resolve(executors), tuple(transforms), dynamic, fullgraph, on_error, save_inputs)
+    transforms = (transforms,) if callable(transforms) else tuple(transforms)
+    for transform in transforms:
+        if isinstance(transform, type):
+            raise TypeError(f"transforms holds the class {transform.__name__}; write {transform.__name__}()")
+        if not callable(transform):
+            raise TypeError(
+                f"a transform is a function from trace to trace, or a Transform, not {transform!r}"
+            )
+    fullgraph = fullgraph or any(isinstance(t, Transform) and t.fullgraph for t in transforms)
+    settings = Settings(resolve(executors), transforms, dynamic, fullgraph, on_error, save_inputs)
     return functools.partial(_wrap, settings=settings) if fn is None else _wrap(fn, settings)
 
 
 def _wrap(fn: Any, settings: Settings) -> Any:
     if not callable(fn):
         raise TypeError(f"jit takes a function or an nn.Module, not {type(fn).__name__}")
-    fn = fn.__wrapped__ if isinstance(fn, JitFunction | JitModule) else fn
+    rebuilding = having("module", settings.transforms)
+    if isinstance(fn, JitFunction | JitModule):
+        earlier = [t for t in _function(fn).settings.transforms if t not in settings.transforms]
+        fn, settings = (
+            fn.__wrapped__,
+            dataclasses.replace(settings, transforms=(*earlier, *settings.transforms)),
+        )
+    for transform in rebuilding:
+        if not isinstance(fn, nn.Module):
+            raise TypeError(
+                f"the transform {name_of(transform)!r} changes a module, and jit was given a function; "
+                f"use `model = {name_of(transform)}(...).module(model)` on the module that it calls"
+            )
+        with blaming(transform):
+            if not isinstance(fn := transform.module(fn), nn.Module):
+                raise TypeError(f"`module` returned {type(fn).__name__}, not a module")
     return JitModule(fn, settings) if isinstance(fn, nn.Module) else JitFunction(fn, settings)
 
 
 def function_of(compiled: Any) -> JitFunction | None:
-    found = (
-        compiled._tracefuse if isinstance(compiled, JitModule) else getattr(compiled, "__func__", compiled)
-    )
+    found = compiled._tracefuse if isinstance(compiled, JitModule) else compiled
+    found = found.__func__ if isinstance(found, types.MethodType) else found
     return found if isinstance(found, JitFunction) else None
 
 

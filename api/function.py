@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 import types
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,15 +17,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tracefuse.executors import Executor, Options
+from tracefuse.executors import Options
 from tracefuse.tracer.capture import Capture, capture, recording_lock
 from tracefuse.tracer.collectives import awaited, communicates
 from tracefuse.tracer.errors import (
     CompileError,
+    ExtensionError,
     GraphBreakError,
-    TracefuseWarning,
     Unsupported,
     UnsupportedContext,
+    deliberate,
+    is_deliberate,
     line_of,
     located,
     user_line,
@@ -35,13 +36,13 @@ from tracefuse.tracer.symbolic import Varying
 from tracefuse.tracer.torch_private import _StopRecomputationError
 from tracefuse.tracer.trace import Trace
 
-from .entry import Entry, Transform
+from .entry import Entry
 from .misses import Lessons
 from .pieces import Piece
-from .program import Compiler
 from .progress import progress
 from .refusals import ErrorListener, Failure, LimitReached, Raised, Split, kind_of_call
 from .repro import write_repro
+from .settings import Settings, warn
 from .splitting import Splitter, current, diverted_part
 
 RECOMPILE_LIMIT = 16
@@ -52,37 +53,30 @@ _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # typ
 _log = logging.getLogger("tracefuse")
 
 
-@dataclass(frozen=True)
-class Settings:
-    executors: Sequence[Executor]
-    transforms: Sequence[Transform] = ()
-    dynamic: bool | None = None
-    fullgraph: bool = False
-    on_error: str = "fallback"
-    save_inputs: bool = True
-    on_record: Callable[[Capture, Any, Any], None] | None = None  # hears of each recording, and its arguments
-
-
 class _Thread(threading.local):
     recording = False
+    transforms: Sequence[Any] = ()  # those of the function that is being recorded
 
 
 _thread = _Thread()
-_missing_warned: set[Executor] = set()
 
 
 @contextmanager
-def recording() -> Iterator[None]:
+def recording(transforms: Sequence[Any] = ()) -> Iterator[None]:
     """Compiled functions that a recording calls become part of it."""
-    was, _thread.recording = _thread.recording, True
+    was = _thread.recording, _thread.transforms
+    _thread.recording, _thread.transforms = True, (*_thread.transforms, *transforms)
     try:
         yield
     finally:
-        _thread.recording = was
+        _thread.recording, _thread.transforms = was
 
 
 class JitFunction:
     _tracefuse_opaque = True  # inside another recording, only `__wrapped__` matters
+
+    def __new__(cls, fn: Any, settings: Settings, whole: JitFunction | None = None) -> JitFunction:
+        return super().__new__(_Transformed if settings.transforms and whole is None else cls)
 
     def __init__(self, fn: Callable[..., Any], settings: Settings, whole: JitFunction | None = None) -> None:
         """`whole` is the function that this one is a piece of."""
@@ -102,6 +96,13 @@ class JitFunction:
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        """What an LR scheduler asks of `optimizer.step`, so that a compiled one can take its place."""
+        if name not in ("__func__", "_wrapped_by_lr_sched"):
+            raise AttributeError(f"a compiled function has no attribute {name!r}")
+        found = getattr(self.__wrapped__, name)
+        return functools.wraps(found)(lambda _, *a, **k: self(*a, **k)) if name == "__func__" else found
 
     def __reduce__(self) -> Any:
         """A decorated function goes by its name, which no longer leads to the original."""
@@ -141,20 +142,22 @@ class JitFunction:
         try:
             outputs = entry.compute(inputs, scalars)
         except torch.OutOfMemoryError:
-            if entry.capture.mutated or communicates(entry.capture.trace):  # too late to start again
+            if entry.capture.mutated or communicates(entry.capture.trace) or self.settings.inexact:
                 raise
             failure = None
         except _StopRecomputationError:  # a checkpoint has all that it needs
             raise
         except Exception as error:
-            if communicates(entry.capture.trace):  # a second run would put this rank out of step
+            # A second run of collectives would put this rank out of step.
+            if is_deliberate(error) or communicates(entry.capture.trace):
                 raise
             failure = error
         else:
             return entry.finish(inputs, scalars, outputs, context)
         # Nothing has changed yet. If the fault is the program's, eager now raises its own error.
-        with ErrorListener() as listener, recording():
+        with ErrorListener() as listener, recording(self.settings.transforms):
             result = self.__wrapped__(*args, **kwargs)
+        self._require_no_transform("its trace raised an error", failure)
         if failure is not None and not listener.heard:
             self._failed(entry.capture, failure, entry.recorded[0])
         return result
@@ -178,6 +181,8 @@ class JitFunction:
             if found is not None and scalars is not None:
                 return self._run(outcome, *found, scalars, args, kwargs)
             self.last = Unsupported("a cache or another thread changed state while it was recorded")
+            if self.settings.inexact:
+                return self._unrecorded(self.last, args, kwargs)
             return self.__wrapped__(*args, **kwargs)
         if isinstance(outcome, LimitReached):
             return self._unrecorded(outcome, args, kwargs)
@@ -224,31 +229,26 @@ class JitFunction:
         for varying in self._lessons.attempts():
             try:
                 return self._compile_for(varying, args, kwargs)
-            except CompileError:
-                raise
-            except (Exception, Unsupported):
+            except (Exception, Unsupported) as error:
+                if type(error) is CompileError:
+                    raise
                 _log.debug("%s cannot be recorded with %s", self._name, varying, exc_info=True)
         return self._compile_for(Varying(), args, kwargs)
 
     def _compile_for(self, varying: Varying, args: Any, kwargs: Any) -> Entry:
         start = time.perf_counter()
-        with recording(), progress("record"):
+        with recording(self.settings.transforms), progress("record"):
             recorded = capture(self.__wrapped__, args, kwargs, varying)
         settings = self.settings
         if settings.on_record is not None:
             settings.on_record(recorded, args, kwargs)
-        compiler = Compiler(
-            _usable(settings.executors, recorded.trace),
-            Options(functools.partial(self._failed, recorded)),
-            recorded.symbols,
-            settings.save_inputs,
-        )
-        compiler.seconds["record"] = time.perf_counter() - start
+        seconds = time.perf_counter() - start
         try:
-            return Entry(recorded, compiler, settings.transforms)
+            return settings.compile(recorded, Options(functools.partial(self._failed, recorded)), seconds)
         except CompileError:
             raise
         except Exception as error:
+            self._require_no_transform("tracefuse failed", error)
             self._failed(recorded, error, recorded.trace)
             raise Failure(f"tracefuse failed ({type(error).__name__})") from None
 
@@ -261,6 +261,8 @@ class JitFunction:
     def _unrecorded(self, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
         if self._may_split and not isinstance(refusal, UnsupportedContext):
             return self._in_pieces(refusal, args, kwargs)
+        if isinstance(refusal, Raised) and self.settings.inexact:
+            self.__wrapped__(*args, **kwargs)  # if the fault is the program's, this raises its own error
         self._announce(refusal)
         return self.__wrapped__(*args, **kwargs)
 
@@ -281,6 +283,8 @@ class JitFunction:
 
     def _announce(self, refusal: Unsupported) -> None:
         self.last = refusal
+        if not self.settings.fullgraph or isinstance(refusal, LimitReached):
+            self._require_no_transform(refusal)
         if isinstance(refusal, Failure):
             return
         if isinstance(refusal, LimitReached):
@@ -290,8 +294,21 @@ class JitFunction:
         if not (self._is_piece and isinstance(refusal, UnsupportedContext)):
             self._warn("eager", f"{'a piece of ' * self._is_piece}{self._name} runs eagerly: {refusal}")
 
+    def _require_no_transform(self, reason: object, cause: Exception | None = None) -> None:
+        """Eager cannot stand in for a program whose results a transform may change."""
+        if names := self.settings.inexact:
+            reason = f"{reason} ({type(cause).__name__}: {cause})" if cause else reason
+            message = f"the transform {names[0]!r} cannot be applied to {self._name}, because {reason}"
+            raise ExtensionError(message) from cause
+
     def _failed(self, recorded: Capture, error: Exception, trace: Trace) -> None:
         """Our own code failed on `trace`, a stage of `recorded`."""
+        if isinstance(error, ExtensionError):  # not ours, so there is nothing to reproduce
+            if self.settings.on_error == "raise":
+                raise deliberate(error)
+            return self._warn(
+                str(error).partition(" failed")[0], f"torch runs a part of {self._name}: {error}"
+            )
         self.failures[:] = [recorded]
         at = next((op.line for op in trace.ops if op.line), None) or user_line()
         summary = f"tracefuse failed on {self._name} ({type(error).__name__}: {error})"
@@ -306,11 +323,26 @@ class JitFunction:
     def _warn(self, key: Hashable, message: str) -> None:
         if key not in self._warned:
             self._warned.add(key)
-            _warn(message)
+            warn(message)
 
     @property
     def _name(self) -> str:
         return getattr(self.__wrapped__, "__qualname__", type(self.__wrapped__).__name__)
+
+
+class _Transformed(JitFunction):
+    """A function with transforms, which must not be lost where it is called by other compiled code."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_dynamo_tracing():
+            return _call_untraced(self, *args, **kwargs)
+        if _thread.recording and (lost := self.settings.unapplied(_thread.transforms)):
+            raise Unsupported(f"{self._name} is compiled by itself, with the transform {lost[0]!r}")
+        with self.settings.context():
+            return super().__call__(*args, **kwargs)
+
+
+_call_untraced = torch.compiler.disable(_Transformed.__call__)
 
 
 class _WholeModule(JitFunction):
@@ -340,12 +372,18 @@ class _SplitCall:
     def note(self, last: Entry | Unsupported | None) -> None:
         self.split.note(last)
 
+    def note_mode(self) -> None:
+        """The program has entered a mode under which its calls run as they come."""
+        reason = "after a graph break, calls in a checkpoint, an autograd.Function or a mode run eagerly"
+        self.parts.whole._require_no_transform(located(reason, user_line()))
+
     def run_piece(self, piece: Piece, lines: Any, arguments: list[Any]) -> list[Tensor]:
         whole, pieces = self.parts.whole, self.parts.pieces
         function = pieces.get(piece)
         if function is None:
             fn = piece.function(whole._name, lines)
             if len(pieces) >= TOTAL_LIMIT:
+                whole._require_no_transform(f"it has more than {TOTAL_LIMIT} pieces")
                 whole._warn(
                     "pieces", f"{whole._name} has {TOTAL_LIMIT} pieces, and runs further ones eagerly"
                 )
@@ -373,25 +411,3 @@ class _SplitCall:
         if result is not NotImplemented:
             self.note(function.last)
         return result
-
-
-def _warn(message: str) -> None:
-    at = user_line()
-    warnings.warn_explicit(
-        f"tracefuse: {message}", TracefuseWarning, at.file if at else "", at.number if at else 0
-    )
-
-
-def _usable(executors: Sequence[Executor], trace: Trace) -> list[Executor]:
-    """The executors that this trace can use, with one warning for each that lacks an installation."""
-    devices = {value.device for op in trace.ops for value in (*op.inputs, *op.outputs)}
-    usable = []
-    for executor in executors:
-        if not any(map(executor.runs_on, devices)) and executor is not executors[-1]:
-            continue
-        if (advice := executor.missing()) is None:
-            usable.append(executor)
-        elif executor not in _missing_warned:
-            _missing_warned.add(executor)
-            _warn(f"torch runs what the {executor.name!r} executor would fuse, because {advice}")
-    return usable

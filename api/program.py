@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from tracefuse.executors import Executor, Options, claim, claimant, execute
-from tracefuse.executors.base import kept_by_custom_ops
+from tracefuse.executors.base import adopt, kept_by_custom_ops
 from tracefuse.executors.fusion.loops import span
 from tracefuse.executors.fusion.region import Fusion, is_region
 from tracefuse.tracer import prims
@@ -28,6 +28,8 @@ from tracefuse.transforms.checks import keep_checks
 from tracefuse.transforms.chunked_loss import chunk_linear_cross_entropy
 from tracefuse.transforms.cotangents import specialize
 from tracefuse.transforms.gradients import feeding_outputs, gradient_trace, independent_groups
+from tracefuse.transforms.idle_draws import without_idle_draws
+from tracefuse.transforms.interface import apply_executed, apply_split
 from tracefuse.transforms.ownership import own_outputs
 from tracefuse.transforms.randomness import seed_once
 from tracefuse.transforms.simplify import dce, needed_ops, simplify
@@ -50,10 +52,15 @@ class Compiler:
     symbols: Symbols
     save_inputs: bool = True
     seconds: dict[str, float] = field(default_factory=dict)
+    transforms: Sequence[Any] = ()
 
     def fuses(self, op: Op) -> bool:
         executor = claimant(op, self.executors)
         return executor is not None and executor.fuses(op)
+
+    def execute(self, trace: Trace, phase: str, **options: Any) -> list[Trace]:
+        stages = execute(trace, self.executors, replace(self.options, **options))
+        return [*stages, *apply_executed(self.transforms, stages[-1], phase)]
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -102,9 +109,12 @@ class Program:
         self._gradients: dict[Any, tuple[Program, list[bool]]] = {}
         self.last_backward: Backward | None = None
         with compiler.stage("transform"):
+            adopted = adopt(trace, signature.requires_grad, compiler.executors, compiler.options)
+            trace = self._then(adopted, unless=trace)
             if len(compiler.executors) > 1:  # torch alone runs the program as it was written
                 trace = self._then(fold_attention(trace), unless=trace)
                 trace = self._then(chunk_linear_cross_entropy(trace, signature.requires_grad), unless=trace)
+            trace = without_idle_draws(trace)
             trace = self._then(keep_checks(trace), unless=trace)
             self._trace = self._then(seed_once(trace, compiler.fuses), unless=trace)
             if self.trains:
@@ -116,12 +126,13 @@ class Program:
             )
             forward = self._then(_with_exact_strides(forward, strides), unless=forward)
         with compiler.stage("generate and compile"):
-            options = replace(compiler.options, targets=self._targets(forward))
-            self.stages += execute(forward, compiler.executors, options)
+            self.stages += compiler.execute(forward, "forward", targets=self._targets(forward))
             self.forward = self.stages[-1].python_callable()
         made = producers(self.stages[-1].ops)
         regions = (op.symbol for op in self.stages[-1].ops if isinstance(op.symbol, Fusion))
-        stores = (store for region in regions for k in region.kernels for store in k.kernel.stores)
+        stores = (
+            s for region in regions for k in region.kernels if hasattr(k, "kernel") for s in k.kernel.stores
+        )
         self.written_in_place = {s.reuses.name for s in stores if s.reuses and s.reuses in forward.inputs}
         results = self.stages[-1].outputs[: self.outputs]
         self.maybe_views = [position for position, value in enumerate(results) if not is_region(made[value])]
@@ -164,7 +175,10 @@ class Program:
         joint = self._then(simplify(self._then(claim(joint, compiler.executors))))
         weights, shareable = self._saving_policy(joint)
         kept = self.outputs + len(self.draws)
-        forward, self._backward = split(joint, len(trace.inputs), kept, compiler.fuses, weights)
+        usual, backward = split(joint, len(trace.inputs), kept, compiler.fuses, weights)
+        forward, self._backward = apply_split(compiler.transforms, usual, backward, kept)
+        if forward is not usual and compiler.save_inputs:  # as a checkpoint does, keep the inputs themselves
+            shareable |= {x: True for p, x in enumerate(trace.inputs) if p not in signature.mutated}
         saved = forward.outputs[kept:]
         self.cotangents = [value.type for value in self._backward.inputs[len(saved) :]]
         eager = {value for value, flag in zip(trace.inputs, signature.saved_by_eager) if flag}
@@ -235,11 +249,11 @@ class Program:
                     stages.append(simplify(specialize(self._backward, strides)))
                     last = own_outputs(stages[-1], self._gradient_owners, stages[-1].inputs)
                 with self.compiler.stage("generate and compile"):
-                    stages += execute(
+                    last, spent = (
                         last.after(last.stage, last.ops, boxed=True),
-                        self.compiler.executors,
-                        replace(self.compiler.options, spent=self._private if is_last else ()),
+                        self._private if is_last else (),
                     )
+                    stages += self.compiler.execute(last, "backward", spent=spent)
                     self._backwards[key] = Backward(stages, stages[-1].python_callable())
         self.last_backward = found = self._backwards[key]
         return found

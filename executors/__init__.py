@@ -1,6 +1,22 @@
 """Executors claim the ops of a trace and run them."""
 
 from .base import Executor, Options, claim, claimant, execute
+from .cuda.raw import launcher
+from .operators import OperatorExecutor
+from .regions import RegionExecutor
 from .registry import BUILT_IN, DEFAULT, known, resolve
 
-__all__ = ["BUILT_IN", "DEFAULT", "Executor", "Options", "claim", "claimant", "execute", "known", "resolve"]
+__all__ = [
+    "BUILT_IN",
+    "DEFAULT",
+    "Executor",
+    "OperatorExecutor",
+    "Options",
+    "RegionExecutor",
+    "claim",
+    "claimant",
+    "execute",
+    "known",
+    "launcher",
+    "resolve",
+]

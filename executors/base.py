@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..tracer import prims
 from ..tracer.trace import Op, Trace, Value, flatten, producers, viewed
 
 _LIBRARY = re.compile(r"aten\.((add|badd)?b?mm_?|(add)?mv|dot|_?convolution\w*|_scaled_dot_product\w*)\.")
@@ -41,6 +42,10 @@ class Executor:
         no_gpu = self.testing_device() == "cuda" and not torch.cuda.is_available()
         return "no GPU is present" if no_gpu else self.missing()
 
+    def adopt(self, trace: Trace, claimed: set[Op], varying: set[Value], options: Options) -> Trace:
+        """Replace `claimed` ops before the trace is differentiated. Gradients flow through `varying`."""
+        return trace
+
     def prepare(self, trace: Trace) -> Trace:
         """Rewrite a forward or backward trace to suit this executor, before its ops are shared out."""
         return trace
@@ -48,6 +53,10 @@ class Executor:
     def claims(self, op: Op) -> bool:
         """Whether this executor will run `op` whole. If not, it is asked about the op's children."""
         raise NotImplementedError
+
+    def declines(self, op: Op) -> bool:
+        """Whether to leave `op` whole to later executors, although this one could run its parts."""
+        return False
 
     def fuses(self, op: Op) -> bool:
         """Whether a claimed op costs no pass over memory of its own."""
@@ -95,7 +104,7 @@ def claimant(op: Op, executors: Sequence[Executor]) -> Executor | None:
     for executor in executors:
         if executor.claims(op):
             return executor
-        if any(map(executor.claims, flatten(op.children, executor.claims))):
+        if not executor.declines(op) and any(map(executor.claims, flatten(op.children, executor.claims))):
             return None
     return None
 
@@ -103,6 +112,22 @@ def claimant(op: Op, executors: Sequence[Executor]) -> Executor | None:
 def claim(trace: Trace, executors: Sequence[Executor]) -> Trace:
     """Take each op apart until an executor claims the pieces."""
     return trace.after("claim", flatten(trace.ops, keep=lambda op: claimant(op, executors) is not None))
+
+
+def adopt(
+    trace: Trace, requires_grad: Sequence[bool], executors: Sequence[Executor], options: Options
+) -> Trace:
+    """Let executors take calls as they were written, before any pass has taken them apart."""
+    for executor in executors:
+        if type(getattr(executor, "supervised", executor)).adopt is Executor.adopt:
+            continue
+        claimed = {op for op in claim(trace, executors).ops if claimant(op, executors) is executor}
+        varying = {value for value, flag in zip(trace.inputs, requires_grad) if flag}
+        for op in flatten(trace.ops):
+            if op.symbol is not prims.stop_gradient and not varying.isdisjoint(op.inputs):
+                varying.update(v for v in op.outputs if v.dtype.is_floating_point or v.dtype.is_complex)
+        trace = executor.adopt(trace, claimed, varying, options) if claimed else trace
+    return trace
 
 
 def execute(trace: Trace, executors: Sequence[Executor], options: Options) -> list[Trace]:

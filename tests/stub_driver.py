@@ -43,6 +43,7 @@ int cuModuleLoad(Request** module, const char* path) {
   *(*module = loaded + modules++) = {strdup(path), 0, device};
   return 0;
 }
+int cuModuleLoadData(Request** module, const void*) { return cuModuleLoad(module, ""); }
 int cuModuleUnload(void*) { return 0; }
 int cuModuleGetFunction(Request** function, Request* module, const char* name) {
   *(*function = table + functions++) = {module->path, strdup(name), module->device};
@@ -104,6 +105,7 @@ class Driver:
         self.simulate = True
         self.error = None
         self._compiled = {}
+        self._expected = {}
         library = toolchain.load_libraries([SOURCE], ["-Wl,-soname,libcuda.so.1"])[0]
         library.stub_device.restype = ctypes.POINTER(ctypes.c_int)
         self._device = library.stub_device()
@@ -124,6 +126,10 @@ class Driver:
             yield
         finally:
             self._device[0] = before
+
+    def expect(self, name, signature):
+        """Record the launches of a kernel that CuPy compiles, given a `struct` letter for each parameter."""
+        self._expected[name] = signature
 
     def _compile_and_remember(self, source, arch):
         cubin = self._compile(source, arch)
@@ -171,15 +177,17 @@ class Driver:
         return 0
 
     def _receive(self, request):
-        name, (body, arch) = request.name.decode(), self._compiled[request.path.decode()]
-        (kernel,) = simulator.load([(name, body)])
-        packed = b"".join(ctypes.string_at(request.args[i], 8) for i in range(len(kernel.signature)))
-        args = struct.unpack(kernel.signature, packed)
+        name, (body, arch) = request.name.decode(), self._compiled.get(request.path.decode(), (None, None))
+        kernel = simulator.load([(name, body)])[0] if body else None
+        args = tuple(
+            struct.unpack(letter, ctypes.string_at(request.args[at], struct.calcsize(letter)))[0]
+            for at, letter in enumerate(kernel.signature if kernel else self._expected[name])
+        )
         grid, block = tuple(request.dims[:3]), tuple(request.dims[3:])
         self.launches.append(
             Launch(name, arch, request.device, grid, block, request.shared_bytes, request.stream, args)
         )
-        if self.simulate:
+        if self.simulate and kernel:
             memory = storages_holding([arg for arg, kind in zip(args, kernel.signature) if kind == "P"])
             kernel(grid[0], block[0], request.shared_bytes, args, (), memory, any_order=True)
 

@@ -112,3 +112,21 @@ class Unsupported(BaseException):
 
 class UnsupportedContext(Unsupported):
     """The obstacle is how the function is called, so splitting the program would not get around it."""
+
+
+class ExtensionError(CompileError):
+    """A transform or an executor that `jit` was given failed, or cannot be applied. The message names it."""
+
+
+class NonFiniteError(TracefuseError, FloatingPointError):
+    """`find_nans` met a NaN or an infinity."""
+
+
+def deliberate(error: Exception) -> Exception:
+    """Mark an error of a running trace as meant for the caller, so that eager does not try the call again."""
+    vars(error)["_tracefuse_deliberate"] = True
+    return error
+
+
+def is_deliberate(error: Exception) -> bool:
+    return "_tracefuse_deliberate" in vars(error)

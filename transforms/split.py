@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import networkx
+import torch
 
-from ..tracer.trace import Kind, Op, Trace, Value, leaves, producers, viewed
+from ..tracer.trace import Kind, Op, Trace, Value, flatten, leaves, producers, viewed
 from .simplify import has_effect, needed_ops
 
 _RECOMPUTABLE = (Kind.ELEMENTWISE, Kind.VIEW, Kind.MOVEMENT)
@@ -39,7 +40,8 @@ def split(
     fixed = {viewed(v, everywhere) for v in _read_by_torch(backward, is_fused)}
     stored = {viewed(v, producer) for v in (*_read_by_torch(forward, is_fused), *leaves(results, Value))}
     dropped, checkpoints = _checkpointed(forward, results)
-    fixed |= _outliving(forward, is_fused) | checkpoints
+    dropped |= _dequantized(forward, joint.inputs[:inputs])
+    fixed |= outliving(forward, is_fused) | checkpoints
     stored |= fixed
 
     def recipe(value: Value) -> Op | None:
@@ -55,7 +57,7 @@ def split(
         return int(value.type.nbytes * weights.get(value, 1 if in_memory else 2)) + _TENSOR_OVERHEAD
 
     cut = _minimum_cut(wanted, recipe, cost)
-    ordered, saved = _in_order_of_need(backward, gradients, producer, available, cut)
+    ordered, saved = in_order_of_need(backward, gradients, producer, available, cut)
     return (
         joint.after("split", forward, inputs=joint.inputs[:inputs], outputs=(*results, *saved)),
         joint.after(
@@ -83,11 +85,22 @@ def _checkpointed(forward: list[Op], results: Any) -> tuple[set[Value], set[Valu
     return inside - leaving, leaving
 
 
+def _dequantized(forward: list[Op], inputs: Iterable[Value]) -> set[Value]:
+    """What is made cheaply of int8 inputs, such as a weight. Saving it would undo what int8 saves."""
+    cheap = set(inputs)
+    found = {value for value in cheap if value.dtype == torch.int8}
+    for op in forward if found else ():
+        if cheap.issuperset(op.inputs) and all(x.symbol.kind in _RECOMPUTABLE for x in flatten([op])):
+            cheap.update(op.outputs)
+            found.update(() if found.isdisjoint(op.inputs) else op.outputs)
+    return found.difference(inputs)
+
+
 def _read_by_torch(ops: list[Op], is_fused: Callable[[Op], bool]) -> Iterable[Value]:
     return (v for op in ops if op.symbol.kind is not Kind.VIEW and not is_fused(op) for v in op.inputs)
 
 
-def _outliving(forward: list[Op], is_fused: Callable[[Op], bool]) -> set[Value]:
+def outliving(forward: list[Op], is_fused: Callable[[Op], bool]) -> set[Value]:
     """Values made from several tensors and used again after a library call, like a residual stream.
 
     The forward stores them anyway. Recomputing one would reach back through every earlier layer.
@@ -146,7 +159,7 @@ def _minimum_cut(
     return cut
 
 
-def _in_order_of_need(
+def in_order_of_need(
     backward: list[Op], gradients: Any, producer: Mapping[Value, Op], available: set[Value], cut: set[Value]
 ) -> tuple[list[Op], list[Value]]:
     """The backward ops, each recomputed one just before its first use, and the saved values they read."""

@@ -45,6 +45,11 @@ def ordinal(device: torch.device) -> int:
     return torch.cuda.current_device() if device.index is None else device.index
 
 
+def stream_of(device: int) -> SimpleNamespace:
+    """Torch's current stream, as CuPy takes it."""
+    return SimpleNamespace(ptr=_public_stream(device))
+
+
 def shared_limit(device: int) -> int:
     """The most shared memory that a block can have."""
     from cupy.cuda import runtime

@@ -1,0 +1,84 @@
+"""The options of `jit`, and how a recording is compiled under them."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tracefuse.executors import BUILT_IN, Executor, Options
+from tracefuse.executors.supervision import Supervised
+from tracefuse.tracer.capture import Capture
+from tracefuse.tracer.errors import TracefuseWarning, user_line
+from tracefuse.tracer.trace import Trace
+from tracefuse.transforms.interface import checked, having, inexact, name_of
+
+from .entry import Entry
+from .program import Compiler
+
+_missing_warned: set[Executor] = set()
+
+
+@dataclass(frozen=True)
+class Settings:
+    executors: Sequence[Executor]
+    transforms: Sequence[Callable[[Trace], Trace]] = ()
+    dynamic: bool | None = None
+    fullgraph: bool = False
+    on_error: str = "fallback"
+    save_inputs: bool = True
+    on_record: Callable[[Capture, Any, Any], None] | None = None  # hears of each recording, and its arguments
+
+    @property
+    def inexact(self) -> list[str]:
+        """The names of the transforms that may change results."""
+        return [name_of(transform) for transform in inexact(self.transforms)]
+
+    def unapplied(self, outer: Sequence[Any]) -> list[str]:
+        """The transforms that would be lost if the function became part of one that has `outer`."""
+        used = (t for hook in ("__call__", "split", "executed") for t in having(hook, self.transforms))
+        return [name_of(transform) for transform in used if transform not in outer]
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """What the transforms put around each call."""
+        with contextlib.ExitStack() as stack:
+            for transform in having("context", self.transforms):
+                stack.enter_context(transform.context())
+            yield
+
+    def compile(self, recorded: Capture, options: Options, recording_seconds: float = 0.0) -> Entry:
+        executors = [
+            x if x in BUILT_IN.values() else Supervised(x, options, recorded.trace) for x in self.executors
+        ]
+        compiler = Compiler(
+            _usable(executors, recorded.trace) if options.load else executors,
+            options,
+            recorded.symbols,
+            self.save_inputs,
+            {"record": recording_seconds},
+            self.transforms,
+        )
+        return Entry(recorded, compiler, [checked(t) for t in having("__call__", self.transforms)])
+
+
+def warn(message: str) -> None:
+    at = user_line()
+    warnings.warn_explicit(
+        f"tracefuse: {message}", TracefuseWarning, at.file if at else "", at.number if at else 0
+    )
+
+
+def _usable(executors: Sequence[Any], trace: Trace) -> list[Executor]:
+    """The executors that this trace can use, with one warning for each that lacks an installation."""
+    devices = {value.device for op in trace.ops for value in (*op.inputs, *op.outputs)}
+    usable = []
+    for executor in executors:
+        if not any(map(executor.runs_on, devices)) and executor is not executors[-1]:
+            continue
+        if (advice := executor.missing()) is None:
+            usable.append(executor)
+        elif (original := getattr(executor, "supervised", executor)) not in _missing_warned:
+            _missing_warned.add(original)
+            warn(f"torch runs what the {executor.name!r} executor would fuse, because {advice}")
+    return usable

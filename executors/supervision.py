@@ -1,0 +1,210 @@
+"""Runs the code of a user's executor, checks what comes of it, and names the executor when it fails."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..tracer import expr, meanings
+from ..tracer.errors import ExtensionError, SourceLine, deliberate, is_deliberate, located
+from ..tracer.expr import Expr, Variable
+from ..tracer.printing import identifier
+from ..tracer.trace import Float, Kind, Op, Trace, Value, leaves
+from ..transforms.checker import check
+from .base import Executor, Options
+from .fusion.region import Fusion
+
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def failure(executor: Executor, doing: str, error: Exception, at: SourceLine | None) -> ExtensionError:
+    message = f"the executor {executor.name!r} failed {doing} ({type(error).__name__}: {error})"
+    named = ExtensionError(located(message, at))
+    named.__cause__ = error
+    return named
+
+
+class Supervised(Executor):
+    """An executor for one compilation. Once it has failed, it claims nothing more."""
+
+    def __init__(self, supervised: Executor, options: Options, trace: Trace) -> None:
+        self.supervised, self.name = supervised, getattr(supervised, "name", type(supervised).__name__)
+        self._failed, self._trace, self._is_broken = options.failed, trace, False
+
+    def _ask(self, method: str, doing: str, otherwise: Any, *args: Any) -> Any:
+        if self._is_broken:
+            return otherwise
+        try:
+            answer = getattr(self.supervised, method)(*args)
+            if isinstance(otherwise, Trace) and answer is not otherwise:
+                _check_result(answer, otherwise)
+            return answer
+        except Exception as error:
+            if is_deliberate(error):
+                raise
+            self._is_broken = True
+            ops = [x for x in args if isinstance(x, Op)] or [
+                x for xs in args if isinstance(xs, set) for x in xs
+            ]
+            lines = (op.line for op in ops if isinstance(op, Op) and op.line)
+            self._failed(failure(self, doing, error, min(lines, key=str, default=None)), self._trace)
+            return otherwise
+
+    def missing(self) -> str | None:
+        return self._ask("missing", "to start", None)
+
+    def runs_on(self, device: torch.device) -> bool:
+        return self._ask("runs_on", "to start", False, device)
+
+    def claims(self, op: Op) -> bool:
+        return bool(self._ask("claims", f"to claim {op.symbol}", False, op))
+
+    def declines(self, op: Op) -> bool:
+        return self._ask("declines", f"to claim {op.symbol}", False, op)
+
+    def fuses(self, op: Op) -> bool:
+        return self._ask("fuses", f"to claim {op.symbol}", False, op)
+
+    def adopt(self, trace: Trace, claimed: set[Op], varying: set[Value], options: Options) -> Trace:
+        return self._ask("adopt", "to compile", trace, trace, claimed, varying, options)
+
+    def prepare(self, trace: Trace) -> Trace:
+        return self._ask("prepare", "to compile", trace, trace)
+
+    def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
+        compiled, old = self._ask("compile", "to compile", trace, trace, claimed, options), set(trace.ops)
+        # Its own callables are bound by name, and only those can be wrapped.
+        is_own = lambda op: op not in old and "." not in op.symbol.name and not isinstance(op.symbol, Fusion)  # noqa: E731
+        return compiled.after(compiled.stage, (self._named(op) if is_own(op) else op for op in compiled.ops))
+
+    def _named(self, op: Op) -> Op:
+        types = [
+            (tuple(size if type(size) is int else None for size in x.shape), x.dtype) for x in op.outputs
+        ]
+
+        @functools.wraps(op.symbol.run)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            try:
+                result = op.symbol.run(*args, **kwargs)
+                _tensors(result if types else (), types)
+            except Exception as error:
+                raise failure(self, f"to run {op.symbol}", error, op.line) from error
+            return result
+
+        return replace(op, symbol=replace(op.symbol, run=run))
+
+
+def _check_result(trace: Any, before: Trace) -> None:
+    if not isinstance(trace, Trace):
+        raise TypeError(f"it returned {type(trace).__name__}, not a Trace")
+    if len(trace.outputs) != len(before.outputs):
+        raise TypeError(f"its trace has {len(trace.outputs)} outputs in place of {len(before.outputs)}")
+    check(trace, nested=False)
+
+
+def _tensors(result: Any, types: Sequence[Sequence[Any]]) -> list[Tensor]:
+    """The tensors in `result`, which must have these shapes and dtypes. A size of None is any."""
+    tensors = list(leaves(result, Tensor))
+    if len(tensors) != len(types):
+        given = f"{len(tensors)} tensors" if tensors else type(result).__name__
+        raise TypeError(f"it returned {given}, where the op gives {len(types)}")
+    for x, (shape, dtype, *_) in zip(tensors, types):
+        if x.shape != shape and (
+            x.ndim != len(shape) or any(b not in (a, None) for a, b in zip(x.shape, shape))
+        ):
+            raise TypeError(f"it returned the shape {list(x.shape)}, where the op gives {list(shape)}")
+        if x.dtype != dtype:
+            raise TypeError(f"it returned {x.dtype}, where the op gives {dtype}")
+    return tensors
+
+
+@dataclass(frozen=True)
+class Described:
+    """What a report shows of a user's kernel."""
+
+    name: str
+    body: str
+    bytes: int
+
+
+def scalars_in(tree: Any) -> tuple[Variable | Float, ...]:
+    found = (expr.variables(x) if isinstance(x, Expr) else [x] for x in leaves(tree, Expr | Float))
+    return tuple(dict.fromkeys(scalar for scalars in found for scalar in scalars))
+
+
+def region_of(name: str, ops: Sequence[Op], inputs: Sequence[Value], outputs: Sequence[Any]) -> Trace:
+    scalars = scalars_in([(op.args, op.kwargs) for op in ops] + list(outputs))
+    return Trace(name, tuple(inputs), tuple(ops), tuple(outputs), scalars, "claim")
+
+
+def supervised_op(
+    executor: Executor, region: Trace, function: Callable[..., Any], text: str, options: Options
+) -> Op:
+    """An op that computes `region` by `function(*inputs, *scalars)`, and by torch once that has failed."""
+    types = [(x.shape, x.dtype, x.type.strides, x.device) for x in region.outputs]
+    scalars = tuple(dict.fromkeys((*region.scalars, *scalars_in(types))))
+    types_now = Trace("types", (), (), tuple(types), scalars).python_callable() if scalars else lambda: types
+    by_torch = functools.cache(region.python_callable)
+    count, taken, line = len(region.inputs), len(region.inputs) + len(region.scalars), region.ops[-1].line
+    failures: list[str] = []
+
+    def run(*args: Any) -> Any:
+        tensors, tracks = args[:count], torch.is_grad_enabled()
+        # Torch's formulas differentiate this op by calling it, on fake tensors or under autograd.
+        if any(_is_special(x) or (tracks and x.requires_grad) for x in tensors):
+            return by_torch()(*args[:taken])
+        expected = types_now(*args[count:])
+        if not failures:
+            versions = _versions(tensors)
+            try:
+                return _own(_tensors(function(*args[:taken]), expected), expected, tensors)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                fault = failure(executor, f"to run {region.name}", error, line)
+            finally:
+                if versions != _versions(tensors):
+                    raise _spoiled(executor, region, line)
+        results = by_torch()(*args[:taken])  # if the fault is the program's, this raises its own error
+        if not failures:
+            options.failed(fault, region)
+            failures.append(str(fault))
+        return _own(results, expected, tensors)
+
+    run.namespace = "user"  # type: ignore[attr-defined]  # it may keep its arguments and results
+    name = identifier(region.name)
+    kernel: Any = Described(name, text, sum(x.type.nbytes for x in (*region.inputs, *region.outputs)))
+    symbol = Fusion(name, Kind.OPAQUE, run, executor=executor, kernels=(kernel,))
+    args = (*region.inputs, *(x if isinstance(x, Float) else x.expr for x in scalars))
+    return Op(symbol, args, {}, region.outputs, line)
+
+
+def _is_special(x: Tensor) -> bool:
+    return type(x) not in (Tensor, nn.Parameter) or _is_batched(x) or _is_wrapped(x)
+
+
+def _versions(tensors: Sequence[Tensor]) -> list[int]:
+    return [0 if x.is_inference() else x._version for x in tensors]
+
+
+def _spoiled(executor: Executor, region: Trace, line: SourceLine | None) -> Exception:
+    """There is no falling back from this: the values that torch would need are gone."""
+    return deliberate(
+        failure(executor, f"to run {region.name}", ValueError("it changed an argument in place"), line)
+    )
+
+
+def _own(results: Sequence[Tensor], types: Sequence[Any], arguments: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The results with the strides of their types, and in memory of their own."""
+    taken, owned = {x.untyped_storage().data_ptr() for x in arguments}, []
+    for x, (shape, dtype, strides, device) in zip(results, types):
+        if x.device != device:
+            raise TypeError(f"it returned a tensor on {x.device}, where the op gives one on {device}")
+        x = x.clone() if x.untyped_storage().data_ptr() in taken else x
+        taken.add(x.untyped_storage().data_ptr())
+        owned.append(meanings.conform(x, shape, strides, dtype).detach())
+    return tuple(owned)

@@ -1,0 +1,79 @@
+"""Adds ordinary torch code to the trace that is being built."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import custom_functions, torch_calls
+from .decompositions import decompose
+from .decompositions.driver import without_hidden_values
+from .errors import Unsupported
+from .recorder import Recorder
+from .symbolic import Varying, active_symbols
+from .trace import Op, Trace, Value, inline, leaves, map_leaves
+
+
+class _NoState:
+    """In place of a recording's watcher. Nothing is guarded, and a real tensor becomes a constant."""
+
+    sealed = staticmethod(contextlib.nullcontext)
+
+    def __init__(self) -> None:
+        self.constants: dict[str, Tensor] = {}
+
+    def pause(self) -> None:
+        pass
+
+    resume = pause
+
+    def has_named(self, attribute: str) -> bool:
+        return False
+
+    def path_of(self, tensor: Tensor) -> str:
+        if tensor.requires_grad:
+            raise Unsupported("it uses a tensor that requires a gradient and is not among its arguments")
+        self.constants[path := f"constant{id(tensor)}"] = tensor
+        return path
+
+
+def record(function: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
+    """`function(*args, **kwargs)` as a trace with an input for each `Value` among the arguments, and one
+    output: its result."""
+    symbols, state = active_symbols(), _NoState()
+    recorder = Recorder(symbols, Varying())
+    recorder.watcher, operators = state, recorder.operators  # type: ignore[assignment]
+    inputs: dict[Value, Tensor] = {}
+
+    def fake_of(value: Value) -> Tensor:
+        # With gradients, `detach`, `no_grad` and an `autograd.Function` mean what they do in eager.
+        fake = symbols.fake_of(value.type).requires_grad_(
+            value.dtype.is_floating_point or value.dtype.is_complex
+        )
+        inputs[operators.add_input(fake, Value(value.type))] = fake
+        return fake
+
+    with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
+        args, kwargs = symbols.for_torch(map_leaves((args, kwargs), Value, fake_of))
+        try:
+            with custom_functions.intercepted(recorder), recorder.listening():
+                result = recorder.swapped(function(*args, **kwargs))
+            if any(operators.aliases[key][1].storage.version for key in operators.inputs):
+                raise Unsupported("it changes an argument in place")
+        except Unsupported as refusal:
+            name = getattr(function, "__name__", type(function).__name__)
+            raise TypeError(f"{name} cannot be added to a trace: {refusal}") from None
+        outputs = (symbols.for_trace(map_leaves(result, Tensor, operators.read)),)
+    constants = [
+        Op(torch_calls.constant, (state.constants[path].detach(),), {}, operators.inputs[id(item.fake)])
+        for path, item in recorder.inputs.items()
+    ]
+    ops = without_hidden_values([*constants, *recorder.builder.ops], outputs)
+    return decompose(Trace("call", tuple(inputs), tuple(ops), outputs))
+
+
+def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run torch code on a trace's values, adding its ops to the trace. Its tensors come back as values."""
+    return inline(record(function, args, kwargs), list(leaves((args, kwargs), Value)))[0]

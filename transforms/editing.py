@@ -1,0 +1,92 @@
+"""Helpers for writing a transform: replace ops one by one, and look at values while the trace runs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..tracer import ops, prims
+from ..tracer.errors import deliberate, located
+from ..tracer.layout import same_layout
+from ..tracer.printing import identifier, type_text
+from ..tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, builder, leaves, substituted
+from .checker import is_like
+from .interface import name_of
+from .matching import detached
+
+
+def edit(rule: Callable[[Op], Any]) -> Callable[[Trace], Trace]:
+    """The transform that asks `rule(op)` for a new result of each op, which it builds with `call`.
+
+    If the rule returns None the op stays, and the rule is asked about its children.
+    """
+
+    @functools.wraps(rule)
+    def transform(trace: Trace) -> Trace:
+        return edited(trace, lambda op: _offer(op, rule))
+
+    return transform
+
+
+def _offer(op: Op, rule: Callable[[Op], Any]) -> Any:
+    stopped = detached([op], op.inputs, op.outputs)
+    return None if stopped is None else rule(op.reading({x: prims.stop_gradient(x) for x in stopped}))
+
+
+def edited(trace: Trace, rule: Callable[[Op], Any]) -> Trace:
+    values: dict[Value, Value] = {}
+
+    def visit(op: Op) -> bool:
+        op, target.line = op.reading(values), op.line
+        with target.nested() as added:
+            result = rule(op)
+            changed = result is not None
+            if changed:
+                values.update(zip(op.outputs, fitted(result, op)))
+            else:
+                added.clear()
+                changed = sum(map(visit, op.children)) > 0
+        target.ops += added if changed else [op]
+        return changed
+
+    with Builder() as target:
+        changes = sum(map(visit, trace.ops))
+    return trace.after("edit", target.ops, outputs=substituted(trace.outputs, values)) if changes else trace
+
+
+def fitted(result: Any, op: Op) -> Sequence[Value]:
+    """The values that take the place of the outputs of `op`, with the strides that later ops count on."""
+    new = list(leaves(result, Value))
+    if len(new) != len(op.outputs) or not all(is_like(a.type, b.type) for a, b in zip(new, op.outputs)):
+        given, wanted = (", ".join(type_text(x.type.dense()) for x in xs) for xs in (new, op.outputs))
+        message = f"{op.symbol} gives {wanted}, but what replaces it gives {given or type(result).__name__}"
+        raise TypeError(located(message, op.line))
+    return [_laid_out(a, b) for a, b in zip(new, op.outputs)]
+
+
+def _laid_out(new: Value, old: Value) -> Value:
+    if old.type.is_dense or same_layout(old.shape, new.type.strides, old.type.strides):
+        return ops.with_strides(new, old.type.strides)
+    return prims.conform(new, old.shape, old.type.strides, old.dtype)
+
+
+def watch(callback: Callable[..., Any], *args: Any) -> None:
+    """Add an op that calls `callback(*args)` with real tensors, each time that the trace runs."""
+
+    def run(*given: Any) -> None:
+        try:
+            callback(*given)
+        except Exception as error:
+            deliberate(error)
+            raise
+
+    run.namespace = "user"  # type: ignore[attr-defined]  # it may keep its arguments
+    builder().add(Symbol(identifier(name_of(callback)), Kind.OPAQUE, run), args, {}, None)
+
+
+def watch_gradient(callback: Callable[..., Any], x: Value) -> Value:
+    """`x` again. Backward calls `callback` with the gradient from the ops that read this result."""
+    gradient, result = Value(x.type.dense(), "gradient"), Value(x.type)
+    with Builder() as body:
+        watch(callback, gradient)
+    backward = Trace("watch", (gradient, result), tuple(body.ops), (gradient,))
+    return prims.custom_gradient((x,), (x,), (), backward)[0]

@@ -1,0 +1,123 @@
+"""Transforms that look on and change no result: a NaN finder, and ranges for torch's profiler."""
+
+import functools
+import math
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..tracer import prims
+from ..tracer.errors import NonFiniteError, located
+from ..tracer.printing import type_text
+from ..tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, flatten, leaves, substituted
+from .editing import watch, watch_gradient
+from .interface import Transform
+
+
+class find_nans(Transform):
+    """Raise `NonFiniteError` at the first op, forward or backward, that gives a NaN or makes an infinity.
+
+    An infinity that the program spells out or is given, as in a mask, passes. With `inf=False` all do.
+    """
+
+    exact = True
+
+    def __init__(self, inf: bool = True) -> None:
+        self.inf = inf
+
+    def __call__(self, trace: Trace) -> Trace:
+        values: dict[Value, Value] = {}
+        returned, unset = set(trace.outputs), set()
+        with Builder() as builder:
+            for op in trace.ops:
+                op, builder.line = op.reading(values), op.line
+                moves = all(leaf.symbol.kind is Kind.VIEW for leaf in flatten([op]))
+                if moves and op.symbol is not prims.custom_gradient:
+                    builder.append(op)
+                else:
+                    check = functools.partial(self.check_gradient, f"the backward of {_name(op)} gives", op)
+                    builder.append(op.reading({x: watch_gradient(check, x) for x in _floats(op.inputs)}))
+                # Memory from `torch.empty` holds anything, for as long as parts of it are only moved about.
+                copies = all(
+                    leaf.symbol.kind in (Kind.VIEW, Kind.MOVEMENT) or leaf.symbol is prims.copy
+                    for leaf in flatten([op])
+                )
+                if "empty" in op.symbol.name or (copies and not unset.isdisjoint(op.inputs)):
+                    unset.update(op.outputs)
+                elif not moves and (results := _floats(op.outputs)):
+                    watch(functools.partial(self.check_result, op), results, _floats(op.inputs))
+                check = functools.partial(self.check_gradient, f"the result of {_name(op)} is given", op)
+                values.update({y: watch_gradient(check, y) for y in _floats(op.outputs) if y in returned})
+        return trace.after("find nans", builder.ops, outputs=substituted(trace.outputs, values))
+
+    def check_result(self, op: Op, results: tuple[Tensor, ...], operands: tuple[Tensor, ...]) -> None:
+        for result in results:
+            if bool(result.isfinite().all()):
+                continue
+            faults = [(value, _fault(x)) for value, x in zip(_floats(op.inputs), operands)]
+            notes = [
+                f"{x.name or 'an operand'} ({type_text(x.type)}) holds {fault}"
+                for x, fault in faults
+                if fault
+            ]
+            if result.isnan().any() or (self.inf and not notes and not _spells_infinity(op)):
+                cause = f"; {' and '.join(notes)}" if notes else ", from finite operands"
+                raise NonFiniteError(located(f"forward: {_name(op)} gives {_fault(result)}{cause}", op.line))
+
+    def check_gradient(self, event: str, op: Op, gradient: Tensor) -> None:
+        if not gradient.isfinite().all() and (self.inf or gradient.isnan().any()):
+            raise NonFiniteError(located(f"backward: {event} a gradient with {_fault(gradient)}", op.line))
+
+
+def _name(op: Op) -> str:
+    return "an autograd.Function" if op.symbol is prims.custom_gradient else op.symbol.name
+
+
+def _floats(values: tuple[Value, ...]) -> tuple[Value, ...]:
+    return tuple(x for x in dict.fromkeys(values) if x.dtype.is_floating_point or x.dtype.is_complex)
+
+
+def _spells_infinity(op: Op) -> bool:
+    constants = leaves((op.args, op.kwargs), float | Tensor)
+    return any(math.isinf(x) if isinstance(x, float) else x.isinf().any() for x in constants)
+
+
+def _fault(x: Tensor) -> str:
+    for name, bad in (("NaN", x.isnan()), ("inf", x.isinf())):
+        if count := int(bad.sum()):
+            return f"{name} in {count} of {x.numel()} elements, first at {bad.nonzero()[0].tolist()}"
+    return ""
+
+
+class profiler_ranges(Transform):
+    """Give each kernel and library call a range in torch's profiler, named for it and the user's line."""
+
+    def executed(self, trace: Trace, phase: str) -> Trace:
+        ops = []
+        for op in trace.ops:
+            if op.outputs and op.symbol.kind is not Kind.VIEW:
+                label = f"{phase} {op.symbol}" + (f" ({op.line})" if op.line else "")
+                ops.append(Op(_mark, (label,), {}, None))
+            ops.append(op)
+        return trace.after("profiler ranges", [*ops, Op(_mark, (None,), {}, None)])
+
+
+class _Open(threading.local):
+    range: Any = None
+
+
+_open = _Open()
+
+
+def _next_range(label: str | None) -> None:
+    if _open.range is not None:
+        _open.range.__exit__(None, None, None)
+        _open.range = None
+    if label is not None and torch.autograd._profiler_enabled():
+        _open.range = torch.profiler.record_function(label).__enter__()
+
+
+# Ends the range that is open, and begins another. Like a view, it computes nothing.
+_mark = Symbol("profiler_range", Kind.VIEW, _next_range)
