@@ -55,17 +55,18 @@ _log = logging.getLogger("tracefuse")
 
 class _Thread(threading.local):
     recording = False
-    transforms: Sequence[Any] = ()  # those of the function that is being recorded
+    transforms: Sequence[Any] | None = None  # those of the function that is being recorded
 
 
 _thread = _Thread()
 
 
 @contextmanager
-def recording(transforms: Sequence[Any] = ()) -> Iterator[None]:
-    """Compiled functions that a recording calls become part of it."""
+def recording(transforms: Sequence[Any] | None = None) -> Iterator[None]:
+    """Compiled functions that a recording calls become part of it, unless that would lose transforms of theirs
+    that are not among `transforms`."""
     was = _thread.recording, _thread.transforms
-    _thread.recording, _thread.transforms = True, (*_thread.transforms, *transforms)
+    _thread.recording, _thread.transforms = True, transforms
     try:
         yield
     finally:
@@ -75,8 +76,10 @@ def recording(transforms: Sequence[Any] = ()) -> Iterator[None]:
 class JitFunction:
     _tracefuse_opaque = True  # inside another recording, only `__wrapped__` matters
 
-    def __new__(cls, fn: Any, settings: Settings, whole: JitFunction | None = None) -> JitFunction:
-        return super().__new__(_Transformed if settings.transforms and whole is None else cls)
+    def __new__(cls, fn: Any, settings: Settings, *more: Any) -> JitFunction:
+        return super().__new__(
+            _WithTransforms if cls is JitFunction and settings.transforms and not more else cls
+        )
 
     def __init__(self, fn: Callable[..., Any], settings: Settings, whole: JitFunction | None = None) -> None:
         """`whole` is the function that this one is a piece of."""
@@ -155,7 +158,7 @@ class JitFunction:
         else:
             return entry.finish(inputs, scalars, outputs, context)
         # Nothing has changed yet. If the fault is the program's, eager now raises its own error.
-        with ErrorListener() as listener, recording(self.settings.transforms):
+        with ErrorListener() as listener, recording():
             result = self.__wrapped__(*args, **kwargs)
         self._require_no_transform("its trace raised an error", failure)
         if failure is not None and not listener.heard:
@@ -330,19 +333,19 @@ class JitFunction:
         return getattr(self.__wrapped__, "__qualname__", type(self.__wrapped__).__name__)
 
 
-class _Transformed(JitFunction):
+class _WithTransforms(JitFunction):
     """A function with transforms, which must not be lost where it is called by other compiled code."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _is_dynamo_tracing():
             return _call_untraced(self, *args, **kwargs)
-        if _thread.recording and (lost := self.settings.unapplied(_thread.transforms)):
+        if _thread.transforms is not None and (lost := self.settings.unapplied(_thread.transforms)):
             raise Unsupported(f"{self._name} is compiled by itself, with the transform {lost[0]!r}")
         with self.settings.context():
             return super().__call__(*args, **kwargs)
 
 
-_call_untraced = torch.compiler.disable(_Transformed.__call__)
+_call_untraced = torch.compiler.disable(_WithTransforms.__call__)
 
 
 class _WholeModule(JitFunction):

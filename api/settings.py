@@ -1,6 +1,7 @@
 """The options of `jit`, and how a recording is compiled under them."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,11 @@ from typing import Any
 from tracefuse.executors import BUILT_IN, Executor, Options
 from tracefuse.executors.supervision import Supervised
 from tracefuse.tracer.capture import Capture
-from tracefuse.tracer.errors import TracefuseWarning, user_line
+from tracefuse.tracer.decompositions import decompose
+from tracefuse.tracer.errors import TracefuseWarning, Unsupported, user_line
 from tracefuse.tracer.trace import Trace
 from tracefuse.transforms.interface import checked, having, inexact, name_of
+from tracefuse.transforms.nested import _with_watched_sources, has_markers
 
 from .entry import Entry
 from .program import Compiler
@@ -59,7 +62,17 @@ class Settings:
             {"record": recording_seconds},
             self.transforms,
         )
-        return Entry(recorded, compiler, [checked(t) for t in having("__call__", self.transforms)])
+        rewrites = having("__call__", self.transforms)
+        if self.transforms and has_markers(recorded.trace):
+            # The program takes derivatives itself, and they must be those of what the transforms make of it.
+            if splitting := having("split", self.transforms):
+                raise Unsupported(f"{name_of(splitting[0])} needs a backward that is apart from the forward")
+            early = inexact(rewrites)
+            with compiler.stage("decompose"):
+                trace = decompose(_with_watched_sources(recorded.trace))
+                recorded.trace = functools.reduce(lambda trace, t: checked(t)(trace), early, trace)
+            rewrites = [transform for transform in rewrites if transform not in early]
+        return Entry(recorded, compiler, [checked(transform) for transform in rewrites])
 
 
 def warn(message: str) -> None:

@@ -145,7 +145,7 @@ def risky(x):
     [
         (
             -1.0,
-            r"forward: torch.sqrt gives NaN in 1 of 2 elements, first at \[1\], from finite.*\n.*torch.sqrt\(y\)",
+            r"forward: torch.sqrt gives NaN in 1 of 2 elements, first at \[1\], from.*\n.*torch.sqrt\(y\)",
         ),
         (2.0, r"forward: .*div.* gives inf in 1 of 2.*\n.*1 / \(z - 2\)"),
         (0.0, r"backward: the backward of torch.sqrt gives a gradient with inf.*\n.*torch.sqrt\(y\)"),

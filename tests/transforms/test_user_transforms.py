@@ -275,6 +275,17 @@ def test_a_compiled_function_keeps_its_transforms_inside_another(cpu):
         cpu.jit(outer)(x)
 
 
+def test_derivatives_that_the_program_takes_are_those_of_the_transformed_one(executor):
+    def step(w):
+        (w * 2).sin().sum().backward()
+
+    w = torch.randn(3, 4, device=executor.device, requires_grad=True)
+    executor.jit(step, transforms=[sin_to_cos])(w)
+    assert_same(w.grad, -2 * (w * 2).sin())
+    inner = executor.jit(lambda x: x.sin().sum(), transforms=[sin_to_cos])
+    assert_same(tracefuse.vmap(tracefuse.grad(inner))(w.detach()), -w.sin())
+
+
 def test_eager_never_stands_in_for_a_transform():
     compiled = tracefuse.jit(lambda x: x.sin(), executors=["torch"], transforms=[sin_to_cos], dynamic=False)
     with pytest.raises(ExtensionError, match=r"'sin_to_cos' cannot be applied .* 16 compilations"):
