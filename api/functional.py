@@ -5,14 +5,15 @@ Each is `torch.func`'s own function under `jit`. A recording turns that into tra
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tracefuse.executors import resolve
-from tracefuse.tracer.torch_private import pytree
+from tracefuse.tracer.torch_private import functorch_vmap, pytree
 
 from .closures import shared_function
 from .compile import function_of
@@ -45,9 +46,12 @@ def vmap(
     chunk_size: int | None = None,
 ) -> Function:
     """A function that maps `func` over the dims `in_dims` of its arguments, and stacks along `out_dims`."""
-    return _compiled(
+    mapped = _compiled(
         "vmap", func, torch.func.vmap(func, in_dims, out_dims, randomness, chunk_size=chunk_size)
     )
+    if chunk_size is None or randomness == "same" or not isinstance(mapped, Transformed):
+        return mapped
+    return _Chunked(mapped, vmap(func, in_dims, out_dims, randomness), in_dims, out_dims, chunk_size)
 
 
 def jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, has_aux: bool = False) -> Any:
@@ -140,13 +144,44 @@ class Transformed(JitFunction):
         self.__qualname__ = label
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_nested():
-            return self.__wrapped__(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs) if _is_nested() else self._call(args, kwargs)
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
         shared, closed_over = shared_function(self.__wrapped__, self.settings, self.__qualname__)
-        hits, misses = shared.hits, shared.misses
-        try:
+        with self._standing_for(shared):
             return shared(*args, **kwargs, **closed_over)
+
+    @contextmanager
+    def _standing_for(self, other: JitFunction) -> Iterator[None]:
+        """Let `explain` and its kin find here what `other` does."""
+        hits, misses = self.hits - other.hits, self.misses - other.misses
+        try:
+            yield
         finally:
-            counts = self.hits + shared.hits - hits, self.misses + shared.misses - misses
-            vars(self).update(vars(shared), __wrapped__=self.__wrapped__)  # for `explain` and its kin
-            self.hits, self.misses = counts
+            vars(self).update(vars(other), __wrapped__=self.__wrapped__)
+            self.hits, self.misses = hits + other.hits, misses + other.misses
+
+
+class _Chunked(Transformed):
+    """One chunk is compiled, and the loop stays in Python. Under `jit` it is unrolled."""
+
+    def __init__(self, whole: Transformed, chunk: Any, in_dims: Any, out_dims: Any, size: int) -> None:
+        super().__init__(whole.__wrapped__, whole.settings, whole.__qualname__)
+        self._chunking = chunk, in_dims, out_dims, size
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
+        chunk, in_dims, out_dims, size = self._chunking
+        total, dims, flat, spec = functorch_vmap._process_batched_inputs(in_dims, args, chunk)
+
+        def part(start: int) -> Any:
+            parts = [
+                x if dim is None else x.narrow(dim, start, min(size, total - start))
+                for x, dim in zip(flat, dims)
+            ]
+            return chunk(*pytree.tree_unflatten(parts, spec), **kwargs)
+
+        with self._standing_for(chunk):
+            results, spec = functorch_vmap._flatten_chunks_output(
+                list(map(part, range(0, max(total, 1), size)))
+            )
+        return pytree.tree_unflatten(functorch_vmap._concat_chunked_outputs(out_dims, spec, results), spec)

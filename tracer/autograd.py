@@ -193,6 +193,8 @@ class Autograd:
                 raise Unsupported(
                     f"backward goes on through {self._path(fake)}, whose graph is outside the call"
                 )
+            if self._field(fake, "grad_dtype", fake.dtype) != fake.dtype:
+                raise Unsupported(f"{self._path(fake)} has a `grad_dtype` of its own")
             self._require_no_hooks(fake, "_backward_hooks", "_post_accumulate_grad_hooks")
         olds = [self.grad_of(fake) for fake in fakes]
         sources = [leaves[id(fake)] for fake in fakes]

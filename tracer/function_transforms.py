@@ -1,6 +1,6 @@
 """`torch.func` inside a recording.
 
-All of its transforms end in four functions, which are replaced while a run is recorded. The inner function
+All of its transforms end in a few functions, which are replaced while a run is recorded. The inner function
 runs on fakes of its own, between markers that `transforms.nested` expands. After a mistake of the caller's,
 `torch.func` itself is run, and raises its own error.
 """
@@ -22,6 +22,7 @@ from .recorder import Recorder
 from .torch_private import eager_transforms, functorch_vmap, pytree
 from .trace import Value, flatten
 
+MOST_CHUNKS = 32
 _SHARED = "a tensor that shares memory across a function transform is changed in place"
 
 
@@ -288,7 +289,17 @@ def _write_back(scope: _Scope, outer: Tensor, new: Tensor) -> None:
     outer.copy_(new)
 
 
+def _chunked_vmap(
+    recorder: Recorder, func: Any, in_dims: Any, chunks: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if len(chunks := list(chunks)) > MOST_CHUNKS + 1:  # torch adds an empty one
+        raise Unsupported(f"vmap has more than {MOST_CHUNKS} chunks, each of which would be compiled")
+    return _unroll(func, in_dims, chunks, *args, **kwargs)
+
+
+_unroll = functorch_vmap._chunked_vmap
 _ENTRIES = [
+    (functorch_vmap, "_chunked_vmap", _chunked_vmap),
     (eager_transforms, "grad_and_value_impl", _grad_and_value),
     (eager_transforms, "_vjp_with_argnums", _vjp),
     (eager_transforms, "_jvp_with_argnums", _jvp),

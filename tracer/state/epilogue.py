@@ -23,7 +23,7 @@ from tracefuse.tracer.state.stores import (
     accesses,
     builtin_base,
 )
-from tracefuse.tracer.state.values import MISSING, Sort, sort_of
+from tracefuse.tracer.state.values import MISSING, Origin, Sort, file_origin, sort_of
 
 _EMPTY_THEN_FILLED = {
     *(object, dict, list, set, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace),
@@ -145,8 +145,8 @@ class EpilogueWriter:
         if id(value) in self._graph.nodes:
             return self._graph.nodes[id(value)].pinned
         if isinstance(value, types.FunctionType):
-            if value.__code__ not in self._inner:
-                return True
+            if value.__code__ not in self._inner:  # the listener does not hear of those that we make
+                return not (value.__closure__ and file_origin(value.__code__.co_filename) is Origin.OURS)
             held = [item for cell in value.__closure__ or () for item in CELL.read(cell).values()]
             held += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
             return not writes_nonlocal(value.__code__) and all(self._is_constant(item, seen) for item in held)
