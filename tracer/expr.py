@@ -85,11 +85,12 @@ Monomial: TypeAlias = tuple[Atom, ...]
 
 
 class Expr:
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "_variables", "terms")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
         self._hash: int | None = None
+        self._variables: tuple[Variable, ...] | None = None
 
     def __hash__(self) -> int:
         if self._hash is None:
@@ -188,7 +189,11 @@ def weight(size: Size) -> int:
 
 
 def variables(size: Size) -> tuple[Variable, ...]:
-    return tuple(dict.fromkeys(v for atom in atoms(size) for v in atom.variables))
+    if not isinstance(size, Expr):
+        return ()
+    if size._variables is None:
+        size._variables = tuple(dict.fromkeys([v for m in size.terms for atom in m for v in atom.variables]))
+    return size._variables
 
 
 def evaluate(size: Size, value_of: Callable[[Variable], Any]) -> Any:

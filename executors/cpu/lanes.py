@@ -30,9 +30,17 @@ def for_vectors(kernel: Kernel) -> Kernel:
 
 def step_along(index: Size, axis: Axis) -> Size | None:
     """By how much `index` grows with `axis`, if that is the same everywhere."""
-    along, rest = expr.partition(index, lambda monomial, _: axis in monomial)
-    step = expr.substitute(along, {axis: 1})
-    return None if axis in axes_of(rest) or axes_of(step) or along != step * axis.expr else step
+    step: Size = 0
+    for monomial, coefficient in expr.terms(index).items():
+        others = [atom.expr for atom in monomial if atom is not axis]
+        if len(others) == len(monomial):
+            if any(type(atom) is not Axis and axis in axes_of(atom.expr) for atom in monomial):
+                return None
+        elif len(others) < len(monomial) - 1 or any(map(axes_of, others)):
+            return None
+        else:
+            step = step + math.prod(others, start=coefficient)
+    return step
 
 
 # Unrolling
@@ -85,6 +93,8 @@ def _without_division(kernel: Kernel) -> Kernel | None:
 def _in_pairs(kernel: Kernel) -> Kernel | None:
     """Where most operands are bfloat16, a lane takes two neighbours: widening them then needs no shuffle."""
     if (found := _fixed_axis(kernel)) is None or found[1] % 2 or found[1] < 2 * _LANES:
+        return None
+    if all(buffer.dtype != torch.bfloat16 for buffer, _ in kernel.accesses):
         return None
     axis, length = found
     moving = [

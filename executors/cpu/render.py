@@ -178,10 +178,10 @@ class _CpuWriter(SimdWriter):
     def _prefetches(self, ahead: dict[Axis, Size], parts: int = 1) -> list[str]:
         """For a strip, requests for one of `parts` of what large operands hold at the point `ahead`."""
         kernel, axis, lines = self.kernel, self.kernel.inner[-1], {}
-        for buffer, index in kernel.accesses:
+        for buffer, index in (access for access in kernel.accesses if access[0].type.nbytes >= _STREAMED):
             step = step_along(index, axis)
             moves = step in (1, 2) and all(step_along(index, a) for a in ahead)
-            if moves and buffer.type.nbytes >= _STREAMED and not gathers(index):
+            if moves and not gathers(index):
                 within = "strip" + " * 2" * (step == 2) + f" / {parts}" * (parts > 1)
                 start = f"{self.index(expr.substitute(index, ahead))} + {within}"
                 size = -(-STRIP * hint(step or 0) * buffer.dtype.itemsize // parts)

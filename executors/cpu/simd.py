@@ -199,20 +199,21 @@ class SimdWriter(Writer):
 
     def _place(self, axis: Axis, buffer: Value, index: Size, mask: Node | None = None) -> Any:
         """The text of an element, where the plain one would keep GCC from vectorising; else None."""
+        step = step_along(index, axis)
+        if mask is None and (not isinstance(step, int) or step in _SHUFFLED_STEPS):
+            return None
         along, rest = expr.partition(index, lambda monomial, _: axis in monomial)
         if axis in axes_of(rest) or (
             mask and (mask not in self.names or not expr.is_within(along, span(buffer)))
         ):
             return None
-        step, within = step_along(along, axis), self.index(along)
+        within = self.index(along)
         if (
             isinstance(step, int) and step not in _SHUFFLED_STEPS
         ):  # only an unknown step is taken lane by lane
             name = self.fresh("step")
             self.line(f"const i64 {name} = tf::opaque<i64>({step});")
             within = f"{self.names[axis]} * {name}"
-        elif mask is None:
-            return None
         start = self.index(rest)
         if mask is not None:  # it is one for the whole loop, so read the buffer's start and do not branch
             name = self.fresh("from")

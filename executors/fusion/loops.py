@@ -89,8 +89,13 @@ def gathers(index: Size) -> list[Node]:
 
 
 def axes_of(index: Size) -> frozenset[Axis]:
-    own = frozenset(v for v in expr.variables(index) if isinstance(v, Axis))
-    return own.union(*(node.axes for node in gathers(index)))
+    found: set[Axis] = set()
+    for v in expr.variables(index):
+        if isinstance(v, Axis):
+            found.add(v)
+        elif isinstance(v, Gathered):
+            found |= v.node.axes
+    return frozenset(found)
 
 
 def count(axes: Iterable[Axis]) -> Size:
