@@ -9,7 +9,9 @@ if TYPE_CHECKING:
 
 _USUAL = ("cpu", "cuda-sim", "cuda", "torch")
 _CHOSEN = pytest.StashKey[dict[str, "ExecutorUnderTest"]]()
-_HELP = f"executors for the `executor` fixture: names or module:attribute (default: {', '.join(_USUAL)} and installed ones)"
+_HELP = (
+    f"for the `executor` fixture: names or module:attribute (default: {', '.join(_USUAL)}, installed ones)"
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -22,7 +23,6 @@ from .trial import with_history
 
 # What a printed program may call by a dotted name.
 MODULES = ("composites", "indexing", "prims", "torch_calls")
-_MARKERS = (prims.stop_gradient, prims.keep_gradient, prims.custom_gradient)
 
 
 def _keep_gradient(new: Tensor, old: Tensor) -> Tensor:
@@ -61,6 +61,8 @@ _clone, _write = _torch_method("clone"), _torch_method("copy_")
 _WRITES = {True: _write, False: Symbol("write_untracked", Kind.OPAQUE, _write_untracked)}
 # In a trace the markers change nothing. Under torch's own autograd they have work to do.
 _UNDER_AUTOGRAD = {
+    prims.watch: _clone,
+    prims.stop_tangent: _clone,
     prims.stop_gradient: _torch_method("detach"),
     prims.keep_gradient: Symbol("keep_gradient", Kind.OPAQUE, _keep_gradient),
     prims.custom_gradient: Symbol("custom_gradient", Kind.OPAQUE, _custom_gradient),
@@ -90,13 +92,25 @@ class Case:
                 old, inputs[position] = inputs[position], Value(inputs[position].type, inputs[position].name)
                 before.append(Op(_clone, (inputs[position],), {}, old))
             after.append(Op(_WRITES[tracked], (inputs[position], new), {}, None))
-        # A call that stops gradients shows that only in its parts.
-        ops = flatten(
-            trace.ops, keep=lambda op: not any(leaf.symbol in _MARKERS for leaf in flatten(op.children))
-        )
         grads = {value for value, flag in zip(inputs, capture.requires_grad) if flag and trains}
         data = {value: copied(tensor) for value, tensor in zip(inputs, tensors)}
-        return Case(tuple(inputs), (*before, *ops, *after), trace.outputs[len(after) :], grads, data)
+        return Case(
+            tuple(inputs), (*before, *_opened(trace.ops), *after), trace.outputs[len(after) :], grads, data
+        )
+
+    @staticmethod
+    def before_derivatives(capture: Capture, tensors: Sequence[Tensor]) -> "Case":
+        """What a program computes before it first asks for a derivative itself, left to torch's autograd.
+
+        In `Case.of` that derivative is already ours, so eager could not contradict it.
+        """
+        asking = (prims.pull_back, prims.push_forward, prims.example)
+        ops = list(takewhile(lambda op: op.symbol not in asking, _opened(capture.trace.ops)))
+        whole = Case(capture.trace.inputs, tuple(ops), (), ()).part(ops)
+        data = {x: copied(tensor) for x, tensor in zip(capture.trace.inputs, tensors)}
+        watched = {op.args[0] for op in ops if op.symbol is prims.watch}
+        grads = {x for x, flag in zip(capture.trace.inputs, capture.requires_grad) if flag or x in watched}
+        return replace(whole, grads=grads, data=data)
 
     @property
     def is_generic(self) -> bool:
@@ -113,7 +127,7 @@ class Case:
         return replace(self, inputs=inputs, ops=tuple(ops), outputs=outputs)
 
     def with_all_values(self) -> "Case":
-        """This case, knowing from a run in eager every value on the way and whether it requires a gradient."""
+        """This case, with every value of a run in eager, and which of them require a gradient."""
         ops = tuple(op for op in self.ops if op.symbol not in _WRITES.values())
         made = tuple(value for op in ops for value in op.outputs)
         with torch.enable_grad():
@@ -173,6 +187,11 @@ class Case:
             "aten = torch.ops.aten",
         ]
         return define("\n".join([*header, *bundle.definitions, *definitions, ""]), "program", {})
+
+
+def _opened(ops: Sequence[Op]) -> Iterator[Op]:
+    """A call that stops gradients shows that only in its parts."""
+    return flatten(ops, keep=lambda op: not any(x.symbol in _UNDER_AUTOGRAD for x in flatten(op.children)))
 
 
 def _without(values: Collection[Value], others: Collection[Value]) -> tuple[Value, ...]:

@@ -44,9 +44,8 @@ class CheckReport:
         lines = [f"The compiled call {'differs from eager' if self.error is None else 'fails'}:"]
         lines += [f"  {line}" for line in found]
         if self.ops:
-            lines.append(
-                f"The first bad region is {self.region}: {', '.join(self.ops[:12])}{', ...' * (len(self.ops) > 12)}"
-            )
+            ops = ", ".join(self.ops[:12]) + ", ..." * (len(self.ops) > 12)
+            lines.append(f"The first bad region is {self.region}: {ops}")
             lines += [f"  {line.file}:{line.number}: {line.text}" for line in self.lines[:12]]
         lines += [f"It goes wrong in {self.stage}."] if self.stage else []
         lines += [f"Kernels with those lines: {', '.join(self.kernels[:4])}"] if self.kernels else []
@@ -120,7 +119,7 @@ def _check_cached(trial: Trial, fn: Any, function: JitFunction) -> CheckReport:
 def _locate(
     report: CheckReport, trial: Trial, verdict: Verdict, settings: Settings, path: Any, with_data: bool
 ) -> None:
-    cases = recorded_cases(trial, settings)
+    cases = recorded_cases(trial, settings, with_forwards=True)
     for number, case in enumerate(cases, 1):
         shrinker = Shrinker(case, settings, verdict.kind)
         if (small := shrinker.smallest()) is not None:
@@ -128,8 +127,8 @@ def _locate(
             break
     else:
         report.notes.append(
-            "No recorded graph has this fault by itself, so it lies in the recording, in Python state or in how "
-            "the graphs join. The script holds them whole."
+            "No recorded graph has this fault by itself, so it lies in the recording, in Python state or "
+            "in how the graphs join. The script holds them whole."
         )
         if cases:
             report.script = write_script(cases, settings, str(report).splitlines()[:1], path, with_data)

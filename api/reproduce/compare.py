@@ -1,5 +1,6 @@
 """The one comparison with eager: `check`, `tracefuse.testing` and the fuzzer all end here."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -87,9 +88,9 @@ def _difference(name: str, got: Any, want: Any, tolerance: Tolerance) -> str | N
         return None
     if isinstance(got, Tensor) or isinstance(want, Tensor):
         got, want = (_type(x) if isinstance(x, Tensor) else x for x in (got, want))
-    elif isinstance(got, float) and isinstance(want, float):
-        if abs(got - want) <= 1e-6 + 1e-4 * abs(want) < float("inf") or repr(got) == repr(want):
-            return None
+    numbers = isinstance(got, float) and isinstance(want, float)
+    if numbers and (math.isclose(got, want, rel_tol=1e-4, abs_tol=1e-6) or (got != got and want != want)):
+        return None
     return None if got == want else f"{got}, in eager {want}"
 
 

@@ -75,7 +75,7 @@ def fills(ops: Sequence[Op]) -> dict[Value, Fill]:
     )
     for op in reversed(list(operators)):
         results = [wanted[value] for value in op.outputs if value in wanted]
-        for value, fill in (*_needs(op), *(pair for fill in results for pair in _passed_back(op, fill))):
+        for value, fill in (*_needs(op), *(pair for need in results for pair in _passed_back(op, need))):
             if isinstance(value, Value):
                 wanted[value] = _both(wanted.get(value, {}), fill)
     return wanted

@@ -117,8 +117,9 @@ class _Writer:
         header = [
             f"{self.capture.trace.name}, exported with {versions(devices)}.",
             "",
-            f"run({', '.join(self.interface.parameters)}) calls it. STATE has the other tensors that it reads, by name.",
-            "Edit this file and the kernels beside it as you like: a changed kernel is built again on import.",
+            f"run({', '.join(self.interface.parameters)}) calls it.",
+            "STATE has the other tensors that it reads, by name.",
+            "Edit this file and the kernels beside it: a changed kernel is built again on import.",
             *custom_operator_notes(op for trace in traces.values() for op in trace.ops),
         ]
         top = "\n".join([*comments(header), "", *bundle.import_lines(), "", "aten = torch.ops.aten"])
@@ -172,7 +173,8 @@ class _Writer:
                 yield f"_built = {spell(launch.load)}({pairs}, {launch.ordinal(device)})"
             for position, (name, kernel) in enumerate(kernels.items()):
                 built = f"_built[{position}]"
-                yield f"{name} = {f'{spell(bind)}({built}, {name!r}, {slots_of(kernel)!r})' if is_cpu else built}"
+                built = f"{spell(bind)}({built}, {name!r}, {slots_of(kernel)!r})" if is_cpu else built
+                yield f"{name} = {built}"
 
     # What happens around forward and backward
 
@@ -222,8 +224,8 @@ class _Writer:
         constant = [f"outputs[{p}]" for p, flag in enumerate(signature.differentiable) if not flag]
         positions = [p for p, flag in enumerate(signature.differentiable) if flag]
         cotangents = "".join(
-            f"            {spell(meanings.conform)}(arriving[{p}], {type.shape}, {type.strides}, {type.dtype}),\n"
-            for p, type in zip(positions, program.cotangents)
+            f"            {spell(meanings.conform)}(arriving[{p}], {t.shape}, {t.strides}, {t.dtype}),\n"
+            for p, t in zip(positions, program.cotangents)
         )
         return f"""class Function(torch.autograd.Function):
     @staticmethod

@@ -8,7 +8,7 @@ from tracefuse.executors import cache
 
 
 def write_files(files: Mapping[Path, bytes], overwrite: bool) -> None:
-    """A file is replaced only if it is one that was written here and not changed since, or with `overwrite`."""
+    """Without `overwrite`, a file is replaced only if it was written here and has not changed since."""
     for path, data in files.items():
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder, and a file was to be written there")
@@ -19,8 +19,8 @@ def write_files(files: Mapping[Path, bytes], overwrite: bool) -> None:
             and not cache.lookup(_mark(old))
         ):
             raise FileExistsError(
-                f"{path} exists, and is not as tracefuse wrote it. Nothing was written: choose another place, "
-                "or pass overwrite=True"
+                f"{path} exists, and is not as tracefuse wrote it. Nothing was written: choose another "
+                "place, or pass overwrite=True"
             )
     for path, data in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -111,9 +111,8 @@ class Interface:
                 if None not in parts and all(sort_of(old) is Sort.ATOM for old in olds):
                     with contextlib.suppress(NoSource):
                         text = template.format(*parts)
-                        lines.append(
-                            f"{self.bundle.spell(standalone._expect)}({text}, {self.bundle.spell(line.old)}, {text!a})"
-                        )
+                        expect, old = map(self.bundle.spell, (standalone._expect, line.old))
+                        lines.append(f"{expect}({text}, {old}, {text!a})")
         return lines
 
     def ending(self) -> tuple[list[str], list[str]]:
@@ -124,8 +123,8 @@ class Interface:
         epilogue = self.capture.epilogue
         if "context[" in str(epilogue):
             raise TracefuseError(
-                "cannot export a function that returns or changes a container or object that it was given, such as "
-                "a key/value cache: pass and return the tensors themselves"
+                "cannot export a function that returns or changes a container or object that it was given, "
+                "such as a key/value cache: pass and return the tensors themselves"
             )
         stand_ins = [
             torch.empty((), dtype=x.dtype, device=x.device).expand([*map(hint, x.shape)])

@@ -15,12 +15,13 @@ import torch
 
 import tracefuse
 from tracefuse.compile import function_of, last_entries
-from tracefuse.executors import cache, known, resolve, toolchain
+from tracefuse.executors import BUILT_IN, cache, known, resolve, toolchain
 from tracefuse.executors.cuda.executor import memory_of
 from tracefuse.function import JitFunction, Settings
 from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.errors import CompileError
 from tracefuse.tracer.trace import Op
+from tracefuse.transforms.nested import has_markers
 
 from .bundle import Bundle, NoSource
 from .case import MODULES, Case
@@ -45,7 +46,10 @@ def save_repro(
     """Write a script that checks the last call of a compiled function against eager, and can time it.
 
     It holds the recorded torch calls, and makes up inputs of the same shapes, strides and dtypes.
-    Given arguments, it is for that call instead. `with_data` needs them, and saves the real tensors beside it.
+    Given arguments, it is for that call instead.
+
+    with_data: save the real tensors beside it. This needs the arguments.
+    overwrite: also replace a file that tracefuse did not write, or that was edited since.
     """
     function = function_of(fn)
     original, settings = uncompiled(fn)
@@ -53,7 +57,8 @@ def save_repro(
         cases = recorded_cases(Trial(original, args, kwargs), settings)
     elif with_data:
         raise ValueError(
-            "a compiled function keeps no arguments, so with_data needs them: save_repro(f, path, *args, with_data=True)"
+            "a compiled function keeps no arguments, so with_data needs them: "
+            "save_repro(f, path, *args, with_data=True)"
         )
     else:
         entries = last_entries(fn) if function.last is not None or not function.failures else []
@@ -74,7 +79,7 @@ def _takes_arguments(fn: Any) -> bool:
 
 
 def uncompiled(fn: Any) -> tuple[Callable[..., Any], Settings]:
-    """The original of a compiled function, method or module, and its settings. Anything else, and the defaults."""
+    """The original of a compiled function, method or module, and its settings; or `fn` and the defaults."""
     if not callable(fn):
         raise TypeError(
             f"expected a function or an nn.Module, compiled or not, and got a {type(fn).__name__}"
@@ -88,12 +93,14 @@ def uncompiled(fn: Any) -> tuple[Callable[..., Any], Settings]:
     return original.__get__(fn.__self__) if hasattr(fn, "__func__") else original, settings
 
 
-def recorded_cases(trial: Trial, settings: Settings) -> list[Case]:
+def recorded_cases(trial: Trial, settings: Settings, with_forwards: bool = False) -> list[Case]:
     """The graphs of a call in the order in which they run, each with its real inputs."""
     cases = []
 
     def note(capture: Capture, args: Any, kwargs: Any) -> None:
         if capture.trace.ops and (found := capture.prologue.check(args, kwargs)) is not None:
+            if with_forwards and has_markers(capture.trace):
+                cases.append(Case.before_derivatives(capture, found[0]))
             cases.append(Case.of(capture, found[0]))
 
     plain = replace(settings, executors=resolve(["torch"]), on_error="raise", fullgraph=False, on_record=note)
@@ -215,7 +222,8 @@ def custom_operator_notes(ops: Iterable[Op]) -> list[str]:
 
 def _references(items: Sequence[Any], bundle: Bundle, notes: list[str]) -> str:
     """Executors or transforms, by their names or by where they can be imported from."""
-    texts, named = [], {id(executor): name for name, executor in known().items()}
+    executors = BUILT_IN if all(item in BUILT_IN.values() for item in items) else known()
+    texts, named = [], {id(executor): name for name, executor in executors.items()}
     for item in items:
         made = item if hasattr(item, "__qualname__") else type(item)
         module = sys.modules.get(made.__module__)

@@ -66,7 +66,7 @@ class Shrinker:
         return ops
 
     def _fewest(self, part: Any, most: int) -> int:
-        """The least count for which `part(count)` fails, given that it does for `most`. It is mostly small."""
+        """The least count for which `part(count)` fails, as it does for `most`. It is mostly small."""
         passing, failing = 0, most
         while failing - passing > 1:
             count = min(2 * passing or 1, (passing + failing) // 2)
@@ -74,9 +74,9 @@ class Shrinker:
         return failing
 
     def _thinned(self, ops: Sequence[Op]) -> Sequence[Op]:
-        """Leave out what has no part in the fault: all that does not link the ends, then ever smaller runs."""
-        for fewer in (_linked(ops, backwards=True), _linked(ops, backwards=False)):
-            fewer = [op for op in fewer if op in ops]
+        """Leave out what has no part in the fault: all that is not linked to the ends, then shorter runs."""
+        for backwards in (True, False):
+            fewer = _linked(ops, backwards)
             ops = fewer if len(fewer) < len(ops) and self.fails(fewer) else ops
         length = max(len(ops) // 2, 1)
         while length and len(ops) > 1:

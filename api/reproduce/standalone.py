@@ -99,7 +99,7 @@ def _expect(actual: Any, recorded: Any, name: str) -> None:
 def fitted(
     x: Tensor, name: str, shape: Any, layout: Any, dtype: torch.dtype, device: str, grad: bool
 ) -> Tensor:
-    """`x` as the kernels expect it. A size that varies is None, and `layout` is then the order of the dims."""
+    """`x` as the kernels expect it. Where a size varies it is None, and `layout` is the order of dims."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} is a {type(x).__name__}, and this program was exported for a tensor")
     sizes = [None if wanted is None else size for size, wanted in zip(x.shape, shape)]

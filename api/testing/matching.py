@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from tracefuse.compile import function_of, jit
-from tracefuse.executors import Executor, known, resolve
+from tracefuse.executors import BUILT_IN, Executor, known, resolve
 from tracefuse.reproduce.compare import by_dtype, listed
 from tracefuse.reproduce.script import uncompiled
 from tracefuse.reproduce.trial import Trial, draws_in_kernels
@@ -26,7 +26,7 @@ class ExecutorUnderTest:
     @cached_property
     def executor(self) -> Executor:
         if ":" not in self.name:
-            return known().get(self.name) or resolve([self.name])[0]
+            return BUILT_IN.get(self.name) or known().get(self.name) or resolve([self.name])[0]
         found = resolve_name(self.name)
         return resolve([found if isinstance(found, Executor) or not callable(found) else found()])[0]
 
@@ -52,9 +52,9 @@ def assert_matches_eager(
     atol: float | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Compare results, strides, aliasing, gradients and side effects with eager's. Return the compiled function.
+    """Compare results, strides, aliasing, gradients and side effects with eager's; return what was compiled.
 
-    `fn` is a function or module, compiled or not, or a program from `programs()`. All state is left as it was.
+    `fn` is a function or module, compiled or not, or a program from `programs()`. State is left as it was.
     Without `rtol` and `atol`, differences pass that eager's own rounding could make.
     """
     __tracebackhide__ = True

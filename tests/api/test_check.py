@@ -1,6 +1,7 @@
 """`check` finds planted faults and shrinks them, raises no false alarms, and leaves no trace."""
 
 import ast
+import random
 import runpy
 import sys
 from unittest import mock
@@ -8,11 +9,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import tracefuse
 from tracefuse.executors.fusion import writer
 from tracefuse.reproduce import CheckError
-from tracefuse.tracer import prims
+from tracefuse.tracer import ops, prims
 from tracefuse.tracer.decompositions import table
 from tracefuse.transforms import rewrites, vjp_rules
 
@@ -100,3 +102,112 @@ def test_a_fault_planted_in_200_ops_is_shrunk_to_a_script_of_five_or_fewer(name,
         assert exit_code(report.script) == 1
     assert exit_code(report.script) == 0
     assert [path.name for path in tmp_path.iterdir()] == ["small.py"]
+
+
+def test_of_two_faults_the_first_is_named():
+    def fn(x):
+        y = F.hardswish(x.sin())  # decomposition
+        return torch.atan(y.cos() * 2).exp()
+
+    with planted("decomposition"), planted("gradient"):
+        report = tracefuse.check(fn, torch.randn(9, requires_grad=True), raise_exception=False)
+    assert not report and report.ops == ["torch.nn.functional.hardswish"]
+
+
+def test_a_fault_is_found_behind_a_graph_break_and_inside_a_training_step():
+    def branching(x):
+        y = x.sin() + 1
+        return F.hardswish(y * 2).cos() if y.sum() > 0 else y
+
+    model = nn.Linear(3, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+
+    def step(x):
+        torch.atan(model(x)).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for fault, fn, op in (("decomposition", branching, "hardswish"), ("gradient", step, "atan")):
+        with planted(fault):
+            report = tracefuse.check(fn, torch.randn(4, 3), raise_exception=False)
+        assert [name.split(".")[-1] for name in report.ops] == [op], report
+
+
+def test_a_fault_that_needs_the_users_numbers_says_so_and_saves_them_only_if_asked(tmp_path):
+    def at_one_number(out, x):
+        return ops.where(ops.eq(x, 1.2345), 0, x * ops.minimum(ops.maximum(x + 3.0, 0), 6) / 6.0)
+
+    x = torch.tensor([0.5, 1.2345, -2.0])
+    options = {"save_to": tmp_path / "small.py", "raise_exception": False}
+    with mock.patch.dict(table._table, {aten.hardswish.default: table.Decomposition(at_one_number)}):
+        report = tracefuse.check(F.hardswish, x, **options)
+        assert "with_data=True" in str(report) and "2345" not in report.script.read_text()
+        assert exit_code(tracefuse.check(F.hardswish, x, with_data=True, **options).script) == 1
+
+
+def test_a_wrong_write_to_a_buffer_is_a_difference():
+    state = torch.ones(4)
+    with planted("decomposition"), pytest.raises(CheckError, match="state after the call"):
+        tracefuse.check(lambda x: state.add_(F.hardswish(x)).numel(), torch.randn(4))
+    assert state.tolist() == [1] * 4
+
+
+def test_an_error_in_a_tiny_gradient_is_seen():
+    with planted("gradient"), pytest.raises(CheckError, match="gradient of x"):
+        tracefuse.check(lambda x: torch.atan(x).mean() * 1e-6, torch.randn(50, requires_grad=True))
+
+
+def test_a_stale_compilation_is_seen():
+    compiled, x = tracefuse.jit(lambda x: F.hardswish(x)), torch.randn(5)
+    with planted("decomposition"):
+        compiled(x)
+    with pytest.raises(CheckError, match="stale"):
+        tracefuse.check(compiled, x)
+    assert (tracefuse.cache_hits(compiled), tracefuse.cache_misses(compiled)) == (0, 1)
+
+
+def test_rounding_that_a_program_magnifies_is_no_alarm():
+    def cancels(x):
+        return (x - x.mean(1, keepdim=True)).sum(1), (x * x).mean(1) - x.mean(1).square()
+
+    report = tracefuse.check(cancels, torch.randn(4, 3000) + 100)
+    assert report and "when it rounds otherwise" in str(report)
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, dropout=0.3)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert "drew the random numbers" in str(tracefuse.check(layer, torch.randn(2, 5, 16)))
+
+
+CALLS = 0
+
+
+def test_all_state_is_left_as_it_was():
+    model, history = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()), []
+    model[0].bias.grad = torch.ones(4)
+
+    def fn(x, total, cache):
+        global CALLS
+        CALLS += 1
+        y = model(x.mul_(2))
+        history.append(y.detach())
+        cache["last"] = total.add_(y.sum(0))
+        return y * random.random()
+
+    source = torch.randn(3, 4, requires_grad=True)
+    x, total, cache = source.exp(), torch.zeros(8)[::2], {}
+
+    def state():
+        tensors = [x, total, *model.state_dict().values(), model[0].bias.grad, torch.get_rng_state()]
+        flags = [(t.requires_grad, t._version) for t in tensors]
+        return [t.tolist() for t in tensors], flags, random.getstate(), CALLS, len(history), len(cache)
+
+    before = state()
+    assert tracefuse.check(fn, x, total, cache=cache, executors=["torch"])
+    assert state() == before and model[0].weight.grad is None and source.grad is None
+    x.sum().backward()
+
+
+def test_the_users_own_error_comes_out_as_in_eager():
+    with pytest.raises(IndexError):
+        tracefuse.check(lambda x: x[torch.tensor([7])], torch.ones(3))
+    with pytest.raises(TypeError, match="got a Tensor"):
+        tracefuse.check(torch.ones(3))

@@ -39,7 +39,8 @@ for kwargs in torch.load(calls):
     result = program["run"](**kwargs)
     result.loss.backward()
     found.append((result.loss, result["logits"]))
-torch.save((found, {name: x.grad for name, x in sorted(program["STATE"].items()) if x.requires_grad}), results)
+gradients = {name: x.grad for name, x in sorted(program["STATE"].items()) if x.requires_grad}
+torch.save((found, gradients), results)
 """
 
 
@@ -69,7 +70,8 @@ def test_a_language_model_trains_at_any_length_where_tracefuse_cannot_be_importe
         result.loss.backward()
         wanted.append((result.loss, result.logits))
     assert_same(
-        torch.load(tmp_path / "results.pt"), (wanted, {n: x.grad for n, x in sorted(model.named_parameters())})
+        torch.load(tmp_path / "results.pt"),
+        (wanted, {n: x.grad for n, x in sorted(model.named_parameters())}),
     )
     assert len(list(file.parent.glob("*.cpp"))) == len({k.name for k in tracefuse.explain(compiled).kernels})
 
