@@ -19,7 +19,8 @@ _NAMES = {
     ".display": "diff dataflow",
     ".reproduce": "save_repro check export",
     ".thunder_adapter": "thunder_executor",
-    ".tracer.errors": "TracefuseError CompileError GraphBreakError TracefuseWarning",
+    ".tracer.errors": "TracefuseError CompileError GraphBreakError ExtensionError NonFiniteError "
+    "TracefuseWarning",
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_HOMES)
