@@ -269,6 +269,110 @@ def test_errors_are_raised_where_eager_raises_them(cpu):
         assert_same(*outcomes)
 
 
+def suppressed(x, ids):
+    y = x.sin() * x.max().item()
+    with contextlib.suppress(IndexError):
+        y = y[ids]
+    return y * 2
+
+
+def refused_write(x, ids):
+    y = (x.sin() * x.max().item()).expand(2, -1)
+    try:
+        y.add_(1)
+    except RuntimeError:
+        y = y - 1
+    return y * 2
+
+
+@pytest.mark.parametrize("fn", [suppressed, refused_write])
+def test_a_handler_gets_the_errors_of_its_block(cpu, fn):
+    args = torch.randn(3), torch.tensor([7])
+    assert_same(split(cpu, fn)(*args), fn(*args))
+
+
+def test_a_handler_does_not_swallow_an_earlier_error(cpu):
+    def f(x, ids, weight):
+        x.sum().item()
+        x[ids] * 2
+        try:
+            scale = x.max().item()
+        except IndexError:
+            scale = 0
+        weight.sub_(scale + 1)
+
+    weight = torch.zeros(2)
+    with pytest.raises(IndexError):
+        split(cpu, f)(torch.ones(3), torch.tensor([7]), weight)
+    assert not weight.any()
+
+
+def rewritten_then_asked(x):
+    hidden = x.sin() * 2
+    hidden.relu_()
+    hidden[0].mul_(3)
+    return torch.autograd.grad((hidden.square() * x).sum(), hidden)
+
+
+def storage_written(x):
+    y = x.detach().clone()
+    storage = y.untyped_storage()
+    before = y * 2 + 1
+    storage.fill_(0)
+    return before, y + 1
+
+
+def swapped(x):
+    a, b = x.detach() + 1, x.detach() * x.max().item()
+    a.tolist(), b.tolist()
+    before = a * 2 - b
+    torch._C._swap_tensor_impl(a, b)
+    return before, a * 2 - b
+
+
+def parameter_through_numpy(x):
+    weight = nn.Parameter(x.detach().clone(), requires_grad=False)
+    array = weight.numpy()
+    before = weight * 2
+    array[:] = 0
+    return before + x.sin() * 2
+
+
+gain = [1.0]
+
+
+@torch.library.custom_op("graph_breaks::amplified", mutates_args=())
+def amplified(x: torch.Tensor) -> torch.Tensor:
+    return x * gain[0]
+
+
+amplified.register_fake(torch.empty_like)
+
+
+def operator_with_state(x):
+    gain[0] = x.max().item()
+    y = amplified(x.detach().sin())
+    gain[0] = 0.0
+    return y + 1
+
+
+@pytest.mark.parametrize(
+    "fn", [rewritten_then_asked, storage_written, swapped, parameter_through_numpy, operator_with_state]
+)
+def test_writes_keep_their_place(cpu, fn):
+    x = torch.randn(4, 3, requires_grad=True)
+    assert_same(split(cpu, fn)(x), fn(x))
+
+
+def test_a_blocks_own_call_runs_once(cpu):
+    class Doubling(nn.Sequential):
+        def __call__(self, x):
+            return super().__call__(x * 2)
+
+    block = Doubling(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3), nn.GELU())
+    cpu.check(lambda x: block(branch(x)), torch.randn(2, 3, requires_grad=True), fused=False, fullgraph=False)
+
+
 def test_a_whole_adversarial_step(cpu):
     def step(generator, critic, optimizers, noise):
         fake = generator(noise).tanh()

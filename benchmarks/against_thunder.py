@@ -1,0 +1,99 @@
+"""Times Thunder with and without our kernels, and writes the table into docs/thunder.md.
+
+    python benchmarks/against_thunder.py [--device cuda] [--size tiny] [--print] [workload ...]
+
+Each result is first checked against eager's. Kernels are compiled into empty caches.
+"""
+
+import argparse
+import os
+import platform
+import re
+import statistics
+import tempfile
+import warnings
+from pathlib import Path
+
+import timing
+import torch
+import workloads
+from torch.utils._pytree import tree_leaves
+
+import tracefuse
+
+PAGE = Path(__file__).parents[1] / "docs" / "thunder.md"
+TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
+NAMES = ["loss_phi3", "rope_backward", "setitem_backward", "layer_norm_backward_large", "rms_norm", "swiglu"]
+
+
+def contestants():
+    import thunder
+
+    return {
+        "Eager": lambda fn: fn,
+        "Thunder": thunder.jit,
+        "Thunder, `torchcompile` executor": lambda fn: thunder.jit(fn, executors=["torchcompile"]),
+        "Thunder, our executor": lambda fn: thunder.jit(
+            fn, executors=[tracefuse.thunder_executor(on_error="raise")]
+        ),
+        "`tracefuse.jit`": tracefuse.jit(on_error="raise"),
+    }
+
+
+def cell(name, compile, options):
+    """The median step in milliseconds, and the first step in seconds."""
+    work, results = timing.build(name, options.device, options.size), []
+    want = [x.detach() for x in tree_leaves(work.stepper(work.fn)())]
+    step = work.stepper(compile(work.fn))
+    try:
+        first = timing.seconds(lambda: results.extend(tree_leaves(step())), options.device)
+    except Exception as error:
+        return f"fails: {type(error).__name__}"
+    try:
+        timing.check(results, want, work.precision)
+    except AssertionError:
+        return "differs from eager"
+    del results[:], want
+    median = statistics.median([timing.seconds(step, options.device) for _ in range(8)][1:])
+    return f"{median * 1e3:.1f} ({first:.1f})"
+
+
+def machine(device):
+    if device != "cpu":
+        return torch.cuda.get_device_name()
+    details = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", details.read_text()) if details.exists() else None
+    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("names", nargs="*", default=NAMES, metavar="workload")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--size", choices=["tiny", "cpu", "full"], default="cpu")
+    parser.add_argument("--print", action="store_true", help="leave the page as it is")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(workloads.WORKLOADS):
+        parser.error(f"no workload {min(unknown)!r}; there are {', '.join(workloads.WORKLOADS)}")
+    warnings.simplefilter("ignore", DeprecationWarning)
+    compilers = contestants()
+    for compile in compilers.values():  # a compiler's start-up is not charged to the first workload
+        compile(lambda x: x.sin() + 1)(torch.ones(64, device=options.device))
+    rows = [f"| Workload | {' | '.join(compilers)} |", "|---|" + "--:|" * len(compilers)]
+    print(*rows, sep="\n")
+    for name in options.names:
+        rows.append(f"| `{name}` | {' | '.join(cell(name, c, options) for c in compilers.values())} |")
+        print(rows[-1], flush=True)
+    rows += [
+        "",
+        f"Measured on {machine(options.device)}, with torch {torch.__version__}, at size `{options.size}`.",
+        "",
+    ]
+    if not options.print:
+        PAGE.write_text(TABLE.sub(lambda _: "\n".join(rows), PAGE.read_text()))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(TRACEFUSE_CACHE_DIR=f"{folder}/ours", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor")
+        main()
