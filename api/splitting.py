@@ -62,6 +62,9 @@ class Host(Protocol):
     def run_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Its result, or `NotImplemented` if it is not one graph and has not run."""
 
+    def note_mode(self) -> None:
+        """The program has entered a mode under which its calls run as they come."""
+
     def note(self, last: Any) -> None:
         """What a compiled function that the program called has run."""
 
@@ -205,6 +208,7 @@ class Splitter(TorchFunctionMode):
     def _settings(self) -> Any:
         """None where the program has entered a mode, under which calls run as they come."""
         if self._modes() != self._ambient:
+            self.host.note_mode()
             return None
         return *torch_state.read_settings().values(), *torch_state.default_devices()
 

@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
     UnsupportedOperatorException,
+    in_kernel_invocation_manager,
 )
 from torch.autograd.function import _SingleLevelFunction
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -49,6 +50,7 @@ __all__ = [
     "eager_transforms",
     "enable_python_dispatcher",
     "functorch_vmap",
+    "in_kernel_invocation_manager",
     "pytree",
     "skip_code",
     "suggest_memory_format",

@@ -295,7 +295,6 @@ def test_eager_never_stands_in_for_a_transform():
         tracefuse.jit(lambda x: x.sin(), transforms=[sin_to_cos])(torch.eye(2).to_sparse())
 
 
-@pytest.mark.skip
 def test_calls_that_run_eagerly_after_a_break_are_refused():
     fn = lambda x: checkpoint(torch.sin, x, use_reentrant=False) if x.sum() > -100 else x  # noqa: E731
     with pytest.raises(ExtensionError, match=r"'sin_to_cos' cannot be applied.*checkpoint"):
