@@ -43,7 +43,7 @@ class Entry:
         self.program = Program(
             self.recorded[-1], signature, compiler, [x.type.strides for x in capture.trace.outputs]
         )
-        self._unrelated = _unrelated_inputs(capture) if self.program.trains else set()
+        self._unrelated = _unrelated_inputs(capture) if self.program.trains and not transforms else set()
         self.check = capture.prologue.check
         self.scalars = capture.scalars_function() if capture.symbols.env is not None else None
         effects = capture.effects

@@ -14,7 +14,7 @@ from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.errors import TracefuseWarning, Unsupported, user_line
 from tracefuse.tracer.trace import Trace
 from tracefuse.transforms.interface import checked, having, inexact, name_of
-from tracefuse.transforms.nested import _with_watched_sources, has_markers
+from tracefuse.transforms.nested import has_markers, with_watched_sources
 
 from .entry import Entry
 from .program import Compiler
@@ -69,7 +69,7 @@ class Settings:
                 raise Unsupported(f"{name_of(splitting[0])} needs a backward that is apart from the forward")
             early = inexact(rewrites)
             with compiler.stage("decompose"):
-                trace = decompose(_with_watched_sources(recorded.trace))
+                trace = decompose(with_watched_sources(recorded.trace))
                 recorded.trace = functools.reduce(lambda trace, t: checked(t)(trace), early, trace)
             rewrites = [transform for transform in rewrites if transform not in early]
         return Entry(recorded, compiler, [checked(transform) for transform in rewrites])

@@ -22,7 +22,7 @@ from ..transforms.matching import (
     plain_name,
 )
 from ..transforms.simplify import has_effect
-from ..transforms.torch_formula import _at_run_time
+from ..transforms.torch_formula import at_run_time
 from .base import Executor, Options
 from .supervision import region_of, supervised_op
 
@@ -135,7 +135,7 @@ class OperatorExecutor(Executor):
         function: Any = found.backward
         cotangents = tuple(Value(y.type.dense(), "cotangent") for y in call.outputs)
         with Builder(line=call.line) as reference:
-            gradients = tuple(leaves(_at_run_time(call, wanted, cotangents), Value))
+            gradients = tuple(leaves(at_run_time(call, wanted, cotangents), Value))
         results = call.outputs if "result" in inspect.signature(function).parameters else ()
         name = f"{_name(found.forward, call)}_backward"
         region = region_of(name, reference.ops, (*cotangents, *results, *call.inputs), gradients)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import aliasing, counters, torch_calls
+from . import aliasing, counters, prims, torch_calls
 from .autograd import Autograd, DifferentiatingRecorder
 from .errors import SourceLine, Unsupported, user_line
 from .factors import multiplied_out
@@ -18,7 +18,7 @@ from .printing import is_printable
 from .state import Watcher
 from .symbolic import Symbols, Varying
 from .torch_private import HigherOrderOperator, _disable_current_modes, pytree
-from .trace import Value, leaves, map_leaves
+from .trace import Value, leaves, map_leaves, substituted
 
 _REFUSED = {
     reason: names.split()
@@ -181,6 +181,8 @@ class Recorder(TorchFunctionMode):
             attribute = func.__self__.__name__ if name == "__get__" else name
             if attribute in ("grad", "_grad"):
                 return self.autograd.grad_of(args[0])
+            if attribute == "is_leaf" and id(args[0]) in self.paths:
+                return self.autograd.is_leaf(args[0])
             # Hooks may be put on it, unseen. A checkpoint in torch 2.11 asks for that of an empty token.
             if attribute == "grad_fn" and args[0].shape != (0,) and not self.autograd.is_leaf(args[0]):
                 raise Unsupported("the program uses the `grad_fn` of a tensor")
@@ -267,17 +269,25 @@ class Recorder(TorchFunctionMode):
             raise Unsupported("a checkpointed call changes state, which eager's backward does a second time")
         symbol = torch_calls.function(func) if children else None
         pure = all(storage.version == version for storage, version in versions) and "out" not in kwargs
-        # Under autocast the same call, printed and run elsewhere, would mean something else.
-        if (
-            symbol
-            and pure
-            and not torch._C._is_any_autocast_enabled()
-            and is_printable((operands, [*options.values()]))
-        ):
+        if symbol and pure and torch._C._is_any_autocast_enabled():
+            operands, options, pure = self._after_autocast(operands, options, values, children)
+        if symbol and pure and is_printable((operands, [*options.values()])):
             self.builder.group(symbol, operands, options, values, children)
         else:
             self.builder.ops += children
         return result
+
+    def _after_autocast(self, operands: Any, options: Any, values: Any, children: list[Any]) -> Any:
+        """Take the casts of the arguments out of a call, and say whether it then needs no autocast."""
+        origins = {value: value for value in leaves((operands, options), Value)}
+        casts = (prims.stop_gradient.run, torch_calls.aten._to_copy.default)
+        while children and children[0].symbol.run in casts and children[0].inputs[0] in origins:
+            origins[children[0].result] = origins[children[0].inputs[0]]
+            self.builder.ops.append(children.pop(0))
+        operands, options = substituted((operands, options), {old: new for new, old in origins.items()})
+        given = {value.dtype for value in leaves((operands, options), Value)}
+        is_plain = all(y.dtype in given for y in leaves(values, Value) if y.dtype.is_floating_point)
+        return operands, options, is_plain and all(op.symbol.run is not casts[1] for op in children)
 
     def _setitem(self, target: Tensor, index: Any, value: Any) -> None:
         if (

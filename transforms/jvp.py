@@ -20,7 +20,7 @@ from ..tracer.torch_calls import aten, operator
 from ..tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, builder, flatten, leaves, map_leaves
 from . import vjp_rules
 from .simplify import needed_ops
-from .torch_formula import differentiable, recorded
+from .torch_formula import differentiable, recorded, require_logical
 from .vjp import is_differentiated_whole, selected
 
 RULES: dict[Symbol, Callable[..., Any]] = {}
@@ -157,6 +157,7 @@ def _torch_formula(op: Op, tangents: dict[Value, Value]) -> Sequence[Value | Non
     """Torch's forward formula, recorded or else run. It wants a primal and its tangent dense and alike."""
     if op.symbol.name.startswith("gradient_of_"):
         raise Unsupported("jvp meets a gradient that torch works out at run time", op.line)
+    require_logical(op)
     moving = [x for x in op.inputs if x in tangents]
     args, kwargs = map_leaves(
         (op.args, op.kwargs),
@@ -166,7 +167,7 @@ def _torch_formula(op: Op, tangents: dict[Value, Value]) -> Sequence[Value | Non
     given = tuple(ops.with_strides(tangents[x], x.type.dense().strides) for x in moving)
     symbol = _forward_of(op.symbol, tuple(x in tangents for x in op.inputs))
     try:
-        found = recorded(symbol.run, (given, *args), kwargs)
+        found = recorded(symbol.run, (given, *args), kwargs, as_autograd_would=True)
     except NotImplementedError as error:
         raise Unsupported(f"torch has no forward derivative for {op.symbol}", op.line) from error
     except (Exception, Unsupported):  # it reads values, or has no fake kernel
@@ -178,7 +179,7 @@ def _torch_formula(op: Op, tangents: dict[Value, Value]) -> Sequence[Value | Non
 
 @cache
 def _forward_of(symbol: Symbol, moving: tuple[bool, ...]) -> Symbol:
-    def run(tangents: tuple[Tensor, ...], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    def run(tangents: tuple[Tensor, ...], /, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         def call(*duals: Tensor) -> tuple[Tensor, ...]:
             flags, remaining = iter(moving), iter(duals)
             given, options = map_leaves(

@@ -30,7 +30,7 @@ def expand_markers(trace: Trace, requires_grad: Sequence[bool], rewrite: bool = 
 
     With `rewrite`, a plain training step first gets the rewrites that must come before differentiation.
     """
-    trace = decompose(_with_watched_sources(trace))
+    trace = decompose(with_watched_sources(trace))
     if rewrite and not any(op.symbol in _STARTS for op in trace.ops):
         trace = chunk_linear_cross_entropy(fold_attention(trace), requires_grad)
     values: dict[Value, Value] = {}
@@ -99,7 +99,7 @@ def _stacked(op: Op, start: int, escaped: set[Value]) -> list[Value]:
 _RULES = {prims.pull_back: _pulled_back, prims.push_forward: _pushed_forward, prims.stack_examples: _stacked}
 
 
-def _with_watched_sources(trace: Trace) -> Trace:
+def with_watched_sources(trace: Trace) -> Trace:
     """Mark the intermediates whose gradients are wanted, as decomposing may merge equal values."""
     wanted = {x for op in trace.ops if op.symbol is prims.pull_back for x in op.args[1]}
     wanted -= {*trace.inputs, *(op.result for op in trace.ops if op.symbol is prims.watch)}

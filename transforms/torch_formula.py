@@ -10,6 +10,7 @@ from torch import Tensor
 from ..tracer import prims
 from ..tracer.decompositions import decompose, record_call, signature
 from ..tracer.errors import Unsupported
+from ..tracer.history import has_gradient
 from ..tracer.operators import OperatorRecorder
 from ..tracer.printing import identifier
 from ..tracer.symbolic import active_symbols
@@ -19,6 +20,11 @@ from .simplify import dce
 
 # Unable to look for zeros in a fake tensor, this formula takes time quadratic in the length of a row.
 _SLOW_ON_FAKES = {aten.cumprod.default}
+# Torch has whole formulas for these in place, but not for the pure forms that stand for them in a trace.
+_IN_PLACE: dict[Any, Callable[..., Tensor]] = {
+    aten.copy.default: lambda x, *rest: x.clone().copy_(*rest),
+    aten.zero.default: lambda x: x.clone().zero_(),
+}
 
 
 def torch_formula(
@@ -28,31 +34,44 @@ def torch_formula(
     known = active_symbols().recorded
     key = op.symbol, signature((op.args, op.kwargs, op.outputs, wanted, cotangents))
     if op.symbol.run in _SLOW_ON_FAKES:
-        return _at_run_time(op, wanted, cotangents)
+        return at_run_time(op, wanted, cotangents)
     if key not in known:
         try:
             known[key] = _record(op, wanted, cotangents)
         except (Exception, Unsupported) as error:  # it reads values, has no fake kernel, or does not exist
             if op.symbol.random or _has_sparse_gradient(op):
                 raise Unsupported(f"the gradient of {op.symbol} cannot be recorded", op.line) from error
-            return _at_run_time(op, wanted, cotangents)
+            return at_run_time(op, wanted, cotangents)
     return inline(known[key], (*op.inputs, *filter(None, cotangents), *op.outputs))
 
 
-def recorded(function: Callable[..., Any], args: Any, kwargs: Any = None) -> Sequence[Value]:
-    """Add what the torch code `function` does with these arguments to the trace being built."""
+def recorded(
+    function: Callable[..., Any], args: Any, kwargs: Any = None, as_autograd_would: bool = False
+) -> Sequence[Value]:
+    """Add what the torch code `function` does with these arguments to the trace being built.
+
+    `as_autograd_would` stops gradients at the results that torch takes to have none.
+    """
     symbols, arguments = active_symbols(), (args, kwargs or {})
     values, key = list(leaves(arguments, Value)), (function, signature(arguments))
 
     def call(recorder: OperatorRecorder, *fakes: Tensor) -> list[Tensor]:
-        remaining = iter(fakes)
+        remaining, recorder.follows_autograd = iter(fakes), as_autograd_would
         given, options = symbols.for_torch(map_leaves(arguments, Value, lambda _: next(remaining)))
-        return list(leaves(function(*given, **options), Tensor))
+        with torch.enable_grad():
+            return list(leaves(function(*given, **options), Tensor))
 
     if key not in symbols.recorded:
-        trace = record_call(call, [x.type for x in values], [False] * len(values))
+        flags = [as_autograd_would and has_gradient(x) for x in values]
+        trace = record_call(call, [x.type for x in values], flags)
         symbols.recorded[key] = decompose(dce(trace.after("formula", map(_with_memory, trace.ops))))
     return inline(symbols.recorded[key], values)
+
+
+def require_logical(op: Op) -> None:
+    """Tangents and batches lie otherwise in memory than torch's would."""
+    if "as_strided" in op.symbol.name:
+        raise Unsupported(f"jvp or vmap meets {op.symbol}, which reads memory as it lies", op.line)
 
 
 def _with_memory(op: Op) -> Op:
@@ -63,8 +82,7 @@ def _with_memory(op: Op) -> Op:
 
 
 def differentiable(symbol: Symbol) -> Callable[..., Any]:
-    """Torch has a formula for `copy_`, but none for the pure form that stands for it in a trace."""
-    return (lambda x, *rest: x.clone().copy_(*rest)) if symbol.run is aten.copy.default else symbol.run
+    return _IN_PLACE.get(symbol.run, symbol.run)
 
 
 def _has_sparse_gradient(op: Op) -> bool:
@@ -73,7 +91,7 @@ def _has_sparse_gradient(op: Op) -> bool:
     return any(given.get(name) for name in ("sparse", "sparse_grad"))
 
 
-def _at_run_time(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None]) -> list[Value | None]:
+def at_run_time(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None]) -> list[Value | None]:
     results = tuple(Value(x.type.dense()) for x, flag in zip(op.inputs, wanted) if flag)
     symbol = _autograd_of(op.symbol, tuple(wanted))
     found = iter(builder().add(symbol, (tuple(cotangents), *op.args), op.kwargs, results))

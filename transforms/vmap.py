@@ -23,7 +23,7 @@ from ..tracer.printing import identifier
 from ..tracer.torch_calls import aten
 from ..tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, builder, flatten, leaves, map_leaves
 from .jvp import POINTWISE_COMPOSITES
-from .torch_formula import differentiable, recorded
+from .torch_formula import differentiable, recorded, require_logical
 
 RULES: dict[Symbol, Callable[..., Any]] = {}
 # Every tensor of these has the same first dim, along which they work independently. Torch would loop.
@@ -161,6 +161,7 @@ RULES.update({prims.take: _take, prims.put: _put, prims.custom_gradient: _custom
 def _by_torch(whole: _Batch, op: Op) -> Sequence[Value]:
     if op.symbol.run in _BATCH_FIRST and not draws(op):
         return _folded(whole, op)
+    require_logical(op)
     flags = tuple(x in whole.values for x in op.inputs)
 
     def operand(x: Value) -> Value:
@@ -208,7 +209,7 @@ def _on(symbol: Symbol, flags: tuple[bool, ...], arguments: Any, examples: Itera
 
 @cache
 def _mapped(symbol: Symbol, flags: tuple[bool, ...], randomness: str) -> Callable[..., Any]:
-    def run(size: int, *args: Any, **kwargs: Any) -> Any:
+    def run(size: int, /, *args: Any, **kwargs: Any) -> Any:
         tensors = [x for x, flag in zip(leaves((args, kwargs), Tensor), flags) if flag]
         mapped = torch.func.vmap(lambda *xs: _on(symbol, flags, (args, kwargs), xs), randomness=randomness)
         functorch: Any = torch._C._functorch
@@ -224,7 +225,7 @@ def _mapped(symbol: Symbol, flags: tuple[bool, ...], randomness: str) -> Callabl
 
 @cache
 def _looped(symbol: Symbol, flags: tuple[bool, ...]) -> Symbol:
-    def run(size: int, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    def run(size: int, /, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         tensors = [x for x, flag in zip(leaves((args, kwargs), Tensor), flags) if flag]
         results = [_on(symbol, flags, (args, kwargs), [x[at] for x in tensors]) for at in range(size)]
         return tuple(map(torch.stack, zip(*results)))
