@@ -81,7 +81,7 @@ def having(hook: str, transforms: Iterable[Any]) -> list[Any]:
 
 def inexact(transforms: Iterable[Any]) -> list[Any]:
     """The transforms without which a program may give another result."""
-    return [t for t in having("__call__", transforms) if not (isinstance(t, Transform) and t.exact)]
+    return [t for t in having("__call__", transforms) if not getattr(t, "exact", False)]
 
 
 @contextlib.contextmanager

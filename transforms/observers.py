@@ -19,7 +19,7 @@ from .interface import Transform
 class find_nans(Transform):
     """Raise `NonFiniteError` at the first op, forward or backward, that gives a NaN or makes an infinity.
 
-    An infinity that the program spells out or is given, as in a mask, passes. With `inf=False` all do.
+    An infinity that the program spells out passes, as does the -inf of a mask. With `inf=False` all do.
     """
 
     exact = True
@@ -29,46 +29,49 @@ class find_nans(Transform):
 
     def __call__(self, trace: Trace) -> Trace:
         values: dict[Value, Value] = {}
-        returned, unset = set(trace.outputs), set()
+        returned, given, unset = set(trace.outputs), set(trace.inputs), set()
         with Builder() as builder:
             for op in trace.ops:
                 op, builder.line = op.reading(values), op.line
-                moves = all(leaf.symbol.kind is Kind.VIEW for leaf in flatten([op]))
-                if moves and op.symbol is not prims.custom_gradient:
+                is_view = _only(op, Kind.VIEW)
+                if is_view and op.symbol is not prims.custom_gradient:
                     builder.append(op)
                 else:
                     check = functools.partial(self.check_gradient, f"the backward of {_name(op)} gives", op)
                     builder.append(op.reading({x: watch_gradient(check, x) for x in _floats(op.inputs)}))
                 # Memory from `torch.empty` holds anything, for as long as parts of it are only moved about.
-                copies = all(
-                    leaf.symbol.kind in (Kind.VIEW, Kind.MOVEMENT) or leaf.symbol is prims.copy
-                    for leaf in flatten([op])
-                )
-                if "empty" in op.symbol.name or (copies and not unset.isdisjoint(op.inputs)):
+                if "empty" in op.symbol.name or (
+                    not unset.isdisjoint(op.inputs) and _only(op, Kind.VIEW, Kind.MOVEMENT, prims.copy)
+                ):
                     unset.update(op.outputs)
-                elif not moves and (results := _floats(op.outputs)):
-                    watch(functools.partial(self.check_result, op), results, _floats(op.inputs))
+                elif is_view:
+                    given.update(() if given.isdisjoint(op.inputs) else op.outputs)
+                elif results := _floats(op.outputs):
+                    watch(functools.partial(self.check_result, op, given), results, _floats(op.inputs))
                 check = functools.partial(self.check_gradient, f"the result of {_name(op)} is given", op)
                 values.update({y: watch_gradient(check, y) for y in _floats(op.outputs) if y in returned})
         return trace.after("find nans", builder.ops, outputs=substituted(trace.outputs, values))
 
-    def check_result(self, op: Op, results: tuple[Tensor, ...], operands: tuple[Tensor, ...]) -> None:
-        for result in results:
-            if bool(result.isfinite().all()):
-                continue
-            faults = [(value, _fault(x)) for value, x in zip(_floats(op.inputs), operands)]
-            notes = [
-                f"{x.name or 'an operand'} ({type_text(x.type)}) holds {fault}"
-                for x, fault in faults
-                if fault
-            ]
-            if result.isnan().any() or (self.inf and not notes and not _spells_infinity(op)):
-                cause = f"; {' and '.join(notes)}" if notes else ", from finite operands"
+    def check_result(self, op: Op, given: set[Value], results: Any, operands: Any) -> None:
+        """`given` are the trace's inputs and their views, which no check has seen."""
+        for result in (result for result in results if not result.isfinite().all()):
+            faults = {value: fault for value, x in zip(_floats(op.inputs), operands) if (fault := _fault(x))}
+            is_mask = result.is_floating_point() and not result.isposinf().any()
+            is_meant = _spells_infinity(op) or (faults and (is_mask or given.isdisjoint(faults)))
+            if result.isnan().any() or (self.inf and not is_meant):
+                notes = (
+                    f"{x.name or 'an operand'} ({type_text(x.type)}) holds {f}" for x, f in faults.items()
+                )
+                cause = f"; {' and '.join(notes)}" if faults else ", from finite operands"
                 raise NonFiniteError(located(f"forward: {_name(op)} gives {_fault(result)}{cause}", op.line))
 
     def check_gradient(self, event: str, op: Op, gradient: Tensor) -> None:
         if not gradient.isfinite().all() and (self.inf or gradient.isnan().any()):
             raise NonFiniteError(located(f"backward: {event} a gradient with {_fault(gradient)}", op.line))
+
+
+def _only(op: Op, *allowed: Kind | Symbol) -> bool:
+    return all(part.symbol.kind in allowed or part.symbol in allowed for part in flatten([op]))
 
 
 def _name(op: Op) -> str:

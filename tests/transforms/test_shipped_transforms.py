@@ -149,6 +149,7 @@ def risky(x):
         ),
         (2.0, r"forward: .*div.* gives inf in 1 of 2.*\n.*1 / \(z - 2\)"),
         (0.0, r"backward: the backward of torch.sqrt gives a gradient with inf.*\n.*torch.sqrt\(y\)"),
+        (float("inf"), r"forward: torch.Tensor.mul gives inf.*; x .* holds inf"),
         (float("nan"), r"forward: torch.Tensor.mul gives NaN.*; x \(.*f32\[2\]\) holds NaN.*\n.*x \* 2"),
     ],
 )
