@@ -50,14 +50,15 @@ def _show_cache() -> int:
 def _clear_cache() -> int:
     from humanize import naturalsize
 
+    from .doctor import entries_text
     from .executors import cache
 
     before = cache.usage()
     cache.clear()
     entries, size = (old - new for old, new in zip(before, cache.usage()))
-    print(f"Removed {entries:,} entries ({naturalsize(size, binary=True)}) from {cache.folder()}")
+    print(f"Removed {entries_text(entries)} ({naturalsize(size, binary=True)}) from {cache.folder()}")
     if entries < before[0]:
         print(
-            f"{before[0] - entries:,} entries are left: the folder is read-only, or in use", file=sys.stderr
+            f"{entries_text(before[0] - entries)} left: the folder is read-only, or in use", file=sys.stderr
         )
     return int(entries < before[0])

@@ -39,13 +39,17 @@ def examine() -> int:
     return status
 
 
+def entries_text(count: int) -> str:
+    return f"{count:,} {'entry' if count == 1 else 'entries'}"
+
+
 def cache_status() -> str:
     entries, size = cache.usage()
     used, most = (naturalsize(number, binary=True) for number in (size, cache.limit()))
     nearest = next(place for place in (cache.folder(), *cache.folder().parents) if os.path.exists(place))
     problem = not (nearest.is_dir() and os.access(nearest, os.W_OK))
     advice = "; it cannot be written, so set TRACEFUSE_CACHE_DIR to another folder" * problem
-    return f"{cache.folder()}: {entries:,} entries, {used} of at most {most}{advice}"
+    return f"{cache.folder()}: {entries_text(entries)}, {used} of at most {most}{advice}"
 
 
 def _installation() -> Iterator[tuple[str, str]]:

@@ -44,7 +44,7 @@ def _line(steps: list[str], in_notebook: bool) -> Iterator[None]:
     """Another thread draws it, as a C++ compiler may keep this one waiting for a long time."""
     from tqdm import tqdm
 
-    began, done, stream = time.monotonic(), threading.Event(), sys.stderr
+    began, done, left, stream = time.monotonic(), threading.Event(), threading.Event(), sys.stderr
     if began - _thread.end > _TICK:  # the pieces of a split program count as one compilation
         _thread.start = began
     start = _thread.start
@@ -55,12 +55,13 @@ def _line(steps: list[str], in_notebook: bool) -> Iterator[None]:
     def draw() -> None:
         if done.wait(max(start + DELAY - began, _TICK / 4)):
             return
-        with tqdm(desc=text(steps), bar_format="{desc}", file=stream, leave=False) as bar:
+        # In a notebook the line stays, as erasing it would leave an empty box.
+        with tqdm(desc=text(steps), bar_format="{desc}", file=stream, leave=in_notebook) as bar:
             while not done.wait(_TICK):
                 bar.set_description_str(text(steps))
-            if in_notebook and time.monotonic() - began > DELAY:  # erasing it would leave an empty box
-                bar.leave = True
-                bar.set_description_str(text([*steps[:1], "done"]), refresh=False)
+            bar.set_description_str(text([*steps[:1], "done"]), refresh=False)
+        if in_notebook:
+            left.set()
 
     drawer = threading.Thread(target=draw, name="tracefuse progress", daemon=True)
     drawer.start()
@@ -69,4 +70,4 @@ def _line(steps: list[str], in_notebook: bool) -> Iterator[None]:
     finally:
         done.set()
         drawer.join()
-        _thread.end = time.monotonic()
+        _thread.end = -DELAY if left.is_set() else time.monotonic()

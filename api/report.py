@@ -1,6 +1,7 @@
 """`explain`: what a function compiled to, what was left to torch, and why."""
 
 import re
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ from .entry import Entry
 from .findings import GRAPH_BREAK, WHOLE_FUNCTION, Fallback, Kernel, Recompilation, Report, Saved
 from .function import JitFunction, Settings, recording
 from .program import Compiler
+from .progress import progress
 from .refusals import Split
 from .stopwatch import Stopwatch
 
@@ -62,6 +64,9 @@ def explain(
             entries, refusal = [_compile_only(original, args, kwargs, settings, target, profile)], None
         except Unsupported as error:
             entries, refusal = [], error
+            report.notes.append(
+                "Its pieces depend on the data: call jit(fn), then explain that without arguments."
+            )
     report.graphs = len(entries)
     if isinstance(refusal, Split):
         breaks = {item.at: item for item in (*refusal.breaks, refusal)}
@@ -103,15 +108,14 @@ def _compile_only(
     def fail(error: Exception, trace: Trace) -> None:
         raise error
 
-    with recording():
+    start = time.perf_counter()
+    with recording(), progress("record"):
         recorded = capture(fn, args, kwargs, Varying(all_arguments=bool(settings.dynamic)), meta_device="cpu")
     executors = (_Planned(), BUILT_IN["torch"]) if target else settings.executors
     executors = [executor for executor in executors if not (load and executor.unavailable())]
-    return Entry(
-        recorded,
-        Compiler(executors, Options(fail, load=load), recorded.symbols, settings.save_inputs),
-        settings.transforms,
-    )
+    compiler = Compiler(executors, Options(fail, load=load), recorded.symbols, settings.save_inputs)
+    compiler.seconds["record"] = time.perf_counter() - start
+    return Entry(recorded, compiler, settings.transforms)
 
 
 def _last_recompilation(function: JitFunction) -> Recompilation | None:
@@ -258,6 +262,8 @@ def _saved(entry: Entry) -> Iterator[Saved]:
         while op is not None and op.symbol is prims.conform and op.inputs[0] in producer:
             op = as_written.get(op.inputs[0]) or producer[op.inputs[0]]
         name = short_name(op) if op else value.name
+        if op is not None and op.symbol is prims.copy and op.inputs[0].name:
+            name = f"copy of {op.inputs[0].name}"
         yield Saved(name, type_text(value.type), value.type.nbytes, kind, op.line if op else None)
 
 

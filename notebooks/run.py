@@ -1,6 +1,8 @@
 """Executes notebooks in a fresh Jupyter kernel each, and stores their outputs: `python notebooks/run.py`."""
 
+import os
 import sys
+import tempfile
 from pathlib import Path
 
 import nbformat
@@ -14,7 +16,10 @@ def execute(notebook):
     client = NotebookClient(notebook, timeout=900, record_timing=False, coalesce_streams=True)
     client.km = client.create_kernel_manager()
     client.km.kernel_spec.argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    return client.execute(cleanup_kc=True)
+    with tempfile.TemporaryDirectory() as private:
+        if os.name == "posix":  # no port to open, or to race for
+            client.km.transport, client.km.ip = "ipc", os.path.join(private, "kernel")
+        return client.execute(cleanup_kc=True)
 
 
 if __name__ == "__main__":

@@ -257,6 +257,11 @@ class Trace:
 class Stages(list[Trace]):
     """A list of traces, which a notebook shows folded, each under the name of its stage."""
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(
+            "\n".join([f"# stages: {', '.join(trace.stage for trace in self)}", *map(str, self[-1:])])
+        )
+
     def _repr_html_(self) -> str:
         from . import markup
 

@@ -34,7 +34,7 @@ class Picture:
         Path(path).write_text(self.svg.replace('style="', style, 1), "utf-8")
 
     def __repr__(self) -> str:
-        return f"<dataflow of {self.summary}; a notebook draws it, and .save('flow.svg') writes it>"
+        return f"<dataflow of {self.summary!a}; a notebook draws it, and .save('flow.svg') writes it>"
 
     def _repr_html_(self) -> str:
         caption = markup.dim(f"{self.summary}. {_LEGEND}")
@@ -69,7 +69,7 @@ def dataflow(
         for x in p.stages[-1].outputs[p.outputs :]
         if x not in p.stages[-1].outputs[: p.outputs]
     }
-    summary = f"{traces[0].name}, after {traces[0].stage!r}"
+    summary = f"{traces[0].name}, after {traces[0].stage}"
     return Picture(_svg(flow_of(traces, saved, detail, fold), summary), summary)
 
 

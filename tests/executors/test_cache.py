@@ -2,6 +2,7 @@ import errno
 import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -88,3 +89,41 @@ def test_full_disk_leaves_nothing_behind_and_old_entries_readable(root, monkeypa
         assert cache.store("new.so", b"new").read_bytes() == b"new"
     assert files(root) == before
     assert cache.lookup("old.so") == old
+
+
+def aged(path, seconds):
+    os.utime(path, (path.stat().st_mtime - seconds,) * 2)
+
+
+def test_the_limit_evicts_what_was_unused_for_longest(root, monkeypatch):
+    monkeypatch.setenv("TRACEFUSE_CACHE_LIMIT", "100K")
+    for number in range(30):
+        aged(cache.store(f"{number}.so", bytes([number]) * 10_000), 1000 - number)
+        assert cache.lookup("0.so")
+        assert sum(path.stat().st_size for path in files(root)) == cache.usage()[1] <= 100 * 1024
+    assert cache.lookup("29.so") and cache.lookup("26.so") and not cache.lookup("1.so")
+    assert len(files(root)) == 2 * cache.usage()[0]
+
+
+def test_what_was_just_stored_stays_until_exit(root, monkeypatch):
+    at_exit = []
+    monkeypatch.setenv("TRACEFUSE_CACHE_LIMIT", "0")
+    monkeypatch.setattr(
+        cache.atexit, "register", lambda *call, **options: at_exit.append(partial(*call, **options))
+    )
+    assert all(path.exists() for path in [cache.store("a.cubin", b"a"), cache.store("a.json", b"b")])
+    (trim,) = at_exit
+    trim()
+    assert files(root) == []
+
+
+@pytest.mark.parametrize(("text", "size"), [("123", 123), ("1.5k", 1536), ("2 GiB", 2**31), ("5MB", 5 << 20)])
+def test_limits(monkeypatch, text, size):
+    monkeypatch.setenv("TRACEFUSE_CACHE_LIMIT", text)
+    assert cache.limit() == size
+
+
+def test_a_bad_limit_is_named_and_ignored(monkeypatch):
+    monkeypatch.setenv("TRACEFUSE_CACHE_LIMIT", "-1")
+    with pytest.warns(TracefuseWarning, match="TRACEFUSE_CACHE_LIMIT must be a size"):
+        assert cache.limit() == cache.DEFAULT_LIMIT

@@ -1,0 +1,198 @@
+import pytest
+import torch
+from torch import nn
+
+import tracefuse
+from tracefuse import stopwatch
+from tracefuse.executors import toolchain
+
+
+def norm(x, weight):
+    h = x.tanh()
+    scale = h.pow(2).mean(-1, keepdim=True).rsqrt()
+    return (h * scale) @ weight
+
+
+def operands(rows=8):
+    return torch.randn(rows, 16, requires_grad=True), torch.randn(16, 4, requires_grad=True)
+
+
+def test_a_kernel_has_its_lines_schedule_bytes_and_source(fusing):
+    compiled = fusing.check(norm, *operands())
+    report = tracefuse.explain(compiled)
+    kernel = report.kernels[0]
+    assert [line.text.split()[0] for line in kernel.lines] == ["h", "scale", "return"]
+    assert kernel.schedule.startswith("row reduction in 2 passes; loops: 8 parallel, 16 inner")
+    assert ("threads" in kernel.schedule) == (fusing.name != "cpu")
+    assert kernel.seconds is None and list(report.seconds)[:2] == ["record", "decompose"]
+    for part in (kernel.name, kernel.schedule, "h = x.tanh()", "a library call", "Saved", "Compile time"):
+        assert part in str(report) and part in report.text(full=True)
+    signature = next(line for line in kernel.body.splitlines() if "extern" in line)
+    assert signature in report.text(full=True) and signature not in str(report)
+    assert "extern" in report._repr_html_() and "extern" in kernel._repr_html_()
+
+
+def test_saved_is_what_autograd_is_given(cpu):
+    compiled, packed = cpu.jit(norm), {}
+
+    def pack(x):
+        packed[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        result = compiled(*operands())
+    report = tracefuse.explain(compiled)
+    assert result.requires_grad and report.saved_bytes == sum(packed.values())
+    assert {item.name for item in report.saved if item.kind == "input"} == {"x", "weight"}
+    assert all(item.line.file == __file__ for item in report.saved if item.kind == "intermediate")
+    with torch.no_grad():
+        compiled(*operands())
+    assert tracefuse.explain(compiled).saved == []
+
+
+def test_the_last_recompilation_has_its_cause(cpu):
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    compiled = tracefuse.jit(model, executors=["torch"])
+
+    def cause_after(x):
+        compiled(x)
+        return tracefuse.explain(compiled).recompilation
+
+    assert cause_after(torch.randn(3, 4)) is None
+    cause = cause_after(torch.randn(5, 4))
+    assert "from (3, 4) to (5, 4)" in cause.reason and cause.line.text == "compiled(x)"
+    assert cause_after(torch.randn(7, 4)) == cause
+    assert "(1, 4)" in cause_after(torch.randn(1, 4)).reason
+    model[1].inplace = True
+    reason = cause_after(torch.randn(3, 4)).reason
+    assert "inplace changed from False to True" in reason and "shape" not in reason
+    assert reason in str(tracefuse.explain(compiled))
+
+
+def test_another_module_is_a_cause():
+    compiled = tracefuse.jit(lambda module, x: module(x), executors=["torch"])
+    for module in (nn.Tanh(), nn.Tanh()):
+        compiled(module, torch.ones(2))
+    assert "another module" in tracefuse.explain(compiled).recompilation.reason
+
+
+def test_breaks_and_the_recompilations_of_pieces():
+    def branchy(x):
+        y = x * 2
+        if y.sum() > 0:
+            return y.sin()
+        return y.cos()
+
+    compiled = tracefuse.jit(branchy, executors=["torch"])
+    compiled(torch.ones(3))
+    report = tracefuse.explain(compiled)
+    assert [item.line.text for item in report.graph_breaks] == ["if y.sum() > 0:"]
+    assert report.recompilation is None and "Graph breaks" in str(report)
+    compiled(-torch.ones(3))
+    assert "new path" in tracefuse.explain(compiled).recompilation.reason
+    compiled(torch.ones(5))
+    assert "(3) to (5)" in tracefuse.explain(compiled).recompilation.reason
+    assert "if y.sum() > 0:" in str(tracefuse.explain(branchy, torch.ones(3)))
+
+
+def test_reasons_name_the_obstacle(cpu, monkeypatch):
+    def reason(x, **options):
+        compiled = tracefuse.jit(lambda x: x * 3, **options)
+        compiled(x)
+        return tracefuse.explain(compiled).fallbacks[0].reason
+
+    assert "complex64" in reason(torch.ones(2, dtype=torch.complex64))
+    assert "makes kernels for cpu tensors" in reason(torch.ones(2), executors=["torch"])
+    monkeypatch.setattr(toolchain, "compiler", lambda: None)
+    monkeypatch.setattr(tracefuse.function, "_missing_warned", set())
+    with pytest.warns(tracefuse.TracefuseWarning):
+        assert "install g++" in reason(torch.ones(2))
+
+
+def test_twelve_layers_read_like_three(cpu):
+    def report(layers):
+        blocks = [m for _ in range(layers) for m in (nn.Linear(8, 8), nn.Dropout(), nn.LayerNorm(8))]
+        return tracefuse.explain(nn.Sequential(*blocks), torch.randn(4, 8))
+
+    few, many = report(3), report(12)
+    assert len(many.kernels) >= 24
+    assert len(str(many).splitlines()) <= len(str(few).splitlines()) + 2 < 80
+
+
+def test_a_profile_changes_nothing(cpu):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.norm, self.out = nn.Embedding(50, 8), nn.BatchNorm1d(8), nn.Linear(8, 8)
+
+        def forward(self, tokens, counts):
+            counts.add_(1)
+            return self.out(nn.functional.dropout(self.norm(self.table(tokens)))) * (100 // counts)
+
+    model, tokens, counts = Model(), torch.randint(50, (6,)), torch.zeros(8, dtype=torch.int64)
+    compiled = cpu.jit(model)
+    loss = compiled(tokens, counts).sum()
+    loss.backward(retain_graph=True)
+
+    def state():
+        tensors = [tokens, counts, *model.state_dict().values(), *(p.grad for p in model.parameters())]
+        return [x.clone() for x in (*tensors, torch.get_rng_state())], [x._version for x in tensors]
+
+    before = state()
+    reports = [tracefuse.explain(compiled, *given, profile=True) for given in ((), (tokens, counts))]
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+    assert (tracefuse.cache_hits(compiled), tracefuse.cache_misses(compiled)) == (0, 1)
+    loss.backward()
+    for report in reports:
+        assert {k.phase for k in report.kernels} == {"forward", "backward"}
+        assert all(k.seconds > 0 and k.bandwidth_share > 0 for k in report.kernels)
+        assert all(f.seconds > 0 for f in report.fallbacks if f.reason == "a library call")
+        assert "of copy" in str(report) and "of copy" not in str(tracefuse.explain(compiled))
+
+
+def test_the_share_compares_with_a_copy_of_as_many_bytes(cpu, monkeypatch):
+    copied = []
+
+    def seconds(run, device):
+        result = run()
+        copied.extend([] if result is None else [2 * result.nbytes])
+        return 4e-3 if result is None else 1e-3
+
+    monkeypatch.setattr(stopwatch, "_seconds", seconds)
+    compiled = cpu.jit(lambda x, scale: x.exp() * scale, dynamic=True)
+    compiled(torch.randn(30, 7), 0.3)
+    report = tracefuse.explain(compiled, profile=True)
+    (kernel,) = report.kernels
+    assert (kernel.seconds, kernel.bandwidth_share, [kernel.bytes]) == (4e-3, 0.25, copied)
+    assert "4.00 ms" in str(report) and "25%" in str(report) and "= 30" in str(report)
+
+
+def test_a_profile_runs_no_operator_of_the_users(cpu):
+    calls = []
+
+    @torch.library.custom_op("explained::noted", mutates_args=())
+    def noted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(x)
+        return x + 1
+
+    noted.register_fake(torch.empty_like)
+    compiled = cpu.jit(lambda x: torch.linalg.cholesky(noted(x)))
+    compiled(torch.eye(40))
+    report = tracefuse.explain(compiled, profile=True)
+    assert len(calls) == 1 and [f.seconds for f in report.fallbacks if "noted" in f.op] == [None]
+
+
+def test_the_simulator_gives_no_times(cpu):
+    compiled = tracefuse.jit(torch.exp, executors=["cuda-sim"])
+    report = tracefuse.explain(compiled, torch.ones(8), profile=True)
+    assert [(k.seconds, k.bandwidth_share) for k in report.kernels] == [(None, None)]
+    assert "Simulated kernels are not timed" in str(report)
+
+
+def test_mistakes():
+    with pytest.raises(ValueError, match="target='sm_90'"):
+        tracefuse.explain(torch.exp, torch.ones(8), target="sm_90", profile=True)
+    with pytest.raises(TypeError, match="not Tensor"):
+        tracefuse.explain(torch.ones(8))
+    with pytest.raises(ValueError, match="not been called"):
+        tracefuse.explain(tracefuse.jit(torch.exp))
