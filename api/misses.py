@@ -34,7 +34,11 @@ class Lessons:
 
     def last_recompilation(self, parts: Sequence["Lessons"]) -> Recompilation | None:
         """`parts` are those of the pieces and submodules, if the function is not one graph."""
-        events = [lessons._recompilation for lessons in (self, *parts) if lessons._recompilation]
+        events = [self._recompilation] if self._recompilation else []
+        events += [
+            (when, Recompilation(f"in a piece between graph breaks, {last.reason}", last.line))
+            for when, last in filter(None, (part._recompilation for part in parts))
+        ]
         events += [
             (when, Recompilation("the program took a new path, with a piece that had not run before", line))
             for when, line in (part._began for part in parts)

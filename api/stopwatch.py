@@ -1,6 +1,5 @@
 """Times kernels and torch's operators one by one, on made-up data, so the user's is never touched."""
 
-import statistics
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -67,7 +66,7 @@ class Stopwatch:
             with rng, torch.no_grad(), torch._C._DisableAutocast():
                 self._known[key, device] = _seconds(prepare(), device)
             self.notes.append(
-                "Each call was timed by itself, on made-up data in memory that was in use before."
+                "Each call was timed by itself on made-up data; a whole step takes longer than their sum."
             )
         return self._known[key, device]
 
@@ -113,4 +112,4 @@ def _seconds(run: Callable[[], Any], device: torch.device) -> float:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return min(times)  # whatever else the machine does only ever adds time

@@ -19,7 +19,8 @@ def execute(notebook):
     with tempfile.TemporaryDirectory() as private:
         if os.name == "posix":  # no port to open, or to race for
             client.km.transport, client.km.ip = "ipc", os.path.join(private, "kernel")
-        return client.execute(cleanup_kc=True)
+        # Importing transformers without ipywidgets would put a warning, with a local path, into the outputs.
+        return client.execute(cleanup_kc=True, env={**os.environ, "PYTHONWARNINGS": "ignore:IProgress not found"})
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from ..report import lines_of, short_name, steps
 from .tables import clipped, counted
 
 MOST_BOXES = 400  # after repeats are folded; the layout takes more than linear time
+_MOST_ARROW = 3000  # the rows that arrows cross, in all
 _WORTH_FOLDING = 4  # steps
 _MOST_DETAILED = 40  # ops up to which regions are drawn op by op, unless the caller says
 _MOST_ENDS = 10  # inputs, or outputs, that get boxes of their own
@@ -48,11 +49,26 @@ class Flow:
     boxes: list[Box] = field(default_factory=list)
     arrows: dict[tuple[Box, Box], str] = field(default_factory=dict)  # "data", "again" or "break"
     colours: dict[Hashable, int] = field(default_factory=dict)  # by kernel
+    dropped: int = 0  # arrows
 
     def add(self, box: Box) -> Box:
         box.text = [clipped(line, _WIDEST) for line in box.text]
         self.boxes.append(box)
         return box
+
+    def thin(self) -> None:
+        """Drop the longest arrows where there is too much arrow to lay out, or to follow."""
+        order = {box: at for at, box in enumerate(self.boxes)}
+        rows = dict.fromkeys(self.boxes, 0)
+        arrows = sorted(self.arrows, key=lambda arrow: order[arrow[1]])
+        for start, end in arrows:
+            if order[start] < order[end]:
+                rows[end] = max(rows[end], rows[start] + 1)
+        length = 0
+        for start, end in sorted(arrows, key=lambda arrow: abs(rows[arrow[1]] - rows[arrow[0]])):
+            if (length := length + abs(rows[end] - rows[start])) > _MOST_ARROW:
+                del self.arrows[start, end]
+                self.dropped += 1
 
 
 def repeats(keys: Sequence[Hashable], least: float) -> Iterator[tuple[int, int, int]]:
@@ -102,9 +118,10 @@ def flow_of(traces: Sequence[Trace], saved: Container[Value], detail: bool | Non
         if boxes := flow.boxes[first:]:
             if last is not None:
                 flow.arrows[last, next((box for box in boxes if box.kind == "input"), boxes[0])] = "break"
-            last = boxes[-1]
+            last = next(box for box in reversed(boxes) if box.text[0] != "saved" or box is boxes[0])
         if is_full:
             break
+    flow.thin()
     return flow
 
 

@@ -34,7 +34,7 @@ class Picture:
         Path(path).write_text(self.svg.replace('style="', style, 1), "utf-8")
 
     def __repr__(self) -> str:
-        return f"<dataflow of {self.summary!a}; a notebook draws it, and .save('flow.svg') writes it>"
+        return f"<dataflow of {_printable(self.summary)}; a notebook draws it, and .save('flow.svg') writes it>"
 
     def _repr_html_(self) -> str:
         caption = markup.dim(f"{self.summary}. {_LEGEND}")
@@ -69,8 +69,10 @@ def dataflow(
         for x in p.stages[-1].outputs[p.outputs :]
         if x not in p.stages[-1].outputs[: p.outputs]
     }
+    flow = flow_of(traces, saved, detail, fold)
     summary = f"{traces[0].name}, after {traces[0].stage}"
-    return Picture(_svg(flow_of(traces, saved, detail, fold), summary), summary)
+    summary += f", without its {flow.dropped:,} longest arrows" * bool(flow.dropped)
+    return Picture(_svg(flow, summary), summary)
 
 
 def _laid_out(flow: Flow) -> tuple[Any, dict[Group | None, Any]]:
@@ -136,8 +138,12 @@ def _numbers(text: str) -> list[float]:
     return [float(number) for number in re.findall(r"-?[\d.]+(?:e[-+]\d+)?", text or "")]
 
 
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)
+
+
 def _escaped(text: str) -> str:
-    return escape("".join(c if c.isprintable() or c == "\n" else "?" for c in text))
+    return escape(_printable(text))
 
 
 def _dashes(kind: str) -> str:
