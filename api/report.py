@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,7 +31,6 @@ from .compile import function_of, last_entries
 from .entry import Entry
 from .findings import GRAPH_BREAK, WHOLE_FUNCTION, Fallback, Kernel, Recompilation, Report, Saved
 from .function import JitFunction, Settings, recording
-from .program import Compiler
 from .progress import progress
 from .refusals import Split
 from .stopwatch import Stopwatch
@@ -75,7 +75,7 @@ def explain(
         report.fallbacks.append(Fallback(WHOLE_FUNCTION, refusal.reason, refusal.at))
     stopwatch = Stopwatch() if profile else None
     for entry in entries:
-        _add_entry(report, entry, entry.compiler.executors if target else settings.executors, stopwatch)
+        _add_entry(report, entry, [_Planned()] if target else settings.executors, stopwatch)
     report.notes = list(dict.fromkeys([*report.notes, *(stopwatch.notes if stopwatch else ())]))
     return report
 
@@ -108,14 +108,13 @@ def _compile_only(
     def fail(error: Exception, trace: Trace) -> None:
         raise error
 
-    start = time.perf_counter()
-    with recording(), progress("record"):
-        recorded = capture(fn, args, kwargs, Varying(all_arguments=bool(settings.dynamic)), meta_device="cpu")
     executors = (_Planned(), BUILT_IN["torch"]) if target else settings.executors
-    executors = [executor for executor in executors if not (load and executor.unavailable())]
-    compiler = Compiler(executors, Options(fail, load=load), recorded.symbols, settings.save_inputs)
-    compiler.seconds["record"] = time.perf_counter() - start
-    return Entry(recorded, compiler, settings.transforms)
+    settings = replace(settings, executors=[e for e in executors if not (load and e.unavailable())])
+    varying, start = Varying(all_arguments=bool(settings.dynamic)), time.perf_counter()
+    with settings.context(), progress("compiling"):
+        with recording(settings.transforms), progress("record"):
+            recorded = capture(fn, args, kwargs, varying, meta_device="cpu")
+        return settings.compile(recorded, Options(fail, load=load), time.perf_counter() - start)
 
 
 def _last_recompilation(function: JitFunction) -> Recompilation | None:
@@ -218,6 +217,8 @@ def why(op: Op, executors: Sequence[Executor]) -> str:
     tensors = (*op.inputs, *op.outputs)
     if is_library_call(op):
         return "a library call"
+    if any(isinstance(executor, FusionExecutor) and executor.declines(op) for executor in executors):
+        return "a library call: torch's own kernel is faster"
     if is_collective(op):
         return "a library call that communicates"
     if op.symbol.random and not op.children:

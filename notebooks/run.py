@@ -20,7 +20,9 @@ def execute(notebook):
         if os.name == "posix":  # no port to open, or to race for
             client.km.transport, client.km.ip = "ipc", os.path.join(private, "kernel")
         # Importing transformers without ipywidgets would put a warning, with a local path, into the outputs.
-        return client.execute(cleanup_kc=True, env={**os.environ, "PYTHONWARNINGS": "ignore:IProgress not found"})
+        return client.execute(
+            cleanup_kc=True, env={**os.environ, "PYTHONWARNINGS": "ignore:IProgress not found"}
+        )
 
 
 if __name__ == "__main__":

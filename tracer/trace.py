@@ -90,6 +90,13 @@ class Value:
     def __repr__(self) -> str:
         return f"<{self.name or 'value'}: {self.dtype} {list(self.shape)}>"
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """In a transform, `torch.cos(value)` adds that call to the trace."""
+        from .emitting import call
+
+        return call(function, *args, **(kwargs or {}))
+
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", True)

@@ -23,7 +23,7 @@ _MOST_DETAILED = 40  # ops up to which regions are drawn op by op, unless the ca
 _MOST_ENDS = 10  # inputs, or outputs, that get boxes of their own
 _CANDIDATES = 48  # later steps like this one, that are tried as the start of the next repeat
 _PLUMBING = prims.conform, prims.stop_gradient, prims.seed, allocation
-_WIDEST = 44  # characters
+_WIDEST = 48  # characters
 _COMMON = set("add sub mul div neg convert copy where lt le eq ne".split())  # these say least about a region
 
 
@@ -209,18 +209,18 @@ class _Drawing:
         telling = sorted(inner, key=lambda op: (op.symbol.kind is Kind.MOVEMENT, short_name(op) in _COMMON))
         names = ", ".join(dict.fromkeys(map(short_name, telling)))
         work = shorten(f"{counted(len(inner), 'op')}: {names}", _WIDEST, placeholder=" ...") * bool(inner)
-        text = [op.symbol.name, *filter(None, [work]), *self._facts(op)]
+        text = [op.symbol.name, *filter(None, [work, " ".join(self._facts(op))])]
         self._connect([op], self.flow.add(Box("region", text, group, _tip(op.children), colour)))
 
     def _op(self, op: Op, group: Group | None) -> None:
-        self._connect([op], self.flow.add(Box("op", [short_name(op), *self._facts(op)], group, _tip([op]))))
+        text = [short_name(op), *self._facts(op)]
+        self._connect([op], self.flow.add(Box("op", text, group, _tip([op]))))
 
     def _facts(self, op: Op) -> list[str]:
         more = f" +{len(op.outputs) - 1}" * (len(op.outputs) > 1)
         facts = [_type(max(op.outputs, key=lambda x: x.type.nbytes)) + more] if op.outputs else []
         lines = Counter(part.line for part in op.children or [op] if part.line and not _is_free(part))
-        facts += [str(line) for line, _ in lines.most_common(1)]
-        return ["  ".join(facts)] if len("  ".join(facts)) <= _WIDEST and not self.detail else facts
+        return facts + [str(line) for line, _ in lines.most_common(1)]
 
     def _connect(self, ops: Sequence[Op], box: Box) -> None:
         for value in (self._source(value) for op in ops for value in op.inputs):

@@ -34,7 +34,9 @@ class Picture:
         Path(path).write_text(self.svg.replace('style="', style, 1), "utf-8")
 
     def __repr__(self) -> str:
-        return f"<dataflow of {_printable(self.summary)}; a notebook draws it, and .save('flow.svg') writes it>"
+        return (
+            f"<dataflow of {_printable(self.summary)}; a notebook draws it, and .save('flow.svg') writes it>"
+        )
 
     def _repr_html_(self) -> str:
         caption = markup.dim(f"{self.summary}. {_LEGEND}")

@@ -125,7 +125,9 @@ def _kernels(report: Report) -> _Table:
 def _fallbacks(report: Report) -> _Table:
     rows, breaks = [], report.graph_breaks
     calls = (item for item in report.fallbacks if item not in breaks)
-    for group in _groups(calls, lambda f: (f.phase, f.op, f.reason.partition(" value of ")[0], f.seconds and f.line)):
+    for group in _groups(
+        calls, lambda f: (f.phase, f.op, f.reason.partition(" value of ")[0], f.seconds and f.line)
+    ):
         first, seconds, others = (
             group[0],
             _total(f.seconds for f in group),
