@@ -1,6 +1,7 @@
 """A compiled `nn.Module`."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,11 +29,11 @@ class JitModule(nn.Module):
     type, or keep state by module as FSDP does, take the two for one.
     """
 
-    __slots__ = ("__wrapped__", "_call", "_forward", "_tracefuse")
+    __slots__ = ("__wrapped__", "_call", "_forwards", "_tracefuse")
     _tracefuse_opaque = True
     __wrapped__: nn.Module
     _call: Callable[..., Any]
-    _forward: JitFunction | None
+    _forwards: dict[Any, "_Forward"]  # by what the original's `forward` was
     _tracefuse: JitFunction  # what `last_traces` and `explain` look at: the one that was called last
 
     def __init__(self, module: nn.Module, settings: Settings) -> None:
@@ -43,14 +44,14 @@ class JitModule(nn.Module):
             call, function = _around(module, compiled), compiled._tracefuse
         else:
             call = function = JitFunction(module, settings)
-        fields = {"__wrapped__": module, "_call": call, "_forward": None, "_tracefuse": function}
+        fields = {"__wrapped__": module, "_call": call, "_forwards": {}, "_tracefuse": function}
         for name, value in {"__dict__": module.__dict__, **fields}.items():
             object.__setattr__(self, name, value)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._forward_pre_hooks and has_distributed_hooks(self):
             return nn.Module._call_impl(self, *args, **kwargs)  # they gather what `forward` then reads
-        if self._forward is not None:
+        if self._forwards and type(self._call) is JitFunction:
             object.__setattr__(self, "_tracefuse", self._call)
         return self._call(*args, **kwargs)  # the original's `__call__` runs the hooks
 
@@ -59,7 +60,10 @@ class JitModule(nn.Module):
         """The original's `forward` as it is now, compiled. A wrapper around it may be assigned back."""
         if isinstance(self._call, DistributedDataParallel):
             return self._call.forward
-        return _Forward(self, self.__wrapped__.forward)
+        forward = self.__wrapped__.forward
+        if forward not in self._forwards:
+            self._forwards[forward] = _Forward(self, forward)
+        return self._forwards[forward]
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
@@ -100,26 +104,23 @@ class JitModule(nn.Module):
 
 
 for _name in """train eval to cpu cuda half float double bfloat16 _apply requires_grad_ zero_grad parameters
-    named_parameters state_dict load_state_dict _load_from_state_dict""".split():
+    named_parameters state_dict load_state_dict _load_from_state_dict _replicate_for_data_parallel""".split():
     setattr(JitModule, _name, _delegated(_name))
 
 
 class _Forward:
-    """`compiled.forward`. It has the original's signature, and is compiled when it is first called."""
+    """`compiled.forward`, with the original's name and signature."""
 
     _tracefuse_opaque = True
 
     def __init__(self, owner: JitModule, forward: Callable[..., Any]) -> None:
-        self._owner, self.__wrapped__ = owner, forward
+        functools.update_wrapper(self, forward, updated=())
+        self._owner, self._function = owner, JitFunction(forward, owner._tracefuse.settings)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        owner, function = self._owner, self._owner._forward
-        if function is None or function.__wrapped__ != self.__wrapped__:
-            function = JitFunction(self.__wrapped__, owner._tracefuse.settings)
-            object.__setattr__(owner, "_forward", function)
-        result = function(*args, **kwargs)
-        if function.last is not None:  # or it was only a part of another recording
-            object.__setattr__(owner, "_tracefuse", function)
+        result = self._function(*args, **kwargs)
+        if self._function.last is not None:  # or it has only been a part of other recordings
+            object.__setattr__(self._owner, "_tracefuse", self._function)
         return result
 
 
