@@ -117,6 +117,7 @@ def _match(loss: Op, producer: Mapping[Value, Op], uses: Counter[Value]) -> _Mat
     rows = max(tokens // _MOST_CHUNKS, min(hint(hidden.shape[1]) // 2, _EFFICIENT_ROWS), _FEWEST_ROWS)
     if op.result.type.nbytes < SMALLEST_LOGITS or tokens < 2 * rows:
         return None
+    rows = max(rows, tokens * SMALLEST_LOGITS // (4 * op.result.type.nbytes))  # no chunk need be smaller
     return _Match(hidden, weight, bias[0] if bias else None, scores.dtype, rows)
 
 
@@ -150,7 +151,9 @@ def _chunked(
     for chunk in range(chunks):
         start = tokens // chunks * chunk
         length = tokens // chunks if chunk < chunks - 1 else tokens - start
-        rows, label, counts = (ops.narrow(x, 0, start, length) for x in (hidden, labels, counted))
+        rows, label = (ops.narrow(x, 0, start, length) for x in (hidden, labels))
+        label = _after(label)  # a tensor of its own, so that all chunks share one kernel
+        counts = ops.ne(label, ignored)
         scores = composites.log_softmax(ops.widen(_product(rows, weight, bias)), 1)
         label = ops.where(counts, label, 0)
         losses.append(_after(ops.where(counts, -composites.pick(scores, 1, label), 0)))
