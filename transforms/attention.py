@@ -26,6 +26,7 @@ from ..tracer.trace import (
     producers,
     running,
     substituted,
+    viewed,
 )
 from .simplify import has_effect, needed_ops, simplify
 
@@ -38,7 +39,7 @@ _FUSED = {
 _LARGEST_MASK = 2**27  # elements; the proof is by computing the mask
 
 
-def fold_attention(trace: Trace) -> Trace:
+def fold_attention(trace: Trace, trains: bool = False) -> Trace:
     """Turn a constant causal mask into `is_causal=True`, and repeated key/value heads into `enable_gqa`."""
     calls = [op for op in flatten(trace.ops) if op.symbol.run in _FUSED]
     if not calls:
@@ -54,7 +55,7 @@ def fold_attention(trace: Trace) -> Trace:
     with Builder() as builder:
         for op in flatten(trace.ops, keep=lambda op: not any(leaf in arguments for leaf in flatten([op]))):
             builder.line = op.line
-            result = _folded(arguments[op], causal, producer, values) if op in arguments else None
+            result = _folded(arguments[op], causal, producer, values, trains) if op in arguments else None
             if result is None:
                 builder.append(op.reading(values))
             else:
@@ -65,6 +66,19 @@ def fold_attention(trace: Trace) -> Trace:
     return trace.after(
         "fold attention", needed_ops(without_hidden_values(builder.ops, outputs), outputs), outputs=outputs
     )
+
+
+def _small_slices(operands: list[Value], producer: Mapping[Value, Op]) -> list[Value]:
+    """Those that would keep a much larger result alive until backward, like `v` of a fused `qkv`."""
+    bases = {x: viewed(x, producer) for x in operands}
+    return [
+        x
+        for x, base in bases.items()
+        if base in producer
+        and not x.type.is_dense
+        and 0 not in x.type.strides
+        and 2 * sum(y.type.nbytes for y in bases if bases[y] is base) < base.type.nbytes
+    ]
 
 
 def _arguments(op: Op) -> dict[str, Any]:
@@ -134,18 +148,27 @@ def _unrepeated(x: Value, producer: Mapping[Value, Op]) -> Value | None:
 
 
 def _folded(
-    given: dict[str, Any], causal: set[Value], producer: Mapping[Value, Op], values: dict[Value, Value]
+    given: dict[str, Any],
+    causal: set[Value],
+    producer: Mapping[Value, Op],
+    values: dict[Value, Value],
+    trains: bool,
 ) -> Value | None:
     query, key, value, mask = (given[name] for name in ("query", "key", "value", "mask"))
     options = dict(given["options"])
     if mask in causal and mask.shape[-2:] == (query.shape[-2], key.shape[-2]):
         mask, options["is_causal"] = None, True
     few_keys, few_values = _unrepeated(key, producer), _unrepeated(value, producer)
-    attempts = [([query, key, value], options)] if mask is not given["mask"] else []
+    worth_a_call = mask is not given["mask"] or (trains and _small_slices([query, key, value], producer))
+    attempts = [([query, key, value], options)] if worth_a_call else []
     if few_keys and few_values and few_keys.shape[1] == few_values.shape[1]:
         attempts.insert(0, ([query, few_keys, few_values], options | {"enable_gqa": True}))
     for operands, settings in attempts:
-        operands = substituted([*operands, mask] if mask else operands, values)
+        copies = {
+            x: ops.with_strides(values.get(x, x), x.type.dense().strides)
+            for x in (_small_slices(operands, producer) if trains else ())
+        }
+        operands = [copies.get(x) or values.get(x, x) for x in ([*operands, mask] if mask else operands)]
         call = _recorded(operands, settings)
         if any(op.symbol.run in _FUSED for op in flatten(call.ops)):  # and not torch's slow, unfused form
             return inline(call, operands)[0]
