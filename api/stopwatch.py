@@ -92,10 +92,10 @@ def _launcher(executor: FusionExecutor, rendered: Rendered) -> Callable[[], Any]
     rendered = replace(rendered, body=rendered.body.replace("tf::fault();", ";"))
     (loaded,) = executor.load([rendered], kernel.writes[0].device)
     lines = executor.launch(rendered, list(buffers), list(numbers))
-    source = "\n        ".join([f"def trial({', '.join([*buffers, *numbers])}):\n    try:", *lines])
-    names = executor.namespace() | {rendered.name: loaded, "KernelFault": KernelFault}
+    source = "\n        ".join([f"def trial({', '.join(buffers)}):\n    try:", *lines])
+    names = executor.namespace() | numbers | {rendered.name: loaded, "KernelFault": KernelFault}
     trial = define(f"{source}\n    except KernelFault:\n        pass\n", "trial", names)
-    return partial(trial, *buffers.values(), *numbers.values())
+    return partial(trial, *buffers.values())
 
 
 def _copier(moved: int, device: torch.device) -> Callable[[], Tensor]:

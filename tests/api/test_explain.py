@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 import tracefuse
-from tracefuse import stopwatch
-from tracefuse.executors import toolchain
+from tracefuse import settings, stopwatch
+from tracefuse.executors import BUILT_IN, OperatorExecutor, toolchain
 
 
 def norm(x, weight):
@@ -104,7 +104,7 @@ def test_reasons_name_the_obstacle(cpu, monkeypatch):
     assert "complex64" in reason(torch.ones(2, dtype=torch.complex64))
     assert "makes kernels for cpu tensors" in reason(torch.ones(2), executors=["torch"])
     monkeypatch.setattr(toolchain, "compiler", lambda: None)
-    monkeypatch.setattr(tracefuse.function, "_missing_warned", set())
+    monkeypatch.setattr(settings, "_missing_warned", set())
     with pytest.warns(tracefuse.TracefuseWarning):
         assert "install g++" in reason(torch.ones(2))
 
@@ -187,6 +187,35 @@ def test_the_simulator_gives_no_times(cpu):
     report = tracefuse.explain(compiled, torch.ones(8), profile=True)
     assert [(k.seconds, k.bandwidth_share) for k in report.kernels] == [(None, None)]
     assert "Simulated kernels are not timed" in str(report)
+
+
+def test_cuda_kernels_launch_within_the_made_up_buffers(cpu, monkeypatch):
+    """As on a GPU, where a bad index or access would end the process's use of it. The times are thrown away."""
+    simulator = BUILT_IN["cuda-sim"]
+    monkeypatch.setattr(stopwatch, "SimulatedCudaExecutor", type(None))
+    monkeypatch.setattr(stopwatch, "_seconds", lambda run, device: (run(), 1.0)[1])
+    monkeypatch.setattr(simulator, "traffic", launched := [], raising=False)
+    compiled = tracefuse.jit(
+        lambda table, rows: nn.functional.dropout(table[rows + 3]).sum(0), executors=[simulator], dynamic=True
+    )
+    report = tracefuse.explain(
+        compiled, torch.randn(9, 16, requires_grad=True), torch.arange(5), profile=True
+    )
+    assert {kernel.name for kernel, _ in launched} == {kernel.name for kernel in report.kernels} != set()
+
+
+def test_a_users_executor_and_transforms_are_reported(cpu):
+    mine = OperatorExecutor("mine")
+    mine.register(torch.tanh, lambda x: x.sinh() / x.cosh())
+    compiled = tracefuse.jit(norm, executors=[mine, "cpu"], transforms=[tracefuse.transforms.autocast()])
+    compiled(*operands())
+    for given in ((), operands()):
+        report = tracefuse.explain(compiled, *given, profile=True)
+        (kernel,) = (kernel for kernel in report.kernels if kernel.executor == "mine")
+        assert (
+            kernel.seconds > 0 and kernel.lines[0].text == "h = x.tanh()" and "sinh" in report._repr_html_()
+        )
+        assert any(item.type.startswith("bf16") for item in report.saved)
 
 
 def test_mistakes():
