@@ -18,7 +18,7 @@ Fill = dict[str, Any]  # the keywords of `example` that decide the values
 
 _FRACTION = {"between": (0.1, 0.9)}
 _OF_FRACTIONS = re.compile(r"r?sqrt|log(2|10|1p|it)?|pow|a(sin|cos|tanh)|erfinv|bernoulli|multinomial|lgamma")
-_KEEPS_SIGN = {"add", "mul", "div", "clone", "_to_copy", "sum", "mean", "cat", "stack", "stop_gradient"}
+_KEEPS_SIGN = {"add", "mul", "div", "clone", "_to_copy", "sum", "mean", "cat", "stack", "addcmul"}
 _DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
 _PRODUCTS = re.compile(r"(add|badd)?b?mm|(add)?mv|convolution")
 
@@ -71,7 +71,7 @@ def fills(ops: Sequence[Op]) -> dict[Value, Fill]:
     """What each value must be like, going by what is done with it."""
     wanted: dict[Value, Fill] = {}
     operators = flatten(
-        ops, keep=lambda op: isinstance(op.symbol.run, OpOverload) or op.symbol.decompose is not None
+        ops, keep=lambda op: isinstance(op.symbol.run, OpOverload) or op.symbol is indexing.copy_with_setitem
     )
     for op in reversed(list(operators)):
         results = [wanted[value] for value in op.outputs if value in wanted]
@@ -162,14 +162,16 @@ def _indices(shape: Sequence[Any], indices: Sequence[Any], value: Any) -> Iterat
 def _passed_back(op: Op, fill: Fill) -> Iterator[tuple[Value, Fill]]:
     """What the inputs of `op` must be like for its result to be like `fill`."""
     name, result = _name(op), op.outputs[0]
-    is_same = op.symbol.kind is Kind.VIEW or name in ("clone", "_to_copy")
+    is_same = op.symbol.kind is Kind.VIEW or name in ("clone", "_to_copy", "copy", "convert")
     sources = [
         x for x in op.inputs if _is_float(x) == _is_float(result) and (is_same or x.dtype is not torch.bool)
     ]
     if is_same:
         yield from ((x, fill) for x in sources)
     elif _is_float(result):
-        yield from ((x, fill) for x in sources if name in _KEEPS_SIGN and "between" in fill)
+        is_square = len(set(sources)) < len(sources)
+        if name in _KEEPS_SIGN and "between" in fill and (name == "addcmul" or not is_square):
+            yield from ((x, fill) for x in sources[: 1 if name == "addcmul" else None])
     elif "between" in fill and result.dtype is not torch.bool and name not in _DIVISIONS:
         low, high = fill["between"]
         number = next((x for x in op.args[1:2] if type(x) is int), None)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer.errors import is_user_file
-from tracefuse.tracer.state.stores import ATTRIBUTES, Access, Contents, accesses
-from tracefuse.tracer.state.values import MISSING, Sort, describe, sort_of
+from tracefuse.tracer.state.stores import ATTRIBUTES, Access, Contents, Fields, accesses
+from tracefuse.tracer.state.values import MISSING, Sort, sort_of
 
 _MODULE_TABLES = ("._modules", "._parameters", "._buffers")
 # State that a C type hides: how to read it, and how to write it back.
@@ -27,12 +27,14 @@ _HIDDEN: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
 }
 
 
-def child_path(path: str, access: Access, key: Any) -> str:
-    if path.endswith(_MODULE_TABLES) and isinstance(key, str):
-        return f"{path.rpartition('.')[0]}.{key}"
-    if access.by_name or hasattr(access, "names"):
-        return f"{path}.{key}" if path else str(key)
-    return f"{path}[{describe(key)}]"
+def paths_in(path: str, access: Access, contents: Contents) -> list[str]:
+    """A name for each place in an object. A key that is no plain value goes by its position."""
+    if path.endswith(_MODULE_TABLES):
+        return [f"{path.rpartition('.')[0]}.{key}" for key in contents]
+    if access.by_name or isinstance(access, Fields):
+        return [f"{path}.{key}" if path else str(key) for key in contents]
+    keys = (repr(key) if sort_of(key) is Sort.ATOM else f"key {i}" for i, key in enumerate(contents))
+    return [f"{path}[{key}]" for key in keys]
 
 
 def has_memory(tensor: Tensor) -> bool:
@@ -142,7 +144,7 @@ class Snapshot:
     def _watch(self, path: str, owner: Any, access: Access, keys: Any = None) -> list[tuple[str, Any]]:
         contents = _read(owner, access, keys)
         self._stores.append((path, owner, access, contents, keys))
-        return [(child_path(path, access, key), value) for key, value in contents.items()]
+        return list(zip(paths_in(path, access, contents), contents.values()))
 
     def _changed_storages(self) -> set[int]:
         return {key for key, pair in self._storages.items() if not torch.equal(*map(_as_bytes, pair))}
@@ -159,8 +161,10 @@ class Snapshot:
             if saved.tensor.is_leaf and saved.tensor.grad is not saved.grad:
                 yield f"{path}.grad", saved.tensor.grad
         for path, owner, access, old, keys in self._stores:
-            for key, value in dict(access.changes(old, _read(owner, access, keys))).items():
-                yield child_path(path, access, key), "deleted" if value is MISSING else value
+            new = _read(owner, access, keys)
+            if changes := dict(access.changes(old, new)):
+                names = dict(zip(old | new, paths_in(path, access, old | new)))
+                yield from ((names[key], "deleted" if x is MISSING else x) for key, x in changes.items())
 
     def restore(self) -> None:
         for _, owner, access, old, keys in self._stores:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,18 @@ from torch import Tensor
 from tracefuse.compile import last_entries
 from tracefuse.function import JitFunction, Settings, recording
 from tracefuse.tracer import prims
+from tracefuse.tracer.capture import Capture
+from tracefuse.tracer.decompositions import rule_for
 from tracefuse.tracer.state.stores import accesses
 from tracefuse.tracer.state.values import Sort, describe, sort_of
 from tracefuse.tracer.state.watcher import _argument_paths
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.torch_private import pytree
-from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, flatten
+from tracefuse.tracer.trace import Kind, Op, Symbol
 
 from .compare import Facts, Tolerance, by_magnitude, differences
 from .rounding import beyond_rounding
-from .snapshot import Snapshot, child_path, has_memory
+from .snapshot import Snapshot, has_memory, paths_in
 
 
 @dataclass
@@ -126,7 +129,8 @@ class Trial:
                     if not is_reference:
                         raise
                     self._backward = False
-                    self.notes.append(f"gradients are not compared, as eager's backward raises: {error}")
+                    reason = str(error).partition(". ")[0]
+                    self.notes.append(f"no backward is run after the call, as eager's raises: {reason}")
             return facts
         finally:
             snapshot.restore()
@@ -138,8 +142,9 @@ class Trial:
         elif sort in (Sort.TUPLE, Sort.DATA) and id(value) not in seen:
             yield f"type of {path}", type(value).__name__
             for access in accesses(type(value)):
-                for key, child in access.read(value).items():
-                    yield from self._flattened(child_path(path, access, key), child, seen | {id(value)})
+                contents = access.read(value)
+                for name, child in zip(paths_in(path, access, contents), contents.values()):
+                    yield from self._flattened(name, child, seen | {id(value)})
         elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             yield path, torch.tensor(value.copy())
         else:
@@ -168,8 +173,7 @@ class Trial:
         """Compile with these settings, and compare. An error of eager's own is raised."""
         want, draws = self.eager(is_reference=True), _SameDraws()
         settings = replace(settings, on_error="raise")
-        alike = replace(settings, transforms=(*settings.transforms, draws))
-        verdict = self.compare(JitFunction(self.fn, alike), want, tolerance)
+        verdict = self.compare(JitFunction(self.fn, replace(settings, on_record=draws)), want, tolerance)
         if draws.found and verdict.kind is None:
             verdict.notes.append("torch drew the random numbers, so that both runs had the same")
             verdict.error = self._run(JitFunction(self.fn, settings))[1]
@@ -233,23 +237,30 @@ def draws_in_kernels(function: Any) -> bool:
     return any(op.symbol is prims.seed for entry in entries for op in entry.stages[-1].ops)
 
 
-_bernoulli = Symbol("bernoulli", Kind.OPAQUE, lambda x, p=0.5: torch.empty_like(x).bernoulli_(p), random=True)
+@cache
+def _undecomposed(symbol: Symbol) -> Symbol:
+    """The same operator, under a name that no rule knows."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if symbol.run is aten.bernoulli.p:  # eager drew in place, in the order of these strides
+            return torch.empty_like(args[0]).bernoulli_(*args[1:], **kwargs)
+        return symbol.run(*args, **kwargs)
+
+    return Symbol("draw", Kind.OPAQUE, run, random=True)
 
 
 class _SameDraws:
-    """A transform that leaves dropout's masks to torch, whose generator then gives eager's."""
+    """Changes each recording so that torch draws dropout's masks. Its generator then gives eager's."""
 
-    __name__ = "same draws"
     found = False
 
-    def __call__(self, trace: Trace) -> Trace:
-        def draws(op: Op) -> bool:
-            return any(leaf.symbol is prims.uniform for leaf in flatten(op.children))
+    def __call__(self, capture: Capture, args: Any, kwargs: Any) -> None:
+        capture.trace = replace(capture.trace, ops=tuple(map(self._changed, capture.trace.ops)))
 
-        ops = list(flatten(trace.ops, keep=lambda op: op.symbol.random or not draws(op)))
-        for position, op in enumerate(ops):
-            if draws(op):
-                self.found = True
-                symbol = _bernoulli if op.symbol.run is aten.bernoulli.p else op.symbol
-                ops[position] = Op(symbol, op.args, {}, op.result, op.line)
-        return trace.after(trace.stage, ops)
+    def _changed(self, op: Op) -> Op:
+        if op.children:
+            return replace(op, children=tuple(map(self._changed, op.children)))
+        if not op.symbol.random or rule_for(op.symbol) is None:
+            return op
+        self.found = True
+        return replace(op, symbol=_undecomposed(op.symbol))
