@@ -281,6 +281,7 @@ class JitFunction:
         self.hits += self.misses == misses
         self._lessons.note_stops(kind, refusal, splitter.stops)
         if not split.entries and not parts.pieces:
+            self._require_no_transform(refusal)
             self._warn("eager", f"{self._name} runs eagerly: {refusal}")
         return result
 
@@ -362,6 +363,7 @@ class _Parts:
         self.whole = whole
         self.pieces: dict[Piece, JitFunction] = {}
         self.modules: dict[int, JitFunction] = {}  # by id; each keeps its module alive
+        self.calls: dict[Any, JitFunction] = {}
         self.keep_apart = False
 
 
@@ -379,6 +381,16 @@ class _SplitCall:
         """The program has entered a mode under which its calls run as they come."""
         reason = "after a graph break, calls in a checkpoint, an autograd.Function or a mode run eagerly"
         self.parts.whole._require_no_transform(located(reason, user_line()))
+
+    def run_call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """A call that cannot be put off. It is compiled by itself, if transforms must see it."""
+        whole, calls = self.parts.whole, self.parts.calls
+        if not whole.settings.inexact:
+            return func(*args, **kwargs)
+        if func not in calls:
+            calls[func] = _WholeModule(func, whole.settings, whole)
+        result = self._run(calls[func], args, kwargs)
+        return func(*args, **kwargs) if result is NotImplemented else result
 
     def run_piece(self, piece: Piece, lines: Any, arguments: list[Any]) -> list[Tensor]:
         whole, pieces = self.parts.whole, self.parts.pieces

@@ -30,6 +30,10 @@ class find_nans(Transform):
     def __call__(self, trace: Trace) -> Trace:
         values: dict[Value, Value] = {}
         returned, given, unset = set(trace.outputs), set(trace.inputs), set()
+        # An infinity that only becomes an integer or a condition, as in T5's position buckets, is harmless.
+        felt = set(_floats(trace.outputs))
+        for op in reversed(trace.ops):
+            felt.update(() if felt.isdisjoint(op.outputs) else _floats(op.inputs))
         with Builder() as builder:
             for op in trace.ops:
                 op, builder.line = op.reading(values), op.line
@@ -47,18 +51,19 @@ class find_nans(Transform):
                 elif is_view:
                     given.update(() if given.isdisjoint(op.inputs) else op.outputs)
                 elif results := _floats(op.outputs):
-                    watch(functools.partial(self.check_result, op, given), results, _floats(op.inputs))
+                    inf = self.inf and not felt.isdisjoint(results)
+                    watch(functools.partial(self.check_result, op, given, inf), results, _floats(op.inputs))
                 check = functools.partial(self.check_gradient, f"the result of {_name(op)} is given", op)
                 values.update({y: watch_gradient(check, y) for y in _floats(op.outputs) if y in returned})
         return trace.after("find nans", builder.ops, outputs=substituted(trace.outputs, values))
 
-    def check_result(self, op: Op, given: set[Value], results: Any, operands: Any) -> None:
+    def check_result(self, op: Op, given: set[Value], inf: bool, results: Any, operands: Any) -> None:
         """`given` are the trace's inputs and their views, which no check has seen."""
         for result in (result for result in results if not result.isfinite().all()):
             faults = {value: fault for value, x in zip(_floats(op.inputs), operands) if (fault := _fault(x))}
             is_mask = result.is_floating_point() and not result.isposinf().any()
             is_meant = _spells_infinity(op) or (faults and (is_mask or given.isdisjoint(faults)))
-            if result.isnan().any() or (self.inf and not is_meant):
+            if result.isnan().any() or (inf and not is_meant):
                 notes = (
                     f"{x.name or 'an operand'} ({type_text(x.type)}) holds {f}" for x, f in faults.items()
                 )

@@ -166,7 +166,7 @@ def test_masks_and_unset_memory_are_no_faults(cpu):
         out = torch.empty(2, 4)
         out[0] = (x + mask).softmax(-1)
         out[1] = x.masked_fill(mask < 0, float("-inf")).softmax(-1)
-        return out
+        return out * (mask.exp().log() < 0)
 
     args = leaf(4), torch.tensor([0, 0, float("-inf"), 0])
     torch.use_deterministic_algorithms(True)  # fills it with NaN

@@ -264,6 +264,15 @@ def test_transforms_apply_to_each_piece_and_size(executor):
     assert tracefuse.explain(compiled).graphs == 2
 
 
+@pytest.mark.skip
+def test_transforms_apply_to_calls_that_cannot_be_put_off(cpu):
+    def fn(x):
+        return x.sin() + float(x.sum()) * 0
+
+    x = torch.from_numpy(torch.randn(4).numpy())  # NumPy could change it at any time
+    assert_same(cpu.jit(fn, transforms=[sin_to_cos], fullgraph=False)(x), x.cos())
+
+
 def test_a_compiled_function_keeps_its_transforms_inside_another(cpu):
     inner, x = cpu.jit(lambda x: x.sin(), transforms=[sin_to_cos]), leaf(4)
     outer = lambda x: inner(x * 2).sin()  # noqa: E731
