@@ -112,7 +112,7 @@ class Program:
             adopted = adopt(trace, signature.requires_grad, compiler.executors, compiler.options)
             trace = self._then(adopted, unless=trace)
             if len(compiler.executors) > 1:  # torch alone runs the program as it was written
-                trace = self._then(fold_attention(trace), unless=trace)
+                trace = self._then(fold_attention(trace, self.trains), unless=trace)
                 trace = self._then(chunk_linear_cross_entropy(trace, signature.requires_grad), unless=trace)
             trace = without_idle_draws(trace)
             trace = self._then(keep_checks(trace), unless=trace)

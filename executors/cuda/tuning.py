@@ -69,9 +69,9 @@ class TunedCudaExecutor(CudaExecutor):
             buffers = {f"buffer{at}": tensors[x] for at, x in enumerate((*own.reads, *own.writes))}
             numbers = {s.name: 1.0 if isinstance(s, Float) else s.hint for s in own.scalars}
             lines = self.launch(variant, list(buffers), list(numbers))
-            source = "\n    ".join([f"def trial({', '.join([*buffers, *numbers])}):", *lines]) + "\n"
-            trial = define(source, "trial", self.namespace() | {variant.name: loaded})
-            times.append(self.seconds(variant, partial(trial, **buffers, **numbers), device))
+            source = "\n    ".join([f"def trial({', '.join(buffers)}):", *lines]) + "\n"
+            trial = define(source, "trial", self.namespace() | numbers | {variant.name: loaded})
+            times.append(self.seconds(variant, partial(trial, **buffers), device))
         return times
 
     def card(self, device: torch.device) -> str:
