@@ -44,7 +44,7 @@ class _SharedVariable(Exception):
 
 def _shape(value: Any, name: str, taken: list[tuple[str, Any]], outer: tuple[Any, ...]) -> _Shape:
     """Adds to `taken` what it takes out. `outer` are the functions that hold `value`."""
-    if isinstance(value, JitFunction):
+    if isinstance(value, JitFunction) and not value.settings.transforms:
         return _shape(value.__wrapped__, name, taken, outer)
     if type(value) is functools.partial and not vars(value):
         names, inner = tuple(value.keywords), (*outer, value)

@@ -286,8 +286,6 @@ class Autograd:
         saving = self.saving.intersection(value for op in makers for value in op.outputs)
         if not self._freed.isdisjoint(saving):
             raise RuntimeError(_FREED)
-        if any(op.line and op.line.checkpoint is not None for op in makers):
-            raise Unsupported("backward passes a checkpoint, which saves no memory inside one graph")
         if not keep_graph:
             self._freed |= saving
         with self.builder:

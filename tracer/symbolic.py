@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import math
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,6 +17,7 @@ import torch
 from torch import SymBool, SymInt, Tensor
 
 from .expr import Expr, Size, Variable, to_symint
+from .fakes import FakeMode
 from .layout import memory_order
 from .numbers import SYMBOLIC, Number
 from .printing import define
@@ -43,23 +45,6 @@ class Varying:
         return bool(self.dims or self.numbers or self.all_arguments)
 
 
-class _FakeMode(FakeTensorMode):
-    """Where torch's shape rule refuses what its kernel accepts."""
-
-    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._grouped_mm.default and args[0].dtype in (torch.float32, torch.float16):
-            left, right, offsets = args[0], args[1], args[2] if len(args) > 2 else None
-            if left.dtype == right.dtype and not kwargs and all(x is None for x in args[3:]):
-                with self:
-                    return left.new_empty(_grouped_shape(left, right, offsets))
-        return super().dispatch(func, types, args, kwargs or {})
-
-
-def _grouped_shape(left: Tensor, right: Tensor, offsets: Any) -> tuple[Any, ...]:
-    groups = offsets.shape[:1] if left.ndim == 2 else left.shape[:1]
-    return *(groups if left.ndim == right.ndim else ()), left.shape[-2], right.shape[-1]
-
-
 # A call that fails on fake tensors is made again on real ones, so torch's log of the failure is noise.
 logging.getLogger(FakeTensor.__module__).addFilter(lambda record: _active.get() is None)
 
@@ -80,7 +65,7 @@ class Symbols:
 
     @functools.cached_property
     def mode(self) -> FakeTensorMode:
-        return _FakeMode(shape_env=self.env, allow_fallback_kernels=False)
+        return FakeMode(shape_env=self.env, allow_fallback_kernels=False)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -148,7 +133,12 @@ class Symbols:
         if type(operand) is Number:
             return operand.name, operand.value
         if isinstance(operand, SYMBOLIC):
-            return python_text(operand.node.expr), operand.node.pytype(operand.node.hint)
+            listener = sys.getprofile()
+            sys.setprofile(None)  # or it would take sympy for part of the program
+            try:
+                return python_text(operand.node.expr), operand.node.pytype(operand.node.hint)
+            finally:
+                sys.setprofile(listener)
         return self._bound(operand), operand
 
     def _bound(self, constant: Any) -> str:

@@ -1,6 +1,6 @@
 """Reverse-mode differentiation: from a trace to one joint trace of ordinary ops."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,21 @@ from ..tracer.collectives import held_back
 from ..tracer.decompositions import rule_for
 from ..tracer.decompositions.driver import has_empty, without_hidden_values
 from ..tracer.history import has_gradient
-from ..tracer.trace import Builder, Kind, Op, Trace, Value, builder, flatten, leaves, map_leaves, substituted
+from ..tracer.trace import (
+    Builder,
+    Kind,
+    Op,
+    Trace,
+    Value,
+    builder,
+    flatten,
+    inline,
+    leaves,
+    map_leaves,
+    substituted,
+)
+from .chunked_loss import after
+from .simplify import has_effect
 from .torch_formula import torch_formula
 from .vjp_rules import RULES
 
@@ -32,7 +46,7 @@ def vjp(trace: Trace, inputs: Sequence[bool] | None = None, outputs: Sequence[bo
 
 
 def pull_back(
-    earlier: Iterable[Op],
+    earlier: Sequence[Op],
     sources: Sequence[Value],
     results: Sequence[Value],
     cotangents: Sequence[Value],
@@ -50,6 +64,7 @@ def pull_back(
             tape.append(op)
 
     gradients: dict[Value, Value] = {}
+    recomputed: dict[int, dict[Value, Value]] = {}  # for each checkpointed call
 
     def accumulate(value: Any, gradient: Any) -> None:
         if isinstance(value, tuple | list):
@@ -68,12 +83,34 @@ def pull_back(
         arriving = [gradients.get(value) for value in op.outputs]
         with target.nested() as added:
             arguments, found = _pulled_back(op, arriving, varying)
-        target.ops += held_back(added, arriving) if as_backward else added
+        if as_backward:
+            added = held_back(added, arriving)
+        elif op.line and (call := op.line.checkpoint) is not None:
+            if call not in recomputed:
+                recomputed[call] = _computed_again(earlier, call, arriving)
+            added = [new.reading(recomputed[call]) for new in added]
+        target.ops += added
         accumulate(arguments, _tied(found, arriving, added) if as_backward and len(results) > 1 else found)
     # Laid out like their inputs, or autograd would copy them into `.grad`.
     return [
         ops.with_strides(gradients[x], x.type.dense().strides) if x in gradients else None for x in sources
     ]
+
+
+def _computed_again(earlier: Sequence[Op], call: int, arriving: list[Value | None]) -> dict[Value, Value]:
+    """Repeat a checkpointed call once a cotangent has arrived, where no later pass will cut the trace."""
+    inside = (op for op in earlier if op.line and op.line.checkpoint == call)
+    parts = list(flatten(inside, keep=is_differentiated_whole))
+    drawn = {y for op in parts if has_effect(op) for y in op.outputs}
+    parts = [op for op in parts if not has_effect(op)]
+    made = dict.fromkeys(y for op in parts for y in op.outputs)
+    given = tuple(dict.fromkeys(x for op in parts for x in op.inputs if x not in made))
+    # `after` keeps these ops from being merged with the first ones, or moved up to them.
+    held = [
+        x if x in drawn else builder().add(after, (x, *filter(None, arriving)), {}, Value(x.type))
+        for x in given
+    ]
+    return dict(zip(made, inline(Trace("checkpoint", given, tuple(parts), tuple(made)), held)))
 
 
 def _pulled_back(op: Op, arriving: list[Value | None], varying: set[Value]) -> tuple[Any, Any]:

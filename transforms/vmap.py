@@ -161,6 +161,10 @@ RULES.update({prims.take: _take, prims.put: _put, prims.custom_gradient: _custom
 def _by_torch(whole: _Batch, op: Op) -> Sequence[Value]:
     if op.symbol.run in _BATCH_FIRST and not draws(op):
         return _folded(whole, op)
+    if op.symbol.run is aten.mm.default and op.args[0].shape[1] == 1:
+        return [
+            whole(op.args[0]) * whole(op.args[1])
+        ]  # a weight's gradient for one example, which fuses
     require_logical(op)
     flags = tuple(x in whole.values for x in op.inputs)
 

@@ -194,18 +194,53 @@ def test_a_hook_added_later_is_called(cpu, register):
     assert_same(w.grad, 6 * w.detach())
 
 
-BREAKS = {
-    "outside the call": lambda x: x.sin().sum().backward(),
-    "checkpoint": lambda x: (
-        checkpoint(torch.sin, x.detach().requires_grad_(), use_reentrant=False).sum().backward()
-    ),
-}
+def test_a_gradient_that_leaves_the_call_is_a_break(cpu):
+    with pytest.raises(tracefuse.GraphBreakError, match="through x, whose graph is outside the call"):
+        cpu.jit(lambda x: x.sin().sum().backward())(torch.randn(3, requires_grad=True) * 2)
 
 
-@pytest.mark.parametrize("reason", BREAKS)
-def test_what_one_graph_cannot_do_is_a_break(cpu, reason):
-    with pytest.raises(tracefuse.GraphBreakError, match=reason):
-        cpu.jit(BREAKS[reason])(torch.randn(3, requires_grad=True) * 2)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_call_is_computed_again_with_the_same_mask(executor, reentrant):
+    a, b = (torch.randn(8, 8, dtype=torch.float64, device=executor.device, requires_grad=True) for _ in "ab")
+
+    def block(a):
+        return F.dropout((a @ a).tanh(), 0.5) @ b
+
+    def step(wrap):
+        a.grad = b.grad = None
+        y = wrap(block, a)
+        y.sin().sum().backward()
+        return y.detach(), a.grad, b.grad
+
+    results, products = [], []
+    for wrap in (lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=reentrant)):
+        torch.manual_seed(0)
+        results.append((compiled := executor.jit(step))(wrap))
+        products.append(str(tracefuse.last_traces(compiled)[-1]).count("aten.mm."))
+    assert_same(*results)
+    assert products == [6, 7]
+
+
+def test_a_step_that_fails_changes_what_eager_changes(cpu):
+    models = [network()]
+    models.append(copy.deepcopy(models[0]))
+    make_step, (x, y) = STEPS["AdamW"][0], batch()
+    for step in (make_step(models[0]), cpu.jit(make_step(models[1]))):
+        step(x, y), step(x, y)
+        with pytest.raises(IndexError, match="out of bounds"):
+            step(x, y + 3)
+        step(x, y)
+    assert_same(models[1].state_dict(), models[0].state_dict())
+
+
+def test_a_scheduler_may_step_inside(cpu):
+    def make_step(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
+        step = with_optimizer(lambda _: optimizer)(model)
+        return lambda x, y: (step(x, y), scheduler.step())[0]
+
+    assert tracefuse.cache_misses(train_both(cpu, make_step, sizes=(5,) * 6)) == 3
 
 
 def test_an_input_that_stops_being_a_leaf_passes_its_gradient_on(cpu):

@@ -13,6 +13,8 @@ from torch import nn
 from torch.func import functional_call
 
 import tracefuse
+from tracefuse.transforms.jvp import jvp
+from tracefuse.transforms.vmap import vmap
 
 TORCH = SimpleNamespace(
     **{name: getattr(torch.func, name) for name in ("grad", "vjp", "jvp", "vmap")},
@@ -288,7 +290,39 @@ def test_jvp_and_vjp_are_adjoint(executor, steps):
     assert_same(*executor.jit(products)(*(randn(3, 4, device=executor.device) for _ in "xvu")))
 
 
+def test_per_sample_gradient_norms_never_store_the_gradients(fusing):
+    w, x = torch.randn(64, 64, device=fusing.device), torch.randn(32, 1, 64, device=fusing.device)
+
+    def norms(t):
+        return t.vmap(lambda x: t.grad(lambda w: (x @ w).tanh().sum())(w).norm())
+
+    compiled = agree(fusing, norms, x)
+    assert sum(kernel.bytes for kernel in tracefuse.explain(compiled).kernels) < len(x) * w.nbytes / 4
+
+
+def test_the_rules_are_functions_from_trace_to_trace(cpu):
+    compiled, x, w = cpu.jit(energy), randn(3, 4), randn(4)
+    compiled(x[0], w)
+    trace = next(trace for trace in tracefuse.last_traces(compiled) if trace.stage == "decompose")
+    mapped = vmap(jvp(trace, [True, False]), 3, [True, False, True])
+    want = torch.func.vmap(lambda x: torch.func.jvp(lambda x: energy(x, w), (x,), (x.cos(),)))(x)
+    assert_same(mapped.python_callable()(x, w, x.cos()), want)
+
+
 # Without `jit`
+
+
+def test_chunks_share_one_compilation():
+    x, mapped = randn(3, 81), tracefuse.vmap(tracefuse.grad(lambda x: x.sin().sum()), 1, 1, chunk_size=2)
+    assert_same(mapped(x), x.cos())
+    assert (tracefuse.cache_misses(mapped), tracefuse.cache_hits(mapped)) == (2, 39)
+
+
+@pytest.mark.filterwarnings("ignore::tracefuse.TracefuseWarning")
+def test_a_pull_back_may_outlive_the_compiled_call(cpu):
+    x = randn(3)
+    _, pull_back = cpu.jit(lambda x: tracefuse.vjp(torch.sin, x), fullgraph=False)(x)
+    assert_same(pull_back(x), (x * x.cos(),))
 
 
 def test_a_bare_transform_compiles_once_for_all_the_closures_of_one_line():
