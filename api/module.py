@@ -115,6 +115,7 @@ class _Forward:
 
     def __init__(self, owner: JitModule, forward: Callable[..., Any]) -> None:
         functools.update_wrapper(self, forward, updated=())
+        self.__code__ = getattr(forward, "__code__", None)  # `torch.export` reads it
         self._owner, self._function = owner, JitFunction(forward, owner._tracefuse.settings)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

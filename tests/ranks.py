@@ -1,4 +1,4 @@
-"""What each of two gloo processes checks. `python ranks.py RANK FOLDER EXECUTOR...` writes its verdicts there.
+"""What each of two gloo processes checks. `python ranks.py RANK FOLDER EXECUTOR...` writes the verdicts.
 
 Both ranks draw the same models and data from one seed, so each can work out a single process's result.
 """

@@ -51,7 +51,7 @@ def held_back(ops: list[Op], cotangents: Iterable[Value | None]) -> list[Op]:
 
 
 def awaited(arguments: Any) -> Any:
-    """`arguments` with the results of eager's functional collectives as plain tensors; None if it has none."""
+    """`arguments` with the results of eager's collectives as plain tensors; None if it has none."""
 
     def is_in_flight(item: Any) -> bool:
         return type(item).__name__ == "AsyncCollectiveTensor"
@@ -62,7 +62,7 @@ def awaited(arguments: Any) -> Any:
 
 
 def require_recordable(op: OpOverload, has_gradient: bool) -> None:
-    """Refuse the functional operators that write, pair up two ranks, or have no gradient for one that asks."""
+    """Refuse the functional operators that write, pair up two ranks, or lack a gradient that is wanted."""
     name = op.overloadpacket.__name__.removesuffix("_coalesced")
     if name not in (*_DIFFERENTIABLE, "wait_tensor") and (name != "broadcast" or has_gradient):
         raise Unsupported(f"{op} communicates in a way that is not recorded")

@@ -1,4 +1,4 @@
-"""Thunder picks regions of its joint trace. Each becomes the torch calls that Thunder would make, under `jit`."""
+"""Thunder picks the regions. Each becomes the torch calls that Thunder would make, under `jit`."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -58,7 +58,7 @@ class TracefuseExecutor(FusionExecutor):
         super().__init__("-".join(["tracefuse", *chosen]), version=__version__)
 
     def regions(self, compiled: Any) -> list[Any]:
-        """The compiled functions in the last call of what `thunder.jit` returned, for `explain` and its kin."""
+        """The functions in the last call of what `thunder.jit` returned, for `explain` and its kin."""
         traces = [*thunder.last_traces(compiled)[-1:], *thunder.last_backward_traces(compiled)[-1:]]
         calls = (call for trace in traces for call in trace.bound_symbols if call.sym.executor is self)
         return [call._call_ctx[call.sym.name] for call in calls]
