@@ -48,7 +48,7 @@ def _first_bad(stages: Sequence[Trace], inputs: list[Tensor], signature: Any, se
     cotangents = [torch.empty_like(x).copy_(g) for x, g in zip(ends, cotangents_for(ends))]
     sources = [x for x, flag in zip(inputs, signature.requires_grad) if flag]
     want += torch.autograd.grad(ends, sources, cotangents, materialize_grads=True) if ends else ()
-    fused = [stage.stage for stage in stages if stage.stage in {e.name for e in settings.executors[:-1]}]
+    fused = [e.name for e in settings.executors[:-1] if any(stage.stage == e.name for stage in stages)]
     for stage in stages[1:]:
         if stage.stage in (*fused, "torch"):
             break

@@ -105,8 +105,9 @@ class Case:
         In `Case.of` that derivative is already ours, so eager could not contradict it.
         """
         asking = (prims.pull_back, prims.push_forward, prims.example)
-        ops = list(takewhile(lambda op: op.symbol not in asking, _opened(capture.trace.ops)))
-        whole = Case(capture.trace.inputs, tuple(ops), (), ()).part(ops)
+        everything = tuple(_opened(capture.trace.ops))
+        ops = list(takewhile(lambda op: op.symbol not in asking, everything))
+        whole = Case(capture.trace.inputs, everything, (), ()).part(ops)
         data = {x: copied(tensor) for x, tensor in zip(capture.trace.inputs, tensors)}
         watched = {op.args[0] for op in ops if op.symbol is prims.watch}
         grads = {x for x, flag in zip(capture.trace.inputs, capture.requires_grad) if flag or x in watched}

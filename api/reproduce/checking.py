@@ -15,7 +15,7 @@ from tracefuse.tracer.errors import SourceLine, TracefuseError
 from .blame import first_bad_stage, kernels_of
 from .case import Case
 from .compare import listed
-from .script import described, recorded_cases, uncompiled, write_script
+from .script import described, for_recordings, recorded_cases, uncompiled, write_script
 from .shrink import Shrinker
 from .trial import Trial, Verdict, draws_in_kernels
 
@@ -109,7 +109,7 @@ def _check_cached(trial: Trial, fn: Any, function: JitFunction) -> CheckReport:
     """A fresh compilation matches. One from earlier calls may not, if its guards have missed a change."""
     before = {name: getattr(function, name) for name in ("entries", "last", "hits", "misses")}
     try:
-        verdict = trial.compare(fn, trial.eager())
+        verdict = trial.compare(fn)
     finally:
         vars(function).update(before)
     note = "A fresh compilation matches, so the one that is cached from an earlier call is stale."
@@ -120,6 +120,7 @@ def _locate(
     report: CheckReport, trial: Trial, verdict: Verdict, settings: Settings, path: Any, with_data: bool
 ) -> None:
     cases = recorded_cases(trial, settings, with_forwards=True)
+    settings = for_recordings(settings)
     for number, case in enumerate(cases, 1):
         shrinker = Shrinker(case, settings, verdict.kind)
         if (small := shrinker.smallest()) is not None:

@@ -1,5 +1,6 @@
 """Writes repro scripts."""
 
+import inspect
 import io
 import os
 import platform
@@ -21,6 +22,7 @@ from tracefuse.function import JitFunction, Settings
 from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.errors import CompileError
 from tracefuse.tracer.trace import Op
+from tracefuse.transforms.interface import having, name_of
 from tracefuse.transforms.nested import has_markers
 
 from .bundle import Bundle, NoSource
@@ -85,12 +87,19 @@ def uncompiled(fn: Any) -> tuple[Callable[..., Any], Settings]:
             f"expected a function or an nn.Module, compiled or not, and got a {type(fn).__name__}"
         )
     function = function_of(fn)
-    if function is None:
+    if function is None:  # what `torch.compile` returns could not be the reference
+        fn = getattr(fn, "_orig_mod", getattr(fn, "_torchdynamo_orig_callable", fn))
         return fn, Settings(resolve(None))
     original = function.__wrapped__
     generic = any(entry.scalars for entry in (last_entries(fn) if function.last is not None else ()))
     settings = replace(function.settings, dynamic=True) if generic else function.settings
-    return original.__get__(fn.__self__) if hasattr(fn, "__func__") else original, settings
+    return original.__get__(fn.__self__) if inspect.ismethod(fn) else original, settings
+
+
+def for_recordings(settings: Settings) -> Settings:
+    """Without the transforms that a recording has been through already, such as autocast."""
+    later = {id(t) for hook in ("__call__", "split", "executed") for t in having(hook, settings.transforms)}
+    return replace(settings, transforms=[t for t in settings.transforms if id(t) in later])
 
 
 def recorded_cases(trial: Trial, settings: Settings, with_forwards: bool = False) -> list[Case]:
@@ -185,10 +194,11 @@ def _text(
             lines.append(f"        with_history({call})," if position in case.tracked else f"        {call},")
         blocks.append("\n".join([f"def {inputs}():", "    return [", *lines, "    ]"]))
         pairs.append(f"({program}, {inputs})")
-    notes = [*notes]
+    notes, settings = [*notes], for_recordings(settings)
+    lost: list[str] = []
     options = {
-        "executors": _references(settings.executors, bundle, notes),
-        "transforms": _references(settings.transforms, bundle, notes) if settings.transforms else None,
+        "executors": _references(settings.executors, bundle, lost),
+        "transforms": _references(settings.transforms, bundle, lost) if settings.transforms else None,
         "dynamic": any(case.is_generic for case in cases) or None,
         "save_inputs": None if settings.save_inputs else False,
         "seed": 0,
@@ -212,7 +222,11 @@ def _text(
     imports += [f"from tracefuse.tracer import {module}" for module in MODULES if f"{module}." in body]
     imports += ["", "aten = torch.ops.aten"] if "aten." in body else []
     top = "\n".join([*comments(header), "", *imports])
-    return f'{top}\n\n\n{body}\n\n\nif __name__ == "__main__":\n    main([{", ".join(pairs)}]{keywords})\n'
+    advice = (
+        f"The call also used {name}, which cannot be imported: add it on the last line." for name in lost
+    )
+    ending = [*(f"print({text!a})" for text in advice), f"main([{', '.join(pairs)}]{keywords})"]
+    return "\n    ".join([f'{top}\n\n\n{body}\n\n\nif __name__ == "__main__":', *ending]) + "\n"
 
 
 def custom_operator_notes(ops: Iterable[Op]) -> list[str]:
@@ -220,22 +234,29 @@ def custom_operator_notes(ops: Iterable[Op]) -> list[str]:
     return [f"Import what registers the operators of torch.ops.{space} first." for space in sorted(spaces)]
 
 
-def _references(items: Sequence[Any], bundle: Bundle, notes: list[str]) -> str:
+def _references(items: Sequence[Any], bundle: Bundle, lost: list[str]) -> str:
     """Executors or transforms, by their names or by where they can be imported from."""
     executors = BUILT_IN if all(item in BUILT_IN.values() for item in items) else known()
     texts, named = [], {id(executor): name for name, executor in executors.items()}
     for item in items:
-        made = item if hasattr(item, "__qualname__") else type(item)
-        module = sys.modules.get(made.__module__)
-        holders = [name for name, value in vars(module).items() if value is item] if module else []
-        is_plain = getattr(module, made.__name__, None) is made and not getattr(item, "__dict__", None)
+        is_bare = not inspect.isroutine(item) and not getattr(item, "__dict__", True)
         if id(item) in named:
             texts.append(repr(named[id(item)]))
-        elif made.__module__ != "__main__" and (holders or is_plain):
-            bundle.imports.add(made.__module__)
-            texts.append(f"{made.__module__}.{holders[0] if holders else made.__name__ + '()'}")
+        elif found := _home(item) or (is_bare and _home(type(item), "()")):
+            bundle.imports.add(found[0])
+            texts.append(".".join(found))
         else:
-            notes.append(
-                f"The call also used {made.__qualname__}, which cannot be imported: add it on the last line."
-            )
+            lost.append(getattr(item, "name", None) or name_of(item))
     return f"[{', '.join(texts)}]"
+
+
+def _home(item: Any, suffix: str = "") -> tuple[str, str] | None:
+    """A module that holds `item`, and its name there."""
+    for module in (getattr(item, "__module__", ""), *list(sys.modules)):
+        if module != "__main__" and all(part.isidentifier() for part in module.split(".")):
+            names = (
+                k for k, x in list(getattr(sys.modules.get(module), "__dict__", {}).items()) if x is item
+            )
+            if name := next(filter(str.isidentifier, names), None):
+                return module, name + suffix
+    return None

@@ -2,15 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tracefuse.compile import last_entries
+from tracefuse.compile import function_of, last_entries
 from tracefuse.function import JitFunction, Settings, recording
 from tracefuse.tracer import prims
 from tracefuse.tracer.capture import Capture
@@ -165,15 +166,18 @@ class Trial:
             )
         return {f"gradient of {path}": _settled(gradient) for path, gradient in zip(sources, found)}
 
-    def eager(self, is_reference: bool = False) -> Facts:
+    def eager(self, context: Callable[[], Any] = nullcontext, is_reference: bool = False) -> Facts:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with context():
+                return self.fn(*args, **kwargs)
+
         with recording():  # compiled functions that it calls run in eager too
-            return self.observe(self.fn, is_reference)
+            return self.observe(call, is_reference)
 
     def judge(self, settings: Settings, tolerance: Tolerance | None = None) -> Verdict:
-        """Compile with these settings, and compare. An error of eager's own is raised."""
-        want, draws = self.eager(is_reference=True), _SameDraws()
-        settings = replace(settings, on_error="raise")
-        verdict = self.compare(JitFunction(self.fn, replace(settings, on_record=draws)), want, tolerance)
+        """Compile with these settings, and compare."""
+        draws, settings = _SameDraws(), replace(settings, on_error="raise")
+        verdict = self.compare(JitFunction(self.fn, replace(settings, on_record=draws)), tolerance)
         if draws.found and verdict.kind is None:
             verdict.notes.append("torch drew the random numbers, so that both runs had the same")
             verdict.error = self._run(JitFunction(self.fn, settings))[1]
@@ -187,13 +191,15 @@ class Trial:
         except Exception as error:
             return {}, error
 
-    def compare(self, compiled: Any, want: Facts, tolerance: Tolerance | None = None) -> Verdict:
-        """Without a `tolerance`, a difference is excused if eager's own rounding can make one as large."""
+    def compare(self, compiled: Any, tolerance: Tolerance | None = None) -> Verdict:
+        """An error of eager's own is raised. Without a `tolerance`, what rounding could do is excused."""
+        eager = partial(self.eager, function_of(compiled).settings.context)  # type: ignore[union-attr]
+        want = eager(is_reference=True)
         got, error = self._run(compiled)
         found = {} if error else differences(got, want, tolerance or by_magnitude)
         notes = list(self.notes)
         if found and tolerance is None:
-            left = beyond_rounding(list(found), got, want, by_magnitude, self.eager)
+            left = beyond_rounding(list(found), got, want, by_magnitude, eager)
             if excused := [name for name in found if name not in left]:
                 some = ", ".join(excused[:3]) + f" and {len(excused) - 3} more" * (len(excused) > 3)
                 notes.append(f"no further apart than eager is from itself when it rounds otherwise: {some}")

@@ -17,7 +17,6 @@ import tracefuse
 from tracefuse.testing import ExecutorUnderTest, assert_matches_eager
 from tracefuse.testing.fuzzing import fair_program
 from tracefuse.testing.program import joined
-from tracefuse.tracer.trace import flatten
 
 _UNARY = "neg abs exp expm1 sin cos tanh sigmoid relu erf floor round sign reciprocal square".split()
 _BINARY = "add sub mul div maximum minimum atan2 lt eq".split()
@@ -80,18 +79,16 @@ def mixture(x: Tensor, y: Tensor, w: Tensor) -> Any:
     return h.softmax(-1), (h - x.tanh()).sum(0), h @ y.T
 
 
-def test_it_claims_something(tested: ExecutorUnderTest) -> None:
+def test_it_takes_part(tested: ExecutorUnderTest) -> None:
     """Otherwise the tests here would test only torch."""
-    for program in PROGRAMS.values():
-        for dtype in (torch.float32, torch.bfloat16):
-            recorded = tracefuse.jit(program, executors=["torch"], on_error="raise")
-            recorded(*arguments(tested.device, dtype))
-            ops = tracefuse.last_traces(recorded)[1].ops
-            if any(map(tested.executor.claims, flatten(ops, tested.executor.claims))):
+    assert tested.executor.runs_on(torch.device(tested.device))
+    for dtype in (torch.float32, torch.bfloat16):
+        for program in PROGRAMS.values():
+            compiled = tested.jit(program)
+            compiled(*arguments(tested.device, dtype))
+            if any(trace.stage == tested.executor.name for trace in tracefuse.last_traces(compiled)):
                 return
-    pytest.skip(
-        f"executor {tested.name} claims no op of these programs: test it on yours, with assert_matches_eager"
-    )
+    pytest.skip(f"executor {tested.name} claims no op here: test it on yours, with assert_matches_eager")
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

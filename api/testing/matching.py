@@ -70,7 +70,7 @@ def assert_matches_eager(
         compiled, tolerance = _compiled(fn, executor), None if rtol is None and atol is None else fixed
         original, settings = uncompiled(compiled)
         trial = Trial(original, args, kwargs)
-        verdict = trial.compare(compiled, trial.eager(is_reference=True), tolerance)
+        verdict = trial.compare(compiled, tolerance)
         if verdict.differences and draws_in_kernels(function_of(compiled)):
             verdict = trial.judge(settings, tolerance)
         if verdict.error is not None:

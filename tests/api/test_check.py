@@ -16,7 +16,7 @@ from tracefuse.executors.fusion import writer
 from tracefuse.reproduce import CheckError
 from tracefuse.tracer import ops, prims
 from tracefuse.tracer.decompositions import table
-from tracefuse.transforms import rewrites, vjp_rules
+from tracefuse.transforms import autocast, rewrites, vjp_rules
 
 pytestmark = pytest.mark.usefixtures("cpu")
 aten = torch.ops.aten
@@ -211,3 +211,15 @@ def test_the_users_own_error_comes_out_as_in_eager():
         tracefuse.check(lambda x: x[torch.tensor([7])], torch.ones(3))
     with pytest.raises(TypeError, match="got a Tensor"):
         tracefuse.check(torch.ones(3))
+
+
+def test_methods_and_transforms_that_act_around_the_call(tmp_path):
+    class Model(nn.Linear):
+        @tracefuse.jit(executors=["torch"], transforms=[autocast()])
+        def scores(self, x):
+            return F.hardswish(self(x))
+
+    assert tracefuse.check(Model(4, 4).scores, torch.randn(3, 4))
+    bound = tracefuse.jit(nn.Linear(4, 4).forward, executors=["torch"], transforms=[lambda trace: 1 / 0])
+    report = tracefuse.check(bound, torch.randn(3, 4), save_to=tmp_path / "a.py", raise_exception=False)
+    assert "ZeroDivisionError" in str(report) and "cannot be imported" in report.script.read_text()
