@@ -57,6 +57,9 @@ class Host(Protocol):
         self, piece: Piece, lines: Sequence[SourceLine | None], arguments: list[Any]
     ) -> list[Tensor]: ...
 
+    def run_call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Make a call at once that could be queued, but for its tensors or a `try` around it."""
+
     def is_worth_recording(self, module: nn.Module) -> bool: ...
 
     def run_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -160,6 +163,7 @@ class Splitter(TorchFunctionMode):
             return func(*args, **kwargs)
         tensors: list[Tensor] = []
         numbers: list[Any] = []
+        form = result = layouts = None
         try:
             form = take_apart((args, kwargs), tensors, numbers)
             layouts = tuple(map(self._layout, tensors))
@@ -187,6 +191,8 @@ class Splitter(TorchFunctionMode):
         self._flush(f"{name} needs real tensors")
         for tensor in leaves((args, kwargs), Pending):
             raise tensor._promise.queue.error  # the call that was to make it failed
+        if result or (form is not None and layouts is None and name not in _GRAPH_QUERIES):
+            return self.host.run_call(func, args, kwargs)
         return func(*args, **kwargs)
 
     def _layout(self, tensor: Tensor) -> Layout:

@@ -484,6 +484,7 @@ def dynamo(cpu):
         stages.append(trace)
         return trace
 
+    note.exact = True
     options = {"executors": ["cpu"], "on_error": "raise", "transforms": [note]}
     yield (lambda fn, **more: torch.compile(fn, backend="tracefuse", options=options, **more)), stages
     torch.compiler.reset()

@@ -264,7 +264,6 @@ def test_transforms_apply_to_each_piece_and_size(executor):
     assert tracefuse.explain(compiled).graphs == 2
 
 
-@pytest.mark.skip
 def test_transforms_apply_to_calls_that_cannot_be_put_off(cpu):
     def fn(x):
         return x.sin() + float(x.sum()) * 0
