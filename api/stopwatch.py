@@ -34,11 +34,13 @@ class Stopwatch:
         if isinstance(executor, SimulatedCudaExecutor):
             self.notes.append("Simulated kernels are not timed: that would say nothing about a GPU.")
             return None, None
+        seconds: float | None
         if isinstance(kernel, Rendered):
             seconds = self._time((kernel.name, kernel.bytes), device, partial(_launcher, executor, kernel))
         else:  # a user's function, which is all of its region
             seconds = self._call(region)
         copy = seconds and self._time(kernel.bytes, device, partial(_copier, kernel.bytes, device))
+        self.notes.append('"Of copy" is the speed of a kernel beside that of a plain copy of as many bytes.')
         return seconds, copy / seconds if copy and seconds else None
 
     def operator(self, op: Op) -> float | None:

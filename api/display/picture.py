@@ -72,7 +72,9 @@ def dataflow(
         if x not in p.stages[-1].outputs[: p.outputs]
     }
     flow = flow_of(traces, saved, detail, fold)
-    summary = f"{traces[0].name}, after {traces[0].stage}"
+    summary = f"{traces[0].name}, " + (
+        "as it runs" if programs and stage == -1 else f"after {traces[0].stage!r}"
+    )
     summary += f", without its {flow.dropped:,} longest arrows" * bool(flow.dropped)
     return Picture(_svg(flow, summary), summary)
 

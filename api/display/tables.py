@@ -41,8 +41,11 @@ class _Table:
         return [name for name in self.rows[0].cells if any(row.cells[name] for row in self.rows)]
 
     def heaviest(self, most: int) -> tuple[list[_Row], list[_Row]]:
-        """Those rows and the others, both in their order."""
-        chosen = set(map(id, sorted(self.rows, key=lambda row: -row.weight)[:most]))
+        """Those rows and the others: the slowest first if they were timed, else in their order."""
+        ranked = sorted(self.rows, key=lambda row: -row.weight)
+        if "time" in self.columns:
+            return ranked[:most], ranked[most:]
+        chosen = set(map(id, ranked[:most]))
         return [r for r in self.rows if id(r) in chosen], [r for r in self.rows if id(r) not in chosen]
 
 
@@ -104,8 +107,11 @@ def _recompilation(report: Report) -> _Table:
 
 
 def _kernels(report: Report) -> _Table:
-    rows = []
-    for group in _groups(report.kernels, lambda k: (k.phase, stem(k.name), k.bytes, k.schedule, k.lines)):
+    rows, copies = [], _groups(report.kernels, lambda k: (k.phase, k.name, k.bytes))
+    is_timed = any(k.seconds for k in report.kernels)
+    lines = {id(same[0]): tuple(_lines(line for k in same for line in k.lines)) for same in copies}
+    for variants in _groups(copies, lambda g: (g[0].phase, stem(g[0].name), g[0].bytes, lines[id(g[0])])):
+        group = [k for same in variants for k in same]
         k, seconds, moved = group[0], _total(k.seconds for k in group), sum(k.bytes for k in group)
         shares = [k.bandwidth_share for k in group if k.bandwidth_share]
         cells = {
@@ -117,9 +123,15 @@ def _kernels(report: Report) -> _Table:
             "of copy": f"{mean(shares):.0%}" if shares else "",
         }
         rows.append(
-            _Row(cells, k.lines, seconds or moved, k.schedule, [*dict.fromkeys(k.body for k in group)])
+            _Row(
+                cells,
+                lines[id(k)],
+                seconds if is_timed else moved,
+                k.schedule,
+                [*dict.fromkeys(k.body for k in group)],
+            )
         )
-    return _Table(f"Kernels ({_size(sum(k.bytes for k in report.kernels))} read and written)", rows, most=24)
+    return _Table(f"Kernels ({_size(sum(k.bytes for k in report.kernels))} read and written)", rows, most=16)
 
 
 def _fallbacks(report: Report) -> _Table:

@@ -103,6 +103,9 @@ def test_reasons_name_the_obstacle(cpu, monkeypatch):
 
     assert "complex64" in reason(torch.ones(2, dtype=torch.complex64))
     assert "makes kernels for cpu tensors" in reason(torch.ones(2), executors=["torch"])
+    monkeypatch.setenv("CXX", "false")
+    with pytest.warns(tracefuse.TracefuseWarning):
+        assert reason(torch.ones(2)) == "its kernel failed to compile"
     monkeypatch.setattr(toolchain, "compiler", lambda: None)
     monkeypatch.setattr(settings, "_missing_warned", set())
     with pytest.warns(tracefuse.TracefuseWarning):
