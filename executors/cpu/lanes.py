@@ -62,6 +62,8 @@ def _without_short_loop(kernel: Kernel) -> Kernel | None:
     outer, inner = (kernel.outer, kernel.inner[:-1])
     if not inner:
         outer, inner = outer[:-1], outer[-1:]
+        if not all(axes_of(store.offset).issuperset(inner) for store in kernel.stores):
+            return None
     # Each row pays for folding its lanes, so a row must be longer than a plain loop to be worth it.
     short = length < (2 * _LANES if kernel.rows and len(kernel.inner) == 1 else _LANES)
     if not short or not inner or hint(inner[-1].extent) < _LANES or kernel.spanning:

@@ -86,3 +86,13 @@ def test_hugging_face_attention_keeps_both_fast_paths(cpu):
     compiled = cpu.check(lambda ids: model(ids, use_cache=False).logits.detach(), torch.randint(50, (2, 9)))
     call = attention_call(compiled)
     assert call["is_causal"] and mask_of(call) is None and call["key"].shape[1] == 2
+
+
+def test_a_slice_of_a_fused_projection_does_not_keep_the_rest_alive(fusing):
+    def attend(x, weight):
+        q, k, v = (x @ weight).view(2, 16, 3, 4, 8).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(q * 2, k * 3, v)
+
+    x, weight = (torch.randn(shape, requires_grad=True) for shape in ((2, 16, 5), (5, 96)))
+    forward = tracefuse.last_traces(fusing.check(attend, x * 0.1, weight))[-1]
+    assert max(value.numel for value in forward.outputs) == 2 * 16 * 32
