@@ -50,7 +50,6 @@ def jit(
             raise TypeError(
                 f"a transform is a function from trace to trace, or a Transform, not {transform!r}"
             )
-    fullgraph = fullgraph or any(isinstance(t, Transform) and t.fullgraph for t in transforms)
     settings = Settings(resolve(executors), transforms, dynamic, fullgraph, on_error, save_inputs)
     return functools.partial(_wrap, settings=settings) if fn is None else _wrap(fn, settings)
 
@@ -65,6 +64,8 @@ def _wrap(fn: Any, settings: Settings) -> Any:
             fn.__wrapped__,
             dataclasses.replace(settings, transforms=(*earlier, *settings.transforms)),
         )
+    if any(isinstance(transform, Transform) and transform.fullgraph for transform in settings.transforms):
+        settings = dataclasses.replace(settings, fullgraph=True)
     for transform in rebuilding:
         if not isinstance(fn, nn.Module):
             raise TypeError(

@@ -342,6 +342,8 @@ class _WithTransforms(JitFunction):
             return _call_untraced(self, *args, **kwargs)
         if _thread.transforms is not None and (lost := self.settings.unapplied(_thread.transforms)):
             raise Unsupported(f"{self._name} is compiled by itself, with the transform {lost[0]!r}")
+        if not self.settings.contexts:
+            return super().__call__(*args, **kwargs)
         with self.settings.context():
             return super().__call__(*args, **kwargs)
 

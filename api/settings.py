@@ -42,11 +42,15 @@ class Settings:
         used = (t for hook in ("__call__", "split", "executed") for t in having(hook, self.transforms))
         return [name_of(transform) for transform in used if transform not in outer]
 
+    @functools.cached_property
+    def contexts(self) -> list[Any]:
+        return having("context", self.transforms)
+
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
         """What the transforms put around each call."""
         with contextlib.ExitStack() as stack:
-            for transform in having("context", self.transforms):
+            for transform in self.contexts:
                 stack.enter_context(transform.context())
             yield
 

@@ -89,7 +89,7 @@ class OperatorExecutor(Executor):
 
         def rule(op: Op) -> Any:
             original = originals.get((op.symbol, op.outputs))
-            found = original and self._implementation(original)
+            found = self._implementation(original) if original else None
             if original is None or found is None:
                 return None
             stopped = detached([original], original.inputs, op.outputs) or []

@@ -25,7 +25,8 @@ class TorchExecutor(Executor):
         return not is_function and op.symbol.kind is not Kind.VIEW and not _holds_views(op)
 
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
-        return _freeing(_conforming(trace))
+        ops = (op for op in trace.ops if op.symbol is not free)  # by a subclass earlier in the list
+        return _freeing(_conforming(trace.after(trace.stage, ops)))
 
 
 def _holds_views(op: Op) -> bool:

@@ -89,8 +89,10 @@ def blaming(transform: Any) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        message = f"the transform {name_of(transform)!r} failed ({type(error).__name__}: {error})"
-        raise ExtensionError(located(message, line_of(error) if "\n" not in message else None)) from error
+        summary, newline, rest = str(error).partition("\n")
+        message = f"the transform {name_of(transform)!r} failed ({type(error).__name__}: {summary})"
+        at = line_of(error)
+        raise ExtensionError(located(message + newline + rest, None if ".py:" in rest else at)) from error
 
 
 def checked(transform: Callable[[Trace], Trace]) -> Callable[[Trace], Trace]:

@@ -152,7 +152,7 @@ class _Adapter:
 
 
 def _copy(module: nn.Module, replaced: dict[int, Any]) -> nn.Module:
-    shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+    shared: dict[int, Any] = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
     # A hook that is a method of some logger must go on writing to that logger, and not to a copy.
     hooks = (
         hook

@@ -143,7 +143,8 @@ def detached(ops: Iterable[Op], values: Iterable[Value], results: Iterable[Value
     The mark lies among a call's children, so whatever replaces the call must bring its own.
     None if a value is read both with and without a gradient, which nothing else could imitate.
     """
-    free, stopped = set(results), set()
+    free = set(results)
+    stopped: set[Value] = set()
     for op in reversed(list(flatten(ops, keep=lambda op: not is_written(op)))):
         if not free.isdisjoint(op.outputs):
             (stopped if op.symbol is prims.stop_gradient else free).update(op.inputs)

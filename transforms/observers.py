@@ -29,7 +29,8 @@ class find_nans(Transform):
 
     def __call__(self, trace: Trace) -> Trace:
         values: dict[Value, Value] = {}
-        returned, given, unset = set(trace.outputs), set(trace.inputs), set()
+        unset: set[Value] = set()
+        returned, given = set(trace.outputs), set(trace.inputs)
         # An infinity that only becomes an integer or a condition, as in T5's position buckets, is harmless.
         felt = set(_floats(trace.outputs))
         for op in reversed(trace.ops):

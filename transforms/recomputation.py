@@ -40,7 +40,7 @@ class recompute(Transform):
             return sum(x.numel * x.dtype.itemsize for x in counted)
 
         usual = size(saved)
-        limit = self.budget * hint(usual) if type(self.budget) is float else self.budget
+        limit = int(self.budget * hint(usual) if type(self.budget) is float else self.budget)
         # A comparison of sizes that vary is guarded, so a call that would pass the budget compiles again.
         is_guarded = isinstance(usual, Expr) and type(self.budget) is int
         if hint(usual) <= limit and (not is_guarded or usual <= limit):
@@ -60,7 +60,7 @@ class recompute(Transform):
             bisect.bisect(range(len(order)), False, key=lambda n: hint(size(plan(n)[1])) <= target)
         )
         if hint(size(kept)) > limit or (is_guarded and size(kept) > limit):
-            message = f"recompute keeps {hint(size(kept))} bytes, past its budget of {limit:.0f}"
+            message = f"recompute keeps {hint(size(kept))} bytes, past its budget of {limit}"
             warnings.warn(f"tracefuse: {message}: random numbers are not drawn twice", TracefuseWarning, 2)
         outputs = (*forward.outputs[: len(forward.outputs) - len(saved)], *kept)
         return (
