@@ -81,6 +81,8 @@ def _is_batched_whole(op: Op) -> bool:
     """An op whose gradient is not that of its parts stays whole, as the result may be differentiated."""
     if op.symbol in RULES:
         return True
+    if op.symbol.run is aten.index_fill.int_Tensor:  # torch's rule loops, and writes to an expanded tensor
+        return False
     decomposition = rule_for(op.symbol)
     is_special = decomposition is not None and (decomposition.torch_gradient or has_empty(op))
     return is_special and op.symbol.kind is not Kind.VIEW and not op.symbol.random

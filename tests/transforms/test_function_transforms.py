@@ -242,7 +242,7 @@ twice.register_autograd(lambda ctx, g: g * 2)
 def test_operators_without_a_rule_of_ours(cpu):
     def f(a):
         square = a @ a.T + torch.eye(3, dtype=a.dtype)
-        return torch.linalg.cholesky(square).sum() + torch.fft.rfft(a).abs().sum() + a.sort().values[0].prod()
+        return torch.linalg.cholesky(square).sum() + torch.fft.rfft(a).abs().sum() + a.sort().values[0].prod() * square.trace()
 
     def all_of_them(t):
         return lambda a: (t.vmap(t.grad(f))(a), t.jvp(t.vmap(f), (a,), (a.cos(),)), t.vmap(twice)(a))
