@@ -66,6 +66,7 @@ class Autograd:
         self.recorder, self.operators, self.builder = recorder, recorder.operators, recorder.builder
         self.saving: set[Value] = set()  # results of calls that save tensors for backward
         self.transforms_running = 0
+        self.frozen: dict[Value, Unsupported] = {}  # inputs, and what to raise if they stay so
         self._freed: set[Value] = set()  # those of `saving` that a backward has been through
         self._grads: dict[int, Tensor | None] = {}  # by the id of a fake, where the run has set `.grad`
 
@@ -112,12 +113,18 @@ class Autograd:
             raise Unsupported(f"{what} is used inside a function transform")
 
     def set_requires_grad(self, fake: Tensor, wanted: bool) -> None:
-        if id(fake) in self.operators.inputs:
-            raise Unsupported("the program sets `requires_grad` of an input")
+        """An input may be frozen for a while, as one of two adversaries is."""
         self._require_no_transform("requires_grad_")
+        given = self.operators.inputs.get(id(fake))
+        if given is not None and not (given in self.operators.varying and self.is_leaf(fake)):
+            raise Unsupported("the program sets `requires_grad` of an input")
         fake.requires_grad_(wanted)
-        if wanted:
+        if given is None and wanted:
             self.add_leaf(fake)
+        elif given is not None and wanted:
+            del self.frozen[given]
+        elif given is not None:
+            self.frozen[given] = Unsupported("the program leaves `requires_grad` of an input off")
 
     def add_leaf(self, fake: Tensor) -> None:
         alias, value = self.operators.alias(fake), self.operators.read(fake, with_gradient=False)

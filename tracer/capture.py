@@ -184,6 +184,8 @@ class _Ending:
 
     def capture(self, name: str, results: list[Any], epilogue: Epilogue) -> Capture:
         recorder, operators = self.recorder, self.operators
+        for refusal in recorder.autograd.frozen.values():
+            raise refusal
         tensors = {
             operators.inputs[id(i.fake)]: i for i in recorder.inputs.values() if isinstance(i.fake, Tensor)
         }

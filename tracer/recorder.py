@@ -13,6 +13,7 @@ from . import aliasing, counters, prims, torch_calls
 from .autograd import Autograd, DifferentiatingRecorder
 from .errors import SourceLine, Unsupported, user_line
 from .factors import multiplied_out
+from .fused_optimizers import unfused
 from .numbers import Number
 from .printing import is_printable
 from .state import Watcher
@@ -193,7 +194,7 @@ class Recorder(TorchFunctionMode):
         args, kwargs = multiplied_out(name, args, kwargs)
         if name == "__setitem__" and _is_plain_assignment(*args):
             return self._setitem(*args)
-        result = self._grouped(func, args, kwargs)
+        result = self._grouped(unfused(func), args, kwargs)
         # A checkpoint makes an empty token in this way.
         if kwargs.get("requires_grad") is True and isinstance(result, Tensor) and result.shape != (0,):
             self.autograd.add_leaf(result)

@@ -123,7 +123,9 @@ def two_players(model):
         model[3](hidden.detach()).square().mean().backward()
         with torch.no_grad():
             model[3].weight -= model[3].weight.grad
+        model[3].bias.requires_grad_(False)
         loss = F.cross_entropy(model[3](hidden), y)
+        model[3].bias.requires_grad_(True)
         loss.backward(retain_graph=True, inputs=[model[0].weight])
         torch.autograd.backward([loss, hidden], [None, hidden.detach()])
         return loss
@@ -192,6 +194,13 @@ def test_a_hook_added_later_is_called(cpu, register):
     step()
     assert calls == [1] and "has a hook" in str(tracefuse.explain(step))
     assert_same(w.grad, 6 * w.detach())
+
+
+def test_a_parameter_that_stays_frozen_is_a_break(cpu):
+    w = torch.randn(3, requires_grad=True)
+    with pytest.raises(tracefuse.GraphBreakError, match="leaves `requires_grad` of an input off"):
+        cpu.jit(lambda: w.requires_grad_(False).sin())()
+    assert w.requires_grad
 
 
 def test_a_gradient_that_leaves_the_call_is_a_break(cpu):

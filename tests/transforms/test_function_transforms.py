@@ -309,6 +309,15 @@ def test_the_rules_are_functions_from_trace_to_trace(cpu):
     assert_same(mapped.python_callable()(x, w, x.cos()), want)
 
 
+@pytest.mark.filterwarnings("ignore::tracefuse.TracefuseWarning")
+def test_a_graph_of_dynamos_that_holds_transforms_runs():
+    def f(x):
+        return torch.func.jvp(torch.func.vmap(torch.func.grad(lambda x: x.sin().sum())), (x,), (x,))
+
+    x = randn(3, 4)
+    assert_same(torch.compile(f, backend="tracefuse")(x), f(x))
+
+
 # Without `jit`
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tracefuse.tracer.errors import Unsupported, user_line
+from tracefuse.tracer.errors import Unsupported, UnsupportedContext, user_line
 from tracefuse.tracer.state.bytecode import (
     assigned_variables,
     call_argument,
@@ -32,6 +32,8 @@ _BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
 _WHOLESALE = {"vars", "dir", "__reduce_ex__", "__getstate__"}
 _TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _DEPRECATIONS = {"DeprecationWarning", "FutureWarning", "PendingDeprecationWarning"}
+# Dynamo's graphs call these with no `finally`, so a refusal further on would leave torch inside the transform.
+_LEVELS = {"_enter_dual_level", *(f"_{name}_increment_nesting" for name in ("grad", "jvp", "vmap"))}
 _ENVIRON: Any = os.environ
 Frame = types.FrameType
 
@@ -119,6 +121,8 @@ class Listener:
             self._graph.name_globals(frame.f_globals, names.globals)
         if origin is not Origin.USER:
             return None
+        if not _LEVELS.isdisjoint(code.co_names):
+            raise UnsupportedContext("the program enters a torch.func transform by itself", user_line(frame))
         tested = exact_type_tests(code)
         if tested & TENSOR_TYPES or (tested & {"int", "float"} and self._graph.has_symbolic_numbers):
             raise Unsupported("the program tests the exact type of a value", user_line(frame))
