@@ -64,10 +64,11 @@ def steps(contestants, *names):
 
 
 def bandwidth():
-    """Each kernel's bytes per second as a share of a threaded copy's. Every tensor has 128 MiB or more."""
+    """Each kernel's bytes per second as a share of a threaded copy's. Each moves 128 MiB or more."""
     x, y = (torch.randn(8192, 4096) for _ in range(2))
     row, halves = torch.randn(4096), [torch.randn(16384, 4096).bfloat16() for _ in range(2)]
     norm_backward = workloads.WORKLOADS["layer_norm_backward_large"]("cpu", "full")
+    rope = workloads.rope_backward("cpu", "full", seq=4096)
     programs = {
         "`x * y + row`": (lambda x, y, row: x * y + row, x, y, row),
         "`x + y` in bfloat16": (torch.add, *halves),
@@ -77,13 +78,17 @@ def bandwidth():
         "`rms_norm` forward": (workloads.rms_norm, x, y, row),
         "`layer_norm` forward": (workloads.layer_norm, x, y, row),
         "`layer_norm_backward_large`, full size": (norm_backward.fn, *norm_backward.args),
+        "`rms_norm` forward in bfloat16": (workloads.rms_norm, *halves, row.bfloat16()),
+        "`rope_backward`, 4096 tokens": (rope.fn, *rope.args),
+        "`x + y.t()`": (lambda x, y: x + y.t(), x, y.view(4096, 8192)),
     }
     target, table = torch.zeros_like(x), {}
     for name, (fn, *args) in programs.items():
         compiled = tracefuse.jit(fn, on_error="raise")
-        compiled(*args)
+        for _ in range(12):  # until the heap has stopped growing
+            compiled(*args)
         moved = sum(kernel.bytes for kernel in tracefuse.explain(compiled).kernels)
-        seconds = medians({"copy": partial(target.copy_, x), "kernel": partial(compiled, *args)})
+        seconds = medians({"copy": partial(target.copy_, x), "kernel": partial(compiled, *args)}, 21)
         table[name] = {"kernel": moved / seconds["kernel"], "copy": 2 * x.nbytes / seconds["copy"]}
     return table
 
@@ -97,36 +102,32 @@ def calls(contestants):
     return table
 
 
-def growth(what, count):
-    """The first step and a later one, of a Llama with `count` layers or of a norm over `count` rows."""
-    if what == "layers":
-        import transformers
+def _scaled(what, count):
+    """A Llama with `count` layers, or a norm over `count` rows."""
+    if what == "rows":
+        tensors = (
+            torch.randn(shape, requires_grad=True) for shape in ((count, 2048), (count, 2048), (2048,))
+        )
+        return workloads.Workload(workloads.rms_norm, tuple(tensors), trains=True)
+    import transformers
 
-        config = transformers.LlamaConfig(
-            vocab_size=512,
-            hidden_size=128,
-            intermediate_size=384,
-            num_hidden_layers=int(count),
-            num_attention_heads=4,
-        )
-        model = workloads.LanguageModelLoss(transformers.LlamaForCausalLM(config))
-        work = workloads.Workload(
-            model,
-            (
-                torch.randint(
-                    512,
-                    (4, 128),
-                ),
-            ),
-            trains=True,
-        )
-    else:
-        tensors = (torch.randn(shape, requires_grad=True) for shape in ((int(count), 2048),) * 2 + ((2048,),))
-        work = workloads.Workload(workloads.rms_norm, tuple(tensors), trains=True)
-    work.stepper(work.fn)()
+    config = transformers.LlamaConfig(
+        vocab_size=512, hidden_size=128, intermediate_size=384, num_hidden_layers=count, num_attention_heads=4
+    )
+    model = workloads.LanguageModelLoss(transformers.LlamaForCausalLM(config))
+    return workloads.Workload(model, (torch.randint(512, (4, 128)),), trains=True)
+
+
+def growth(what, *counts):
+    """The first step at the first of these sizes, and the later steps at each, taken in turns."""
     tracefuse.jit(torch.sin)(torch.ones(1, requires_grad=True)).backward()
-    step = work.stepper(tracefuse.jit(work.fn, on_error="raise"))
-    return {"first": timing.seconds(step, "cpu"), "step": medians({"step": step}, 5)["step"]}
+    steps, firsts = {}, []
+    for count in counts:
+        work = _scaled(what, int(count))
+        work.stepper(work.fn)()
+        steps[count] = work.stepper(tracefuse.jit(work.fn, dynamic=False, on_error="raise"))
+        firsts.append(timing.seconds(steps[count], "cpu"))
+    return {"first": firsts[0], "steps": list(medians(steps).values())}
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from operator import truediv
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -50,7 +51,10 @@ def measure(folder, contestants):
         for heap in ("default", "warm")  # the second finds the disk caches that the first has filled
     }
     figures["growth"] = {
-        title: [run("default", "growth", what, str(n), cache=f"{what}{n}") for n in (count, 10 * count)]
+        title: [
+            run("default", "growth", what, f"{count}", cache=f"small-{what}"),
+            run("default", "growth", what, f"{count}0", f"{count}", cache=f"large-{what}"),
+        ]
         for what, (title, count) in GROWTH.items()
     }
     return figures | {"bandwidth": run("warm", "bandwidth"), "calls": run("default", "calls", contestants)}
@@ -132,12 +136,12 @@ def sections(figures):
         ),
         "memory": table(
             ["Peak, MiB", *names],
-            [[f"`{n}`", *each(row, "peak", 2**-20, 1)] for n, row in default.items() if row["eager"]["peak"]],
+            [[f"`{n}`", *each(row, "peak", 2**-20, 2)] for n, row in default.items() if row["eager"]["peak"]],
         ),
         "growth": table(
             ["Ten times the work", "First step", "Later steps"],
             [
-                [title, *(f"{large[of] / small[of]:.1f}x" for of in ("first", "step"))]
+                [title, f"{large['first'] / small['first']:.1f}x", f"{truediv(*large['steps']):.1f}x"]
                 for title, (small, large) in figures["growth"].items()
             ],
         ),

@@ -22,7 +22,8 @@ def for_vectors(kernel: Kernel) -> Kernel:
     if hint(count(kernel.axes)) >= WORTH_UNROLLING:
         while (better := _without_short_loop(kernel) or _without_division(kernel)) is not None:
             kernel = better
-        kernel = _in_pairs(kernel) or _four_rows_at_once(kernel) or kernel
+        kernel = _four_rows_at_once(kernel) or kernel
+        kernel = _in_pairs(kernel) or kernel
     if any(node.dtype == torch.int64 for node in kernel.nodes):
         kernel = replace(kernel, stores=tuple(map(_SmallIntegers({}).store, kernel.stores)))
     return kernel

@@ -98,6 +98,35 @@ template <class T> TF_FN T opaque(T x) {
   return x;
 }
 
+#ifdef __clang__
+#define TF_PICK __builtin_shufflevector
+#else
+#define TF_PICK(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
+#endif
+
+// Transposes the first n rows and columns of a square in place, four by four, and a few more to fill those.
+template <class T, int side> static __attribute__((noinline)) void transpose(T (&square)[side][side], i64 n) {
+  typedef T Four __attribute__((vector_size(4 * sizeof(T)), may_alias));
+  struct Block { Four a, b, c, d; };
+  auto turned = [&](i64 i, i64 j) __attribute__((always_inline)) {
+    Four a = (Four&)square[i][j], b = (Four&)square[i + 1][j];
+    Four c = (Four&)square[i + 2][j], d = (Four&)square[i + 3][j];
+    Four e = TF_PICK(a, b, 0, 4, 1, 5), f = TF_PICK(a, b, 2, 6, 3, 7);
+    Four g = TF_PICK(c, d, 0, 4, 1, 5), h = TF_PICK(c, d, 2, 6, 3, 7);
+    return Block{TF_PICK(e, g, 0, 1, 4, 5), TF_PICK(e, g, 2, 3, 6, 7),
+                 TF_PICK(f, h, 0, 1, 4, 5), TF_PICK(f, h, 2, 3, 6, 7)};
+  };
+  auto put = [&](i64 i, i64 j, const Block& block) __attribute__((always_inline)) {
+    (Four&)square[i][j] = block.a, (Four&)square[i + 1][j] = block.b;
+    (Four&)square[i + 2][j] = block.c, (Four&)square[i + 3][j] = block.d;
+  };
+  for (i64 i = 0; i < n; i += 4)
+    for (i64 j = i; j < n; j += 4) {
+      Block above = turned(i, j), below = turned(j, i);
+      put(j, i, above), put(i, j, below);
+    }
+}
+
 // Tile reductions. The order of the operations depends on nothing but n and the vector width.
 
 #if defined(__AVX512F__)

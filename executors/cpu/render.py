@@ -7,6 +7,7 @@ import torch
 
 from ...tracer import expr
 from ...tracer.expr import Size, hint
+from ...tracer.trace import Value
 from ..fusion.loops import Axis, Kernel, Node, Store, count, gathers, linear, ordered
 from ..fusion.machine import Machine
 from ..fusion.roots import COSTLY
@@ -26,6 +27,7 @@ _THREADED_WORK = 300_000  # operations; less is done before a second thread has 
 _TILE = 512  # elements that a row reduction takes at a time, in L1
 _BLOCK = 4096  # elements of a pointwise task
 _SQUARE, _LEAST_SIDE = 64, 8  # the side of a tile that is transposed
+_PANEL = 8  # squares in a task
 _BEYOND_CACHE, _SHORT_RUN = 1 << 20, 1024  # bytes
 _STREAMED = 4 << 20  # bytes of an operand whose rows are prefetched
 _AHEAD = 1024  # elements by which a long loop prefetches
@@ -156,24 +158,44 @@ class _CpuWriter(SimdWriter):
             self._end_columns(entries, [], first, end)
 
     def _squares(self, axis: Axis, crossing: Axis, loads: list[Node]) -> None:
-        """Pointwise work with transposed operands. Each is read along its own lines, into a square tile."""
-        fast, slow = self.names[axis], self.names[crossing]
+        """Pointwise work with transposed operands. Each is read along its own lines, into a square tile.
+
+        A task is a few squares side by side, so that the next task finds its pages still in the TLB.
+        """
+        fast, slow, end = self.names[axis], self.names[crossing], self._end(axis)
         headers = [self._header(a) for a in self.kernel.axes if a not in (axis, crossing)]
+        headers.append(f"for (i64 left = 0; left < {end}; left += {_PANEL * _SQUARE})")
         headers.append(f"for (i64 top = 0; top < {self._end(crossing)}; top += {_SQUARE})")
-        with self._nested([*headers, self._tile_header(_SQUARE)], parallel=True):
+        right = f"tf::minimum<i64>(left + {_PANEL * _SQUARE}, {end})"
+        with (
+            self._nested(headers, parallel=True),
+            self.block(f"for (i64 start = left; start < {right}; start += {_SQUARE})"),
+        ):
             self.line(f"const i64 bottom = tf::minimum<i64>(top + {_SQUARE}, {self._end(crossing)});")
-            self.line(f"const i64 stop = tf::minimum<i64>(start + {_SQUARE}, {self._end(axis)});")
+            self.line(f"const i64 stop = tf::minimum<i64>(start + {_SQUARE}, {end});")
             down, places = f"for (i64 {slow} = top; {slow} < bottom; ++{slow})", {}
             for node in loads:
                 tile = self.fresh("square")
-                self.line(f"alignas(64) {C_TYPES[node.dtype]} {tile}[{_SQUARE}][{_SQUARE + 16}];")
-                places[node] = f"{tile}[{slow} - top][{fast} - start]"
+                self.line(f"alignas(64) {C_TYPES[node.dtype]} {tile}[{_SQUARE}][{_SQUARE}];")
                 with self.block(f"for (i64 {fast} = start; {fast} < stop; ++{fast})"):
-                    self.line("#pragma GCC unroll 8")
+                    self._prefetch_side(node.attr, node.index, crossing, "top", {axis: axis.expr + _SQUARE})
+                    self.line("#pragma omp simd")
                     with self.block(down):
-                        self.line(f"{places[node]} = {self.value(node)};")
+                        self.line(f"{tile}[{fast} - start][{slow} - top] = {self.value(node)};")
+                self.line(f"tf::transpose({tile}, tf::maximum<i64>(stop - start, bottom - top));")
+                places[node] = f"{tile}[{slow} - top][{fast} - start]"
             with self.block(down):
+                for buffer, index in dict(self.kernel.accesses).items():
+                    self._prefetch_side(buffer, index, axis, f"start + {_SQUARE}", {})
                 self.simd("start", "stop", self.kernel.stores, kept=places)
+
+    def _prefetch_side(
+        self, buffer: Value, index: Size, along: Axis, first: str, at: dict[Axis, Size]
+    ) -> None:
+        """Ask for one line of the next square."""
+        if buffer.type.nbytes >= _STREAMED and step_along(index, along) == 1 and not gathers(index):
+            start = f"{self.index(expr.substitute(index, at | {along: 0}))} + {first}"
+            self.line(f"tf::prefetch({self.names[buffer]} + ({start}), {_SQUARE * buffer.dtype.itemsize});")
 
     def _prefetches(self, ahead: dict[Axis, Size], parts: int = 1) -> list[str]:
         """For a strip, requests for one of `parts` of what large operands hold at the point `ahead`."""
@@ -209,7 +231,13 @@ class _CpuWriter(SimdWriter):
             )
             if scattered and node.attr not in asked:
                 asked.add(node.attr)
-                loop, turns = next(((a, 1) for a in loops if steps.get((a,)) == run), (loops[-1], 4))
+                # Each run is followed by a neighbour in memory, but many runs later it has left the cache.
+                onward = (
+                    (a, 1)
+                    for at, a in enumerate(loops)
+                    if steps.get((a,)) == run and hint(count(loops[at + 1 :])) <= 64
+                )
+                loop, turns = next(onward, (loops[-1], 2 * _SHORT_RUN // size))
                 start = self.index(expr.substitute(node.index, {axis: 0, loop: loop.expr + turns}))
                 self.line(f"tf::prefetch({self.names[node.attr]} + ({start}), {size});")
 
@@ -227,6 +255,12 @@ class _CpuWriter(SimdWriter):
                 for node, name in arrays.items():
                     self.line(f"alignas(64) {C_TYPES[node.dtype]} {name}[{length}];")
                 kept: Texts = {}
+                looping = [
+                    number
+                    for number, (folds, stores) in enumerate(passes)
+                    if stores
+                    or not all(n not in entries and _lies_ready(n.args[0], self.vector) for n in folds)
+                ]
                 for number, (folds, stores) in enumerate(passes):
                     self.hoist(self.roots, kernel.inner)
                     roots = [*(fold.args[0] for fold in folds), *(store.value for store in stores)]
@@ -237,7 +271,7 @@ class _CpuWriter(SimdWriter):
                     }
                     others = _updates({n: entries[n] for n in folds if n in entries})
                     others += assignments(fresh)
-                    hints = self._next_row(number, len(passes))
+                    hints = self._next_row(looping.index(number), len(looping)) if number in looping else []
                     rows = [node for node in folds if node not in entries]
                     ready = {
                         n: f"&{arrays[n]}[{self.index(linear(kernel.inner) - self.vector.expr)}]"
@@ -280,7 +314,7 @@ class _CpuWriter(SimdWriter):
                     tiles[node] = self.fresh("tile")
                     self.line(f"alignas(64) {stored_type(node.dtype)} {tiles[node]}[{_TILE}];")
                     others += assignments({x: f"{tiles[node]}[{self.names[axis]} - start]"})
-            if stores or others or (hints and len(self.kernel.passes()) > 1):
+            if stores or others:
                 self.simd("start", "stop", stores, others, kept, hints)
             for node, total in totals.items():
                 folded = f"tf::tile_{node.attr.combine.removeprefix('a')}({tiles[node]}, stop - start)"

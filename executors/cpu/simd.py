@@ -153,8 +153,7 @@ class SimdWriter(Writer):
                     places = {n: f"{self._array(n)}[{self.names[axis]} - strip]" for n in nodes}
                     self._loop(axis, "strip", "next", (), assignments(places), kept)
                     kept |= places
-            if stores or others:
-                self._loop(axis, "strip", "next", stores, others, kept)
+            self._loop(axis, "strip", "next", stores, others, kept)
 
     def _array(self, node: Node) -> str:
         name = self.fresh("staged")
