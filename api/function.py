@@ -34,7 +34,8 @@ from tracefuse.tracer.errors import (
 )
 from tracefuse.tracer.symbolic import Varying
 from tracefuse.tracer.torch_private import _StopRecomputationError
-from tracefuse.tracer.trace import Trace
+from tracefuse.tracer.trace import Trace, leaves
+from tracefuse.transforms.interface import inexact, name_of
 
 from .entry import Entry
 from .misses import Lessons
@@ -300,10 +301,17 @@ class JitFunction:
 
     def _require_no_transform(self, reason: object, cause: Exception | None = None) -> None:
         """Eager cannot stand in for a program whose results a transform may change."""
-        if names := self.settings.inexact:
-            reason = f"{reason} ({type(cause).__name__}: {cause})" if cause else reason
-            message = f"the transform {names[0]!r} cannot be applied to {self._name}, because {reason}"
-            raise ExtensionError(message) from cause
+        reason = f"{reason} ({type(cause).__name__}: {cause})" if cause else reason
+        for transform in inexact(self.settings.transforms):
+            # A plain function that has changed nothing so far may only be looking on.
+            if hasattr(transform, "exact") or id(transform) in self.settings.changers:
+                raise self._inapplicable(transform, reason) from cause
+            self._warn(id(transform), str(self._inapplicable(transform, reason)))
+
+    def _inapplicable(self, transform: Any, reason: object) -> ExtensionError:
+        return ExtensionError(
+            f"the transform {name_of(transform)!r} cannot be applied to {self._name}, because {reason}"
+        )
 
     def _failed(self, recorded: Capture, error: Exception, trace: Trace) -> None:
         """Our own code failed on `trace`, a stage of `recorded`."""
@@ -366,6 +374,7 @@ class _Parts:
         self.pieces: dict[Piece, JitFunction] = {}
         self.modules: dict[int, JitFunction] = {}  # by id; each keeps its module alive
         self.calls: dict[Any, JitFunction] = {}
+        self.untouched: set[Hashable] = set()  # calls that no transform changes
         self.keep_apart = False
 
 
@@ -379,10 +388,21 @@ class _SplitCall:
     def note(self, last: Entry | Unsupported | None) -> None:
         self.split.note(last)
 
-    def note_mode(self) -> None:
-        """The program has entered a mode under which its calls run as they come."""
-        reason = "after a graph break, calls in a checkpoint, an autograd.Function or a mode run eagerly"
-        self.parts.whole._require_no_transform(located(reason, user_line()))
+    def note_mode(self, func: Any = None, args: Any = (), kwargs: Any = None) -> None:
+        """This call is about to run as it comes, under a mode that the program has entered."""
+        whole = self.parts.whole
+        if func is None or not whole.settings.inexact:
+            return
+        key = func, kind_of_call(func, args, kwargs), *(x.shape for x in leaves((args, kwargs), Tensor))
+        if key not in self.parts.untouched:
+            with recording():
+                changer = whole.settings.changer_of(func, args, kwargs)
+            if changer is not None:
+                reason = (
+                    "after a graph break, calls in a checkpoint, an autograd.Function or a mode run eagerly"
+                )
+                raise whole._inapplicable(changer, located(reason, user_line()))
+            self.parts.untouched.add(key)
 
     def run_call(self, func: Any, args: Any, kwargs: Any) -> Any:
         """A call that cannot be put off. It is compiled by itself, if transforms must see it."""

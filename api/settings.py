@@ -9,9 +9,11 @@ from typing import Any
 
 from tracefuse.executors import BUILT_IN, Executor, Options
 from tracefuse.executors.supervision import Supervised
-from tracefuse.tracer.capture import Capture
+from tracefuse.tracer import prims
+from tracefuse.tracer.capture import Capture, capture, recording_lock
 from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.errors import TracefuseWarning, Unsupported, user_line
+from tracefuse.tracer.symbolic import Varying
 from tracefuse.tracer.trace import Trace
 from tracefuse.transforms.interface import checked, having, inexact, name_of
 from tracefuse.transforms.nested import has_markers, with_watched_sources
@@ -31,6 +33,24 @@ class Settings:
     on_error: str = "fallback"
     save_inputs: bool = True
     on_record: Callable[[Capture, Any, Any], None] | None = None  # hears of each recording, and its arguments
+
+    @functools.cached_property
+    def changers(self) -> set[int]:
+        """The ids of the transforms that have changed a trace."""
+        return set()
+
+    def changer_of(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """A transform that would change this torch call, or might together with its neighbours."""
+        changers: set[int] = set()
+        with contextlib.suppress(Unsupported, Exception):  # the real call will raise the real error
+            recorded = capture(func, args, kwargs, Varying())
+            with recording_lock, recorded.symbols.active():
+                trace = decompose(recorded.trace)
+                for transform in inexact(self.transforms):
+                    checked(transform, changers)(trace)
+        return next(
+            (t for t in self.transforms if id(t) in changers or getattr(t, "spans_calls", False)), None
+        )
 
     @property
     def inexact(self) -> list[str]:
@@ -69,14 +89,17 @@ class Settings:
         rewrites = having("__call__", self.transforms)
         if self.transforms and has_markers(recorded.trace):
             # The program takes derivatives itself, and they must be those of what the transforms make of it.
-            if splitting := having("split", self.transforms):
+            runs_backward = any(op.symbol is prims.pull_back for op in recorded.trace.ops)
+            if runs_backward and (splitting := having("split", self.transforms)):
                 raise Unsupported(f"{name_of(splitting[0])} needs a backward that is apart from the forward")
             early = inexact(rewrites)
             with compiler.stage("decompose"):
                 trace = decompose(with_watched_sources(recorded.trace))
-                recorded.trace = functools.reduce(lambda trace, t: checked(t)(trace), early, trace)
+                recorded.trace = functools.reduce(
+                    lambda trace, t: checked(t, self.changers)(trace), early, trace
+                )
             rewrites = [transform for transform in rewrites if transform not in early]
-        return Entry(recorded, compiler, [checked(transform) for transform in rewrites])
+        return Entry(recorded, compiler, [checked(transform, self.changers) for transform in rewrites])
 
 
 def warn(message: str) -> None:

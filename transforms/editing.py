@@ -24,6 +24,7 @@ def edit(rule: Callable[[Op], Any]) -> Callable[[Trace], Trace]:
     def transform(trace: Trace) -> Trace:
         return edited(trace, lambda op: _offer(op, rule))
 
+    transform.exact = False  # type: ignore[attr-defined]
     return transform
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..tracer.decompositions.driver import without_hidden_values
 from ..tracer.errors import ExtensionError, line_of, located
-from ..tracer.trace import Trace
+from ..tracer.trace import Trace, flatten
 from .checker import check, check_rewrite, opened_where_stale
 
 
@@ -95,8 +95,8 @@ def blaming(transform: Any) -> Iterator[None]:
         raise ExtensionError(located(message + newline + rest, None if ".py:" in rest else at)) from error
 
 
-def checked(transform: Callable[[Trace], Trace]) -> Callable[[Trace], Trace]:
-    """`transform`, with its result checked, and its name in any error."""
+def checked(transform: Callable[[Trace], Trace], changers: set[int]) -> Callable[[Trace], Trace]:
+    """`transform`, with its result checked and its name in any error. If it changes an op, its id is noted."""
 
     def apply(before: Trace) -> Trace:
         with blaming(transform):
@@ -105,6 +105,8 @@ def checked(transform: Callable[[Trace], Trace]) -> Callable[[Trace], Trace]:
                 raise TypeError(f"it returned {type(trace).__name__}, not a Trace")
             ops = without_hidden_values(opened_where_stale(trace, before), trace.outputs)
             check_rewrite(trace := trace.after(trace.stage, ops), before)
+        if trace.outputs != before.outputs or [*flatten(trace.ops)] != [*flatten(before.ops)]:
+            changers.add(id(transform))
         return trace
 
     apply.__name__ = name_of(transform)

@@ -52,11 +52,12 @@ class replace(Transform):
         self.pattern, self.replacement, self.when = pattern, replacement, when
         self.__name__ = f"replace({name_of(pattern)})"
         self.matches = 0
-        if not is_torch_function(pattern):
+        self.spans_calls = not is_torch_function(pattern)
+        if self.spans_calls:
             _outline(pattern)
 
     def __call__(self, trace: Trace) -> Trace:
-        return self._replace_calls(trace) if is_torch_function(self.pattern) else self._replace_groups(trace)
+        return self._replace_groups(trace) if self.spans_calls else self._replace_calls(trace)
 
     def _replace_calls(self, trace: Trace) -> Trace:
         outermost = {(op.symbol, op.outputs) for op in trace.ops}

@@ -301,10 +301,19 @@ def test_eager_never_stands_in_for_a_transform():
             assert_same(compiled(torch.zeros(size)), torch.ones(size))
     with pytest.raises(ExtensionError, match="'sin_to_cos' cannot be applied"):
         tracefuse.jit(lambda x: x.sin(), transforms=[sin_to_cos])(torch.eye(2).to_sparse())
+    with pytest.warns(tracefuse.TracefuseWarning) as caught:  # it has changed nothing yet
+        tracefuse.jit(lambda x: x.sin(), transforms=[lambda trace: trace])(torch.eye(2).to_sparse())
+    assert "'<lambda>' cannot be applied" in str(caught[0].message)
 
 
-def test_calls_that_run_eagerly_after_a_break_are_refused():
-    fn = lambda x: checkpoint(torch.sin, x, use_reentrant=False) if x.sum() > -100 else x  # noqa: E731
+@pytest.mark.filterwarnings("error::tracefuse.TracefuseWarning")
+def test_calls_that_run_eagerly_after_a_break_are_refused_if_they_would_change():
+    fn = lambda x: checkpoint(torch.sin, x, use_reentrant=False).exp() if x.sum() > -100 else x  # noqa: E731
+    compiled, args = (
+        tracefuse.jit(fn, executors=["torch"], transforms=[replace(torch.exp, torch.cos)]),
+        [leaf(3)],
+    )
+    assert_same(run(compiled, args, "cpu"), run(lambda x: x.sin().cos(), args, "cpu"))
     with pytest.raises(ExtensionError, match=r"'sin_to_cos' cannot be applied.*checkpoint"):
         tracefuse.jit(fn, executors=["torch"], transforms=[sin_to_cos])(leaf(3))
 
