@@ -94,7 +94,7 @@ def _original(fn: Any) -> Any:
     function = function_of(fn)
     if function is None:
         return fn
-    return function.__wrapped__.__get__(fn.__self__) if hasattr(fn, "__func__") else function.__wrapped__
+    return function.__wrapped__.__get__(fn.__self__) if hasattr(fn, "__self__") else function.__wrapped__
 
 
 def _compile_only(

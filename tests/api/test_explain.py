@@ -228,3 +228,15 @@ def test_mistakes():
         tracefuse.explain(torch.ones(8))
     with pytest.raises(ValueError, match="not been called"):
         tracefuse.explain(tracefuse.jit(torch.exp))
+
+
+def test_methods_are_explained_however_they_were_compiled():
+    class Scaler:
+        def plain(self, x):
+            return x * 2
+
+        decorated = tracefuse.jit(plain)
+
+    for method in (tracefuse.jit(Scaler().plain), Scaler().decorated):
+        method(torch.ones(2))
+        assert tracefuse.explain(method).graphs == tracefuse.explain(method, torch.ones(3)).graphs == 1
