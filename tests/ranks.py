@@ -346,6 +346,28 @@ def a_checkpoint_does_not_communicate_again(executor):
 
 
 @check(everywhere=False)
+def a_whole_step_that_averages_its_gradients(executor):
+    model, batches = Block(), torch.randn(3, 8, 8)
+    single = copy.deepcopy(model)
+
+    def step(model, x, ranks):
+        model.zero_grad()
+        model(x).square().mean().backward()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                if ranks > 1:
+                    dist.all_reduce(parameter.grad)
+                parameter -= parameter.grad * (0.1 / ranks)
+
+    compiled = executor.jit(step)
+    for x in batches:
+        compiled(model, mine(x), 2)
+        step(single, x, 1)
+    assert_same(model.state_dict(), single.state_dict())
+    assert tracefuse.explain(compiled).graphs == 1
+
+
+@check(everywhere=False)
 def an_argument_in_flight(executor):
     compiled, x = executor.jit(lambda x: x.sin() * 2), mine(torch.randn(2, 5)).requires_grad_()
     results = [
@@ -367,6 +389,7 @@ def a_failed_call_is_not_run_again(executor):
 
 def main(rank, folder, *executors):
     warnings.simplefilter("error", tracefuse.TracefuseWarning)
+    warnings.filterwarnings("ignore", ".* is deprecated", FutureWarning)  # the names that all releases have
     store = dist.FileStore(str(Path(folder, "store")), 2)
     dist.init_process_group(
         "gloo", store=store, rank=int(rank), world_size=2, timeout=datetime.timedelta(minutes=3)
