@@ -65,8 +65,8 @@ class Host(Protocol):
     def run_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Its result, or `NotImplemented` if it is not one graph and has not run."""
 
-    def note_mode(self) -> None:
-        """The program has entered a mode under which its calls run as they come."""
+    def note_mode(self, func: Any, args: Any, kwargs: Any) -> None:
+        """This call is about to run as it comes, under a mode that the program has entered."""
 
     def note(self, last: Any) -> None:
         """What a compiled function that the program called has run."""
@@ -193,6 +193,8 @@ class Splitter(TorchFunctionMode):
             raise tensor._promise.queue.error  # the call that was to make it failed
         if result or (form is not None and layouts is None and name not in _GRAPH_QUERIES):
             return self.host.run_call(func, args, kwargs)
+        if layouts is not None and self._context is None:
+            self.host.note_mode(func, args, kwargs)
         return func(*args, **kwargs)
 
     def _layout(self, tensor: Tensor) -> Layout:
@@ -214,7 +216,6 @@ class Splitter(TorchFunctionMode):
     def _settings(self) -> Any:
         """None where the program has entered a mode, under which calls run as they come."""
         if self._modes() != self._ambient:
-            self.host.note_mode()
             return None
         return *torch_state.read_settings().values(), *torch_state.default_devices()
 

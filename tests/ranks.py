@@ -289,8 +289,12 @@ def unused_repeated_and_independent(x, y):
 def other_collectives(x, y):
     world = dist.group.WORLD
     swapped = collectives.all_to_all_single(x.sin(), None, None, world)
-    a, b = collectives.all_reduce_coalesced([swapped * 2, y.exp()], "sum", world)
-    return all_gather(a * b, 1, world).tanh(), collectives.broadcast(y.detach() + 1, 1, world) * x
+    return all_gather(swapped * y, 1, world).tanh(), collectives.broadcast(y.detach() + 1, 1, world) * x
+
+
+def coalesced(x, y):
+    a, b = collectives.all_reduce_coalesced([x * 2, y.exp()], "sum", dist.group.WORLD)
+    return (a * b).tanh() + x
 
 
 def in_place(x, y):
@@ -316,13 +320,16 @@ def with_breaks(x, y):
 
 
 PROGRAMS = [unused_repeated_and_independent, other_collectives, in_place, gathered_again_in_backward]
+PROGRAMS += [coalesced, with_breaks]
+# From 2.14 on, torch differentiates an operator that takes a list out of the recorder's sight.
+IN_PIECES = [with_breaks, coalesced] if torch.__version__ >= "2.14" else [with_breaks]
 
 
-@check(*(fn.__name__ for fn in [*PROGRAMS, with_breaks]))
+@check(*(fn.__name__ for fn in PROGRAMS))
 def in_step_with_an_eager_rank(executor, name):
     """One rank runs eagerly, so a collective that the other moved, dropped or repeated would mismatch."""
     fn = globals()[name]
-    compiled = executor.jit(fn, fullgraph=fn in PROGRAMS)
+    compiled = executor.jit(fn, fullgraph=fn not in IN_PIECES)
     args = tuple(torch.randn(2, 4, 4)[dist.get_rank()].requires_grad_() for _ in range(2))
     before = started()
     want = run(fn, args, "cpu")

@@ -46,6 +46,7 @@ class OperatorRecorder(TorchDispatchMode):
         self.inputs: dict[int, Value] = {}
         self.varying: set[Value] = set()  # values that a gradient can flow through
         self.resolved: set[int] = set()  # conjugates that torch copied below autograd, unknown to it
+        self.unlinked: set[Value] = set()  # made in the forward of an `autograd.Function`
         self.follows_autograd = True  # mark where autograd stops gradients
         self.muted = False
         self.failure: Unsupported | None = None
@@ -96,7 +97,13 @@ class OperatorRecorder(TorchDispatchMode):
         alias = self.alias(fake)
         with self.builder:
             value = alias.read()
-            if alias.storage.value not in self.varying or not self.follows_autograd:
+            if not self.follows_autograd:
+                return value
+            if alias.storage.value not in self.varying:
+                if with_gradient and alias.storage.value in self.unlinked and fake.requires_grad:
+                    raise Unsupported(
+                        "an operator has its gradient from an autograd.Function that runs unseen"
+                    )
                 return value
             if with_gradient and self._passes_gradients(fake, alias):
                 self.varying.add(value)
@@ -135,6 +142,8 @@ class OperatorRecorder(TorchDispatchMode):
 
     def _add(self, symbol: Any, args: Any, kwargs: Any, fakes: Any) -> Any:
         result = self.builder.add(symbol, args, kwargs, map_leaves(fakes, Tensor, self._value_like))
+        if not torch._C._is_fwd_grad_enabled():
+            self.unlinked.update(leaves(result, Value))
         if not _SHAPE_ONLY.match(symbol.name):
             self.propagate((args, kwargs), result)
         return result

@@ -364,6 +364,18 @@ def test_writes_keep_their_place(cpu, fn):
     assert_same(split(cpu, fn)(x), fn(x))
 
 
+@pytest.mark.filterwarnings("ignore:.*autograd.Function that runs unseen")  # from torch 2.14 on
+def test_an_operator_on_a_list_keeps_its_gradient(cpu):
+    @torch.library.custom_op("graph_breaks::doubled", mutates_args=())
+    def doubled(xs: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [x * 2 for x in xs]
+
+    doubled.register_fake(lambda xs: [torch.empty_like(x) for x in xs])
+    doubled.register_autograd(lambda ctx, grads: ([grad * 3 for grad in grads],))
+    x = torch.randn(3, requires_grad=True)
+    cpu.check(lambda x: doubled([x.sin()])[0] * 2 + x, x, fused=False, fullgraph=False)
+
+
 def test_a_blocks_own_call_runs_once(cpu):
     class Doubling(nn.Sequential):
         def __call__(self, x):
@@ -484,7 +496,6 @@ def dynamo(cpu):
         stages.append(trace)
         return trace
 
-    note.exact = True
     options = {"executors": ["cpu"], "on_error": "raise", "transforms": [note]}
     yield (lambda fn, **more: torch.compile(fn, backend="tracefuse", options=options, **more)), stages
     torch.compiler.reset()

@@ -50,6 +50,7 @@ OPTIMIZERS = {
         [{"params": p[:2], "weight_decay": 0.0}, {"params": p[2:]}], lr=0.01
     ),
     "adamw-foreach": lambda p: torch.optim.AdamW(p, lr=0.01, foreach=True),
+    "adamw-fused": lambda p: torch.optim.AdamW(p, lr=0.01, fused=True),
     "adamw-tensor-lr": lambda p: torch.optim.AdamW(p, lr=torch.tensor(0.01)),
 }
 
@@ -72,6 +73,30 @@ def test_a_compiled_optimizer_step_follows_its_schedule(executor, name):
         return optimizer.state_dict()["state"]
 
     compare(executor, loop)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options"),
+    [
+        (torch.optim.Adam, torch.float64, {"amsgrad": True, "maximize": True, "weight_decay": 0.1}),
+        (torch.optim.AdamW, torch.bfloat16, {}),
+        (torch.optim.SGD, torch.float32, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+    ],
+)
+def test_a_fused_optimizer_unscales_and_skips_by_itself(cpu, kind, dtype, options):
+    start, gradients, results = torch.randn(5, 3).to(dtype), torch.randn(4, 5, 3).to(dtype), []
+    gradients[2, 0, 0] = torch.inf
+    for jit in (cpu.jit, eager):
+        weight = nn.Parameter(start.clone())
+        optimizer = kind([weight], lr=0.1, fused=True, **options)
+        optimizer.step, seen = jit(optimizer.step), []
+        optimizer.grad_scale = torch.tensor(4.0)  # as a `GradScaler` sets them
+        for gradient in gradients:
+            weight.grad, optimizer.found_inf = gradient.clone(), gradient.isinf().any().float()
+            optimizer.step()
+            seen.append((weight.detach().clone(), weight.grad))
+        results.append((seen, optimizer.state_dict()["state"]))
+    assert_same(*results)
 
 
 def test_an_optimizer_resumes_from_a_checkpoint(cpu):
