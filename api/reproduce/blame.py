@@ -1,17 +1,17 @@
 """Says which stage of the compiler, and which kernels, a wrong result comes from."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tracefuse.compile import last_entries
+from tracefuse.entry import Entry
 from tracefuse.executors.fusion.region import is_region
 from tracefuse.function import JitFunction, Settings
 from tracefuse.tracer.errors import SourceLine
-from tracefuse.tracer.trace import Trace, flatten
+from tracefuse.tracer.trace import flatten
 
 from .case import Case, copied
 from .compare import by_magnitude, differences
@@ -21,29 +21,33 @@ from .trial import cotangents_for
 def kernels_of(compiled: JitFunction, lines: Sequence[SourceLine]) -> list[str]:
     names = []
     for entry in last_entries(compiled) if compiled.last is not None else ():
-        for phase in filter(None, (entry.program, entry.program.last_backward)):
-            regions = (op for op in phase.stages[-1].ops if is_region(op))
+        backward = entry.program.last_backward
+        for stages in (entry.stages, *([backward.stages] if backward else [])):
+            regions = (op for op in stages[-1].ops if is_region(op))
             names += [op.symbol.name for op in regions if any(child.line in lines for child in op.children)]
     return list(dict.fromkeys(names))
 
 
 def first_bad_stage(case: Case, settings: Settings) -> str:
     """Torch runs the primitives of each stage in turn. Empty where that cannot tell."""
-    compiled, args = JitFunction(case.function(), replace(settings, dynamic=False)), case.arguments()
+    compiled, args = JitFunction(case.function(), settings), case.arguments()
     try:
         with torch.enable_grad(), torch._C._DisableAutocast(), torch.random.fork_rng():
             compiled(*case.arguments())
             (entry,) = last_entries(compiled)
             inputs = entry.check(tuple(args), {})[0]  # type: ignore[index]
-            return _first_bad(entry.stages, inputs, entry.program.signature, settings)
+            scalars: Any = entry.scalars(*inputs) if entry.scalars else ()
+            tensors = inputs[: len(entry.capture.trace.inputs)]
+            return _first_bad(entry, tensors, scalars, settings)
     except Exception:  # it is not one graph, or has a stage that torch cannot run
         return ""
 
 
-def _first_bad(stages: Sequence[Trace], inputs: list[Tensor], signature: Any, settings: Settings) -> str:
+def _first_bad(entry: Entry, inputs: list[Tensor], scalars: Sequence[Any], settings: Settings) -> str:
+    stages, signature = entry.stages, entry.program.signature
     if any(op.symbol.random for op in flatten(stages[0].ops)):
         return ""
-    want = list(stages[0].python_callable()(*inputs))
+    want = list(stages[0].python_callable()(*inputs, *scalars))
     count, ends = len(want), [x for x, flag in zip(want, signature.differentiable) if flag]
     cotangents = [torch.empty_like(x).copy_(g) for x, g in zip(ends, cotangents_for(ends))]
     sources = [x for x, flag in zip(inputs, signature.requires_grad) if flag]
@@ -53,10 +57,10 @@ def _first_bad(stages: Sequence[Trace], inputs: list[Tensor], signature: Any, se
         if stage.stage in (*fused, "torch"):
             break
         given = [*map(copied, inputs), *cotangents][: len(stage.inputs)]
-        got = stage.after("parts", flatten(stage.ops)).python_callable()(*given)
+        got = stage.after("parts", flatten(stage.ops)).python_callable()(*given, *scalars)
         pairs = list(zip(got, want))[: len(want) if len(given) > len(inputs) else count]
-        facts = ({f"gradient {i}": pair[side] for i, pair in enumerate(pairs)} for side in (0, 1))
-        if differences(*facts, by_magnitude):
+        found, wanted = ({f"gradient {i}": pair[side] for i, pair in enumerate(pairs)} for side in (0, 1))
+        if differences(found, wanted, by_magnitude):
             return f"the stage {stage.stage!r}"
     last = [f"the code of the executor {name!r}" for name in fused] + ["the passes of backward"] * bool(ends)
     return " or ".join(last)

@@ -99,7 +99,7 @@ class Bundle:
         for home in (torch, torch.Tensor, torch.nn.functional):
             if getattr(home, name, None) is item:
                 return f"{'torch.Tensor' if home is torch.Tensor else home.__name__}.{name}"
-        module = getattr(item, "__module__", None)
+        module: Any = getattr(item, "__module__", None)
         if is_library(module) and not _is_ours(module) and getattr(sys.modules[module], name, None) is item:
             self.imports.add(module)
             return f"{module}.{name}"
@@ -134,7 +134,7 @@ class Bundle:
     def spell_global(self, scope: dict[str, Any], name: str) -> str:
         """Data is made by the statement that made it in its module, so that caches start empty."""
         value, home = scope[name], scope.get("__name__")
-        statement = _statements(home).get(name) if id(value) not in self._swaps else None
+        statement: Any = _statements(home).get(name) if id(value) not in self._swaps else None
         if isinstance(statement, ast.ImportFrom):
             module = importlib.util.resolve_name(
                 "." * statement.level + (statement.module or ""), scope["__package__"]
@@ -150,7 +150,8 @@ class Bundle:
             return self.spell(value, name)
         if (home, name) not in self._texts:
             own = self._texts[home, name] = self.name(name)
-            self.definitions.append(f"{own} = {self.relinked(copy.deepcopy(statement.value), scope, {})}")
+            made: Any = copy.deepcopy(statement.value)
+            self.definitions.append(f"{own} = {self.relinked(made, scope, {})}")
         return self._texts[home, name]
 
 
@@ -280,7 +281,7 @@ def _function_node(code: types.CodeType) -> Any:
     places = {(line, column) for line, _, column, end in code.co_positions() if end}
     for node in ast.walk(_tree("".join(linecache.getlines(code.co_filename)))):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if min(part.lineno for part in (node, *node.decorator_list)) == code.co_firstlineno:
+            if min([node.lineno, *(part.lineno for part in node.decorator_list)]) == code.co_firstlineno:
                 return copy.deepcopy(node)
         elif isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == (
             "<lambda>",

@@ -142,7 +142,8 @@ class Case:
         """For each input, the arguments of `example`."""
         wanted = fills(self.ops)
         for value in self.inputs:
-            real, keywords = self.data.get(value), {"grad": True} if value in self.grads else {}
+            real = self.data.get(value)
+            keywords: Fill = {"grad": True} if value in self.grads else {}
             shape, strides = (tuple(map(hint, sizes)) for sizes in (value.shape, value.type.strides))
             if real is not None:
                 strides = real.stride()
@@ -230,7 +231,7 @@ def number_of(symbolic: Any) -> Any:
 
 
 def _misalignment(x: Tensor) -> int:
-    return x.storage_offset() % (64 // x.element_size()) if x.numel() else 0
+    return int(x.storage_offset()) % (64 // x.element_size()) if x.numel() else 0
 
 
 def copied(x: Tensor) -> Tensor:

@@ -203,16 +203,11 @@ def fill_like(real: Tensor, special: bool) -> Fill:
     """The sign and the power of two of the bounds of `real`. With `special`, also ties and odd numbers."""
     if real.dtype is torch.bool or real.is_complex() or not real.numel():
         return {}
-    real = real.detach() if not real.is_floating_point() else real.detach().double()
-    finite = real.nan_to_num(0, 0, 0) if real.is_floating_point() else real
-    least, most = finite.min().item(), finite.max().item()
-    if not real.is_floating_point():
-        return {
-            "between": (
-                -(2 ** (-least).bit_length()) // 2 if least < 0 else int(least > 0),
-                max(2 ** most.bit_length() // 2, 1) + 1,
-            )
-        }
+    is_float, real = real.is_floating_point(), real.detach().double()
+    least, most = map(float, real.nan_to_num(0, 0, 0).aminmax())
+    if not is_float:  # within the real bounds, so that indices stay valid
+        low, high = (2 ** int(abs(bound)).bit_length() // 2 for bound in (least, most))
+        return {"between": (-low if least < 0 else int(least > 0), (high if most > 0 else 0) + 1)}
     reach = 2.0 ** min(math.frexp(max(-least, most))[1], 126)
     fill: Fill = {"between": (-reach if least < 0 else reach / 16, reach if most > 0 else -reach / 16)}
     if special:

@@ -15,14 +15,16 @@ import torch
 
 from tracefuse.compile import function_of, last_entries
 from tracefuse.entry import Entry
-from tracefuse.executors import cache, toolchain
+from tracefuse.executors import Options, cache, toolchain
 from tracefuse.executors.cpu import build
 from tracefuse.executors.cpu.executor import CpuExecutor, bind, slots_of
 from tracefuse.executors.cuda import launch, nvrtc, simulator
 from tracefuse.executors.cuda.executor import CudaExecutor, SimulatedCudaExecutor
 from tracefuse.executors.fusion.region import is_region
+from tracefuse.executors.torch_executor import TorchExecutor
 from tracefuse.function import JitFunction
 from tracefuse.refusals import Split
+from tracefuse.settings import Settings
 from tracefuse.tracer import meanings
 from tracefuse.tracer.errors import TracefuseError, TracefuseWarning
 from tracefuse.tracer.expr import Expr
@@ -64,18 +66,32 @@ def export(
     entries, last = last_entries(fn), function_of(fn).last  # type: ignore[union-attr]
     if len(entries) != 1 or isinstance(last, Split):
         raise TracefuseError(f"only a call that is one graph can be exported, and this one is not: {last}")
-    writer = _Writer(entries[0], original)
+    entry, notes = entries[0], []
+    ours = [e for e in settings.executors if isinstance(e, CpuExecutor | CudaExecutor | TorchExecutor)]
+    ran = {stage.stage for stage in entry.stages}
+    if others := [e.name for e in settings.executors if e not in ours and e.name in ran]:
+        notes.append(f"the export computes what the executor {others[0]!r} ran without it")
+        entry = _compiled_again(entry, replace(settings, executors=ours))
+    writer = _Writer(entry, original, weights)
     files = {"program.py": writer.program().encode(), **{n: t.encode() for n, t in writer.sources.items()}}
-    if weights and writer.interface.state:
+    if writer.has_weights:
         torch.save({name: _saved(x) for name, x in writer.interface.state.items()}, saved := io.BytesIO())
         files["state.pt"] = saved.getvalue()
     write_files({Path(folder, name): data for name, data in files.items()}, overwrite)
     if writer.left_out:
-        message = (
-            f"tracefuse: the exported program does not repeat the writes to {', '.join(writer.left_out[:5])}"
-        )
-        warnings.warn(message, TracefuseWarning, stacklevel=2)
+        notes.append(f"the export does not repeat the writes to {', '.join(writer.left_out[:5])}")
+    for note in notes:
+        warnings.warn(f"tracefuse: {note}", TracefuseWarning, stacklevel=2)
     return Path(folder, "program.py")
+
+
+def _compiled_again(entry: Entry, settings: Settings) -> Entry:
+    def fail(error: Exception, trace: Trace) -> None:
+        raise error
+
+    if settings.inexact and entry.capture.trace.stage != "record":  # they would be applied a second time
+        raise TracefuseError("cannot export a training step that has both transforms and executors of yours")
+    return settings.compile(entry.capture, Options(fail))
 
 
 def _saved(x: Any) -> Any:
@@ -83,10 +99,11 @@ def _saved(x: Any) -> Any:
 
 
 class _Writer:
-    def __init__(self, entry: Entry, fn: Any) -> None:
+    def __init__(self, entry: Entry, fn: Any, weights: bool) -> None:
         self.entry, self.capture, self.compiled = entry, entry.capture, entry.program
         self.bundle = bundle = Bundle(*_RESERVED, *(scalar.name for scalar in entry.capture.trace.scalars))
         self.interface = Interface(entry.capture, fn, bundle)
+        self.has_weights = weights and bool(self.interface.state)
         self.sources: dict[str, str] = {}
         self.left_out: list[str] = []
         self._kernels: dict[tuple[Any, torch.device], dict[str, Any]] = {}
@@ -110,7 +127,8 @@ class _Writer:
         parts = [self._run(), *printed[:-1], *launchers, self._call(), printed[-1]]
         parts += [self._function()] if program.trains else []
         parts += [self._scalars()] if self.entry.scalars else []
-        setup = [*self._loading(), f"STATE = {bundle.spell(standalone.load_state)}('state.pt')"]
+        saved = f"torch.load({bundle.spell_global(vars(standalone), 'HERE')} / 'state.pt', weights_only=True)"
+        setup = [*self._loading(), f"STATE = {bundle.spell(standalone.State)}({saved * self.has_weights})"]
         main = self._main()
         helpers = ["# Helpers, copied from tracefuse.", *bundle.definitions]
         devices = {str(value.device) for op in self.capture.trace.ops for value in op.outputs}
@@ -149,8 +167,6 @@ class _Writer:
     def _loading(self) -> Iterator[str]:
         spell = self.bundle.spell
         for (executor, device), kernels in self._kernels.items():
-            if not isinstance(executor, CpuExecutor | CudaExecutor):
-                raise TracefuseError(f"cannot export the kernels of the executor {executor.name!r}")
             is_cpu = isinstance(executor, CpuExecutor)
             header, suffix = ("prelude.h", "cpp") if is_cpu else ("prelude.cuh", "cu")
             self.sources[header] = executor.prelude
@@ -257,7 +273,7 @@ class _Writer:
 
     def _main(self) -> str:
         spell, case = self.bundle.spell, Case.of(self.capture)
-        texts = []
+        texts: list[str] = []
         for args, keywords in case.specs():
             given = [*map(spell, args), *(f"{key}={spell(value)}" for key, value in keywords.items())]
             texts.append(f"{spell(example)}({', '.join(given)}){'.clone()' * (len(texts) in case.tracked)}")

@@ -27,7 +27,7 @@ _NUDGES = {
 }
 # Operators that only make, move or choose numbers.
 _EXACT = re.compile(
-    r"(new_\w+|\w+_like|empty\w*|zeros?|ones|full|fill|scalar_tensor|_local_scalar_dense|lift_fresh\w*|set|"
+    r"(new_\w+|\w+_like|zeros?|ones|full|fill|scalar_tensor|_local_scalar_dense|lift_fresh\w*|set|"
     r"resize\w*|clone|_?(to_)?copy|cat|stack|repeat\w*|flip|roll|tri[lu]|\w*pad\w*|where|masked_\w+|gather|take|"
     r"index(_select|_copy|_fill|_put)?|embedding|\w*scatter|(select|slice)_backward|neg|abs|sgn|sign|floor|ceil|"
     r"round|trunc|relu|threshold\w*|hardtanh\w*|clamp\w*|(a|cum|arg|f)?(max|min)(imum)?|\w*max_pool\w*|sort|"
@@ -44,7 +44,11 @@ class Jitter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        exact = torch_calls.is_view(func) or _EXACT.fullmatch(func.overloadpacket.__name__)
+        name = func.overloadpacket.__name__
+        if name.removeprefix("new_").startswith("empty"):  # what is never written is open too
+            blank = func(*args, **kwargs)
+            return blank.fill_(torch.nan if _can_move(blank) else 1) if has_memory(blank) else blank
+        exact = torch_calls.is_view(func) or _EXACT.fullmatch(name)
         if (
             exact
             or func.namespace != "aten"

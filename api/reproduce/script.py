@@ -204,7 +204,7 @@ def _text(
         "seed": 0,
         "data": data,
     }
-    keywords = "".join(f", {key}={value}" for key, value in options.items() if value is not None)
+    chosen = "".join(f", {key}={value}" for key, value in options.items() if value is not None)
     body = "\n\n\n".join([*blocks, *bundle.definitions])
     notes += custom_operator_notes(op for case in cases for op in case.ops)
     devices = {str(value.device) for case in cases for value in case.inputs}
@@ -225,7 +225,7 @@ def _text(
     advice = (
         f"The call also used {name}, which cannot be imported: add it on the last line." for name in lost
     )
-    ending = [*(f"print({text!a})" for text in advice), f"main([{', '.join(pairs)}]{keywords})"]
+    ending = [*(f"print({text!a})" for text in advice), f"main([{', '.join(pairs)}]{chosen})"]
     return "\n    ".join([f'{top}\n\n\n{body}\n\n\nif __name__ == "__main__":', *ending]) + "\n"
 
 

@@ -23,7 +23,7 @@ _HIDDEN: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     random.Random: (lambda r: r.getstate(), lambda r, state: r.setstate(state)),
     np.random.RandomState: (lambda r: r.get_state(), lambda r, state: r.set_state(state)),
     np.random.Generator: (lambda g: g.bit_generator.state, lambda g, s: setattr(g.bit_generator, "state", s)),
-    np.ndarray: (copy.copy, lambda array, old: array.flags.writeable and np.copyto(array, old)),
+    np.ndarray: (copy.copy, lambda array, old: np.copyto(array, old) if array.flags.writeable else None),
 }
 
 

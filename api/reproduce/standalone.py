@@ -87,10 +87,6 @@ class State(dict[str, Any]):
         raise KeyError(f"STATE lacks {name!r}: fill it, as in STATE.update(model.state_dict(keep_vars=True))")
 
 
-def load_state(file: str) -> State:
-    return State(torch.load(HERE / file, weights_only=True) if (HERE / file).exists() else {})
-
-
 def _expect(actual: Any, recorded: Any, name: str) -> None:
     if type(actual) is not type(recorded) or repr(actual) != repr(recorded):
         raise ValueError(f"{name} is {actual!r}, and this program was exported for {recorded!r}")

@@ -40,7 +40,7 @@ PROGRAMS: dict[str, Callable[[Tensor, Tensor, Tensor], Any]] = {
     "norms": lambda x, y, w: (F.layer_norm(x + y, w.shape, w, w), F.rms_norm(x, w.shape, w)),
     "products": lambda x, y, w: (F.linear(x, y, x[:, 0]).relu(), x @ w, torch.bmm(x[None], y.T[None])),
     "attention": lambda x, y, w: F.scaled_dot_product_attention(
-        *(t[None, None] for t in (x, y, x)), is_causal=True
+        x[None, None], y[None, None], x[None, None], is_causal=True
     ),
     "convolution": lambda x, y, w: F.max_pool2d(F.conv2d(x[None, None], y[None, None, :2, :2]), 2),
     "movement": lambda x, y, w: (

@@ -98,7 +98,7 @@ def test_a_fault_planted_in_200_ops_is_shrunk_to_a_script_of_five_or_fewer(name,
         report = caught.value.report
         assert int(report.region.split()[-1]) >= 200 and FAULTS[name][3] in report.stage
         assert report.lines[-1].text.endswith(f"# {name}")
-        assert 1 <= ops_in(report.script) <= 5
+        assert 1 <= ops_in(report.script) <= 3
         assert exit_code(report.script) == 1
     assert exit_code(report.script) == 0
     assert [path.name for path in tmp_path.iterdir()] == ["small.py"]
@@ -172,6 +172,7 @@ def test_rounding_that_a_program_magnifies_is_no_alarm():
 
     report = tracefuse.check(cancels, torch.randn(4, 3000) + 100)
     assert report and "when it rounds otherwise" in str(report)
+    assert tracefuse.check(lambda x: torch.empty(999).index_fill_(0, x, 2), torch.arange(5))
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, dropout=0.3)
     with torch.autocast("cpu", torch.bfloat16):
         assert "drew the random numbers" in str(tracefuse.check(layer, torch.randn(2, 5, 16)))

@@ -20,6 +20,7 @@ from torch import nn
 
 import tracefuse
 from tracefuse import TracefuseError, TracefuseWarning
+from tracefuse.executors import OperatorExecutor
 from tracefuse.executors.cuda import nvrtc
 from tracefuse.executors.cuda.executor import CudaExecutor
 
@@ -141,6 +142,7 @@ def test_state_carries_over_between_calls_and_the_model_is_left_alone(cpu, tmp_p
 
 def test_without_weights_the_caller_gives_them(cpu, tmp_path):
     model, x = nn.Linear(3, 2), torch.randn(4, 3)
+    tracefuse.export(nn.Linear(3, 2), tmp_path, x)  # its weights stay in the folder, and must not be taken
     program = loaded(tracefuse.export(model, tmp_path, x, weights=False))
     with pytest.raises(KeyError, match="STATE lacks"):
         program["run"](x)
@@ -197,6 +199,14 @@ def test_what_cannot_be_exported_says_why(cpu, tmp_path):
     with pytest.warns(TracefuseWarning, match="does not repeat the writes to log"):
         tracefuse.export(lambda x: log.append(x * 2), tmp_path, x)
     assert not log
+
+
+def test_the_ops_of_a_users_executor_go_to_the_built_in_ones(cpu, tmp_path):
+    mine, x = OperatorExecutor("mine"), torch.randn(5)
+    mine.register(torch.tanh)(lambda x: x.sinh() / x.cosh())
+    compiled = tracefuse.jit(lambda x: x.tanh() * 3, executors=[mine, "cpu"], on_error="raise")
+    with pytest.warns(TracefuseWarning, match="'mine' ran without it"):
+        assert_same(loaded(tracefuse.export(compiled, tmp_path, x))["run"](x), x.tanh() * 3)
 
 
 def test_names_and_keys_stay_text(cpu, tmp_path):
