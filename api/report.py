@@ -64,9 +64,11 @@ def explain(
             entries, refusal = [_compile_only(original, args, kwargs, settings, target, profile)], None
         except Unsupported as error:
             entries, refusal = [], error
-            report.notes.append(
-                "Its pieces depend on the data: call jit(fn), then explain that without arguments."
-            )
+            report.notes.append("To see its pieces, call what tracefuse.jit makes of it, and explain that.")
+        except TypeError as error:
+            if function is None and not args and not kwargs:
+                error.add_note("Give explain the arguments too, or a called function from tracefuse.jit.")
+            raise
     report.graphs = len(entries)
     if isinstance(refusal, Split):
         breaks = {item.at: item for item in (*refusal.breaks, refusal)}

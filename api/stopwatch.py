@@ -1,5 +1,6 @@
 """Times kernels and torch's operators one by one, on made-up data, so the user's is never touched."""
 
+import re
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -20,6 +21,8 @@ from tracefuse.tracer.printing import define
 from tracefuse.tracer.trace import Float, Op, Value, leaves, map_leaves
 
 _OURS = ("aten.", "prims.", "indexing.", "composites.")  # other operators may have effects
+# Zero is a valid index for these. To others, an integer may be a pivot or a length that they do not check.
+_TAKES_ZEROS = re.compile(r"prims\.|index|gather|scatter|embedding|pool|attention|sort|topk|nll_loss")
 _ROUNDS, _ENOUGH = range(3, 25), 0.05  # at least, at most, and the seconds after which to stop in between
 
 
@@ -44,7 +47,9 @@ class Stopwatch:
         return seconds, copy / seconds if copy and seconds else None
 
     def operator(self, op: Op) -> float | None:
-        return self._call(op) if op.symbol.name.startswith(_OURS) and op.outputs else None
+        integers = any(x.dtype in (torch.int32, torch.int64) for x in op.inputs)
+        is_safe = op.symbol.name.startswith(_OURS) and (not integers or _TAKES_ZEROS.search(op.symbol.name))
+        return self._call(op) if is_safe and op.outputs else None
 
     def _call(self, op: Op) -> float | None:
         """None if the op refuses the made-up data, or would draw from a generator of the user's."""

@@ -226,6 +226,8 @@ def test_mistakes():
         tracefuse.explain(torch.exp, torch.ones(8), target="sm_90", profile=True)
     with pytest.raises(TypeError, match="not Tensor"):
         tracefuse.explain(torch.ones(8))
+    with pytest.raises(TypeError, match="Give explain the arguments"):
+        tracefuse.explain(norm)
     with pytest.raises(ValueError, match="not been called"):
         tracefuse.explain(tracefuse.jit(torch.exp))
 
