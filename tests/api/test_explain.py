@@ -193,7 +193,7 @@ def test_the_simulator_gives_no_times(cpu):
 
 
 def test_cuda_kernels_launch_within_the_made_up_buffers(cpu, monkeypatch):
-    """As on a GPU, where a bad index or access would end the process's use of it. The times are thrown away."""
+    """On a GPU a bad index or access would be fatal. The times are thrown away."""
     simulator = BUILT_IN["cuda-sim"]
     monkeypatch.setattr(stopwatch, "SimulatedCudaExecutor", type(None))
     monkeypatch.setattr(stopwatch, "_seconds", lambda run, device: (run(), 1.0)[1])
