@@ -64,8 +64,8 @@ _thread = _Thread()
 
 @contextmanager
 def recording(transforms: Sequence[Any] | None = None) -> Iterator[None]:
-    """Compiled functions that a recording calls become part of it, unless that would lose transforms of theirs
-    that are not among `transforms`."""
+    """Compiled functions that a recording calls become part of it. Given the recording's `transforms`, one
+    that has others breaks the graph instead."""
     was = _thread.recording, _thread.transforms
     _thread.recording, _thread.transforms = True, transforms
     try:
@@ -388,10 +388,10 @@ class _SplitCall:
     def note(self, last: Entry | Unsupported | None) -> None:
         self.split.note(last)
 
-    def note_mode(self, func: Any = None, args: Any = (), kwargs: Any = None) -> None:
+    def note_mode(self, func: Any, args: Any, kwargs: Any) -> None:
         """This call is about to run as it comes, under a mode that the program has entered."""
         whole = self.parts.whole
-        if func is None or not whole.settings.inexact:
+        if not whole.settings.inexact:
             return
         key = func, kind_of_call(func, args, kwargs), *(x.shape for x in leaves((args, kwargs), Tensor))
         if key not in self.parts.untouched:

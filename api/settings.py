@@ -42,12 +42,14 @@ class Settings:
     def changer_of(self, func: Any, args: Any, kwargs: Any) -> Any:
         """A transform that would change this torch call, or might together with its neighbours."""
         changers: set[int] = set()
-        with contextlib.suppress(Unsupported, Exception):  # the real call will raise the real error
+        try:
             recorded = capture(func, args, kwargs, Varying())
-            with recording_lock, recorded.symbols.active():
-                trace = decompose(recorded.trace)
-                for transform in inexact(self.transforms):
-                    checked(transform, changers)(trace)
+        except (Unsupported, Exception):  # a graph break, or the real call will raise the real error
+            return None
+        with recording_lock, recorded.symbols.active():
+            trace = decompose(recorded.trace)
+            for transform in inexact(self.transforms):
+                checked(transform, changers)(trace)
         return next(
             (t for t in self.transforms if id(t) in changers or getattr(t, "spans_calls", False)), None
         )

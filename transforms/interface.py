@@ -96,7 +96,7 @@ def blaming(transform: Any) -> Iterator[None]:
 
 
 def checked(transform: Callable[[Trace], Trace], changers: set[int]) -> Callable[[Trace], Trace]:
-    """`transform`, with its result checked and its name in any error. If it changes an op, its id is noted."""
+    """`transform`, checked, and named in any error. If it changes an op, its id is added to `changers`."""
 
     def apply(before: Trace) -> Trace:
         with blaming(transform):

@@ -86,6 +86,10 @@ def _signature(function: Any) -> inspect.Signature | None:
 def _forms(op: Op, names: Iterable[str]) -> Iterator[Arguments]:
     """Ways to write the call's arguments that mean the same."""
     yield op.args, op.kwargs
+    if isinstance(op.symbol.run, OpOverload):  # the dispatcher leaves out defaults
+        rest = op.symbol.run._schema.arguments[len(op.args) :]
+        defaults = [argument.default_value for argument in rest if not argument.kwarg_only]
+        yield from (((*op.args, *defaults[:count]), op.kwargs) for count in range(1, len(defaults) + 1))
     declared = _signature(op.symbol.run)
     try:
         bound = declared.bind(*op.args, **op.kwargs) if declared else None

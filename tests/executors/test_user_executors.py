@@ -80,6 +80,7 @@ def test_an_operator_runs_between_fused_kernels(executor, own_backward):
         (torch.sort, lambda x: x.sort(), lambda x, y: tuple(x.sort()), True),
         (torch.clone, lambda x: x, lambda x, y: x.clone().add_(1) * x.clone(), True),
         (torch.relu, lambda x: x.clamp(min=0), lambda x, y: (x * y).relu_(), True),
+        (F.leaky_relu, lambda x, s: F.leaky_relu(x, s), lambda x, y: F.leaky_relu(x * y, inplace=True), True),
         (torch.ops.aten.mm, lambda a, b: a @ b, lambda x, y: x @ y.detach(), True),
         (F.dropout, lambda x, p: x, lambda x, y: F.dropout(x, 0.5) * 0, False),
         (

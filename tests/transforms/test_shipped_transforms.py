@@ -1,6 +1,7 @@
 """The transforms that come with tracefuse."""
 
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -8,6 +9,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from cpu_figures import peak_bytes
 from harness import assert_same, computed_by_torch, run
 from torch import nn
 
@@ -96,6 +98,16 @@ def test_recompute_keeps_to_its_budget_and_to_the_gradients(executor):
         compiled = executor.jit(model, transforms=[recompute(budget)])
         assert most // 2 <= saved_bytes(compiled, x) <= most
         assert_same(gradients(compiled, x), gradients(model, x))
+
+
+def test_recompute_lowers_the_peak_and_not_only_what_is_saved(cpu):
+    model, x = nn.Sequential(*(nn.Sequential(mlp(), nn.Tanh()) for _ in range(12))), torch.randn(512, 8)
+    peaks = []
+    for transforms in ([], [recompute(0.2)]):
+        step = functools.partial(gradients, cpu.jit(model, transforms=transforms), x)
+        step()
+        peaks.append(peak_bytes(step))
+    assert peaks[1] < 0.45 * peaks[0]
 
 
 def test_recompute_covers_attention(cpu):
