@@ -63,6 +63,8 @@ def _expanded_halves(op: OpOverload, args: tuple[Any, ...]) -> list[Tensor]:
     """A half pointwise op's operands, if one is expanded: the fake kernel widens that one densely."""
     if torch.Tag.pointwise not in op.tags or op._schema.is_mutable or len(op._schema.returns) != 1:
         return []
+    if op is aten.clone.default:  # it widens nothing, and may be told a memory format
+        return []
     tensors = [x for x in args if isinstance(x, Tensor)]
     is_half = {x.dtype for x in tensors} in ({torch.float16}, {torch.bfloat16})
     return tensors if is_half and any(type(s) is int and s == 0 for x in tensors for s in x.stride()) else []

@@ -207,3 +207,17 @@ def test_weight_norm_fuses_with_its_gradient(cpu):
 def test_an_lstm_trains(cpu):
     lstm = torch.nn.LSTM(4, 4)
     cpu.check(lambda x: lstm(x.sin())[0].cos(), leaf(3, 2, 4), fused=False, fullgraph=False)
+
+
+def test_repeated_half_precision_heads(executor):
+    def repeat(x):
+        return x.transpose(1, 2)[:, :, None].expand(2, 2, 2, 16, 8).reshape(2, 4, 16, 8)
+
+    executor.check(repeat, torch.randn(2, 16, 2, 8).bfloat16().requires_grad_())
+
+
+def test_roll_over_several_dims(executor):
+    def rolled(x):
+        return x.roll((1, -7), (0, 2)), x.roll(2), x.roll(4, 1), x.roll((1, 1), (1, 1))
+
+    executor.check(rolled, torch.randn(3, 4, 5, requires_grad=True))
