@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import logging
 import sys
 import threading
@@ -11,11 +10,9 @@ import time
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from tracefuse.executors import Options
 from tracefuse.tracer.capture import Capture, capture, recording_lock
@@ -34,21 +31,19 @@ from tracefuse.tracer.errors import (
 )
 from tracefuse.tracer.symbolic import Varying
 from tracefuse.tracer.torch_private import _StopRecomputationError
-from tracefuse.tracer.trace import Trace, leaves
+from tracefuse.tracer.trace import Trace
 from tracefuse.transforms.interface import inexact, name_of
 
 from .entry import Entry
 from .misses import Lessons
-from .pieces import Piece
+from .parts import TOTAL_LIMIT, Parts, SplitCall
 from .progress import progress
 from .refusals import ErrorListener, Failure, LimitReached, Raised, Split, kind_of_call
 from .repro import write_repro
 from .settings import Settings, warn
-from .splitting import Splitter, current, diverted_part
+from .splitting import Splitter, current
 
 RECOMPILE_LIMIT = 16
-TOTAL_LIMIT = 256
-_SUBMODULES = 4  # that a module must have for a recording of its own, in a program that is split
 _is_dynamo_tracing = torch.compiler.is_dynamo_compiling
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # type: ignore[attr-defined]
 _log = logging.getLogger("tracefuse")
@@ -95,7 +90,7 @@ class JitFunction:
         self._modules: dict[Entry, list[int]] = {}
         self.failures: list[Capture] = whole.failures if whole else []  # the last recording that we failed on
         self._is_piece = whole is not None
-        self._parts: _Parts | None = None
+        self._parts: Parts | None = None
         self._warned: set[Hashable] = whole._warned if whole else set()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -262,6 +257,10 @@ class JitFunction:
     def _may_split(self) -> bool:
         return not (self.settings.fullgraph or self._is_piece)
 
+    def _piece(self, fn: Callable[..., Any], optional: bool = False) -> JitFunction:
+        """An `optional` piece returns NotImplemented, and does not run, if it is not one graph."""
+        return (_OptionalPiece if optional else JitFunction)(fn, self.settings, self)
+
     def _unrecorded(self, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
         if self._may_split and not isinstance(refusal, UnsupportedContext):
             return self._in_pieces(refusal, args, kwargs)
@@ -271,9 +270,9 @@ class JitFunction:
         return self.__wrapped__(*args, **kwargs)
 
     def _in_pieces(self, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
-        parts = self._parts = self._parts or _Parts(self)
+        parts = self._parts = self._parts or Parts(self)
         split, misses, kind = Split(refusal), self.misses, kind_of_call(self.__wrapped__, args, kwargs)
-        splitter = Splitter(_SplitCall(parts, split), parts.keep_apart)
+        splitter = Splitter(SplitCall(parts, split), parts.keep_apart)
         try:
             result = splitter.run(self.__wrapped__, args, kwargs)
         finally:
@@ -359,92 +358,8 @@ class _WithTransforms(JitFunction):
 _call_untraced = torch.compiler.disable(_WithTransforms.__call__)
 
 
-class _WholeModule(JitFunction):
+class _OptionalPiece(JitFunction):
     def _unrecorded(self, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
         if isinstance(refusal, LimitReached):
             self.refusals[kind_of_call(self.__wrapped__, args, kwargs)] = refusal
         return NotImplemented
-
-
-class _Parts:
-    """The compiled pieces and submodules of a function that is not one graph."""
-
-    def __init__(self, whole: JitFunction) -> None:
-        self.whole = whole
-        self.pieces: dict[Piece, JitFunction] = {}
-        self.modules: dict[int, JitFunction] = {}  # by id; each keeps its module alive
-        self.calls: dict[Any, JitFunction] = {}
-        self.untouched: set[Hashable] = set()  # calls that no transform changes
-        self.keep_apart = False
-
-
-@dataclass
-class _SplitCall:
-    """The `Host` of one call."""
-
-    parts: _Parts
-    split: Split
-
-    def note(self, last: Entry | Unsupported | None) -> None:
-        self.split.note(last)
-
-    def note_mode(self, func: Any, args: Any, kwargs: Any) -> None:
-        """This call is about to run as it comes, under a mode that the program has entered."""
-        whole = self.parts.whole
-        if not whole.settings.inexact:
-            return
-        key = func, kind_of_call(func, args, kwargs), *(x.shape for x in leaves((args, kwargs), Tensor))
-        if key not in self.parts.untouched:
-            with recording():
-                changer = whole.settings.changer_of(func, args, kwargs)
-            if changer is not None:
-                reason = (
-                    "after a graph break, calls in a checkpoint, an autograd.Function or a mode run eagerly"
-                )
-                raise whole._inapplicable(changer, located(reason, user_line()))
-            self.parts.untouched.add(key)
-
-    def run_call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """A call that cannot be put off. It is compiled by itself, if transforms must see it."""
-        whole, calls = self.parts.whole, self.parts.calls
-        if not whole.settings.inexact:
-            return func(*args, **kwargs)
-        if func not in calls:
-            calls[func] = _WholeModule(func, whole.settings, whole)
-        result = self._run(calls[func], args, kwargs)
-        return func(*args, **kwargs) if result is NotImplemented else result
-
-    def run_piece(self, piece: Piece, lines: Any, arguments: list[Any]) -> list[Tensor]:
-        whole, pieces = self.parts.whole, self.parts.pieces
-        function = pieces.get(piece)
-        if function is None:
-            fn = piece.function(whole._name, lines)
-            if len(pieces) >= TOTAL_LIMIT:
-                whole._require_no_transform(f"it has more than {TOTAL_LIMIT} pieces")
-                whole._warn(
-                    "pieces", f"{whole._name} has {TOTAL_LIMIT} pieces, and runs further ones eagerly"
-                )
-                return fn(*arguments)
-            function = pieces[piece] = JitFunction(fn, whole.settings, whole)
-        with torch.set_grad_enabled(any(step.grad_enabled for step in piece.steps)):
-            return self._run(function, arguments, {})
-
-    def is_worth_recording(self, module: nn.Module) -> bool:
-        whole, modules = self.parts.whole, self.parts.modules
-        if id(module) in modules or not module._modules:
-            return id(module) in modules
-        is_large = any(True for _ in itertools.islice(module.modules(), _SUBMODULES, None))
-        if is_large and module is not whole.__wrapped__ and len(modules) < TOTAL_LIMIT:
-            modules[id(module)] = _WholeModule(diverted_part(module), whole.settings, whole)
-        return id(module) in modules
-
-    def run_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return self._run(self.parts.modules[id(module)], args, kwargs)
-
-    def _run(self, function: JitFunction, args: Any, kwargs: Any) -> Any:
-        compiled = len(function.entries)
-        result = function(*args, **kwargs)
-        self.parts.whole.misses += len(function.entries) - compiled
-        if result is not NotImplemented:
-            self.note(function.last)
-        return result
