@@ -15,7 +15,7 @@ from torch import Tensor
 from tracefuse.executors import resolve
 from tracefuse.tracer.torch_private import functorch_vmap, pytree
 
-from .closures import shared_function
+from .closures import Closure
 from .compile import function_of
 from .function import JitFunction, Settings, _is_dynamo_tracing, _thread
 
@@ -110,7 +110,8 @@ def _is_tracked(y: Tensor, own: Sequence[Tensor]) -> bool:
     """Whether the graph of `y` leads to a leaf that is not one of `own`."""
     if y.grad_fn is None:
         return y.requires_grad and not any(y is x for x in own)
-    seen, todo, ours = set(), [y.grad_fn], set(map(id, own))
+    seen: set[Any] = set()
+    todo, ours = [y.grad_fn], set(map(id, own))
     while todo:
         node = todo.pop()
         if hasattr(node, "variable") and id(node.variable) not in ours:
@@ -147,9 +148,9 @@ class Transformed(JitFunction):
         return self.__wrapped__(*args, **kwargs) if _is_nested() else self._call(args, kwargs)
 
     def _call(self, args: Any, kwargs: Any) -> Any:
-        shared, closed_over = shared_function(self.__wrapped__, self.settings, self.__qualname__)
-        with self._standing_for(shared):
-            return shared(*args, **kwargs, **closed_over)
+        closure = Closure(self.__wrapped__, self.settings, self.__qualname__)
+        with closure, self._standing_for(closure.shared):
+            return closure.shared(*args, **kwargs, **closure.values)
 
     @contextmanager
     def _standing_for(self, other: JitFunction) -> Iterator[None]:
@@ -184,4 +185,4 @@ class _Chunked(Transformed):
             results, spec = functorch_vmap._flatten_chunks_output(
                 list(map(part, range(0, max(total, 1), size)))
             )
-        return pytree.tree_unflatten(functorch_vmap._concat_chunked_outputs(out_dims, spec, results), spec)
+        return pytree.tree_unflatten(functorch_vmap._concat_chunked_outputs(out_dims, spec, [*results]), spec)

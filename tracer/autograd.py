@@ -76,8 +76,10 @@ class Autograd:
         """A fake for `value`, with memory of its own."""
         symbols, type = self.recorder.symbols, value.type
         with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
-            geometry = symbols.for_torch((type.shape, type.strides))
-            fake = symbols.fake_input(*geometry, type.dtype, type.device, requires_grad, not requires_grad)
+            shape, strides = symbols.for_torch((type.shape, type.strides))
+            fake = symbols.fake_input(
+                shape, strides, type.dtype, type.device, requires_grad, not requires_grad
+            )
         self.operators.bind(fake, Alias.fresh(value))
         if requires_grad:
             self.operators.varying.add(value)

@@ -85,8 +85,13 @@ def _capture(
         watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
         numbers = passing_for_plain(symbols) if symbols.env else contextlib.nullcontext()
         try:
-            diversions = custom_functions.intercepted(recorder), function_transforms.intercepted(recorder)
-            with numbers, diversions[0], diversions[1], recorder.listening(), watcher:
+            with (
+                numbers,
+                custom_functions.intercepted(recorder),
+                function_transforms.intercepted(recorder),
+                recorder.listening(),
+                watcher,
+            ):
                 result = fn(*watcher.args, **watcher.kwargs)
             results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
             return _Ending(recorder).capture(getattr(fn, "__name__", type(fn).__name__), results, epilogue)

@@ -5,7 +5,6 @@ runs on fakes of its own, between markers that `transforms.nested` expands. Afte
 `torch.func` itself is run, and raises its own error.
 """
 
-import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -34,7 +33,6 @@ class _Scope:
         self.recorder, self.operators, self.autograd = recorder, recorder.operators, recorder.autograd
         self.tracking = torch.is_grad_enabled()
         self.line = user_line()
-        self.start = len(recorder.builder.ops)
         self.entered: dict[Storage, Tensor] = {}  # the storage of each inner argument, and its outer tensor
         self._versions = {
             alias.storage: alias.storage.version for _, alias in self.operators.aliases.values()
@@ -106,7 +104,7 @@ def _chosen(args: Sequence[Any], argnums: Any) -> tuple[Any, Callable[[Any], lis
     """The arguments at `argnums`, and a function that gives all the arguments with others in their place."""
     if argnums is None:
         return tuple(args), list
-    chosen = eager_transforms._slice_argnums(args, argnums, as_tuple=False)
+    chosen = eager_transforms._slice_argnums(tuple(args), argnums, as_tuple=False)
 
     def replaced(new: Any) -> list[Any]:
         result = list(pytree.tree_map(lambda x: x, tuple(args)))  # torch passes copies of the containers
@@ -241,6 +239,7 @@ def _vmap(
         examples = tuple(map(prims.example, wholes))
         for (position, _), value in zip(mapped, examples):
             inner[position] = scope.enter(flat[position], value, flat[position].requires_grad, writable=True)
+    body = len(recorder.builder.ops)  # where the function's own ops begin
     outputs, output_spec = pytree.tree_flatten(scope.call(func, pytree.tree_unflatten(inner, spec), kwargs))
     if output_spec.is_leaf() and isinstance(out_dims, tuple) and len(out_dims) == 1:
         out_dims = out_dims[0]
@@ -248,7 +247,7 @@ def _vmap(
     if dims is None or any(dim is not None and not isinstance(y, Tensor) for y, dim in zip(outputs, dims)):
         raise ValueError("out_dims does not fit the outputs")
     with scope.building():
-        if randomness == "error" and any(map(draws, flatten(recorder.builder.ops[scope.start :]))):
+        if randomness == "error" and any(map(draws, flatten(recorder.builder.ops[body:]))):
             raise RuntimeError("vmap: called random operation while in randomness error mode")
         returned = [(position, dim) for position, dim in enumerate(dims) if dim is not None]
         written = [
@@ -265,7 +264,7 @@ def _vmap(
                 raise IndexError("out_dims is out of range")
             results.append(recorder.autograd.tensor(ops.move_dim(stack, 0, dim), fake.requires_grad))
     for (position, _), new in zip(written, results[len(returned) :]):
-        _write_back(scope, flat[position], new)
+        _write_back(scope, flat[position], new, body)
     with scope.building():
         scope.leave(fakes[: len(returned)], results)
     for (position, _), new in zip(returned, results):
@@ -273,16 +272,14 @@ def _vmap(
     return pytree.tree_unflatten(outputs, output_spec)
 
 
-def _write_back(scope: _Scope, outer: Tensor, new: Tensor) -> None:
+def _write_back(scope: _Scope, outer: Tensor, new: Tensor, body: int) -> None:
     """Change an argument of `vmap` as its examples were, unless it was also read under another name."""
     with scope.building():
         storage = scope.operators.alias(scope.recorder.swapped(outer)).storage
         aliases = (alias for _, alias in scope.operators.aliases.values() if alias.storage is storage)
         values = {storage.value, *(alias.value for alias in aliases)}
-        later = list(flatten(scope.recorder.builder.ops[scope.start :]))
-        read = {value for op in later if op.symbol is not prims.example for value in op.inputs}
-        first = next(position for position, op in enumerate(later) if op.symbol is prims.example)
-        read &= {value for op in later[first:] for value in op.inputs}
+        later = flatten(scope.recorder.builder.ops[body:])
+        read = {value for op in later for value in op.inputs}
         twins = [x for x in scope.entered.values() if scope.operators.alias(x).storage is storage]
         if len(twins) > 1 or not read.isdisjoint(values):
             raise Unsupported(_SHARED)
@@ -298,7 +295,7 @@ def _chunked_vmap(
 
 
 _unroll = functorch_vmap._chunked_vmap
-_ENTRIES = [
+_ENTRIES: list[tuple[Any, str, Callable[..., Any]]] = [
     (functorch_vmap, "_chunked_vmap", _chunked_vmap),
     (eager_transforms, "grad_and_value_impl", _grad_and_value),
     (eager_transforms, "_vjp_with_argnums", _vjp),
@@ -311,18 +308,16 @@ _ENTRIES = [
 def intercepted(recorder: Recorder) -> Iterator[None]:
     thread = threading.get_ident()
 
-    def diverted(original: Any, ours: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return (
-            ours(recorder, *args, **kwargs) if threading.get_ident() == thread else original(*args, **kwargs)
-        )
+    def diverted(original: Any, ours: Any) -> Any:
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            is_recorded = threading.get_ident() == thread
+            return ours(recorder, *args, **kwargs) if is_recorded else original(*args, **kwargs)
+
+        return entry
 
     originals = [getattr(module, name) for module, name, _ in _ENTRIES]
     for (module, name, ours), original in zip(_ENTRIES, originals):
-        setattr(
-            module,
-            name,
-            functools.wraps(original)(lambda *a, _f=(original, ours), **k: diverted(*_f, *a, **k)),
-        )
+        setattr(module, name, diverted(original, ours))
     try:
         yield
     finally:

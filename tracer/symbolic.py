@@ -310,3 +310,8 @@ _active: ContextVar[Symbols | None] = ContextVar("symbols", default=None)
 
 def active_symbols() -> Symbols:
     return _active.get() or Symbols()
+
+
+def is_compiling() -> bool:
+    """Whether this thread is in a recording, or in a later stage of one."""
+    return _active.get() is not None

@@ -90,8 +90,9 @@ def _pushed_forward(op: Op, start: int, escaped: set[Value]) -> list[Value]:
 def _stacked(op: Op, start: int, escaped: set[Value]) -> list[Value]:
     results, examples, size, randomness = op.args
     scope = _taken_from(start, results)
-    given = {marker.result: marker.args[0] for marker in scope[: len(examples)]}
-    batched = batch(scope[len(examples) :], given, size, randomness)
+    markers = {op for op in scope if op.symbol is prims.example and op.result in examples}
+    given = {marker.result: marker.args[0] for marker in markers}
+    batched = batch([op for op in scope if op not in markers], given, size, randomness)
     escaped.update(batched)
     return [batched.get(y) or ops.expand(y, (size, *y.shape)) for y in results]
 

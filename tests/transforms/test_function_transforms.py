@@ -242,7 +242,8 @@ twice.register_autograd(lambda ctx, g: g * 2)
 def test_operators_without_a_rule_of_ours(cpu):
     def f(a):
         square = a @ a.T + torch.eye(3, dtype=a.dtype)
-        return torch.linalg.cholesky(square).sum() + torch.fft.rfft(a).abs().sum() + a.sort().values[0].prod() * square.trace()
+        spectrum = torch.fft.rfft(a).abs().sum()
+        return torch.linalg.cholesky(square).sum() + spectrum + a.sort().values[0].prod() * square.trace()
 
     def all_of_them(t):
         return lambda a: (t.vmap(t.grad(f))(a), t.jvp(t.vmap(f), (a,), (a.cos(),)), t.vmap(twice)(a))
@@ -356,6 +357,19 @@ def test_a_bare_transform_sees_its_closure_change_and_writes_to_it():
     for scale in (2.0, 3.0, 4.0):
         assert plain(x).tolist() == counting(x).tolist() == [scale] * 2
     assert calls == 3
+
+
+@pytest.mark.filterwarnings("ignore::tracefuse.TracefuseWarning")
+def test_a_bare_transform_reads_what_a_hook_has_assigned():
+    layer, kept = nn.Tanh(), torch.zeros(())
+
+    def keep(module, args, result):
+        nonlocal kept
+        kept = result
+
+    layer.register_forward_hook(keep)
+    for x in randn(2, 3):
+        assert_same(tracefuse.grad(lambda x: (layer(x) * kept).sum())(x), 2 * x.tanh() * (1 - x.tanh() ** 2))
 
 
 def test_a_transform_of_a_compiled_function_takes_its_options(executor):

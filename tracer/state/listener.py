@@ -32,7 +32,7 @@ _BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
 _WHOLESALE = {"vars", "dir", "__reduce_ex__", "__getstate__"}
 _TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _DEPRECATIONS = {"DeprecationWarning", "FutureWarning", "PendingDeprecationWarning"}
-# Dynamo's graphs call these with no `finally`, so a refusal further on would leave torch inside the transform.
+# Dynamo's graphs call these with no `finally`, so a later refusal would leave torch inside the transform.
 _LEVELS = {"_enter_dual_level", *(f"_{name}_increment_nesting" for name in ("grad", "jvp", "vmap"))}
 _ENVIRON: Any = os.environ
 Frame = types.FrameType
