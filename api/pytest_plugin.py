@@ -37,7 +37,7 @@ def _named(config: pytest.Config, name: str) -> "ExecutorUnderTest":
     try:
         _ = found.executor
     except (ValueError, ImportError, AttributeError) as error:
-        pytest.fail(f"--tracefuse-executors: {name}: {error}", pytrace=False)
+        raise pytest.fail.Exception(f"--tracefuse-executors: {name}: {error}", pytrace=False) from None
     return found
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from tracefuse.executors.cuda.executor import memory_of
 from tracefuse.tracer import expr, prims
 from tracefuse.tracer.capture import Capture
+from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.expr import Expr, Variable, hint
 from tracefuse.tracer.numbers import Number
 from tracefuse.tracer.printing import define
@@ -84,8 +85,11 @@ class Case:
     def of(capture: Capture, tensors: Sequence[Tensor] = ()) -> "Case":
         trace, trains = capture.trace, any(capture.differentiable)
         if has_markers(trace):
-            with capture.symbols.active():
-                trace = expand_markers(trace, capture.requires_grad)
+            try:
+                with capture.symbols.active():
+                    trace = expand_markers(trace, capture.requires_grad)
+            except (Exception, Unsupported):  # this is the fault to reproduce
+                return Case.before_derivatives(capture, tensors)
         inputs, before, after = list(trace.inputs), [], []
         for position, new, tracked in zip(capture.mutated, trace.outputs, capture.differentiable):
             if trains:  # autograd may save the old value

@@ -132,7 +132,7 @@ def _locate(
             "in how the graphs join. The script holds them whole."
         )
         if cases:
-            report.script = write_script(cases, settings, str(report).splitlines()[:1], path, with_data)
+            _write(report, cases, settings, [], path, with_data)
         return
     report.ops = [op.symbol.name for op in small.ops]
     report.lines = list(dict.fromkeys(op.line for op in small.ops if op.line))
@@ -148,7 +148,17 @@ def _locate(
         *([f"It went wrong in {report.stage}."] if report.stage else []),
     ]
     notes += described(report.error) if report.error is not None else []
-    report.script = write_script([made_up or small], settings, notes, path, with_data)
+    _write(report, [made_up or small], settings, notes, path, with_data)
+
+
+def _write(
+    report: CheckReport, cases: list[Case], settings: Settings, notes: list[str], path: Any, with_data: bool
+) -> None:
+    try:
+        report.script = write_script(cases, settings, notes, path, with_data)
+    except OSError as error:  # what was found must not be lost
+        report.notes.append(f"The script is not at {path}: {str(error).partition('. ')[0]}.")
+        report.script = write_script(cases, settings, notes, None, with_data)
 
 
 def _region(small: Case, whole: Case) -> str:

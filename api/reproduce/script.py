@@ -25,7 +25,7 @@ from tracefuse.tracer.trace import Op
 from tracefuse.transforms.interface import having, name_of
 from tracefuse.transforms.nested import has_markers
 
-from .bundle import Bundle, NoSource
+from .bundle import Bundle
 from .case import MODULES, Case
 from .files import write_files
 from .trial import Trial
@@ -123,9 +123,9 @@ def write_failure(capture: Capture, settings: Settings, error: Exception) -> Pat
     notes = ["tracefuse failed on this program:", *described(error)]
     try:
         return write_script([Case.of(capture)], settings, notes)
-    except NoSource as obstacle:  # the user's call must still go on
+    except Exception as obstacle:  # the user's call must still go on
         text = "\n".join(comments([*notes, *str(capture.trace).splitlines()]))
-        text += f"\nraise SystemExit({str(obstacle)!a})\n"
+        text += f"\nraise SystemExit({f'no script could be written: {obstacle}'!a})\n"
         return cache.store(f"repro_{cache.key(text)}.py", text.encode())
 
 

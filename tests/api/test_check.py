@@ -2,6 +2,7 @@
 
 import ast
 import random
+import re
 import runpy
 import sys
 from unittest import mock
@@ -131,6 +132,21 @@ def test_a_fault_is_found_behind_a_graph_break_and_inside_a_training_step():
         with planted(fault):
             report = tracefuse.check(fn, torch.randn(4, 3), raise_exception=False)
         assert [name.split(".")[-1] for name in report.ops] == [op], report
+
+
+def test_a_crash_inside_a_training_step_gives_a_script_by_fallback_and_by_check(tmp_path):
+    def step(x):
+        torch.erfc(x.sin()).sum().backward()
+
+    x, mine = torch.randn(4, requires_grad=True), tmp_path / "mine.py"
+    mine.write_text("my work")
+    with planted("crash"):
+        with pytest.warns(tracefuse.TracefuseWarning, match="To reproduce") as caught:
+            tracefuse.jit(step)(x)
+        assert exit_code(re.search(r"python (\S+\.py)", str(caught[0].message))[1]) == 1
+        report = tracefuse.check(step, x, save_to=mine, raise_exception=False)
+        assert report.ops == ["torch.erfc"] and exit_code(report.script) == 1
+    assert mine.read_text() == "my work" and "is not at" in str(report)
 
 
 def test_a_fault_that_needs_the_users_numbers_says_so_and_saves_them_only_if_asked(tmp_path):
