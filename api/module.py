@@ -128,6 +128,6 @@ class _Forward:
 def _around(wrapper: DistributedDataParallel, compiled: JitModule) -> DistributedDataParallel:
     """The same wrapper, with the same state, around `compiled`. Its own code only keeps the books."""
     cls = type(wrapper)
-    twin = object.__new__(type(cls.__name__, (cls,), {"module": property(lambda _: compiled)}))
+    twin: Any = object.__new__(type(cls.__name__, (cls,), {"module": property(lambda _: compiled)}))
     object.__setattr__(twin, "__dict__", wrapper.__dict__)
     return twin

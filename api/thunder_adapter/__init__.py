@@ -16,6 +16,6 @@ def thunder_executor(executors: Iterable[str | Executor] | None = None, **option
     """For `thunder.jit(fn, executors=[...])`. Each fusion region goes to `jit` with these arguments."""
     if find_spec("thunder") is None:
         raise ImportError('thunder_executor needs Lightning Thunder: pip install "tracefuse[thunder]"')
-    from .executor import TracefuseExecutor, register_executor
+    from .executor import TracefuseExecutor
 
-    return register_executor(TracefuseExecutor(executors, options))
+    return TracefuseExecutor(executors, options)

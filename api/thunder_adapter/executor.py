@@ -25,20 +25,20 @@ from tracefuse.executors import Executor, resolve
 
 from .shim import lookasides
 
-__all__ = ["TracefuseExecutor", "register_executor"]
-
 _TAGS, _IDS = prims.OpTags, prims.PrimIDs
 # Left to the executors after this one: library calls, writes, random numbers, and reads by the host.
 _FOREIGN_TAGS = {_TAGS.MATMUL_OP, _TAGS.IN_PLACE, _TAGS.RANDOM_OP, _TAGS.DEVICE_SYNC_OP, _TAGS.DONT_DCE}
 _FOREIGN_NAMES = """MATMUL LINEAR _GROUPED_MM CONVOLUTION COPY_ UPDATE_ALIASES DEVICE_PUT EMPTY
     GET_GRAD PUT_GRAD UNIFORM UNIFORM_PHILOX RANDINT RANDN MULTINOMIAL GET_AND_UPDATE_RNG_STATE EXOGENOUS_LIKE
     NUMPY_ARRAY_TO_TORCH_TENSOR TENSOR_FROM_SEQUENCE SINK"""
-_FUSIBLE = {id for id in _IDS if id.name not in _FOREIGN_NAMES.split() and not id.name.startswith("UNPACK")}
+_FUSIBLE: set[Any] = {
+    id for id in _IDS if id.name not in _FOREIGN_NAMES.split() and not id.name.startswith("UNPACK")
+}
 _FUSIBLE |= {"nll_loss_backward", "log_softmax_backward"}
 _VIEWS = {_IDS[name] for name in "BROADCAST_IN_DIM RESHAPE SHALLOW_COPY SLICE SQUEEZE TRANSPOSE VIEW".split()}
 
 
-def _nested(calls: Iterable[BoundSymbol]) -> Iterator[BoundSymbol]:
+def _nested(calls: Iterable[Any]) -> Iterator[BoundSymbol]:
     for call in calls:
         yield call
         yield from _nested(call.subsymbols)
@@ -56,10 +56,14 @@ class TracefuseExecutor(FusionExecutor):
         self._jit = jit(executors=self._executors, **options)
         chosen = [] if executors is None else [executor.name for executor in self._executors[:-1]]
         super().__init__("-".join(["tracefuse", *chosen]), version=__version__)
+        register_executor(self)
 
     def regions(self, compiled: Any) -> list[Any]:
         """The functions in the last call of what `thunder.jit` returned, for `explain` and its kin."""
-        traces = [*thunder.last_traces(compiled)[-1:], *thunder.last_backward_traces(compiled)[-1:]]
+        traces: list[Any] = [
+            *thunder.last_traces(compiled)[-1:],
+            *thunder.last_backward_traces(compiled)[-1:],
+        ]
         calls = (call for trace in traces for call in trace.bound_symbols if call.sym.executor is self)
         return [call._call_ctx[call.sym.name] for call in calls]
 
@@ -73,7 +77,7 @@ class TracefuseExecutor(FusionExecutor):
         tensors = [*results, *(x for x in call.flat_proxy_args if isinstance(x, TensorProxy))]
         if not results or any(type(x) is not TensorProxy for x in tensors):
             return False
-        device = to_torch_device(results[0].device)
+        device: Any = to_torch_device(results[0].device)
         if not any(executor.runs_on(device) for executor in self._executors[:-1] or self._executors):
             return False
         if call.subsymbols:
@@ -120,7 +124,7 @@ def _in_torch(
     name: str, calls: list[BoundSymbol], inputs: list[Proxy], outputs: list[Proxy]
 ) -> Callable[..., Any]:
     """The region as Thunder's torch executor would run it."""
-    trace = TraceCtx(None)
+    trace: Any = TraceCtx(None)
     trace.args, trace.kwargs = inputs, {}
     trace.names = {x.name for x in (*inputs, *(x for call in _nested(calls) for x in call.flat_proxy_outs))}
     with tracectx(trace):

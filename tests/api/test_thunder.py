@@ -5,7 +5,6 @@ import reported
 import timing
 import torch
 import torch.nn.functional as F
-import workloads
 from harness import assert_same, computed_by_torch, run
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -24,7 +23,14 @@ CASES = """indexed_write_then_update_from_other_rows neutral_arithmetic_returns_
     arg_reductions_use_logical_order reductions_across_a_reshape python_float_changes_every_call
     switching_between_train_and_eval shape_change_alters_branch_and_broadcast dataclass_in_and_out
     out_of_range_lookup_raises in_place_on_a_leaf_raises""".split()
-WORKLOADS = ["loss_phi3", "rope_backward", "setitem_backward", "layer_norm_backward", *workloads.LAYERS]
+WORKLOADS = [
+    "loss_phi3",
+    "rope_backward",
+    "setitem_backward",
+    "layer_norm_backward",
+    "rms_norm",
+    "scaled_softmax",
+]
 
 
 def ours(executor):
