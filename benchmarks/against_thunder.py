@@ -40,8 +40,8 @@ def contestants():
     }
 
 
-def cell(name, compile, options):
-    """The median step in milliseconds, and the first step in seconds."""
+def cell(name, label, compile, options):
+    """The median step in milliseconds, and the first in seconds; `jit` may find its kernels cached."""
     work, results = timing.build(name, options.device, options.size), []
     want = [x.detach() for x in tree_leaves(work.stepper(work.fn)())]
     step = work.stepper(compile(work.fn))
@@ -55,7 +55,7 @@ def cell(name, compile, options):
         return "differs from eager"
     del results[:], want
     median = statistics.median([timing.seconds(step, options.device) for _ in range(8)][1:])
-    return f"{median * 1e3:.1f} ({first:.1f})"
+    return f"{median * 1e3:.1f}" + f" ({first:.1f})" * label.startswith("Thunder")
 
 
 def machine(device):
@@ -63,7 +63,7 @@ def machine(device):
         return torch.cuda.get_device_name()
     details = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", details.read_text()) if details.exists() else None
-    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+    return f"{model[1] if model else platform.machine()}, threads: {torch.get_num_threads()}"
 
 
 def main():
@@ -82,7 +82,7 @@ def main():
     rows = [f"| Workload | {' | '.join(compilers)} |", "|---|" + "--:|" * len(compilers)]
     print(*rows, sep="\n")
     for name in options.names:
-        rows.append(f"| `{name}` | {' | '.join(cell(name, c, options) for c in compilers.values())} |")
+        rows.append(f"| `{name}` | {' | '.join(cell(name, *c, options) for c in compilers.items())} |")
         print(rows[-1], flush=True)
     rows += [
         "",
