@@ -25,7 +25,6 @@ from tracefuse.executors.torch_executor import TorchExecutor
 from tracefuse.function import JitFunction
 from tracefuse.refusals import Split
 from tracefuse.settings import Settings
-from tracefuse.tracer import meanings
 from tracefuse.tracer.errors import TracefuseError, TracefuseWarning
 from tracefuse.tracer.expr import Expr
 from tracefuse.tracer.trace import Trace, flatten
@@ -39,7 +38,9 @@ from .interface import Interface
 from .script import comments, custom_operator_notes, uncompiled, versions
 from .trial import Trial
 
-_RESERVED = "run _call forward backward effects scalars_of Function STATE values inputs".split()
+_RESERVED = (
+    "run _call forward backward backward_of_first effects scalars_of Function STATE values inputs".split()
+)
 
 
 def export(
@@ -117,6 +118,9 @@ class _Writer:
         if program.trains:
             last = program.last_backward
             traces["backward"] = program.backward(is_last=False).stages[-1]
+            if len(program.cotangents) > 1:  # mostly a loss, beside results that get no gradient
+                first = (program.cotangents[0].strides, *[None] * (len(program.cotangents) - 1))
+                traces["backward_of_first"] = program.backward(first, is_last=False).stages[-1]
             program.last_backward = last
         traces = {name: _without_graphs(trace) for name, trace in traces.items()}
         bundle.taken |= {scalar.name for scalar in traces["forward"].scalars}
@@ -239,16 +243,23 @@ class _Writer:
         program, spell, signature = self.compiled, self.bundle.spell, self.compiled.signature
         constant = [f"outputs[{p}]" for p, flag in enumerate(signature.differentiable) if not flag]
         positions = [p for p, flag in enumerate(signature.differentiable) if flag]
-        cotangents = "".join(
-            f"            {spell(meanings.conform)}(arriving[{p}], {t.shape}, {t.strides}, {t.dtype}),\n"
+        given = spell(standalone.cotangent)
+        first, *others = (
+            f"{given}(arriving[{p}], {t.shape}, {t.strides}, {t.dtype}, {str(t.device)!r})"
             for p, t in zip(positions, program.cotangents)
         )
+        lines = [f"cotangents, chosen = [{first}], backward{'_of_first' * bool(others)}"]
+        if others:
+            lines.append(f"if any(arriving[position] is not None for position in {positions[1:]}):")
+            lines += ["    chosen = backward", *(f"    cotangents.append({text})" for text in others)]
+        choice = "\n        ".join(lines)
         return f"""class Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx, scalars, *inputs):
         results = forward(*inputs, *scalars)
         outputs = {spell(standalone.fresh)}(results[:{program.outputs}])
         ctx.scalars = scalars
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*results[{program.outputs + len(program.draws)}:])
         ctx.mark_non_differentiable({", ".join(constant)})
         return outputs
@@ -257,10 +268,9 @@ class _Writer:
     @torch.autograd.function.once_differentiable
     def backward(ctx, *arriving):
         [{", ".join(scalar.name for scalar in program.stages[-1].scalars)}] = ctx.scalars
-        cotangents = [
-{cotangents}        ]
+        {choice}
         with torch._C._DisableAutocast():
-            gradients = iter(backward([*ctx.saved_tensors, *cotangents], *ctx.scalars))
+            gradients = iter(chosen([*ctx.saved_tensors, *cotangents], *ctx.scalars))
         differentiated = {spell([int(flag) for flag in signature.requires_grad])}
         return (None, *[next(gradients) if flag else None for flag in differentiated])"""
 

@@ -112,6 +112,11 @@ def fitted(
     return conform(x.resolve_neg(), tuple(x.shape), strides, dtype)
 
 
+def cotangent(g: Tensor | None, shape: Any, strides: Any, dtype: torch.dtype, device: str) -> Tensor:
+    """The gradient of an output, as the kernels expect it."""
+    return conform(torch.zeros(shape, dtype=dtype, device=device) if g is None else g, shape, strides, dtype)
+
+
 def require_apart(inputs: Sequence[Any], written: Sequence[int]) -> None:
     sharing: dict[int, list[int]] = {}
     for position, x in enumerate(inputs):

@@ -74,7 +74,8 @@ def test_a_language_model_trains_at_any_length_where_tracefuse_cannot_be_importe
         torch.load(tmp_path / "results.pt"),
         (wanted, {n: x.grad for n, x in sorted(model.named_parameters())}),
     )
-    assert len(list(file.parent.glob("*.cpp"))) == len({k.name for k in tracefuse.explain(compiled).kernels})
+    forward = {k.name for k in tracefuse.explain(compiled).kernels if k.phase == "forward"}
+    assert forward and forward < {path.stem for path in file.parent.glob("*.cpp")}
 
 
 Pair = collections.namedtuple("Pair", "first rest")
@@ -111,6 +112,14 @@ def test_containers_writes_views_and_other_strides(executor, tmp_path):
         )
     suffix = {"cpu": [".cpp"], "torch": []}.get(executor.name, [".cu"])
     assert [*{path.suffix for path in tmp_path.glob("*.c*") if path.stem != "prelude"}] == suffix
+
+
+def test_a_result_beside_the_loss_contributes_no_gradient(cpu, tmp_path):
+    x, unused = torch.zeros(3, requires_grad=True), torch.ones(3, requires_grad=True)
+    call = loaded(tracefuse.export(lambda x, y: (x.exp().sum(), x.sqrt() * y), tmp_path, x, unused))["run"]
+    call(x, unused)[0].backward()
+    assert x.grad.tolist() == [1, 1, 1] and unused.grad is None
+    assert torch.autograd.grad(call(x + 4, unused)[1].sum(), x)[0].tolist() == [0.25] * 3
 
 
 class Tracker(nn.Module):
