@@ -1,0 +1,119 @@
+"""Lets `explain` and its kin see through `torch.compile`: which graphs a call ran, and whose lines they are."""
+
+import ast
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch.fx import GraphModule, Node
+
+from tracefuse.tracer.errors import ORIGINAL_LINES, SourceLine, Unsupported, is_user_file
+
+from .entry import Entry
+from .function import JitFunction
+from .refusals import Split
+from .settings import Settings
+
+_WRAPPER = "compile_wrapper"  # the function that `torch.compile` puts around the user's
+
+
+@dataclass
+class DynamoCall:
+    """One call of what `torch.compile` returned."""
+
+    settings: Settings
+    # How each graph ran, with the graph break that ended it. One that ran again is there once.
+    runs: dict[Entry | Unsupported | None, Unsupported | None] = field(default_factory=dict)
+
+    def pieces(self) -> Split:
+        whole = Split(Unsupported("Dynamo found the graphs"))
+        for last, ending in self.runs.items():
+            whole.note(last)
+            whole.note(ending)
+        return whole
+
+
+_last_calls: WeakKeyDictionary[Any, DynamoCall] = WeakKeyDictionary()  # by the `self` of a wrapper
+
+
+def observed(function: JitFunction, graph: GraphModule) -> Callable[..., Any]:
+    """`function`, which is `graph` compiled, so that each run is noted for the call that it is part of."""
+    for module in graph.modules():
+        if isinstance(module, GraphModule):
+            module.forward.__globals__[ORIGINAL_LINES] = _original_lines(module)
+    ending = _graph_break(graph)
+
+    def run(*args: Any) -> Any:
+        try:
+            return function(*args)
+        finally:
+            # Dynamo shares graphs among wrappers and has no hook for a call, so only the stack tells.
+            frame: Any = sys._getframe(1)
+            while frame is not None and frame.f_code.co_name != _WRAPPER:
+                frame = frame.f_back
+            if frame is not None and hasattr((scope := frame.f_locals).get("self"), "compiler_config"):
+                if "tracefuse call" not in scope:
+                    scope["tracefuse call"] = _last_calls[scope["self"]] = DynamoCall(function.settings)
+                scope["tracefuse call"].runs[function.last] = ending
+
+    return run
+
+
+def last_call(compiled: Any) -> DynamoCall | None:
+    """The last call that ran a graph; None if `compiled` is not from `torch.compile`."""
+    if (context := _context(compiled)) is None:
+        return None
+    if context not in _last_calls:
+        raise ValueError(
+            "what torch.compile returned has run no graph of tracefuse's: "
+            'give it backend="tracefuse", and call it first'
+        )
+    return _last_calls[context]
+
+
+def unwrapped(compiled: Any) -> Any:
+    """What `torch.compile` was given; anything else as it is."""
+    if inspect.ismethod(compiled) and (inner := unwrapped(compiled.__func__)) is not compiled.__func__:
+        return inner.__get__(compiled.__self__)
+    if _context(compiled) is None:
+        return compiled
+    return getattr(compiled, "_orig_mod", getattr(compiled, "_torchdynamo_orig_callable", compiled))
+
+
+def _context(compiled: Any) -> Any:
+    if "dynamo_ctx" in getattr(compiled, "__dict__", ()):
+        return compiled.dynamo_ctx
+    wrapper = getattr(compiled, "_compiled_call_impl", None) or getattr(compiled, "__func__", compiled)
+    if inspect.isfunction(wrapper) and wrapper.__code__.co_name == _WRAPPER:
+        return inspect.getclosurevars(wrapper).nonlocals.get("self")
+    return None
+
+
+def _original_lines(graph: GraphModule) -> dict[int, SourceLine | None]:
+    """For each line of the graph's code, the user's line that it was made from."""
+    nodes = {node.name: node for node in graph.graph.nodes}
+    return {
+        statement.lineno: _line_of(nodes[target.id])
+        for statement in ast.walk(ast.parse(graph.code))
+        if isinstance(statement, ast.Assign) and not isinstance(statement.value, ast.Constant)
+        for target in statement.targets
+        if isinstance(target, ast.Name) and target.id in nodes
+    }
+
+
+def _line_of(node: Node) -> SourceLine | None:
+    frames = re.findall(r'^ *File "(.*)", line (\d+)', node.stack_trace or "", re.MULTILINE)
+    return next((SourceLine(file, int(n)) for file, n in reversed(frames) if is_user_file(file)), None)
+
+
+def _graph_break(graph: GraphModule) -> Unsupported | None:
+    cause: Any = getattr(graph, "compile_subgraph_reason", None)
+    if cause is None or not cause.graph_break:
+        return None
+    lines = [SourceLine(f.filename, f.lineno) for f in cause.user_stack if is_user_file(f.filename)]
+    summary = cause.reason.strip().partition("\n")[0]
+    return Unsupported(f"Dynamo: {summary}", lines[-1] if lines else None)
