@@ -2,8 +2,7 @@ import re
 
 import pytest
 
-from tracefuse import doctor
-from tracefuse.cli import main
+from tracefuse.cli import doctor, main
 from tracefuse.executors import BUILT_IN, cache, toolchain
 
 

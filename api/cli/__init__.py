@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import __version__
+from tracefuse import __version__
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,7 +25,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
 
     if options.command == "cache":
-        return _clear_cache() if options.action == "clear" else _show_cache()
+        from .cache import clear, status
+
+        if options.action == "clear":
+            return clear()
+        print(status())
+        return 0
     if options.command == "doctor":
         from .doctor import examine
 
@@ -38,27 +43,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU")
     return run(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-
-
-def _show_cache() -> int:
-    from .doctor import cache_status
-
-    print(cache_status())
-    return 0
-
-
-def _clear_cache() -> int:
-    from humanize import naturalsize
-
-    from .doctor import entries_text
-    from .executors import cache
-
-    before = cache.usage()
-    cache.clear()
-    entries, size = (old - new for old, new in zip(before, cache.usage()))
-    print(f"Removed {entries_text(entries)} ({naturalsize(size, binary=True)}) from {cache.folder()}")
-    if entries < before[0]:
-        print(
-            f"{entries_text(before[0] - entries)} left: the folder is read-only, or in use", file=sys.stderr
-        )
-    return int(entries < before[0])

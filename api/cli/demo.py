@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .compile import jit, last_traces
-from .report import explain
+from tracefuse.compile import jit, last_traces
+from tracefuse.report import explain
 
 WIDTH, HEADS, LAYERS, VOCABULARY = 128, 4, 2, 8192
 TOLERANCE = 1e-4

@@ -12,12 +12,13 @@ from unittest.mock import patch
 import torch
 from humanize import naturalsize
 
-from tracefuse.executors import Executor, cache, known, toolchain
+from tracefuse import __version__
+from tracefuse.compile import jit
+from tracefuse.executors import Executor, known, toolchain
 from tracefuse.executors.cuda import nvrtc
+from tracefuse.report import explain
 
-from . import __version__
-from .compile import jit
-from .report import explain
+from . import cache
 
 _COMPANIONS = ("numpy", "cupy-cuda12x", "cupy-cuda13x", "triton", "transformers", "lightning-thunder")
 
@@ -39,19 +40,6 @@ def examine() -> int:
     return status
 
 
-def entries_text(count: int) -> str:
-    return f"{count:,} {'entry' if count == 1 else 'entries'}"
-
-
-def cache_status() -> str:
-    entries, size = cache.usage()
-    used, most = (naturalsize(number, binary=True) for number in (size, cache.limit()))
-    nearest = next(place for place in (cache.folder(), *cache.folder().parents) if os.path.exists(place))
-    problem = not (nearest.is_dir() and os.access(nearest, os.W_OK))
-    advice = "; it cannot be written, so set TRACEFUSE_CACHE_DIR to another folder" * problem
-    return f"{cache.folder()}: {entries_text(entries)}, {used} of at most {most}{advice}"
-
-
 def _installation() -> Iterator[tuple[str, str]]:
     yield "tracefuse", __version__
     yield "Python", f"{platform.python_version()} on {platform.platform()}"
@@ -71,7 +59,7 @@ def _installation() -> Iterator[tuple[str, str]]:
         yield f"GPU {index}", f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {naturalsize(gpu.total_memory, True)}"
     if not torch.cuda.is_available():
         yield "GPU", "none that torch can use"
-    yield "Cache", cache_status()
+    yield "Cache", cache.status()
 
 
 def _compiler() -> str:
