@@ -104,7 +104,7 @@ class Closure:
         )  # as `in_dims`
         if is_option and all(isinstance(x, int | str | None) for x in pytree.tree_leaves(value)):
             return _Shape(repr(value))
-        return _Shape(type(value))
+        return _Shape(id(type(value)))
 
     def _parts(self, held: list[tuple[str, Any]], outer: tuple[Any, ...]) -> tuple[_Shape, ...]:
         return tuple([self._shape(value, name, outer) for name, value in held])

@@ -295,7 +295,7 @@ def _chunked_vmap(
 
 
 _unroll = functorch_vmap._chunked_vmap
-_ENTRIES: list[tuple[Any, str, Callable[..., Any]]] = [
+_ENTRIES: list[tuple[Any, str, Any]] = [
     (functorch_vmap, "_chunked_vmap", _chunked_vmap),
     (eager_transforms, "grad_and_value_impl", _grad_and_value),
     (eager_transforms, "_vjp_with_argnums", _vjp),

@@ -164,9 +164,7 @@ def _by_torch(whole: _Batch, op: Op) -> Sequence[Value]:
     if op.symbol.run in _BATCH_FIRST and not draws(op):
         return _folded(whole, op)
     if op.symbol.run is aten.mm.default and op.args[0].shape[1] == 1:
-        return [
-            whole(op.args[0]) * whole(op.args[1])
-        ]  # a weight's gradient for one example, which fuses
+        return [whole(op.args[0]) * whole(op.args[1])]  # a weight's gradient for one example, which fuses
     require_logical(op)
     flags = tuple(x in whole.values for x in op.inputs)
 

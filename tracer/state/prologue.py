@@ -89,10 +89,10 @@ class Prologue:
                     scope.pop(line.subject, None)
                     miss = Miss(line.path, "other", line.old, new)
                     found.append(Miss.of(line.path, line.old, new) if line.may_be_number else miss)
+        found = [part for miss in found for part in _by_element(miss)]
         for tensor in self._tensors:
             if tensor.variable in scope and (difference := tensor.miss(scope[tensor.variable])):
                 found.append(difference)
-        found = [part for miss in found for part in _by_element(miss)]
         return (
             found or unexplained or [Miss("the structure of the inputs", "other", "as recorded", "another")]
         )
