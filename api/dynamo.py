@@ -1,4 +1,4 @@
-"""Lets `explain` and its kin see through `torch.compile`: which graphs a call ran, and whose lines they are."""
+"""Lets `explain` and its kin see through `torch.compile`: which graphs a call ran, and from which lines."""
 
 import ast
 import inspect

@@ -1,7 +1,6 @@
 """The `tracefuse` command. Each command imports what it needs, so that `--help` does not wait for torch."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 
 from tracefuse import __version__
