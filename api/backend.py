@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .compile import jit
+from .dynamo import observed
 
 
 def backend(
@@ -16,7 +17,9 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Compile one of Dynamo's graphs. `options` are the keywords of `jit`; `mode` tunes only Inductor."""
-    graph.recompile()
-    if force := getattr(graph, "real_recompile", None):  # otherwise its first call would write its code
-        force()
-    return jit(graph.forward, **(options or {}))
+    for module in graph.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            module.recompile()
+            if force := getattr(module, "real_recompile", None):  # or its first call would write its code
+                force()
+    return observed(jit(graph.forward, **(options or {})), graph)

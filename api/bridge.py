@@ -10,6 +10,7 @@ from torch import Tensor
 from tracefuse.tracer import expr, meanings, prims
 from tracefuse.tracer.errors import TracefuseError
 from tracefuse.tracer.layout import Shape
+from tracefuse.tracer.torch_private import saved_tensor_hooks
 from tracefuse.tracer.trace import TensorType, Trace, flatten
 
 from .links import linked
@@ -53,7 +54,7 @@ class CompiledFunction(torch.autograd.Function):
         for position in program.borrowed:
             if saved[position].is_inference():
                 saved[position] = saved[position].clone()
-        ctx.hooked = _autograd._top_saved_tensors_default_hooks(True) is not None
+        ctx.hooked = saved_tensor_hooks(True) is not None
         if not ctx.hooked:
             # Only a second derivative needs these, so a write to one must not make the first fail.
             ctx.held, ctx.borrowed = (held, _versions(held)), ()

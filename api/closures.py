@@ -18,7 +18,8 @@ from tracefuse.tracer.state.bytecode import writes_nonlocal
 from tracefuse.tracer.symbolic import is_compiling
 from tracefuse.tracer.torch_private import pytree
 
-from .function import JitFunction, Settings
+from .function import JitFunction
+from .settings import Settings
 
 MOST_SHARED = 128  # the least recently used is dropped, with the modules that its recordings keep alive
 

@@ -13,10 +13,12 @@ from tracefuse.tracer.state import Prologue
 from tracefuse.tracer.trace import Stages, Trace
 from tracefuse.transforms.interface import Transform, blaming, having, name_of
 
+from . import dynamo
 from .entry import Entry
-from .function import JitFunction, Settings
+from .function import JitFunction
 from .module import JitModule
 from .refusals import Split
+from .settings import Settings
 
 
 def jit(
@@ -93,6 +95,8 @@ def _function(compiled: Any) -> JitFunction:
 
 def last_entries(compiled: Any) -> list[Entry]:
     """The recordings that the last call ran."""
+    if (call := dynamo.last_call(compiled)) is not None:
+        return list(dict.fromkeys(call.pieces().entries))
     function = _function(compiled)
     if function.last is None:
         raise ValueError("this compiled function has not been called yet")

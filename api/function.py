@@ -30,7 +30,7 @@ from tracefuse.tracer.errors import (
     user_line,
 )
 from tracefuse.tracer.symbolic import Varying
-from tracefuse.tracer.torch_private import _StopRecomputationError
+from tracefuse.tracer.torch_private import _StopRecomputationError, saved_tensor_hooks
 from tracefuse.tracer.trace import Trace
 from tracefuse.transforms.interface import inexact, name_of
 
@@ -39,13 +39,11 @@ from .misses import Lessons
 from .parts import TOTAL_LIMIT, Parts, SplitCall
 from .progress import progress
 from .refusals import ErrorListener, Failure, LimitReached, Raised, Split, kind_of_call
-from .repro import write_repro
 from .settings import Settings, warn
 from .splitting import Splitter, current
 
 RECOMPILE_LIMIT = 16
 _is_dynamo_tracing = torch.compiler.is_dynamo_compiling
-_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # type: ignore[attr-defined]
 _log = logging.getLogger("tracefuse")
 
 
@@ -119,7 +117,7 @@ class JitFunction:
             splitter.host.note(self.last)
             return result
         entries = seen = self.entries
-        if len(entries) > 1 and _saved_tensor_hooks(True) is not None:
+        if len(entries) > 1 and saved_tensor_hooks(True) is not None:
             entries = entries[::-1]  # a checkpoint must find the same one again, whatever is compiled since
         for entry in entries:
             found = entry.check(args, kwargs)
@@ -201,7 +199,7 @@ class JitFunction:
         # A recording is tied to the modules that it was given, such as `self`. Each has its own limit.
         modules = [id(item) for item in (*args, *kwargs.values()) if isinstance(item, torch.nn.Module)]
         rivals = [entry for entry in self.entries if self._modules[entry] == modules]
-        self._lessons.learn(rivals, args, kwargs)
+        self._lessons.learn(rivals, modules, args, kwargs)
         if self._lessons.restless and not self.settings.fullgraph:
             return Unsupported(f"each call changes {self._lessons.restless}")
         if len(rivals) >= RECOMPILE_LIMIT or len(self.entries) + len(self.refusals) >= TOTAL_LIMIT:
@@ -326,7 +324,9 @@ class JitFunction:
         if self.settings.on_error == "raise":
             raise CompileError(located(summary, at)) from error
         if "failure" not in self._warned:
-            script = write_repro(recorded, self.settings, error)
+            from .reproduce.script import write_failure  # it imports this module
+
+            script = write_failure(recorded, self.settings, error)
             self._warn(
                 "failure", located(f"{summary}; torch runs that part. To reproduce: python {script}", at)
             )

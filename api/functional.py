@@ -17,7 +17,8 @@ from tracefuse.tracer.torch_private import functorch_vmap, pytree
 
 from .closures import Closure
 from .compile import function_of
-from .function import JitFunction, Settings, _is_dynamo_tracing, _thread
+from .function import JitFunction, _is_dynamo_tracing, _thread
+from .settings import Settings
 
 Function = Callable[..., Any]
 Argnums = int | tuple[int, ...]

@@ -3,19 +3,27 @@
 import time
 from collections import Counter
 from collections.abc import Container, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from tracefuse.tracer.errors import SourceLine, Unsupported, UnsupportedContext, user_line
 from tracefuse.tracer.state import Miss
 from tracefuse.tracer.symbolic import Varying
+from tracefuse.tracer.torch_private import saved_tensor_hooks
 
 from .entry import Entry
-from .findings import Recompilation
 
 _PATIENCE = 3  # how often to try again after a refusal, or after a miss that the function's own writes caused
 _MOST_REASONS = 3
+
+
+@dataclass(frozen=True)
+class Recompilation:
+    reason: str
+    line: SourceLine | None  # of the call
+
+    def __str__(self) -> str:
+        return self.reason
 
 
 class Lessons:
@@ -56,7 +64,7 @@ class Lessons:
 
     def deserves_retry(self, kind: Hashable, refusal: Unsupported) -> bool:
         """What stood in the way may have been initialisation, or a message that is logged once."""
-        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:  # type: ignore[attr-defined]
+        if saved_tensor_hooks(True) is not None:
             return False  # a checkpoint's second run must be like its first
         may_be_gone = type(refusal) is UnsupportedContext or self._still_there.get(kind) is False
         if not may_be_gone or self._retries[kind] >= _PATIENCE:
@@ -65,10 +73,9 @@ class Lessons:
         self._still_there.pop(kind, None)
         return True
 
-    def learn(self, entries: Sequence[Entry], args: Any, kwargs: Any) -> None:
+    def learn(self, entries: Sequence[Entry], modules: list[int], args: Any, kwargs: Any) -> None:
         """Where only sizes or numbers keep a recording from applying, the next is to be generic in them."""
         self.restless = None
-        modules = [id(item) for item in (*args, *kwargs.values()) if isinstance(item, torch.nn.Module)]
         reasons = [] if entries or self._modules in (None, modules) else [["it was given another module"]]
         self._modules = modules
         for age, entry in enumerate(entries):

@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .barriers import has_distributed_hooks
-from .function import JitFunction, Settings
+from .function import JitFunction
+from .settings import Settings
 
 
 def _delegated(name: str) -> Any:

@@ -22,7 +22,7 @@ from tracefuse.tracer.errors import SourceLine, user_line
 from tracefuse.tracer.prediction import Layout, NoForm, name_of, predict, take_apart
 from tracefuse.tracer.recorder import is_inside_a_function
 from tracefuse.tracer.state import torch_state
-from tracefuse.tracer.torch_private import skip_code
+from tracefuse.tracer.torch_private import saved_tensor_hooks, skip_code
 from tracefuse.tracer.trace import leaves
 
 from .barriers import Role, catching, code_facts, has_distributed_hooks, is_barrier
@@ -210,7 +210,7 @@ class Splitter(TorchFunctionMode):
         return layout
 
     def _modes(self) -> tuple[Any, ...]:
-        hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+        hooks = saved_tensor_hooks(True)
         return hooks, is_inside_a_function(), *(setting.get() for setting in torch_state.MODES)
 
     def _settings(self) -> Any:

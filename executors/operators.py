@@ -12,7 +12,8 @@ from ..tracer.trace import Builder, Float, Op, Trace, Value, builder, flatten, l
 from ..transforms.editing import edited
 from ..transforms.idle_draws import is_idle_draw
 from ..transforms.interface import name_of
-from ..transforms.matching import (
+from ..transforms.simplify import has_effect
+from ..transforms.spellings import (
     Arguments,
     arguments_for,
     calls,
@@ -21,7 +22,6 @@ from ..transforms.matching import (
     is_torch_function,
     plain_name,
 )
-from ..transforms.simplify import has_effect
 from ..transforms.torch_formula import at_run_time
 from .base import Executor, Options
 from .supervision import region_of, supervised_op

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..tracer.trace import Kind, Op, Trace, Value, leaves
-from ..transforms.matching import plain_name
 from ..transforms.simplify import has_effect
+from ..transforms.spellings import plain_name
 from .base import Executor, Options
 from .supervision import failure, region_of, supervised_op
 

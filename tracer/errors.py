@@ -46,6 +46,8 @@ def is_user_file(file: str) -> bool:
     return not file.startswith(tuple(folder + os.sep for folder in folders))
 
 
+# The global in which generated code maps its line numbers to the user's lines.
+ORIGINAL_LINES = "__tracefuse_lines__"
 # While queued calls are made, the line that asked for the current one.
 replayed_line: ContextVar[SourceLine | None] = ContextVar("replayed_line", default=None)
 
@@ -56,7 +58,10 @@ def user_line(frame: FrameType | None = None) -> SourceLine | None:
         return line
     frame = frame or sys._getframe(1)
     while frame is not None:
-        if is_user_file(frame.f_code.co_filename):
+        if ORIGINAL_LINES in frame.f_globals:
+            if line := frame.f_globals[ORIGINAL_LINES].get(frame.f_lineno):
+                return line
+        elif is_user_file(frame.f_code.co_filename):
             return SourceLine(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None

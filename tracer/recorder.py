@@ -18,7 +18,7 @@ from .numbers import Number
 from .printing import is_printable
 from .state import Watcher
 from .symbolic import Symbols, Varying
-from .torch_private import HigherOrderOperator, _disable_current_modes, pytree
+from .torch_private import HigherOrderOperator, _disable_current_modes, pytree, saved_tensor_hooks
 from .trace import Value, leaves, map_leaves, substituted
 
 _REFUSED = {
@@ -218,7 +218,7 @@ class Recorder(TorchFunctionMode):
     def _line(self) -> SourceLine | None:
         """The user's line, marked if what it computes is to be computed again in backward."""
         line, checkpoint = user_line(), self.checkpoint
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+        hooks = saved_tensor_hooks(True)
         if hooks is not None and hooks[0] != self._pack:
             if getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
                 raise Unsupported("the program sets hooks for saved tensors")

@@ -1,5 +1,8 @@
 """Every private torch module that tracefuse imports, so that a new torch release is checked in one place."""
 
+from torch._C._autograd import (  # type: ignore[attr-defined]
+    _top_saved_tensors_default_hooks as saved_tensor_hooks,
+)
 from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards, dict_version
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
@@ -52,6 +55,7 @@ __all__ = [
     "functorch_vmap",
     "in_kernel_invocation_manager",
     "pytree",
+    "saved_tensor_hooks",
     "skip_code",
     "suggest_memory_format",
 ]

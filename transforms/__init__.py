@@ -6,10 +6,10 @@ from .checker import InvalidTrace, check
 from .editing import edit, watch, watch_gradient
 from .interface import Transform, autocast
 from .layers import int8_weights, lora
-from .matching import calls
 from .observers import find_nans, profiler_ranges
 from .patterns import replace
 from .recomputation import recompute
+from .spellings import calls
 
 __all__ = [
     "InvalidTrace",

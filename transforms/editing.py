@@ -11,7 +11,7 @@ from ..tracer.printing import identifier, type_text
 from ..tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, builder, leaves, substituted
 from .checker import is_like
 from .interface import name_of
-from .matching import detached
+from .spellings import detached
 
 
 def edit(rule: Callable[[Op], Any]) -> Callable[[Trace], Trace]:

@@ -19,8 +19,8 @@ from ..tracer.symbolic import active_symbols
 from ..tracer.trace import Builder, Op, Trace, Value, flatten, leaves, map_leaves, producers, substituted
 from .editing import edited, fitted
 from .interface import Transform, name_of
-from .matching import arguments_for, calls, detached, holds, is_torch_function, plain_name
 from .simplify import has_effect, needed_ops
+from .spellings import arguments_for, calls, detached, holds, is_torch_function, plain_name
 
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "to_copy"}
 _MAY_DO_NOTHING = {"to", "contiguous", "dropout"}

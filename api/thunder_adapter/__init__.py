@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def thunder_executor(executors: Iterable[str | Executor] | None = None, **options: Any) -> TracefuseExecutor:
     """For `thunder.jit(fn, executors=[...])`. Each fusion region goes to `jit` with these arguments."""
     if find_spec("thunder") is None:
-        raise ImportError('thunder_executor needs Lightning Thunder: pip install "tracefuse[thunder]"')
+        raise ImportError("thunder_executor needs Lightning Thunder: pip install lightning-thunder==0.2.6")
     from .executor import TracefuseExecutor
 
     return TracefuseExecutor(executors, options)

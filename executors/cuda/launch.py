@@ -21,8 +21,9 @@ MAX_THREADS = 1024
 
 def missing() -> str | None:
     """None if kernels can be compiled and launched, else what to install."""
-    extra = "cuda12" if (torch.version.cuda or "").startswith("12") else "cuda13"
-    advice = f'install it with `pip install "tracefuse[{extra}]"`.'
+    is_12 = (torch.version.cuda or "").startswith("12")
+    packages = "cupy-cuda12x nvidia-cuda-nvrtc-cu12" if is_12 else 'cupy-cuda13x "nvidia-cuda-nvrtc>=13,<14"'
+    advice = f"install it with `pip install {packages}`."
     try:
         import cupy  # noqa: F401
     except ImportError:

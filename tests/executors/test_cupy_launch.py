@@ -65,4 +65,4 @@ def test_arguments_stream_device_and_limits_reach_the_driver():
 def test_missing_names_the_install_command(monkeypatch, version, extra):
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(torch.version, "cuda", version)
-    assert f'pip install "tracefuse[{extra}]"' in launch.missing()
+    assert f"pip install cupy-{extra}x" in launch.missing()
