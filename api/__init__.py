@@ -7,7 +7,11 @@ from . import import_hooks
 
 if TYPE_CHECKING:
     from .compile import *  # noqa: F403
+    from .display import dataflow, diff  # noqa: F401
+    from .functional import grad, jvp, value_and_grad, vjp, vmap  # noqa: F401
     from .report import explain  # noqa: F401
+    from .reproduce import CheckError, check, export, save_repro  # noqa: F401
+    from .thunder_adapter import thunder_executor  # noqa: F401
     from .tracer.errors import *  # noqa: F403
 
 __version__ = "0.1.0"
@@ -17,11 +21,12 @@ _NAMES = {
     ".functional": "grad value_and_grad vjp jvp vmap",
     ".report": "explain",
     ".display": "diff dataflow",
-    ".reproduce": "save_repro check export",
+    ".reproduce": "save_repro check export CheckError",
     ".thunder_adapter": "thunder_executor",
     ".tracer.errors": "TracefuseError CompileError GraphBreakError ExtensionError NonFiniteError "
     "TracefuseWarning",
 }
+_PACKAGES = ("executors", "report", "reproduce", "testing", "tracer", "transforms")
 _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_HOMES)
 import_hooks.install()
@@ -29,9 +34,13 @@ import_hooks.install()
 
 def __getattr__(name: str) -> Any:
     """Modules are imported on first use, so that `tracefuse --help` and pytest need not wait for torch."""
-    if name in ("executors", "testing", "tracer", "transforms"):
+    if name in _PACKAGES:
         return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'tracefuse' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
     return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_PACKAGES, "__version__"]

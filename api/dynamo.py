@@ -75,6 +75,11 @@ def last_call(compiled: Any) -> DynamoCall | None:
     return _last_calls[context]
 
 
+def settings_of(compiled: Any) -> Settings | None:
+    context = _context(compiled)
+    return _last_calls[context].settings if context is not None and context in _last_calls else None
+
+
 def unwrapped(compiled: Any) -> Any:
     """What `torch.compile` was given; anything else as it is."""
     if inspect.ismethod(compiled) and (inner := unwrapped(compiled.__func__)) is not compiled.__func__:

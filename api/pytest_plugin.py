@@ -37,7 +37,9 @@ def _named(config: pytest.Config, name: str) -> "ExecutorUnderTest":
     try:
         _ = found.executor
     except (ValueError, ImportError, AttributeError) as error:
-        raise pytest.fail.Exception(f"--tracefuse-executors: {name}: {error}", pytrace=False) from None
+        advice = "; `python -m pytest` also imports from the current folder" * isinstance(error, ImportError)
+        message = f"--tracefuse-executors: {name}: {error}{advice}"
+        raise pytest.fail.Exception(message, pytrace=False) from None
     return found
 
 

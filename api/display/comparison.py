@@ -9,7 +9,7 @@ from tracefuse.tracer import markup
 from tracefuse.tracer.printing import Printer
 from tracefuse.tracer.trace import Trace, flatten
 
-from .choosing import Stage, traces_at
+from .stages import Stage, traces_at
 
 _CLASSES = {"+": "tf-added", "-": "tf-removed"}
 
@@ -45,6 +45,8 @@ def diff(subject: Any, /, *stages: Trace | Stage, backward: bool = False, contex
     A stage is a name or a position in `last_traces(f)`, or with `backward` in `last_backward_traces(f)`.
     `diff(f, stage)` shows what that one pass did, and `diff(f)` compares the first stage with the last.
     """
+    if context < 0:
+        raise ValueError(f"context is a number of lines, not {context}")
     if isinstance(subject, Trace):
         if len(stages) != 1 or not isinstance(stages[0], Trace):
             raise TypeError("diff takes two traces, or a compiled function and the names of its stages")

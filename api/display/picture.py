@@ -5,15 +5,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
-from pathlib import Path
 from typing import Any
 
+from tracefuse.compile import last_entries
 from tracefuse.tracer import markup
 from tracefuse.tracer.trace import Trace
 
-from ..compile import last_entries
-from .choosing import Stage, traces_at
 from .flow import Box, Flow, Group, flow_of
+from .stages import Stage, traces_at
 
 _LETTER, _LINE, _PADDING = 6.7, 14, 7  # pixels, for 11-pixel monospaced type
 _COLOURS = "#3b82f6 #f59e0b #10b981 #ec4899 #8b5cf6 #06b6d4 #ef4444 #84cc16 #d946ef #f97316".split()
@@ -28,10 +27,17 @@ class Picture:
     svg: str  # takes its text colour from the page around it
     summary: str
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an SVG file, which follows the light or dark setting of the browser that shows it."""
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Write an SVG file, which follows the light or dark setting of the browser that shows it.
+
+        overwrite: also replace a file that tracefuse did not write, or that was edited since.
+        """
+        from tracefuse.reproduce.files import place, write_files
+
+        if (path := place(path)).suffix.lower() not in (".svg", ".html"):
+            raise ValueError(f"a picture is saved as SVG, so its name must end in .svg or .html: {path}")
         style = 'style="color-scheme:light dark;color:CanvasText;background:Canvas;'
-        Path(path).write_text(self.svg.replace('style="', style, 1), "utf-8")
+        write_files({path: self.svg.replace('style="', style, 1).encode()}, overwrite)
 
     def __repr__(self) -> str:
         return (

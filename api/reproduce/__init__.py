@@ -1,8 +1,8 @@
 """Programs written out to run elsewhere: repro scripts, shrunk faults and exports."""
 
 from .checking import CheckError, CheckReport, check
-from .examples import example
 from .exporting import export
+from .made_up import example
 from .runner import main
 from .script import save_repro
 from .trial import with_history

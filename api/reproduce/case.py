@@ -19,7 +19,7 @@ from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, flatte
 from tracefuse.transforms.nested import expand_markers, has_markers
 
 from .bundle import Bundle, BundledPrinter
-from .examples import Fill, default_fill, example, fills
+from .made_up import Fill, default_fill, example, fills
 from .trial import with_history
 
 # What a printed program may call by a dotted name.

@@ -8,8 +8,10 @@ from typing import Any
 
 from tracefuse.compile import function_of, last_entries
 from tracefuse.executors import Executor, resolve
-from tracefuse.function import JitFunction, Settings
+from tracefuse.function import JitFunction
 from tracefuse.progress import progress
+from tracefuse.settings import Settings
+from tracefuse.subjects import passes_arguments_on
 from tracefuse.tracer.errors import SourceLine, TracefuseError
 
 from .blame import first_bad_stage, kernels_of
@@ -62,6 +64,7 @@ class CheckError(TracefuseError, AssertionError):
         self.report = report
 
 
+@passes_arguments_on
 def check(
     fn: Any,
     /,

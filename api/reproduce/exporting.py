@@ -15,7 +15,7 @@ import torch
 
 from tracefuse.compile import function_of, last_entries
 from tracefuse.entry import Entry
-from tracefuse.executors import Options, cache, toolchain
+from tracefuse.executors import cache, toolchain
 from tracefuse.executors.cpu import build
 from tracefuse.executors.cpu.executor import CpuExecutor, bind, slots_of
 from tracefuse.executors.cuda import launch, nvrtc, simulator
@@ -24,7 +24,7 @@ from tracefuse.executors.fusion.region import is_region
 from tracefuse.executors.torch_executor import TorchExecutor
 from tracefuse.function import JitFunction
 from tracefuse.refusals import Split
-from tracefuse.settings import Settings
+from tracefuse.subjects import compiled_again, passes_arguments_on
 from tracefuse.tracer.errors import TracefuseError, TracefuseWarning
 from tracefuse.tracer.expr import Expr
 from tracefuse.tracer.trace import Trace, flatten
@@ -32,9 +32,9 @@ from tracefuse.tracer.trace import Trace, flatten
 from . import standalone
 from .bundle import Bundle, BundledPrinter
 from .case import Case, number_of
-from .examples import example
-from .files import write_files
+from .files import place, write_files
 from .interface import Interface
+from .made_up import example
 from .script import comments, custom_operator_notes, uncompiled, versions
 from .trial import Trial
 
@@ -43,10 +43,11 @@ _RESERVED = (
 )
 
 
+@passes_arguments_on
 def export(
     fn: Any,
-    folder: str | os.PathLike[str],
     /,
+    folder: str | os.PathLike[str],
     *args: Any,
     weights: bool = True,
     overwrite: bool = False,
@@ -60,7 +61,7 @@ def export(
     weights: save the parameters, buffers and other tensors that the program reads, as `state.pt`.
     overwrite: also replace files that tracefuse did not write, or that were edited since.
     """
-    original, settings = uncompiled(fn)
+    (original, settings), folder = uncompiled(fn), place(folder)
     if args or kwargs or function_of(fn) is None:
         trial, fn = Trial(original, args, kwargs), JitFunction(original, replace(settings, on_error="raise"))
         trial.call(fn)
@@ -72,7 +73,7 @@ def export(
     ran = {stage.stage for stage in entry.stages}
     if others := [e.name for e in settings.executors if e not in ours and e.name in ran]:
         notes.append(f"the export computes what the executor {others[0]!r} ran without it")
-        entry = _compiled_again(entry, replace(settings, executors=ours))
+        entry = compiled_again(entry, replace(settings, executors=ours))
     writer = _Writer(entry, original, weights)
     files = {"program.py": writer.program().encode(), **{n: t.encode() for n, t in writer.sources.items()}}
     if writer.has_weights:
@@ -82,17 +83,8 @@ def export(
     if writer.left_out:
         notes.append(f"the export does not repeat the writes to {', '.join(writer.left_out[:5])}")
     for note in notes:
-        warnings.warn(f"tracefuse: {note}", TracefuseWarning, stacklevel=2)
+        warnings.warn(f"tracefuse: {note}", TracefuseWarning, stacklevel=3)
     return Path(folder, "program.py")
-
-
-def _compiled_again(entry: Entry, settings: Settings) -> Entry:
-    def fail(error: Exception, trace: Trace) -> None:
-        raise error
-
-    if settings.inexact and entry.capture.trace.stage != "record":  # they would be applied a second time
-        raise TracefuseError("cannot export a training step that has both transforms and executors of yours")
-    return settings.compile(entry.capture, Options(fail))
 
 
 def _saved(x: Any) -> Any:

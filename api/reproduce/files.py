@@ -1,10 +1,19 @@
 """Writes files for the user, and never over one that holds work of theirs."""
 
 import hashlib
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from tracefuse.executors import cache
+
+
+def place(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"expected the path to write to, before any arguments, and got a {type(path).__name__}"
+        )
+    return Path(path).expanduser()
 
 
 def write_files(files: Mapping[Path, bytes], overwrite: bool) -> None:
@@ -12,6 +21,8 @@ def write_files(files: Mapping[Path, bytes], overwrite: bool) -> None:
     for path, data in files.items():
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder, and a file was to be written there")
+        if file := next((above for above in path.parents if above.is_file()), None):
+            raise FileExistsError(f"{file} is a file, and a folder was to be there. Nothing was written")
         if (
             path.exists()
             and not overwrite

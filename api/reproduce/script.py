@@ -15,10 +15,13 @@ from typing import Any
 import torch
 
 import tracefuse
+from tracefuse import dynamo
 from tracefuse.compile import function_of, last_entries
 from tracefuse.executors import BUILT_IN, cache, known, resolve, toolchain
 from tracefuse.executors.cuda.executor import memory_of
-from tracefuse.function import JitFunction, Settings
+from tracefuse.function import JitFunction
+from tracefuse.settings import Settings
+from tracefuse.subjects import original_of, passes_arguments_on
 from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.errors import CompileError
 from tracefuse.tracer.trace import Op
@@ -27,7 +30,7 @@ from tracefuse.transforms.nested import has_markers
 
 from .bundle import Bundle
 from .case import MODULES, Case
-from .files import write_files
+from .files import place, write_files
 from .trial import Trial
 
 _USAGE = """\
@@ -36,10 +39,11 @@ python {name} --executors cpu torch   the same under each of these
 python {name} --benchmark             also times eager and each executor"""
 
 
+@passes_arguments_on
 def save_repro(
     fn: Any,
-    path: str | os.PathLike[str],
     /,
+    path: str | os.PathLike[str],
     *args: Any,
     with_data: bool = False,
     overwrite: bool = False,
@@ -54,8 +58,10 @@ def save_repro(
     overwrite: also replace a file that tracefuse did not write, or that was edited since.
     """
     function = function_of(fn)
-    original, settings = uncompiled(fn)
-    if args or kwargs or function is None or (with_data and not _takes_arguments(original)):
+    (original, settings), path = uncompiled(fn), place(path)
+    if not (args or kwargs or with_data) and dynamo.last_call(fn) is not None:
+        cases = [Case.of(entry.capture) for entry in last_entries(fn)]
+    elif args or kwargs or function is None or (with_data and not _takes_arguments(original)):
         cases = recorded_cases(Trial(original, args, kwargs), settings)
     elif with_data:
         raise ValueError(
@@ -81,19 +87,11 @@ def _takes_arguments(fn: Any) -> bool:
 
 
 def uncompiled(fn: Any) -> tuple[Callable[..., Any], Settings]:
-    """The original of a compiled function, method or module, and its settings; or `fn` and the defaults."""
-    if not callable(fn):
-        raise TypeError(
-            f"expected a function or an nn.Module, compiled or not, and got a {type(fn).__name__}"
-        )
-    function = function_of(fn)
-    if function is None:  # what `torch.compile` returns could not be the reference
-        fn = getattr(fn, "_orig_mod", getattr(fn, "_torchdynamo_orig_callable", fn))
-        return fn, Settings(resolve(None))
-    original = function.__wrapped__
-    generic = any(entry.scalars for entry in (last_entries(fn) if function.last is not None else ()))
-    settings = replace(function.settings, dynamic=True) if generic else function.settings
-    return original.__get__(fn.__self__) if inspect.ismethod(fn) else original, settings
+    """`original_of`, with generic sizes if the last call had them, so that a fault there shows again."""
+    function, (original, settings) = function_of(fn), original_of(fn)
+    was_called = function is not None and function.last is not None
+    is_generic = was_called and any(entry.scalars for entry in last_entries(fn))
+    return original, replace(settings, dynamic=True) if is_generic else settings
 
 
 def for_recordings(settings: Settings) -> Settings:
@@ -157,8 +155,8 @@ def write_script(
         saved = str(cache.store("repro_data.pt", data.getvalue())) if with_data else None
         text = _text(cases, settings, notes, "repro.py", saved and repr(saved))
         return cache.store(f"repro_{cache.key(text)}.py", text.encode())
-    path = Path(path)
-    tensors = path.with_name(f"{path.stem}.data.pt")
+    path = place(path)
+    tensors = path.parent / f"{path.stem}.data.pt"
     saved = f"Path(__file__).with_name({tensors.name!r})" if with_data else None
     files = {path: _text(cases, settings, notes, path.name, saved).encode()}
     write_files(files | ({tensors: data.getvalue()} if with_data else {}), overwrite)

@@ -10,7 +10,7 @@ from tracefuse.function import Settings
 from tracefuse.tracer.trace import Op
 
 from .case import Case
-from .examples import fill_like
+from .made_up import fill_like
 from .trial import Trial, Verdict
 
 MOST_TRIES = 120  # each is a compilation

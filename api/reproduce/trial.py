@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from tracefuse.compile import function_of, last_entries
-from tracefuse.function import JitFunction, Settings, recording
+from tracefuse.function import JitFunction, recording
+from tracefuse.settings import Settings
 from tracefuse.tracer import prims
 from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.decompositions import rule_for

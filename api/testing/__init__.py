@@ -1,6 +1,6 @@
 """Helpers for testing programs and executors against eager. The pytest plugin adds the `executor` fixture."""
 
-from .matching import ExecutorUnderTest, assert_matches_eager
+from .assertions import ExecutorUnderTest, assert_matches_eager
 from .program import Input, Program
 from .strategies import programs, tensors
 

@@ -3,8 +3,9 @@ import torch
 from torch import nn
 
 import tracefuse
-from tracefuse import settings, stopwatch
+from tracefuse import settings
 from tracefuse.executors import BUILT_IN, OperatorExecutor, toolchain
+from tracefuse.report import stopwatch
 
 
 def norm(x, weight):

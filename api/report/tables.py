@@ -13,7 +13,7 @@ from humanize import metric, naturalsize
 from tracefuse.tracer import markup
 from tracefuse.tracer.errors import SourceLine
 
-from ..findings import WHOLE_FUNCTION, Kernel, Report, stem
+from .findings import WHOLE_FUNCTION, Kernel, Report, stem
 
 _Item = TypeVar("_Item")
 _MOST_LINES = 4  # of the user's, under one row

@@ -1,131 +1,32 @@
-"""`explain`: what a function compiled to, what was left to torch, and why."""
+"""Reads a compiled recording: its kernels, what it leaves to torch and why, and what it saves."""
 
-import re
-import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
 
-import torch
-
-from tracefuse.executors import BUILT_IN, Executor, Options, resolve
+from tracefuse.entry import Entry
+from tracefuse.executors import Executor
 from tracefuse.executors.base import is_library_call
 from tracefuse.executors.cpu.products import allocation
-from tracefuse.executors.cuda.executor import CudaExecutor
 from tracefuse.executors.cuda.render import CudaKernel, Packed
 from tracefuse.executors.fusion.loops import count
 from tracefuse.executors.fusion.region import Fusion, FusionExecutor, is_region
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.executors.torch_executor import free
 from tracefuse.tracer import prims, torch_calls
-from tracefuse.tracer.capture import capture, update_together
+from tracefuse.tracer.capture import update_together
 from tracefuse.tracer.collectives import is_collective
 from tracefuse.tracer.decompositions.table import FUSIBLE_DTYPES
-from tracefuse.tracer.errors import SourceLine, Unsupported
+from tracefuse.tracer.errors import SourceLine
 from tracefuse.tracer.expr import Variable
 from tracefuse.tracer.printing import type_text
-from tracefuse.tracer.symbolic import Varying
 from tracefuse.tracer.trace import Kind, Op, Trace, Value, flatten, leaves, producers, viewed
 
-from .compile import function_of, last_entries
-from .entry import Entry
-from .findings import GRAPH_BREAK, WHOLE_FUNCTION, Fallback, Kernel, Recompilation, Report, Saved
-from .function import JitFunction, Settings, recording
-from .progress import progress
-from .refusals import Split
+from .findings import Fallback, Kernel, Report, Saved
 from .stopwatch import Stopwatch
 
 _FAMILIES = {"row": "row reduction", "column": "column reduction", "row_column": "row and column reductions"}
 
 
-def explain(
-    fn: Any, /, *args: Any, target: str | None = None, profile: bool = False, **kwargs: Any
-) -> Report:
-    """Report on the last call of a compiled function.
-
-    Given arguments, it compiles `fn` for them instead and does not call it; with `target`, such as
-    "sm_90", for that GPU on any machine. The arguments may then be CPU, meta or fake tensors.
-    With `profile`, each kernel and torch operator is also timed by itself, on made-up data.
-    """
-    if not callable(fn):
-        raise TypeError(f"explain takes a function or an nn.Module, not {type(fn).__name__}")
-    if profile and target is not None:
-        raise ValueError(
-            f"profile=True times kernels on this machine, so it cannot go with target={target!r}"
-        )
-    function, original = function_of(fn), _original(fn)
-    settings = function.settings if function else Settings(resolve(None))
-    report = Report(name=getattr(original, "__name__", type(original).__name__))
-    if function is not None and not args and not kwargs and target is None:
-        entries, refusal = last_entries(fn), function.last
-        report.compilations, report.recompilation = function.misses, _last_recompilation(function)
-    else:
-        try:
-            entries, refusal = [_compile_only(original, args, kwargs, settings, target, profile)], None
-        except Unsupported as error:
-            entries, refusal = [], error
-            report.notes.append("To see its pieces, call what tracefuse.jit makes of it, and explain that.")
-        except TypeError as error:
-            if function is None and not args and not kwargs:
-                error.add_note("Give explain the arguments too, or a called function from tracefuse.jit.")
-            raise
-    report.graphs = len(entries)
-    if isinstance(refusal, Split):
-        breaks = {item.at: item for item in (*refusal.breaks, refusal)}
-        report.fallbacks += [Fallback(GRAPH_BREAK, item.reason, at) for at, item in breaks.items()]
-    elif isinstance(refusal, Unsupported):
-        report.fallbacks.append(Fallback(WHOLE_FUNCTION, refusal.reason, refusal.at))
-    stopwatch = Stopwatch() if profile else None
-    for entry in entries:
-        _add_entry(report, entry, [_Planned()] if target else settings.executors, stopwatch)
-    report.notes = list(dict.fromkeys([*report.notes, *(stopwatch.notes if stopwatch else ())]))
-    return report
-
-
-class _Planned(CudaExecutor):
-    """Generates CUDA for tensors wherever they are."""
-
-    def runs_on(self, device: torch.device) -> bool:
-        return True
-
-    def missing(self) -> None:
-        return None
-
-
-def _original(fn: Any) -> Any:
-    function = function_of(fn)
-    if function is None:
-        return fn
-    return function.__wrapped__.__get__(fn.__self__) if hasattr(fn, "__self__") else function.__wrapped__
-
-
-def _compile_only(
-    fn: Any, args: Any, kwargs: Any, settings: Settings, target: str | None, load: bool
-) -> Entry:
-    if target is not None and not re.fullmatch(r"sm_(8\d|9\d|1\d\d)[af]?", target):
-        raise ValueError(
-            f'target must name a GPU architecture from "sm_80" on, such as "sm_90", not {target!r}'
-        )
-
-    def fail(error: Exception, trace: Trace) -> None:
-        raise error
-
-    executors = (_Planned(), BUILT_IN["torch"]) if target else settings.executors
-    settings = replace(settings, executors=[e for e in executors if not (load and e.unavailable())])
-    varying, start = Varying(all_arguments=bool(settings.dynamic)), time.perf_counter()
-    with settings.context(), progress("compiling"):
-        with recording(settings.transforms), progress("record"):
-            recorded = capture(fn, args, kwargs, varying, meta_device="cpu")
-        return settings.compile(recorded, Options(fail, load=load), time.perf_counter() - start)
-
-
-def _last_recompilation(function: JitFunction) -> Recompilation | None:
-    parts = function._parts
-    others = [*parts.pieces.values(), *parts.modules.values()] if parts else []
-    return function._lessons.last_recompilation([other._lessons for other in others])
-
-
-def _add_entry(report: Report, entry: Entry, executors: Sequence[Executor], watch: Stopwatch | None) -> None:
+def add_entry(report: Report, entry: Entry, executors: Sequence[Executor], watch: Stopwatch | None) -> None:
     program = entry.program
     traces = {"forward": program.stages[-1]}
     if program.trains:

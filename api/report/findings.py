@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from tracefuse.misses import Recompilation
 from tracefuse.tracer.errors import SourceLine
 
 GRAPH_BREAK, WHOLE_FUNCTION = "graph break", "the function"  # as the `op` of a fallback
@@ -27,7 +28,7 @@ class Kernel:
     bandwidth_share: float | None = None  # 1.0 is as fast as a plain copy that moves as many bytes
 
     def _repr_html_(self) -> str:
-        from .display.tables import kernel_html
+        from .tables import kernel_html
 
         return kernel_html(self)
 
@@ -52,15 +53,6 @@ class Saved:
     line: SourceLine | None
 
 
-@dataclass(frozen=True)
-class Recompilation:
-    reason: str
-    line: SourceLine | None  # of the call
-
-    def __str__(self) -> str:
-        return self.reason
-
-
 @dataclass(repr=False)
 class Report:
     graphs: int = 0
@@ -83,7 +75,7 @@ class Report:
 
     def text(self, full: bool = False) -> str:
         """The report for a terminal. If `full`, no row or line is left out, and kernels have their source."""
-        from .display.tables import report_text
+        from .tables import report_text
 
         return report_text(self, full)
 
@@ -91,6 +83,6 @@ class Report:
         return self.text()
 
     def _repr_html_(self) -> str:
-        from .display.tables import report_html
+        from .tables import report_html
 
         return report_html(self)

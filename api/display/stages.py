@@ -2,15 +2,16 @@
 
 from typing import Any, TypeAlias
 
+from tracefuse.compile import last_entries
 from tracefuse.tracer.trace import Trace
-
-from ..compile import last_entries
 
 Stage: TypeAlias = str | int
 
 
 def traces_at(compiled: Any, stage: Trace | Stage, backward: bool, preceding: bool = False) -> list[Trace]:
     """For each graph of the last call, the trace after `stage`, or the one `preceding` it."""
+    if not isinstance(stage, Trace | str | int):
+        raise TypeError(f"a stage is a name, a position or a trace, not a {type(stage).__name__}")
     entries = last_entries(compiled)
     if not entries:
         raise ValueError("the last call ran eagerly, so it has no trace; explain() says why")

@@ -1,0 +1,119 @@
+"""`explain`: what a function compiled to, what was left to torch, and why."""
+
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tracefuse import dynamo
+from tracefuse.compile import function_of, last_entries
+from tracefuse.entry import Entry
+from tracefuse.executors import BUILT_IN
+from tracefuse.executors.cuda.executor import CudaExecutor
+from tracefuse.function import JitFunction, recording
+from tracefuse.misses import Recompilation
+from tracefuse.progress import progress
+from tracefuse.refusals import Split
+from tracefuse.settings import Settings
+from tracefuse.subjects import compiled_again, original_of, passes_arguments_on, strict_options
+from tracefuse.tracer.capture import capture
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.symbolic import Varying
+
+from .findings import GRAPH_BREAK, WHOLE_FUNCTION, Fallback, Report
+from .reading import add_entry
+from .stopwatch import Stopwatch
+
+
+@passes_arguments_on
+def explain(
+    fn: Any, /, *args: Any, target: str | None = None, profile: bool = False, **kwargs: Any
+) -> Report:
+    """Report on the last call of a compiled function.
+
+    Given arguments, it compiles `fn` for them instead and does not call it; they may be meta or fake tensors.
+    With `target`, such as "sm_90", the kernels are those for that GPU, on any machine.
+    With `profile`, each kernel and torch operator is also timed by itself, on made-up data.
+    """
+    original, settings = original_of(fn)
+    if target is not None:
+        _require_gpu_name(target, profile)
+        settings = replace(settings, executors=(_Planned(), BUILT_IN["torch"]))
+    report = Report(name=getattr(original, "__name__", type(original).__name__))
+    function, given = function_of(fn), bool(args or kwargs)
+    refusal: Entry | Unsupported | None = None
+    if not given and (call := dynamo.last_call(fn)) is not None:
+        entries = last_entries(fn)
+        report.fallbacks += _breaks(call.pieces().breaks)
+        report.notes.append("Dynamo found these graphs; TORCH_LOGS=recompiles shows why it compiles again.")
+    elif not given and function is not None and (function.last is not None or target is None):
+        entries, refusal = last_entries(fn), function.last
+        report.compilations, report.recompilation = function.misses, _last_recompilation(function)
+    else:
+        given = True
+        try:
+            entries = [_compile_only(original, args, kwargs, settings, profile)]
+        except Unsupported as error:
+            entries, refusal = [], error
+            report.notes.append("To see its pieces, call what tracefuse.jit makes of it, and explain that.")
+    if target is not None and not given:
+        entries = [compiled_again(entry, settings, load=False) for entry in entries]
+    report.graphs = len(entries)
+    if isinstance(refusal, Split):
+        report.fallbacks += _breaks([*refusal.breaks, refusal])
+    elif isinstance(refusal, Unsupported):
+        report.fallbacks.append(Fallback(WHOLE_FUNCTION, refusal.reason, refusal.at))
+    stopwatch = Stopwatch() if profile else None
+    for entry in entries:
+        add_entry(report, entry, settings.executors, stopwatch)
+    report.notes = list(dict.fromkeys([*report.notes, *(stopwatch.notes if stopwatch else ())]))
+    return report
+
+
+def _breaks(refusals: Sequence[Unsupported]) -> list[Fallback]:
+    """One for each line."""
+    return [*{item.at: Fallback(GRAPH_BREAK, item.reason, item.at) for item in refusals}.values()]
+
+
+class _Planned(CudaExecutor):
+    """Generates CUDA for tensors wherever they are."""
+
+    def runs_on(self, device: torch.device) -> bool:
+        return True
+
+    def missing(self) -> None:
+        return None
+
+
+def _require_gpu_name(target: Any, profile: bool) -> None:
+    if not isinstance(target, str):
+        raise TypeError(
+            f'target names a GPU, such as "sm_90", and is not a {type(target).__name__}; '
+            "pass the function's own `target` by position"
+        )
+    if profile:
+        raise ValueError(
+            f"profile=True times kernels on this machine, so it cannot go with target={target!r}"
+        )
+    if not re.fullmatch(r"sm_(8\d|9\d|1\d\d)[af]?", target):
+        raise ValueError(
+            f'target must name a GPU architecture from "sm_80" on, such as "sm_90", not {target!r}'
+        )
+
+
+def _compile_only(fn: Any, args: Any, kwargs: Any, settings: Settings, load: bool) -> Entry:
+    settings = replace(settings, executors=[e for e in settings.executors if not (load and e.unavailable())])
+    varying, start = Varying(all_arguments=bool(settings.dynamic)), time.perf_counter()
+    with settings.context(), progress("compiling"):
+        with recording(settings.transforms), progress("record"):
+            recorded = capture(fn, args, kwargs, varying, meta_device="cpu")
+        return settings.compile(recorded, strict_options(load), time.perf_counter() - start)
+
+
+def _last_recompilation(function: JitFunction) -> Recompilation | None:
+    parts = function._parts
+    others = [*parts.pieces.values(), *parts.modules.values()] if parts else []
+    return function._lessons.last_recompilation([other._lessons for other in others])

@@ -1,0 +1,66 @@
+"""What `explain`, `check`, `save_repro` and `export` are given: a function or module, compiled or not."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from tracefuse.executors import Options, resolve
+from tracefuse.tracer.errors import TracefuseError
+from tracefuse.tracer.trace import Trace
+
+from . import dynamo
+from .compile import function_of
+from .entry import Entry
+from .settings import Settings
+
+_Parameters, _Result = ParamSpec("_Parameters"), TypeVar("_Result")
+
+
+def original_of(fn: Any) -> tuple[Callable[..., Any], Settings]:
+    """What was compiled, and with which settings; or `fn` itself and the defaults."""
+    if not callable(fn) or isinstance(fn, type):
+        given = f"the class {fn.__name__}" if isinstance(fn, type) else type(fn).__name__
+        raise TypeError(f"expected a function or an nn.Module, not {given}")
+    if (function := function_of(fn)) is None:
+        return dynamo.unwrapped(fn), dynamo.settings_of(fn) or Settings(resolve(None))
+    original = function.__wrapped__
+    return original.__get__(fn.__self__) if inspect.ismethod(fn) else original, function.settings
+
+
+def strict_options(load: bool = True) -> Options:
+    """For a compilation that has no call to fall back for."""
+
+    def fail(error: Exception, trace: Trace) -> None:
+        raise error
+
+    return Options(fail, load=load)
+
+
+def compiled_again(entry: Entry, settings: Settings, load: bool = True) -> Entry:
+    """The same recording under other executors."""
+    if settings.inexact and entry.capture.trace.stage != "record":  # they would be applied a second time
+        raise TracefuseError("a training step with transforms cannot be compiled again for other executors")
+    return settings.compile(entry.capture, strict_options(load))
+
+
+def passes_arguments_on(tool: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Python's complaint about the function's arguments gets a note, as the slip may be in the tool's own."""
+
+    @functools.wraps(tool)
+    def noting(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        __tracebackhide__ = True
+        try:
+            return tool(*args, **kwargs)
+        except TypeError as error:
+            if re.search(r"missing \d+ required|unexpected keyword|positional arguments? but", str(error)):
+                parameters = inspect.signature(tool).parameters.values()
+                own = ", ".join(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+                error.add_note(
+                    f"Give {tool.__name__} the arguments too: it passes all but its own options ({own}) "
+                    "on to the function."
+                )
+            raise
+
+    return noting
