@@ -226,7 +226,7 @@ def test_all_state_is_left_as_it_was():
 def test_the_users_own_error_comes_out_as_in_eager():
     with pytest.raises(IndexError):
         tracefuse.check(lambda x: x[torch.tensor([7])], torch.ones(3))
-    with pytest.raises(TypeError, match="got a Tensor"):
+    with pytest.raises(TypeError, match="not Tensor"):
         tracefuse.check(torch.ones(3))
 
 
