@@ -89,6 +89,12 @@ def unwrapped(compiled: Any) -> Any:
     return getattr(compiled, "_orig_mod", getattr(compiled, "_torchdynamo_orig_callable", compiled))
 
 
+def readable(name: str) -> str:
+    """Such as `mlp.weight` for the input that Dynamo calls `L_self_modules_mlp_parameters_weight_`."""
+    path = re.sub(r"_(modules|parameters|buffers)_", ".", re.sub(r"\bL_(\w+)_$", r"\1", name))
+    return re.sub(r"^(self|fn|args_0)\.", "", path)
+
+
 def _context(compiled: Any) -> Any:
     if "dynamo_ctx" in getattr(compiled, "__dict__", ()):
         return compiled.dynamo_ctx

@@ -45,7 +45,7 @@ def explain(
     report = Report(name=getattr(original, "__name__", type(original).__name__))
     function, given = function_of(fn), bool(args or kwargs)
     refusal: Entry | Unsupported | None = None
-    if not given and (call := dynamo.last_call(fn)) is not None:
+    if (call := None if given else dynamo.last_call(fn)) is not None:
         entries = last_entries(fn)
         report.fallbacks += _breaks(call.pieces().breaks)
         report.notes.append("Dynamo found these graphs; TORCH_LOGS=recompiles shows why it compiles again.")
@@ -69,6 +69,8 @@ def explain(
     stopwatch = Stopwatch() if profile else None
     for entry in entries:
         add_entry(report, entry, settings.executors, stopwatch)
+    if call is not None:
+        report.saved = [replace(item, name=dynamo.readable(item.name)) for item in report.saved]
     report.notes = list(dict.fromkeys([*report.notes, *(stopwatch.notes if stopwatch else ())]))
     return report
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from tracefuse import dynamo
 from tracefuse.compile import function_of, last_entries
 from tracefuse.entry import Entry
 from tracefuse.executors import cache, toolchain
@@ -62,6 +63,8 @@ def export(
     overwrite: also replace files that tracefuse did not write, or that were edited since.
     """
     (original, settings), folder = uncompiled(fn), place(folder)
+    if not (args or kwargs) and dynamo.settings_of(fn) is not None:
+        raise TypeError("Dynamo's graphs cannot be exported, so give export the arguments of the call too")
     if args or kwargs or function_of(fn) is None:
         trial, fn = Trial(original, args, kwargs), JitFunction(original, replace(settings, on_error="raise"))
         trial.call(fn)

@@ -251,7 +251,8 @@ def _references(items: Sequence[Any], bundle: Bundle, lost: list[str]) -> str:
 def _home(item: Any, suffix: str = "") -> tuple[str, str] | None:
     """A module that holds `item`, and its name there."""
     for module in (getattr(item, "__module__", ""), *list(sys.modules)):
-        if module != "__main__" and all(part.isidentifier() for part in module.split(".")):
+        is_script = sys.modules.get(module) is sys.modules["__main__"]  # which has other names too
+        if not is_script and all(part.isidentifier() for part in module.split(".")):
             names = (
                 k for k, x in list(getattr(sys.modules.get(module), "__dict__", {}).items()) if x is item
             )

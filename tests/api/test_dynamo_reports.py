@@ -41,6 +41,7 @@ def test_each_model_reports_its_own_last_call_in_the_users_lines(compile):
     assert lines(report) == {*start, "return h.exp() + 1"}
     assert lines(tracefuse.explain(second)) == {*start, "return h.cos() - 1"}
     assert (report.name, report.graphs) == ("Branching", 2) and report.saved_bytes
+    assert "linear.weight" in {item.name for item in report.saved}
     assert [item.line.text for item in report.graph_breaks] == ["if h.abs().sum() > limit:"]
     assert {kernel.phase for kernel in report.kernels} == {"forward", "backward"}
     assert tracefuse.diff(first).lines and "exp" in tracefuse.dataflow(first).svg
@@ -84,4 +85,6 @@ def test_a_repro_holds_the_graphs_of_the_last_call_and_check_takes_the_original(
     model(x, torch.tensor(0.0))
     text = tracefuse.save_repro(model, tmp_path / "repro.py").read_text()
     assert "exp(" in text and "cos(" not in text and "executors=['cpu', 'torch']" in text
+    with pytest.raises(TypeError, match="give export the arguments"):
+        tracefuse.export(model, tmp_path)
     assert tracefuse.check(model, x, torch.tensor(0.0))

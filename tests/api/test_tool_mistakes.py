@@ -1,9 +1,12 @@
 """What a first-time user gets wrong with the tools, and what they then say."""
 
+import sys
+
 import pytest
 import torch
 
 import tracefuse
+from tracefuse.executors import OperatorExecutor
 
 
 def wave(x, target=None):
@@ -55,3 +58,11 @@ def test_a_target_needs_no_arguments_after_a_call(called):
 
 def test_completion_offers_the_public_names():
     assert {"jit", "explain", "testing"} <= set(dir(tracefuse)) and "importlib" not in dir(tracefuse)
+
+
+def test_a_repro_does_not_import_the_script_that_wrote_it(cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "mine", OperatorExecutor("mine"), raising=False)
+    monkeypatch.setitem(sys.modules, "__mp_main__", sys.modules["__main__"])
+    f = tracefuse.jit(wave, executors=[sys.modules["__main__"].mine])
+    text = tracefuse.save_repro(f, tmp_path / "repro.py", torch.ones(2)).read_text()
+    assert "__mp_main__" not in text and "also used mine, which cannot be imported" in text
