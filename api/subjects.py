@@ -15,7 +15,8 @@ from .compile import function_of
 from .entry import Entry
 from .settings import Settings
 
-_Parameters, _Result = ParamSpec("_Parameters"), TypeVar("_Result")
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 def original_of(fn: Any) -> tuple[Callable[..., Any], Settings]:
