@@ -154,7 +154,7 @@ class Program:
 
     def _split(self) -> tuple[Trace, list[Any]]:
         trace, signature, compiler = self._trace, self.signature, self.compiler
-        joint = self._then(vjp(trace, signature.requires_grad, signature.differentiable))
+        joint = self._then(vjp(trace, signature.requires_grad, signature.differentiable, create_graph=False))
         gradients = joint.outputs[self.outputs :]
         returned = [flag and p >= len(signature.mutated) for p, flag in enumerate(signature.differentiable)]
         self.feeders = feeding_outputs(trace, returned) if sum(returned) <= _MOST_LINKED else {}

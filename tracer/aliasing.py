@@ -24,6 +24,7 @@ class Storage:
     value: Value
     is_input: bool = False
     version: int = 0
+    unnoticed: int = 0  # writes through `.data`, which backward does not check for
     tracked: bool = False  # autograd saw a write
     historian: Alias | None = None  # the base through which it saw the last one
     sealed: str | None = None  # why it may not be written
@@ -57,6 +58,7 @@ class Alias:
         # `root` is the whole storage. `base`, as far up as autograd links this tensor, holds its history.
         self.root: Alias = self.parent.root if self.parent else self
         self.base: Alias = self.parent.base if self.parent and self.step and self.step.tracked else self
+        self.is_data: bool = self.parent is not None and self.parent.is_data  # reached through `.data`
         # After a write to this view: the storage's version, its value before, and what was written.
         self._written: tuple[int, Value, Value] | None = None
 
@@ -120,6 +122,7 @@ class Alias:
             value = prims.copy(value, old.type.strides)
         self.storage.value = prims.keep_gradient(value, old) if keep_gradient else value
         self.storage.version += 1
+        self.storage.unnoticed += self.is_data
         if not keep_gradient and any(
             _WRITE_BACK.get(s.symbol.run, _slice_back) is _slice_back for _, s, _ in self.chain()
         ):

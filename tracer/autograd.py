@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from . import prims
-from .aliasing import Alias, Step
-from .errors import Unsupported
+from .aliasing import Alias, Step, Storage
+from .errors import Unsupported, UnsupportedContext
 from .history import SHAPE_ONLY, ancestors, descendants
 from .operators import OperatorRecorder
 from .torch_calls import aten
@@ -23,6 +23,7 @@ from .trace import Kind, Symbol, Value, flatten
 if TYPE_CHECKING:
     from .recorder import Recorder
 
+Saved = tuple[Storage | None, int]  # a tensor's storage, and its `unnoticed` when it was saved
 _FREED = (
     "Trying to backward through the graph a second time: a backward inside the compiled function has freed "
     "it. Specify retain_graph=True there."
@@ -64,10 +65,10 @@ class Autograd:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.operators, self.builder = recorder, recorder.operators, recorder.builder
-        self.saving: set[Value] = set()  # results of calls that save tensors for backward
+        self._saving: dict[Value, list[Saved]] = {}  # by the results of the calls that save for backward
         self.transforms_running = 0
         self.frozen: dict[Value, Unsupported] = {}  # inputs, and what to raise if they stay so
-        self._freed: set[Value] = set()  # those of `saving` that a backward has been through
+        self._freed: set[Value] = set()  # those of `_saving` that a backward has been through
         self._grads: dict[int, Tensor | None] = {}  # by the id of a fake, where the run has set `.grad`
 
     # Tensors that enter and leave
@@ -98,6 +99,16 @@ class Autograd:
         return descendants(
             self.builder.ops, [*inputs, *(self.operators.leaves.values() if own_leaves else ())]
         )
+
+    def note_saved(self, results: Iterable[Value], saved: list[Saved]) -> None:
+        self._saving.update(dict.fromkeys(results if saved else (), saved))
+
+    def require_saved_intact(self, roots: Iterable[Value]) -> None:
+        """Eager's backward reads what `.data` has put into a saved tensor. Ours would read the old values."""
+        changed = [y for y, saved in self._saving.items() if any(s and s.unnoticed > n for s, n in saved)]
+        if changed and not ancestors(self.builder.ops, roots).isdisjoint(changed):
+            # In pieces, the write and the call that saves might be compiled apart.
+            raise UnsupportedContext("a tensor that backward needs is changed through `data`")
 
     def spent(self) -> set[Value]:
         """The values from which backward would meet a graph that has been freed."""
@@ -289,10 +300,11 @@ class Autograd:
         reached: set[Value],
         keep_graph: bool,
     ) -> Sequence[Value]:
+        self.require_saved_intact(roots)
         passed = reached & descendants(self.builder.ops, sources)
         makers = [op for op in flatten(self.builder.ops) if not passed.isdisjoint(op.outputs)]
         makers = [op for op in makers if not passed.isdisjoint(op.inputs)]
-        saving = self.saving.intersection(value for op in makers for value in op.outputs)
+        saving = {value for op in makers for value in op.outputs if value in self._saving}
         if not self._freed.isdisjoint(saving):
             raise RuntimeError(_FREED)
         if not keep_graph:

@@ -211,6 +211,8 @@ class _Ending:
             for leaf in results
         )
         outputs, received, differentiable, stored = zip(*self.outputs) if self.outputs else ((), (), (), ())
+        recorder.autograd.require_saved_intact(y for y, flag in zip(outputs, differentiable) if flag)
+        saved = {storage for storage, _ in recorder.saved}
         ops = without_hidden_values(recorder.builder.ops, outputs)
         used = {
             *leaves((outputs, returned), Value),
@@ -233,7 +235,5 @@ class _Ending:
             differentiable=differentiable,
             requires_grad=tuple(value in operators.varying for value in inputs),
             mutated=tuple(position for position, value in enumerate(inputs) if storages[value].version),
-            saved_by_eager=tuple(
-                s in recorder.saved for s in (*(storages[value] for value in inputs), *stored)
-            ),
+            saved_by_eager=tuple(s in saved for s in (*(storages[value] for value in inputs), *stored)),
         )

@@ -44,6 +44,7 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
             }
         if cls is CheckpointFunction and inputs:
             return _checkpointed(recorder, args[0], args[2:])
+        packed = len(recorder.saved)
         recorder.functions_running += 1
         try:
             result = original(*args, **kwargs)
@@ -51,7 +52,7 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
             recorder.functions_running -= 1
         # In torch 2.11 a checkpoint saves its arguments through a Function whose backward never runs.
         if inputs and cls.__name__ != "_NoopSaveInputs":
-            _attach_backward(recorder, inputs, result if isinstance(result, tuple) else (result,))
+            _attach_backward(recorder, inputs, result if isinstance(result, tuple) else (result,), packed)
         return result
 
     owner.apply = classmethod(apply)
@@ -74,7 +75,10 @@ def _checkpointed(recorder: Recorder, function: Any, args: tuple[Any, ...]) -> A
         recorder.checkpoint = outer
 
 
-def _attach_backward(recorder: Recorder, inputs: dict[int, Value], results: tuple[Any, ...]) -> None:
+def _attach_backward(
+    recorder: Recorder, inputs: dict[int, Value], results: tuple[Any, ...], packed: int
+) -> None:
+    """`packed` is how many tensors had been saved before the call."""
     operators, builder = recorder.operators, recorder.builder
     with recorder.quietly():
         outputs = [x for x in results if isinstance(x, Tensor) and x.requires_grad]
@@ -89,7 +93,7 @@ def _attach_backward(recorder: Recorder, inputs: dict[int, Value], results: tupl
         linked = tuple(Value(value.type) for value in raw)
         for fake, value in zip(outputs, linked):
             _rebind(recorder, fake, value)
-        recorder.autograd.saving.update(linked if node._raw_saved_tensors else ())
+        recorder.autograd.note_saved(linked, recorder.saved[packed:])
         cotangents = [Value(value.type.dense(), "cotangent") for value in raw]
     with builder.nested() as body, _ahead_of_time(recorder):
         with recorder.quietly():

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from . import aliasing, counters, prims, torch_calls
-from .autograd import Autograd, DifferentiatingRecorder
+from .autograd import Autograd, DifferentiatingRecorder, Saved
 from .errors import SourceLine, Unsupported, user_line
 from .factors import multiplied_out
 from .fused_optimizers import unfused
@@ -66,8 +66,7 @@ class Recorder(TorchFunctionMode):
         self.inputs: dict[str, Input] = {}
         self.paths: dict[int, str] = {}  # of the inputs, by the ids of their fakes
         self.autograd = Autograd(self)
-        self._packed = 0  # how many tensors have been saved
-        self.saved: set[aliasing.Storage] = set()  # what eager would keep for backward
+        self.saved: list[Saved] = []  # what eager would keep for backward
         self.functions_running = 0  # calls of an `autograd.Function`
         self._swaps: dict[int, Tensor] = {}  # by the id of the real tensor
         self.checkpoints: list[Any] = []  # something that stands for each checkpointed call
@@ -133,10 +132,11 @@ class Recorder(TorchFunctionMode):
             self.watcher.resume()
 
     def _pack(self, fake: Tensor) -> Tensor:
-        self._packed += 1
         if id(fake) not in self.operators.aliases:  # a Python number that torch wrapped
+            self.saved.append((None, 0))
             return fake
-        self.saved.add(self.operators.alias(fake).storage)
+        storage = self.operators.alias(fake).storage
+        self.saved.append((storage, storage.unnoticed))
         with torch._C.DisableTorchFunction():
             return fake.detach()
 
@@ -182,6 +182,8 @@ class Recorder(TorchFunctionMode):
             attribute = func.__self__.__name__ if name == "__get__" else name
             if attribute in ("grad", "_grad"):
                 return self.autograd.grad_of(args[0])
+            if attribute == "data":
+                return self._data_of(args[0], func)
             if attribute == "is_leaf" and id(args[0]) in self.paths:
                 return self.autograd.is_leaf(args[0])
             # Hooks may be put on it, unseen. A checkpoint in torch 2.11 asks for that of an empty token.
@@ -209,6 +211,13 @@ class Recorder(TorchFunctionMode):
         # A needless `Module.to` and `x.data -= y` assign the same data, and `mark_dirty` assigns no hooks.
         elif not (self._is_data_of(fake, value) if attribute == "data" else (attribute, value) == _NO_HOOKS):
             raise Unsupported(f"the program sets `{attribute}` of a tensor")
+
+    def _data_of(self, fake: Tensor, getter: Any) -> Tensor:
+        if self.autograd.transforms_running > 1 and fake.requires_grad:
+            raise Unsupported("`data` stops only the innermost derivative; use `detach()`")
+        data = self._grouped(getter, (fake,), {})
+        self.operators.alias(data).is_data = True
+        return data
 
     def _is_data_of(self, fake: Tensor, data: Tensor) -> bool:
         alias = self.operators.alias(data)
@@ -254,7 +263,7 @@ class Recorder(TorchFunctionMode):
             operands, options = self.symbols.for_trace(map_leaves((args, kwargs), Tensor, current))
         versions = [(a.storage, a.storage.version) for a in map(self.operators.alias, leaves(args, Tensor))]
         children: list[Any] = []
-        packed = self._packed
+        packed = len(self.saved)
         try:
             with self.builder.nested() as children:
                 result = func(*args, **kwargs)
@@ -263,8 +272,7 @@ class Recorder(TorchFunctionMode):
         except Exception:  # the user's code may catch this and go on
             self.builder.ops += children
             raise
-        if self._packed > packed:
-            self.autograd.saving.update(leaves(values, Value))
+        self.autograd.note_saved(leaves(values, Value), self.saved[packed:])
         line = self.builder.line
         if line and line.checkpoint is not None and any(s.is_input and s.version != v for s, v in versions):
             raise Unsupported("a checkpointed call changes state, which eager's backward does a second time")

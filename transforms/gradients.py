@@ -7,6 +7,7 @@ import networkx
 
 from ..tracer import prims
 from ..tracer.errors import TracefuseError, located
+from ..tracer.ops import full_like
 from ..tracer.trace import Builder, Kind, Trace, Value, flatten, leaves, substituted
 from .simplify import dce, has_effect
 from .vjp import vjp
@@ -50,6 +51,11 @@ def gradient_trace(
         elif op.symbol.name.startswith(_DIFFERENTIABLE_DRAWS) and not set(op.outputs).isdisjoint(given):
             raise TracefuseError(located(f"{op.symbol} cannot be differentiated again under jit", op.line))
     cotangents = joint.inputs[len(probed.inputs) :]
+    # The plain backward reads none of the other inputs, so a formula can only want their types.
+    held = set(given)
+    with Builder() as unheld:
+        ones = {x: full_like(x, 1) for x in trace.inputs if x not in held}
+    ops = [*unheld.ops, *(op.reading(ones) for op in ops)]
     result = joint.after(
         "gradients", ops, inputs=(*given, *cotangents), outputs=tuple(leaves(gradients, Value))
     )

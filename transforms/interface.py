@@ -57,7 +57,8 @@ class autocast(Transform):
     def context(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for device_type in self.device_types:
-                stack.enter_context(torch.autocast(device_type, self.dtype))
+                # Its cache would give the weights as they were before an update that the program makes.
+                stack.enter_context(torch.autocast(device_type, self.dtype, cache_enabled=False))
             yield
 
 

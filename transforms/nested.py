@@ -4,12 +4,14 @@ One pass in order meets the innermost first. Each becomes ordinary ops, which th
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from ..tracer import ops, prims
 from ..tracer.collectives import is_collective
 from ..tracer.decompositions import decompose
 from ..tracer.decompositions.driver import without_hidden_values
 from ..tracer.errors import Unsupported
+from ..tracer.history import ancestors
 from ..tracer.trace import Builder, Op, Trace, Value, builder, flatten, leaves, substituted
 from .attention import fold_attention
 from .chunked_loss import chunk_linear_cross_entropy
@@ -19,6 +21,12 @@ from .vmap import batch
 
 _STARTS = (prims.watch, prims.example)
 _IDENTITIES = (prims.watch, prims.stop_tangent)
+
+
+@dataclass
+class _Expansion:
+    differentiated: set[Value]  # the values that a derivative is taken through
+    escaped: set[Value] = field(default_factory=set)  # values of one example, after their `vmap` has ended
 
 
 def has_markers(trace: Trace) -> bool:
@@ -35,26 +43,33 @@ def expand_markers(trace: Trace, requires_grad: Sequence[bool], rewrite: bool = 
         trace = chunk_linear_cross_entropy(fold_attention(trace), requires_grad)
     values: dict[Value, Value] = {}
     starts: dict[Value, int] = {}  # where each was defined
-    escaped: set[Value] = set()  # values of one example, after their `vmap` has ended
+    expansion = _Expansion(_differentiated(trace))
     with Builder() as target:
         for op in trace.ops:
             op = op.reading(values)
-            if not escaped.isdisjoint(op.inputs):
+            if not expansion.escaped.isdisjoint(op.inputs):
                 raise _escape(op)
             if op.symbol not in _RULES:
                 starts.update(dict.fromkeys(op.outputs if op.symbol in _STARTS else (), len(target.ops)))
                 target.append(op)
                 continue
             start = min((starts.get(x, 0) for x in op.args[1]), default=len(target.ops))
-            found = _RULES[op.symbol](op, start, escaped)
+            found = _RULES[op.symbol](op, start, expansion)
             target.line = op.line
             values.update(
                 (old, ops.with_strides(new, old.type.strides)) for old, new in zip(op.outputs, found)
             )
     outputs = substituted(trace.outputs, values)
-    if not escaped.isdisjoint(leaves(outputs, Value)):
+    if not expansion.escaped.isdisjoint(leaves(outputs, Value)):
         raise _escape(trace.ops[-1])
     return _without_identities(trace.after("function transforms", target.ops, outputs=outputs))
+
+
+def _differentiated(trace: Trace) -> set[Value]:
+    if any(op.symbol is prims.push_forward for op in trace.ops):  # a tangent passes where a gradient stops
+        return {y for op in trace.ops for y in op.outputs}
+    roots = [y for op in trace.ops if op.symbol is prims.pull_back for y in op.args[0]]
+    return ancestors(trace.ops, [*roots, *leaves(trace.outputs, Value)])
 
 
 def _escape(op: Op) -> Unsupported:
@@ -63,9 +78,10 @@ def _escape(op: Op) -> Unsupported:
     )
 
 
-def _pulled_back(op: Op, start: int, escaped: set[Value]) -> list[Value]:
+def _pulled_back(op: Op, start: int, expansion: _Expansion) -> list[Value]:
     roots, sources, cotangents, required = op.args
-    found = pull_back(builder().ops[start:], sources, roots, cotangents)
+    create_graph = not expansion.differentiated.isdisjoint(op.outputs)
+    found = pull_back(builder().ops[start:], sources, roots, cotangents, create_graph)
     if any(flag and g is None for g, flag in zip(found, required)):
         raise Unsupported("whether a gradient is None shows only once it has been worked out", op.line)
     return [g or ops.full_like(y, 0) for g, y in zip(found, op.outputs)]
@@ -79,7 +95,7 @@ def _taken_from(start: int, results: Sequence[Value]) -> list[Op]:
     return scope
 
 
-def _pushed_forward(op: Op, start: int, escaped: set[Value]) -> list[Value]:
+def _pushed_forward(op: Op, start: int, expansion: _Expansion) -> list[Value]:
     results, sources, given, strict = op.args
     tangents = push_forward(_taken_from(start, results), dict(zip(sources, given)))
     if strict and any(y not in tangents for y in results):
@@ -87,13 +103,13 @@ def _pushed_forward(op: Op, start: int, escaped: set[Value]) -> list[Value]:
     return [tangents.get(y) or ops.full_like(y, 0) for y in results]
 
 
-def _stacked(op: Op, start: int, escaped: set[Value]) -> list[Value]:
+def _stacked(op: Op, start: int, expansion: _Expansion) -> list[Value]:
     results, examples, size, randomness = op.args
     scope = _taken_from(start, results)
     markers = {op for op in scope if op.symbol is prims.example and op.result in examples}
     given = {marker.result: marker.args[0] for marker in markers}
     batched = batch([op for op in scope if op not in markers], given, size, randomness)
-    escaped.update(batched)
+    expansion.escaped.update(batched)
     return [batched.get(y) or ops.expand(y, (size, *y.shape)) for y in results]
 
 

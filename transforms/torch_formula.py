@@ -28,16 +28,19 @@ _IN_PLACE: dict[Any, Callable[..., Tensor]] = {
 
 
 def torch_formula(
-    op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None]
+    op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None], create_graph: bool
 ) -> Sequence[Value | None]:
-    """A gradient for each input of `op`, given a cotangent or None for each of its outputs."""
+    """A gradient for each input of `op`, given a cotangent or None for each of its outputs.
+
+    Without `create_graph` torch takes short cuts whose own derivatives are wrong, as through a saved LU.
+    """
     known = active_symbols().recorded
-    key = op.symbol, signature((op.args, op.kwargs, op.outputs, wanted, cotangents))
+    key = op.symbol, signature((op.args, op.kwargs, op.outputs, wanted, cotangents, create_graph))
     if op.symbol.run in _SLOW_ON_FAKES:
         return at_run_time(op, wanted, cotangents)
     if key not in known:
         try:
-            known[key] = _record(op, wanted, cotangents)
+            known[key] = _record(op, wanted, cotangents, create_graph)
         except (Exception, Unsupported) as error:  # it reads values, has no fake kernel, or does not exist
             if op.symbol.random or _has_sparse_gradient(op):
                 raise Unsupported(f"the gradient of {op.symbol} cannot be recorded", op.line) from error
@@ -103,7 +106,9 @@ def _autograd_of(symbol: Symbol, wanted: tuple[bool, ...]) -> Symbol:
     """An op that runs `symbol` again under torch's autograd. It can be differentiated in the same way."""
 
     def run(cotangents: tuple[Tensor | None, ...], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        nested, flags, sources = torch.is_grad_enabled(), iter(wanted), []
+        given = leaves((cotangents, args, kwargs), Tensor)
+        nested = torch.is_grad_enabled() and any(x.requires_grad for x in given)
+        flags, sources = iter(wanted), []
 
         def source(x: Tensor) -> Tensor:
             if next(flags):
@@ -122,7 +127,7 @@ def _autograd_of(symbol: Symbol, wanted: tuple[bool, ...]) -> Symbol:
     return Symbol(identifier(f"gradient_of_{symbol.name}"), Kind.OPAQUE, run)
 
 
-def _gradients(outputs: Iterable[Tensor], cotangents: Any, sources: list[Tensor], graph: bool = False) -> Any:
+def _gradients(outputs: Iterable[Tensor], cotangents: Any, sources: list[Tensor], graph: bool) -> Any:
     pairs = [(y, g) for y, g in zip(outputs, cotangents) if g is not None and y.requires_grad]
     if not pairs:
         return [None] * len(sources)
@@ -131,7 +136,7 @@ def _gradients(outputs: Iterable[Tensor], cotangents: Any, sources: list[Tensor]
         return torch.autograd.grad(ys, sources, gs, allow_unused=True, create_graph=graph)
 
 
-def _record(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None]) -> Trace:
+def _record(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None], create_graph: bool) -> Trace:
     """The trace `(*inputs, *cotangents, *outputs) -> gradients`."""
     given = [*op.inputs, *filter(None, cotangents)]
     stand_ins = [Value(output.type) for output in op.outputs]
@@ -151,7 +156,8 @@ def _record(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None]) 
                     alias.storage.value = stand_in if output.requires_grad else prims.stop_gradient(stand_in)
                 alias.storage.version += 1
         arriving = [cotangent and next(remaining) for cotangent in cotangents]
-        gradients = iter(_gradients(outputs, arriving, [fake for fake, flag in zip(fakes, wanted) if flag]))
+        sources = [fake for fake, flag in zip(fakes, wanted) if flag]
+        gradients = iter(_gradients(outputs, arriving, sources, create_graph))
         return [next(gradients) if flag else None for flag in wanted]
 
     flags = [*wanted, *[False] * (len(given) - len(wanted))]

@@ -29,17 +29,23 @@ from .torch_formula import torch_formula
 from .vjp_rules import RULES
 
 
-def vjp(trace: Trace, inputs: Sequence[bool] | None = None, outputs: Sequence[bool] | None = None) -> Trace:
+def vjp(
+    trace: Trace,
+    inputs: Sequence[bool] | None = None,
+    outputs: Sequence[bool] | None = None,
+    create_graph: bool = True,
+) -> Trace:
     """The trace `(*inputs, *cotangents) -> (*outputs, *gradients)`.
 
     There is a cotangent for each output that `outputs` selects, and a gradient for each input that
     `inputs` selects: None if no output depends on it. By default both select every float tensor.
+    Without `create_graph` the gradients may be cheaper, and must not be differentiated again.
     """
     sources = selected(trace.inputs, inputs)
     results = selected(trace.outputs, outputs)
     cotangents = tuple(Value(result.type.dense(), "cotangent") for result in results)
     with Builder(list(trace.ops)) as target:
-        found = pull_back(trace.ops, sources, results, cotangents, as_backward=True)
+        found = pull_back(trace.ops, sources, results, cotangents, create_graph, as_backward=True)
     returned = (*trace.outputs, *found)
     joint = without_hidden_values(target.ops, returned)
     return trace.after("vjp", joint, inputs=(*trace.inputs, *cotangents), outputs=returned)
@@ -50,6 +56,7 @@ def pull_back(
     sources: Sequence[Value],
     results: Sequence[Value],
     cotangents: Sequence[Value],
+    create_graph: bool,
     as_backward: bool = False,
 ) -> list[Value | None]:
     """Add the gradients of `sources` to the trace being built, whose `earlier` ops made `results` from them.
@@ -82,7 +89,7 @@ def pull_back(
         target.line = op.line
         arriving = [gradients.get(value) for value in op.outputs]
         with target.nested() as added:
-            arguments, found = _pulled_back(op, arriving, varying)
+            arguments, found = _pulled_back(op, arriving, varying, create_graph)
         if as_backward:
             added = held_back(added, arriving)
         elif op.line and (call := op.line.checkpoint) is not None:
@@ -113,13 +120,15 @@ def _computed_again(earlier: Sequence[Op], call: int, arriving: list[Value | Non
     return dict(zip(made, inline(Trace("checkpoint", given, tuple(parts), tuple(made)), held)))
 
 
-def _pulled_back(op: Op, arriving: list[Value | None], varying: set[Value]) -> tuple[Any, Any]:
+def _pulled_back(
+    op: Op, arriving: list[Value | None], varying: set[Value], create_graph: bool
+) -> tuple[Any, Any]:
     """The arguments of `op` and their gradients, by a rule of ours or else by torch's formula."""
     if op.symbol in RULES:
         cotangents = substituted(op.result, dict(zip(op.outputs, arriving)))
         if (found := RULES[op.symbol](cotangents, op.result, *op.args)) is not NotImplemented:
             return op.args, found
-    return op.inputs, torch_formula(op, [value in varying for value in op.inputs], arriving)
+    return op.inputs, torch_formula(op, [value in varying for value in op.inputs], arriving, create_graph)
 
 
 def _tied(gradients: Any, arriving: list[Value | None], added: list[Op]) -> Any:

@@ -5,7 +5,7 @@ An op without a rule gets torch's, recorded, or else runs once for each example.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -166,6 +166,10 @@ def _by_torch(whole: _Batch, op: Op) -> Sequence[Value]:
     if op.symbol.run is aten.mm.default and op.args[0].shape[1] == 1:
         return [whole(op.args[0]) * whole(op.args[1])]  # a weight's gradient for one example, which fuses
     require_logical(op)
+    if (
+        draws(op) and whole.randomness == "different"
+    ):  # or some would draw once, for an argument that is shared
+        whole = replace(whole, values={x: whole(x) for x in op.inputs})
     flags = tuple(x in whole.values for x in op.inputs)
 
     def operand(x: Value) -> Value:

@@ -42,9 +42,7 @@ def compile(source: str, arch: str) -> Cubin:
     """Compile a whole translation unit for `arch`, such as "sm_90", or find it in the disk cache."""
     nvrtc = _library()
     if nvrtc is None:
-        raise CompileError(
-            'NVRTC was not found: pip install "nvidia-cuda-nvrtc>=13,<14" (or nvidia-cuda-nvrtc-cu12)'
-        )
+        raise CompileError('NVRTC was not found: pip install "nvidia-cuda-nvrtc>=13,<14"')
     options: tuple[str, ...] = (f"--gpu-architecture={arch}", *_OPTIONS)
     version = _version(nvrtc)
     if version >= (12, 9):  # NVRTC's own cache would start the driver and only duplicate ours.

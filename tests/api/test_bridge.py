@@ -202,3 +202,9 @@ def test_a_second_derivative_under_hooks_notices_a_changed_input(cpu):
 
 def test_a_backward_that_conjugates_lazily(cpu):
     cpu.check(torch.fft.hfft, torch.randn(5, 6, requires_grad=True), fused=False)
+
+
+def test_create_graph_needs_no_input_whose_values_the_gradient_does_not_read(executor):
+    x = torch.randn(3, 2, device=executor.device, requires_grad=True)
+    y = executor.jit(lambda x, index: x.take(index).sin().sum())(x, x.new_zeros(0, dtype=torch.int64))
+    assert torch.equal(torch.autograd.grad(y, x, create_graph=True)[0], torch.zeros_like(x))

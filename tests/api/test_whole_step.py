@@ -259,3 +259,23 @@ def test_an_input_that_stops_being_a_leaf_passes_its_gradient_on(cpu):
     with warnings.catch_warnings(action="error"):
         step(w * 2)
     assert w.grad.tolist() == [3.0] * 3
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_backward_reads_what_data_has_put_into_a_saved_tensor(executor, inside):
+    def step(x, w):
+        y = (x * w).sigmoid()
+        y.data.round_()
+        w.data[0] = 3.0
+        loss = (y + x * w.detach()).sum() + (x * x * w).sum()
+        w.data.mul_(2)
+        return loss.backward() if inside else loss
+
+    def gradients(step):
+        x, w = (torch.linspace(-1, n, 4, device=executor.device, requires_grad=True) for n in (1, 2))
+        if (loss := step(x, w)) is not None:
+            loss.backward()
+        return x.grad, w.grad
+
+    with warnings.catch_warnings(action="ignore", category=tracefuse.TracefuseWarning):
+        assert_same(gradients(executor.jit(step, fullgraph=False)), gradients(step))

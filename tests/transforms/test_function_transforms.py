@@ -145,11 +145,18 @@ def test_no_grad_stops_gradients_and_only_detach_stops_tangents(cpu):
             a = x.sin()
         b = torch.zeros(3, dtype=x.dtype)
         b[1] = x[0]
-        return (a * x + x.detach() * x + x.data.cos() + b * x).sum()
+        return (a * x + x.detach() * x + x.detach().cos() + b * x).sum()
 
     agree(
         cpu, lambda t: lambda x: (t.grad(f)(x), t.jvp(f, (x,), (x,)), t.jvp(t.grad(f), (x,), (x,))), randn(3)
     )
+
+
+@pytest.mark.filterwarnings("ignore:tracefuse")
+def test_data_stops_only_the_innermost_derivative(cpu):
+    f, x = lambda x: (x * x * x.data).sum(), randn(3)
+    agree(cpu, lambda t: lambda x: (t.grad(f)(x), t.jvp(f, (x,), (x,))), x)
+    agree(cpu, lambda t: lambda x: t.jvp(t.grad(f), (x,), (x,)), x, fused=False, fullgraph=False)
 
 
 def test_grad_works_under_no_grad_and_its_result_has_no_graph(cpu):
@@ -431,3 +438,34 @@ def test_mistakes_raise_torchs_errors(name):
     with pytest.raises(expected.type) as raised:
         MISTAKES[name](tracefuse, randn(3))
     assert str(raised.value) == str(expected.value)
+
+
+def _spd(x):
+    return x @ x.T + torch.eye(3, dtype=x.dtype, device=x.device)
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x: torch.linalg.solve(_spd(x), x), lambda x: _spd(x).logdet(), lambda x: _spd(x).det() / 99]
+)
+def test_second_derivatives_do_not_go_through_a_saved_factorization(executor, f):
+    loss, x, v = lambda x: f(x).sin().sum(), randn(3, 4), randn(3, 4)
+    agree(executor, lambda api: api.grad(lambda x: api.grad(loss)(x).square().sum()), x, fused=False)
+    agree(executor, lambda api: lambda x, v: api.jvp(api.grad(loss), (x,), (v,)), x, v, fused=False)
+
+    def penalty_gradient(loss):
+        leaf = x.to(executor.device).detach().requires_grad_()
+        (first,) = torch.autograd.grad(loss(leaf), leaf, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), leaf)
+
+    assert_same(penalty_gradient(executor.jit(loss)), penalty_gradient(loss))
+
+
+@pytest.mark.parametrize("fill", ["exponential_", "cauchy_", "log_normal_", "uniform_", "random_"])
+def test_each_example_fills_a_new_tensor_with_its_own_numbers(executor, fill):
+    draw = tracefuse.vmap(lambda x: getattr(torch.empty_like(x), fill)(), randomness="different")
+    assert len(executor.jit(draw)(torch.ones(3, 16, device=executor.device)).unique(dim=0)) == 3
+
+
+def test_a_gradient_that_torch_works_out_at_run_time_requires_none_itself(executor):
+    gradient = executor.jit(tracefuse.grad(lambda x: x.cumprod(0).sum()))
+    assert not gradient(randn(4, device=executor.device)).requires_grad

@@ -325,3 +325,16 @@ def test_layers_that_are_not_there_are_refused(kind):
         tracefuse.jit(mlp(), transforms=[kind(targets=["0", "q_proj"])])
     with pytest.raises(TypeError, match="changes a module"):
         tracefuse.jit(mlp().forward, transforms=[kind()])
+
+
+def test_autocast_sees_a_weight_that_the_program_has_updated(executor):
+    weight = torch.ones(2, 2, device=executor.device, requires_grad=True)
+
+    def twice(x):
+        before = x @ weight
+        with torch.no_grad():
+            weight.mul_(2)
+        return before.detach(), (x @ weight).detach()
+
+    before, after = executor.jit(twice, transforms=[autocast()])(torch.ones(2, 2, device=executor.device))
+    assert torch.equal(after, before * 2)
