@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
 from tracefuse.executors import Options, resolve
@@ -11,7 +12,7 @@ from tracefuse.tracer.errors import TracefuseError
 from tracefuse.tracer.trace import Trace
 
 from . import dynamo
-from .compile import function_of
+from .compile import function_of, last_entries
 from .entry import Entry
 from .settings import Settings
 
@@ -28,6 +29,14 @@ def original_of(fn: Any) -> tuple[Callable[..., Any], Settings]:
         return dynamo.unwrapped(fn), dynamo.settings_of(fn) or Settings(resolve(None))
     original = function.__wrapped__
     return original.__get__(fn.__self__) if inspect.ismethod(fn) else original, function.settings
+
+
+def as_last_run(fn: Any) -> tuple[Callable[..., Any], Settings]:
+    """`original_of`, with generic sizes if the last call had them, so that a fault there shows again."""
+    function, (original, settings) = function_of(fn), original_of(fn)
+    was_called = function is not None and function.last is not None
+    is_generic = was_called and any(entry.scalars for entry in last_entries(fn))
+    return original, replace(settings, dynamic=True) if is_generic else settings
 
 
 def strict_options(load: bool = True) -> Options:

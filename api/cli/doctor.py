@@ -29,11 +29,16 @@ def examine() -> int:
         print(f"{subject:13} {finding}")
     print("\nExecutors, each tried on a forward and backward with an empty cache:")
     executors, status = known(), 0
+    first_with: dict[str, str] = {}  # each piece of advice is given once
     with tempfile.TemporaryDirectory() as empty, patch.dict(os.environ, TRACEFUSE_CACHE_DIR=empty):
         for name, executor in executors.items():
             print(f"  {name:{max(map(len, executors))}}", end="  ", flush=True)  # in case it crashes
             try:
-                print(f"unavailable: {advice}" if (advice := _advice(executor)) else _try(executor))
+                if (advice := _advice(executor)) is None:
+                    print(_try(executor))
+                else:
+                    first = first_with.setdefault(advice, name)
+                    print("unavailable:", advice if first == name else f"it needs what {first} needs")
             except Exception as error:
                 print("FAILS:", "\n      ".join(f"{type(error).__name__}: {error}".splitlines()[:8]))
                 status = 1

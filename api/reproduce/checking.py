@@ -11,13 +11,13 @@ from tracefuse.executors import Executor, resolve
 from tracefuse.function import JitFunction
 from tracefuse.progress import progress
 from tracefuse.settings import Settings
-from tracefuse.subjects import passes_arguments_on
+from tracefuse.subjects import as_last_run, passes_arguments_on
 from tracefuse.tracer.errors import SourceLine, TracefuseError
 
 from .blame import first_bad_stage, kernels_of
 from .case import Case
 from .compare import listed
-from .script import described, for_recordings, recorded_cases, uncompiled, write_script
+from .script import described, for_recordings, recorded_cases, write_script
 from .shrink import Shrinker
 from .trial import Trial, Verdict, draws_in_kernels
 
@@ -86,7 +86,7 @@ def check(
     raise_exception: raise `CheckError` on a fault; if False, return the report, which is then false.
     """
     __tracebackhide__ = True
-    original, settings = uncompiled(fn)
+    original, settings = as_last_run(fn)
     settings = settings if executors is None else replace(settings, executors=resolve(executors))
     trial = Trial(original, args, kwargs)
     verdict = trial.judge(replace(settings, fullgraph=False))

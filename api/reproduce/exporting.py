@@ -25,7 +25,7 @@ from tracefuse.executors.fusion.region import is_region
 from tracefuse.executors.torch_executor import TorchExecutor
 from tracefuse.function import JitFunction
 from tracefuse.refusals import Split
-from tracefuse.subjects import compiled_again, passes_arguments_on
+from tracefuse.subjects import as_last_run, compiled_again, passes_arguments_on
 from tracefuse.tracer.errors import TracefuseError, TracefuseWarning
 from tracefuse.tracer.expr import Expr
 from tracefuse.tracer.trace import Trace, flatten
@@ -36,7 +36,7 @@ from .case import Case, number_of
 from .files import place, write_files
 from .interface import Interface
 from .made_up import example
-from .script import comments, custom_operator_notes, uncompiled, versions
+from .script import comments, custom_operator_notes, versions
 from .trial import Trial
 
 _RESERVED = (
@@ -62,7 +62,7 @@ def export(
     weights: save the parameters, buffers and other tensors that the program reads, as `state.pt`.
     overwrite: also replace files that tracefuse did not write, or that were edited since.
     """
-    (original, settings), folder = uncompiled(fn), place(folder)
+    (original, settings), folder = as_last_run(fn), place(folder)
     if not (args or kwargs) and dynamo.settings_of(fn) is not None:
         raise TypeError("Dynamo's graphs cannot be exported, so give export the arguments of the call too")
     if args or kwargs or function_of(fn) is None:

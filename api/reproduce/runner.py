@@ -13,9 +13,10 @@ from torch import Tensor
 from tracefuse.compile import jit
 from tracefuse.executors import known
 from tracefuse.executors.cuda.executor import SimulatedCudaExecutor, memory_of
+from tracefuse.subjects import as_last_run
 
 from .compare import listed
-from .script import uncompiled, versions
+from .script import versions
 from .trial import Trial, cotangents_for
 
 Program = tuple[Callable[..., Any], Callable[[], list[Tensor]]]  # a function, and what makes its inputs
@@ -76,7 +77,7 @@ def _trial(program: Any, inputs: list[Tensor], memories: list[Tensor] | None) ->
 
 
 def _check(trial: Trial, executors: Sequence[Any], device: torch.device, options: dict[str, Any]) -> bool:
-    settings = uncompiled(jit(trial.fn, executors=executors, **options))[1]
+    settings = as_last_run(jit(trial.fn, executors=executors, **options))[1]
     used = [executor for executor in settings.executors if executor.runs_on(device)]
     label = " + ".join(executor.name for executor in used[:-1]) or "torch"
     reasons = [reason for executor in used if (reason := executor.unavailable())]

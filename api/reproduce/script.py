@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from tracefuse.executors import BUILT_IN, cache, known, resolve, toolchain
 from tracefuse.executors.cuda.executor import memory_of
 from tracefuse.function import JitFunction
 from tracefuse.settings import Settings
-from tracefuse.subjects import original_of, passes_arguments_on
+from tracefuse.subjects import as_last_run, passes_arguments_on
 from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.errors import CompileError
 from tracefuse.tracer.trace import Op
@@ -58,7 +58,7 @@ def save_repro(
     overwrite: also replace a file that tracefuse did not write, or that was edited since.
     """
     function = function_of(fn)
-    (original, settings), path = uncompiled(fn), place(path)
+    (original, settings), path = as_last_run(fn), place(path)
     if not (args or kwargs or with_data) and dynamo.last_call(fn) is not None:
         cases = [Case.of(entry.capture) for entry in last_entries(fn)]
     elif args or kwargs or function is None or (with_data and not _takes_arguments(original)):
@@ -84,14 +84,6 @@ def save_repro(
 def _takes_arguments(fn: Any) -> bool:
     code = getattr(fn, "__code__", None)
     return code is None or code.co_argcount + code.co_kwonlyargcount > 0
-
-
-def uncompiled(fn: Any) -> tuple[Callable[..., Any], Settings]:
-    """`original_of`, with generic sizes if the last call had them, so that a fault there shows again."""
-    function, (original, settings) = function_of(fn), original_of(fn)
-    was_called = function is not None and function.last is not None
-    is_generic = was_called and any(entry.scalars for entry in last_entries(fn))
-    return original, replace(settings, dynamic=True) if is_generic else settings
 
 
 def for_recordings(settings: Settings) -> Settings:

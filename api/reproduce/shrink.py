@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tracefuse.function import Settings
+from tracefuse.settings import Settings
 from tracefuse.tracer.trace import Op
 
 from .case import Case

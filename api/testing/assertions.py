@@ -10,8 +10,8 @@ from torch import Tensor
 from tracefuse.compile import function_of, jit
 from tracefuse.executors import BUILT_IN, Executor, known, resolve
 from tracefuse.reproduce.compare import by_dtype, listed
-from tracefuse.reproduce.script import uncompiled
 from tracefuse.reproduce.trial import Trial, draws_in_kernels
+from tracefuse.subjects import as_last_run
 
 from .fuzzing import observe, program_differences
 from .program import Program
@@ -68,7 +68,7 @@ def assert_matches_eager(
             return (usual if rtol is None else rtol, usual if atol is None else atol) if usual else (0, 0)
 
         compiled, tolerance = _compiled(fn, executor), None if rtol is None and atol is None else fixed
-        original, settings = uncompiled(compiled)
+        original, settings = as_last_run(compiled)
         trial = Trial(original, args, kwargs)
         verdict = trial.compare(compiled, tolerance)
         if verdict.differences and draws_in_kernels(function_of(compiled)):
@@ -86,7 +86,7 @@ def assert_matches_eager(
 def _compiled(fn: Any, executor: Any) -> Any:
     if executor is None:
         return fn if function_of(fn) is not None else jit(fn, on_error="raise")
-    original = uncompiled(fn)[0]
+    original = as_last_run(fn)[0]
     if isinstance(executor, ExecutorUnderTest):
         return executor.jit(original)
     return jit(original, executors=[executor], on_error="raise")
