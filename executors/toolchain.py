@@ -68,10 +68,14 @@ def load_libraries(
 
 
 def _load_cached(name: str) -> bool:
-    if name not in _loaded and (path := cache.lookup(name)):
+    """A library counts only while its file exists, since the caller may link others against it."""
+    if name in _loaded and os.path.exists(_loaded[name]._name):
+        return True
+    if path := cache.lookup(name):
         with contextlib.suppress(OSError):  # Built against other system libraries: build it again.
             _loaded[name] = ctypes.CDLL(str(path))
-    return name in _loaded
+            return True
+    return False
 
 
 @functools.cache

@@ -76,6 +76,12 @@ def test_truncated_library_is_built_again(commands):
     assert len(commands) == 2
 
 
+def test_a_loaded_library_gets_a_file_again_after_the_cache_is_cleared():
+    toolchain.load_libraries([unit(7)], [])
+    cache.clear()
+    assert Path(toolchain.load_libraries([unit(7)], [])[0]._name).exists()
+
+
 def test_failure_carries_the_compilers_message():
     with pytest.raises(CompileError, match="no_such_name"):
         toolchain.load_libraries([unit(0, "no_such_name")], [])
