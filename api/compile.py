@@ -16,7 +16,7 @@ from tracefuse.transforms.interface import Transform, blaming, having, name_of
 from . import dynamo
 from .entry import Entry
 from .function import JitFunction
-from .module import JitModule
+from .module import JitForward, JitModule
 from .refusals import Split
 from .settings import Settings
 
@@ -81,7 +81,7 @@ def _wrap(fn: Any, settings: Settings) -> Any:
 
 
 def function_of(compiled: Any) -> JitFunction | None:
-    found = compiled._tracefuse if isinstance(compiled, JitModule) else compiled
+    found = compiled._tracefuse if isinstance(compiled, JitModule | JitForward) else compiled
     found = found.__func__ if isinstance(found, types.MethodType) else found
     return found if isinstance(found, JitFunction) else None
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from tracefuse.tracer import prims
 from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.decompositions import decompose
-from tracefuse.tracer.layout import span
+from tracefuse.tracer.meanings import overlap
 from tracefuse.tracer.trace import Trace, flatten
 from tracefuse.transforms.nested import expand_markers, has_markers
 
@@ -65,7 +65,7 @@ class Entry:
         for position, tensor in enumerate(tensors):
             sharing.setdefault(tensor.untyped_storage().data_ptr(), []).append(position)
         return len(sharing) < len(tensors) and any(
-            other != position and _overlap(tensors[position], tensors[other])
+            other != position and overlap(tensors[position], tensors[other])
             for position in self.capture.mutated
             for other in sharing[tensors[position].untyped_storage().data_ptr()]
         )
@@ -98,11 +98,3 @@ def _unrelated_inputs(capture: Capture) -> set[int]:
             reached.update(v for v in op.inputs if v.dtype.is_floating_point or v.dtype.is_complex)
     unrelated = {i for i, x in enumerate(trace.inputs) if capture.requires_grad[i] and x not in reached}
     return unrelated if len(unrelated) < sum(capture.requires_grad) else set()
-
-
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    def extent(x: Tensor) -> tuple[int, int]:
-        return x.data_ptr(), x.data_ptr() + span(x.shape, x.stride()) * x.element_size()
-
-    (a_start, a_end), (b_start, b_end) = extent(a), extent(b)
-    return a.numel() > 0 and b.numel() > 0 and a_start < b_end and b_start < a_end

@@ -43,7 +43,7 @@ from .settings import Settings, warn
 from .splitting import Splitter, current
 
 RECOMPILE_LIMIT = 16
-_is_dynamo_tracing = torch.compiler.is_dynamo_compiling
+is_dynamo_tracing = torch.compiler.is_dynamo_compiling
 _log = logging.getLogger("tracefuse")
 
 
@@ -52,19 +52,19 @@ class _Thread(threading.local):
     transforms: Sequence[Any] | None = None  # those of the function that is being recorded
 
 
-_thread = _Thread()
+this_thread = _Thread()
 
 
 @contextmanager
 def recording(transforms: Sequence[Any] | None = None) -> Iterator[None]:
     """Compiled functions that a recording calls become part of it. Given the recording's `transforms`, one
     that has others breaks the graph instead."""
-    was = _thread.recording, _thread.transforms
-    _thread.recording, _thread.transforms = True, transforms
+    was = this_thread.recording, this_thread.transforms
+    this_thread.recording, this_thread.transforms = True, transforms
     try:
         yield
     finally:
-        _thread.recording, _thread.transforms = was
+        this_thread.recording, this_thread.transforms = was
 
 
 class JitFunction:
@@ -109,7 +109,7 @@ class JitFunction:
         return JitFunction, (self.__wrapped__, self.settings)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_dynamo_tracing() or _thread.recording:
+        if is_dynamo_tracing() or this_thread.recording:
             return self.__wrapped__(*args, **kwargs)
         if (splitter := current.splitter) is not None:
             with splitter.aside(f"{self._name} is compiled by itself"):
@@ -345,9 +345,9 @@ class _WithTransforms(JitFunction):
     """A function with transforms, which must not be lost where it is called by other compiled code."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_dynamo_tracing():
+        if is_dynamo_tracing():
             return _call_untraced(self, *args, **kwargs)
-        if _thread.transforms is not None and (lost := self.settings.unapplied(_thread.transforms)):
+        if this_thread.transforms is not None and (lost := self.settings.unapplied(this_thread.transforms)):
             raise Unsupported(f"{self._name} is compiled by itself, with the transform {lost[0]!r}")
         if not self.settings.contexts:
             return super().__call__(*args, **kwargs)

@@ -17,7 +17,7 @@ from tracefuse.tracer.torch_private import functorch_vmap, pytree
 
 from .closures import Closure
 from .compile import function_of
-from .function import JitFunction, _is_dynamo_tracing, _thread
+from .function import JitFunction, is_dynamo_tracing, this_thread
 from .settings import Settings
 
 Function = Callable[..., Any]
@@ -124,7 +124,7 @@ def _is_tracked(y: Tensor, own: Sequence[Tensor]) -> bool:
 
 def _is_nested() -> bool:
     """Whether a recording, Dynamo or a transform of `torch.func` is running, and follows the call itself."""
-    return _is_dynamo_tracing() or _thread.recording or torch._C._are_functorch_transforms_active()
+    return is_dynamo_tracing() or this_thread.recording or torch._C._are_functorch_transforms_active()
 
 
 def _compiled(name: str, func: Function, transformed: Function) -> Function:

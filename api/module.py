@@ -34,7 +34,7 @@ class JitModule(nn.Module):
     _tracefuse_opaque = True
     __wrapped__: nn.Module
     _call: Callable[..., Any]
-    _forwards: dict[Any, "_Forward"]  # by what the original's `forward` was
+    _forwards: dict[Any, "JitForward"]  # by what the original's `forward` was
     _tracefuse: JitFunction  # what `last_traces` and `explain` look at: the one that was called last
 
     def __init__(self, module: nn.Module, settings: Settings) -> None:
@@ -63,7 +63,7 @@ class JitModule(nn.Module):
             return self._call.forward
         forward = self.__wrapped__.forward
         if forward not in self._forwards:
-            self._forwards[forward] = _Forward(self, forward)
+            self._forwards[forward] = JitForward(self, forward)
         return self._forwards[forward]
 
     @property  # type: ignore[misc]
@@ -109,7 +109,7 @@ for _name in """train eval to cpu cuda half float double bfloat16 _apply require
     setattr(JitModule, _name, _delegated(_name))
 
 
-class _Forward:
+class JitForward:
     """`compiled.forward`, with the original's name and signature."""
 
     _tracefuse_opaque = True
@@ -117,12 +117,12 @@ class _Forward:
     def __init__(self, owner: JitModule, forward: Callable[..., Any]) -> None:
         functools.update_wrapper(self, forward, updated=())
         self.__code__ = getattr(forward, "__code__", None)  # `torch.export` reads it
-        self._owner, self._function = owner, JitFunction(forward, owner._tracefuse.settings)
+        self._owner, self._tracefuse = owner, JitFunction(forward, owner._tracefuse.settings)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        result = self._function(*args, **kwargs)
-        if self._function.last is not None:  # or it has only been a part of other recordings
-            object.__setattr__(self._owner, "_tracefuse", self._function)
+        result = self._tracefuse(*args, **kwargs)
+        if self._tracefuse.last is not None:  # or it has only been a part of other recordings
+            object.__setattr__(self._owner, "_tracefuse", self._tracefuse)
         return result
 
 

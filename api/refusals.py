@@ -69,6 +69,7 @@ def kind_of_call(fn: Any, args: Any, kwargs: Any) -> Hashable:
 
     modes = (
         torch.is_grad_enabled(),
+        torch.is_anomaly_enabled(),
         torch._C._are_functorch_transforms_active(),
         torch._C._len_torch_dispatch_stack(),
         torch._C._is_tracing(),

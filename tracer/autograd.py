@@ -300,6 +300,8 @@ class Autograd:
         reached: set[Value],
         keep_graph: bool,
     ) -> Sequence[Value]:
+        if self.recorder.watcher.setting("anomaly detection", torch.is_anomaly_enabled):
+            raise UnsupportedContext("anomaly detection needs torch's engine")
         self.require_saved_intact(roots)
         passed = reached & descendants(self.builder.ops, sources)
         makers = [op for op in flatten(self.builder.ops) if not passed.isdisjoint(op.outputs)]

@@ -97,6 +97,8 @@ def _capture(
             return _Ending(recorder).capture(getattr(fn, "__name__", type(fn).__name__), results, epilogue)
         finally:
             watcher.release()
+            # The fakes' autograd nodes hold the recorder, in a cycle that the collector cannot see.
+            recorder.operators.aliases, recorder.operators.failure = {}, None
 
 
 def _update_together(targets: Any, values: Any, counted: Any) -> None:

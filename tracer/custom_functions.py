@@ -16,6 +16,8 @@ from .recorder import Recorder
 from .torch_private import _SingleLevelFunction
 from .trace import Trace, Value, flatten
 
+_NO_RULE = torch.autograd.Function.vmap
+
 
 @contextmanager
 def intercepted(recorder: Recorder) -> Iterator[None]:
@@ -34,6 +36,8 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
             return original(*args, **kwargs)
         if recorder.operators.forward_levels:
             raise Unsupported("jvp meets an autograd.Function")
+        if recorder.autograd.transforms_running and getattr(cls, "vmap", _NO_RULE) is not _NO_RULE:
+            raise Unsupported("a function transform meets an autograd.Function with a `vmap` of its own")
         with recorder.quietly():
             args = recorder.swapped(args)
             tracking = torch.is_grad_enabled()

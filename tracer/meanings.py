@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .errors import KernelFault
-from .layout import dense_strides, same_layout
+from .layout import dense_strides, same_layout, span
 
 
 def full(shape: Sequence[int], fill: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -112,3 +112,14 @@ def philox(seed: Tensor, stream: int, position: Tensor) -> Tensor:
         low, high = ((product >> 32) ^ key ^ high) & word, product & word
         key = key + 0x9E3779B9
     return (low >> 8).float() * 2.0**-24
+
+
+def memory_of(x: Tensor) -> Tensor:
+    """All elements from the tensor's first to its last, as one row."""
+    return x.detach().as_strided((span(x.shape, x.stride()) if x.numel() else 0,), (1,))
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether the stretches of memory that two tensors span have a byte in common."""
+    a_end, b_end = (x.data_ptr() + span(x.shape, x.stride()) * x.element_size() for x in (a, b))
+    return a.numel() > 0 and b.numel() > 0 and a.data_ptr() < b_end and b.data_ptr() < a_end

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracefuse.executors.cuda.executor import memory_of
 from tracefuse.tracer import expr, prims
 from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.expr import Expr, Variable, hint
+from tracefuse.tracer.meanings import memory_of
 from tracefuse.tracer.numbers import Number
 from tracefuse.tracer.printing import define
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves

@@ -14,7 +14,7 @@ from tracefuse.tracer.errors import TracefuseError
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.state.prologue import Line
 from tracefuse.tracer.state.values import Sort, sort_of
-from tracefuse.tracer.state.watcher import _argument_paths
+from tracefuse.tracer.state.watcher import argument_paths
 from tracefuse.tracer.trace import Value
 
 from . import standalone
@@ -44,7 +44,7 @@ class Interface:
         self._lines: list[Line] = capture.prologue._lines
         facts = {line.path: line.old for line in self._lines}
         count, keywords = facts["the number of positional arguments"], facts["the keyword arguments"]
-        roots = _argument_paths(fn, (None,) * count, dict.fromkeys(keywords))
+        roots = argument_paths(fn, (None,) * count, dict.fromkeys(keywords))
         # A module or function among the arguments is fixed, and its tensors count as state.
         fixed = {line.path for line in self._lines if line.actual and sort_of(line.old) is Sort.ENTITY}
         roots = [root for root in roots if root not in fixed or not root.isidentifier()]

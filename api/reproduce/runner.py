@@ -12,8 +12,9 @@ from torch import Tensor
 
 from tracefuse.compile import jit
 from tracefuse.executors import known
-from tracefuse.executors.cuda.executor import SimulatedCudaExecutor, memory_of
+from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
 from tracefuse.subjects import as_last_run
+from tracefuse.tracer.meanings import memory_of
 
 from .compare import listed
 from .script import versions

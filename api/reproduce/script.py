@@ -18,12 +18,12 @@ import tracefuse
 from tracefuse import dynamo
 from tracefuse.compile import function_of, last_entries
 from tracefuse.executors import BUILT_IN, cache, known, resolve, toolchain
-from tracefuse.executors.cuda.executor import memory_of
 from tracefuse.function import JitFunction
 from tracefuse.settings import Settings
 from tracefuse.subjects import as_last_run, passes_arguments_on
 from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.errors import CompileError
+from tracefuse.tracer.meanings import memory_of
 from tracefuse.tracer.trace import Op
 from tracefuse.transforms.interface import having, name_of
 from tracefuse.transforms.nested import has_markers

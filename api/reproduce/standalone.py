@@ -12,11 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracefuse.entry import _overlap
 from tracefuse.executors import cache, toolchain
-from tracefuse.executors.cuda.executor import memory_of
 from tracefuse.tracer.layout import dense_strides
-from tracefuse.tracer.meanings import conform
+from tracefuse.tracer.meanings import conform, memory_of, overlap
 
 HERE = Path(__file__).resolve().parent
 
@@ -123,7 +121,7 @@ def require_apart(inputs: Sequence[Any], written: Sequence[int]) -> None:
         sharing.setdefault(x.untyped_storage().data_ptr(), []).append(position)
     for position in written:
         others = sharing[inputs[position].untyped_storage().data_ptr()]
-        if any(other != position and _overlap(inputs[position], inputs[other]) for other in others):
+        if any(other != position and overlap(inputs[position], inputs[other]) for other in others):
             raise ValueError("an input that this program changes in place overlaps another")
 
 

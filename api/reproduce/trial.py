@@ -19,7 +19,7 @@ from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.decompositions import rule_for
 from tracefuse.tracer.state.stores import accesses
 from tracefuse.tracer.state.values import Sort, describe, sort_of
-from tracefuse.tracer.state.watcher import _argument_paths
+from tracefuse.tracer.state.watcher import argument_paths
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.torch_private import pytree
 from tracefuse.tracer.trace import Kind, Op, Symbol
@@ -76,7 +76,7 @@ class Trial:
             and (not x.is_leaf or (x._is_view() and not x.requires_grad))
         }
         args, kwargs = self._replaced(self._stand_ins)
-        roots = zip(_argument_paths(fn, tuple(args), kwargs), [*args, *kwargs.values()])
+        roots = zip(argument_paths(fn, tuple(args), kwargs), [*args, *kwargs.values()])
         self.snapshot = Snapshot([*roots, (fn.__name__ if inspect.isfunction(fn) else "self", fn)])
         self._backward = torch.is_grad_enabled()
         self.notes: list[str] = []

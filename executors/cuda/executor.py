@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...tracer import prims
 from ...tracer.expr import hint
-from ...tracer.layout import span
+from ...tracer.meanings import memory_of
 from ...tracer.trace import Op, Trace, Value
 from .. import toolchain
 from ..fusion.loops import Kernel
@@ -24,15 +24,6 @@ from .render import CudaKernel, render
 _LONGEST_THREAD_SCAN = 64  # of few columns, which take one thread each
 _LONGEST_BLOCK_SCAN = 2**15  # of few rows, which take one block each
 _STATIC_SHARED_BYTES = 3 * 1024  # left for the reductions of a kernel that holds its rows in shared memory
-
-
-def _span(tensor: Tensor) -> int:
-    return span(tensor.shape, tensor.stride()) if tensor.numel() else 0
-
-
-def memory_of(tensor: Tensor) -> Tensor:
-    """All elements from the tensor's first to its last, as one row."""
-    return tensor.detach().as_strided((_span(tensor),), (1,))
 
 
 def copied(tensor: Tensor) -> Tensor:
@@ -139,7 +130,7 @@ class SimulatedCudaExecutor(CudaExecutor):
         args = tuple(
             float(x) if kind == "d" else int(x) for x, kind in zip(args, function.signature, strict=True)
         )
-        ranges = [(x.data_ptr(), _span(x) * x.element_size()) for x in tensors]
+        ranges = [(x.data_ptr(), memory_of(x).nbytes) for x in tensors]
         reads = len(kernel.kernel.reads)
         any_order = any(
             store.combine and store.value.dtype.is_floating_point for store in kernel.kernel.stores

@@ -257,3 +257,9 @@ def test_the_hugging_face_trainer(fusing, tmp_path, monkeypatch):
     monkeypatch.setattr("tracefuse.backend.jit", lambda fn: graphs.append(fusing.jit(fn)) or graphs[-1])
     assert_same(train(copy.deepcopy(original), "backend", torch_compile_backend="tracefuse"), want)
     assert any(tracefuse.explain(graph).kernels for graph in graphs)
+
+
+def test_forward_of_a_compiled_module_can_be_inspected_by_itself(cpu):
+    model = cpu.jit(nn.Tanh())
+    model.forward(torch.ones(3))
+    assert len(tracefuse.explain(model.forward).kernels) == 1

@@ -1,7 +1,9 @@
 """`backward` and `autograd.grad` inside a compiled function."""
 
 import copy
+import gc
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -279,3 +281,24 @@ def test_backward_reads_what_data_has_put_into_a_saved_tensor(executor, inside):
 
     with warnings.catch_warnings(action="ignore", category=tracefuse.TracefuseWarning):
         assert_same(gradients(executor.jit(step, fullgraph=False)), gradients(step))
+
+
+@pytest.mark.filterwarnings("ignore:tracefuse", "ignore:Anomaly", "ignore:Error detected")
+def test_anomaly_detection_sees_a_backward_that_was_compiled_before(cpu):
+    step = cpu.jit(lambda x: x.sqrt().mul(0).sum().backward(), fullgraph=False)
+    step(torch.zeros(2, requires_grad=True))
+    with torch.autograd.detect_anomaly(), pytest.raises(RuntimeError, match="SqrtBackward0"):
+        step(torch.zeros(2, requires_grad=True))
+
+
+def test_no_recording_keeps_the_batch_or_the_gradients_of_its_call(cpu):
+    model = nn.Sequential(nn.Linear(6, 3), nn.Tanh()).double()
+    optimizer = torch.optim.Adam(model.parameters())
+    step, seen = cpu.jit(lambda x: (model(x).sum().backward(), optimizer.step())), []
+    for _ in range(2):
+        step(x := batch()[0])
+        seen += [weakref.ref(x), weakref.ref(model[0].weight.grad)]
+    del x
+    optimizer.zero_grad()
+    gc.collect()
+    assert [reference() for reference in seen] == [None] * 4

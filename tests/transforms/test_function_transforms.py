@@ -469,3 +469,13 @@ def test_each_example_fills_a_new_tensor_with_its_own_numbers(executor, fill):
 def test_a_gradient_that_torch_works_out_at_run_time_requires_none_itself(executor):
     gradient = executor.jit(tracefuse.grad(lambda x: x.cumprod(0).sum()))
     assert not gradient(randn(4, device=executor.device)).requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:tracefuse")
+def test_a_function_with_its_own_vmap_rule_is_batched_by_that_rule(cpu):
+    class Centered(torch.autograd.Function):
+        forward = staticmethod(lambda x: x * 0)
+        setup_context = staticmethod(lambda *_: None)
+        vmap = staticmethod(lambda info, dims, x: (x - x.mean(dims[0], keepdim=True), dims[0]))
+
+    agree(cpu, lambda t: t.vmap(Centered.apply), randn(3, 2), fused=False, fullgraph=False)

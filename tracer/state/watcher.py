@@ -23,7 +23,7 @@ from tracefuse.tracer.state.values import MISSING, Sort, sort_of
 _FAKE_TENSOR_ATTRIBUTES = {"constant", "fake_device", "fake_mode", "real_tensor", "pytype", "dispatch_keys"}
 
 
-def _argument_paths(fn: Any, args: tuple, kwargs: dict) -> list[str]:
+def argument_paths(fn: Any, args: tuple, kwargs: dict) -> list[str]:
     try:
         signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
         parameters = list(signature.parameters.values())
@@ -57,7 +57,7 @@ class Watcher:
         self._context: list[Node] = []
         self._pauses = 1
         self._count, self._keywords = len(args), list(kwargs)
-        paths = _argument_paths(fn, args, kwargs)
+        paths = argument_paths(fn, args, kwargs)
         self._root = self._graph.add_arguments(dict(zip(paths, [*args, *kwargs.values()])))
         if isinstance(fn, types.MethodType):
             self._graph.add(fn.__self__, "self")
@@ -142,6 +142,11 @@ class Watcher:
 
     def value_at(self, path: str) -> Any:
         return self._graph.paths[path].value
+
+    def setting(self, name: str, get: Callable[[], Any]) -> Any:
+        """One of torch's settings that only some recordings depend on. It is guarded from now on."""
+        self._listener.probes[name] = torch_state.Setting(name, get)
+        return get()
 
     def field_of(self, path: str, name: str) -> Any:
         """An attribute that torch keeps for the tensor at `path`. It is fetched afresh on each call."""
