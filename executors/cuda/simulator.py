@@ -7,7 +7,6 @@ import threading
 from collections.abc import Iterable, Sequence
 from ctypes import c_char, c_char_p, c_uint64, c_void_p
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from tracefuse.executors import toolchain
@@ -77,8 +76,8 @@ class _Launch(ctypes.Structure):
 class Kernel:
     """A kernel built for the host. `signature` has a `struct` letter for each parameter: P, q or d."""
 
-    def __init__(self, name: str, library: ctypes.CDLL) -> None:
-        self.name = name
+    def __init__(self, name: str, library: ctypes.CDLL, runtime: ctypes.CDLL) -> None:
+        self.name, self._runtime = name, runtime
         self._export = _Export.in_dll(library, f"{name}_sim")
         self.signature: str = self._export.signature.decode()
         if "?" in self.signature:
@@ -120,7 +119,7 @@ class Kernel:
             *(shared_bytes, MAX_SHARED_BYTES, any_order, count_sectors),
         )
         with _LOCK:
-            status = _runtime().tf_simulate(ctypes.byref(launch))
+            status = self._runtime.tf_simulate(ctypes.byref(launch))
         if status:
             raise (KernelFault if status == _FAULT else SimulatorError)(
                 f"{self.name}, {launch.error.decode()}"
@@ -143,19 +142,19 @@ class Kernel:
 
 def load(kernels: Sequence[tuple[str, str]]) -> list[Kernel]:
     """Build (name, body) pairs, the same that `launch.load` takes, with the host compiler."""
-    bodies = dict(kernels)
+    bodies, runtime = dict(kernels), _runtime()
     libraries = toolchain.load_libraries(
         [_unit(name, body) for name, body in bodies.items()],
         _KERNEL_FLAGS,
         prelude=_HEADER + PRELUDE,
-        link_flags=(_runtime()._name, "-lm"),
+        link_flags=(runtime._name, "-lm"),
     )
-    built = {name: Kernel(name, library) for name, library in zip(bodies, libraries)}
+    built = {name: Kernel(name, library, runtime) for name, library in zip(bodies, libraries)}
     return [built[name] for name, _ in kernels]
 
 
-@cache
 def _runtime() -> ctypes.CDLL:
+    """Asked for anew, as its file may have left the cache."""
     return toolchain.load_libraries([_HEADER], _RUNTIME_FLAGS)[0]
 
 

@@ -1,6 +1,9 @@
 """Hand-written kernels in the simulator: right ones against torch, and planted bugs that it must catch."""
 
 import hashlib
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -71,7 +74,6 @@ def test_softmax_from_several_python_threads():
 
 def test_portable_fibers(monkeypatch):
     monkeypatch.setattr(simulator, "_RUNTIME_FLAGS", (*simulator._RUNTIME_FLAGS, "-DTF_SIM_PORTABLE"))
-    monkeypatch.setattr(simulator, "_runtime", cache(simulator._runtime.__wrapped__))
     check_softmax()
 
 
@@ -227,3 +229,17 @@ def test_launches_are_checked_against_limits_and_the_signature():
             kernel(1, 1, 0, args, [], [])
     with pytest.raises(SimulatorError, match="parameter 1 is not a pointer, i64 or f64"):
         build("f32* x, f32 s", "")
+
+
+def test_kernels_are_built_after_the_cache_folder_has_gone(tmp_path):
+    script = """if True:
+        import os, shutil, torch, tracefuse
+        x, options = torch.ones(4), dict(executors=["cuda-sim"], on_error="raise")
+        first = tracefuse.jit(lambda x: x * 2, **options)
+        first(x)
+        shutil.rmtree(os.environ["TRACEFUSE_CACHE_DIR"])
+        os.environ["TRACEFUSE_CACHE_DIR"] += "2"
+        assert (tracefuse.jit(lambda x: x * 3, **options)(x) + first(x)).sum() == 20
+    """
+    environment = {**os.environ, "TRACEFUSE_CACHE_DIR": str(tmp_path / "cache")}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
