@@ -184,8 +184,10 @@ def _scatter_back(value: Value, links: list[tuple[Alias, Step, Alias]]) -> Value
     return _reshape_back(assign(flat, (places,), value), step, parent)
 
 
-def _refuse_write(value: Value, step: Step, parent: Alias) -> Value:
-    raise Unsupported("a detached tensor is changed in place under jvp")
+def _undetached(value: Value, step: Step, parent: Alias) -> Value:
+    if step.symbol is prims.stop_tangent:
+        raise Unsupported("a detached tensor is changed in place under jvp")
+    return prims.keep_gradient(value, parent.replay())
 
 
 _RESHAPES = (
@@ -203,7 +205,7 @@ _WRITE_BACK: dict[Any, Callable[[Value, Step, Alias], Value]] = {
         op: _undone_by(op, lambda step, type: step.args)
         for op in (aten.t.default, aten.transpose.int, aten._conj.default)
     },
-    prims.stop_tangent.run: _refuse_write,
+    **dict.fromkeys((prims.stop_tangent.run, prims.stop_gradient.run), _undetached),
     aten.permute.default: _undone_by(
         aten.permute.default, lambda step, type: (inverse([dim % len(type.shape) for dim in step.args[0]]),)
     ),

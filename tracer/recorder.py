@@ -191,6 +191,8 @@ class Recorder(TorchFunctionMode):
                 raise Unsupported("the program uses the `grad_fn` of a tensor")
             if attribute in _UNGUARDED and self.operators.alias(args[0]).storage.is_input:
                 raise Unsupported(f"the program reads `{attribute}` of an input")
+        if name == "detach":
+            return self._detached(args[0], func)
         if name == "item" and (count := self._count(args[0])) is not None:
             return count
         args, kwargs = multiplied_out(name, args, kwargs)
@@ -215,9 +217,17 @@ class Recorder(TorchFunctionMode):
     def _data_of(self, fake: Tensor, getter: Any) -> Tensor:
         if self.autograd.transforms_running > 1 and fake.requires_grad:
             raise Unsupported("`data` stops only the innermost derivative; use `detach()`")
-        data = self._grouped(getter, (fake,), {})
+        data = self._detached(fake, getter)
         self.operators.alias(data).is_data = True
         return data
+
+    def _detached(self, fake: Tensor, func: Any) -> Tensor:
+        """A custom backward is recorded without autograd, but a second derivative must stop here."""
+        result = self._grouped(func, (fake,), {})
+        if not self.operators.follows_autograd:
+            alias = self.operators.alias(result)
+            alias.step, alias.version = aliasing.Step(prims.stop_gradient, (), False), -1
+        return result
 
     def _is_data_of(self, fake: Tensor, data: Tensor) -> bool:
         alias = self.operators.alias(data)

@@ -208,3 +208,30 @@ def test_create_graph_needs_no_input_whose_values_the_gradient_does_not_read(exe
     x = torch.randn(3, 2, device=executor.device, requires_grad=True)
     y = executor.jit(lambda x, index: x.take(index).sin().sum())(x, x.new_zeros(0, dtype=torch.int64))
     assert torch.equal(torch.autograd.grad(y, x, create_graph=True)[0], torch.zeros_like(x))
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_second_derivative_stops_at_a_detach_in_a_custom_backward(executor, inside):
+    class Surrogate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, g):
+            (x,) = ctx.saved_tensors
+            scaled = g.clone()
+            scaled.detach().mul_(2)
+            return g * x.t().detach().t().cos() * x + x.data * g.detach() + scaled
+
+    def loss(x):
+        return Surrogate.apply(x).square().sum()
+
+    def second(loss, x):
+        (first,) = torch.autograd.grad(loss(x), x, create_graph=True)
+        return first.detach(), torch.autograd.grad(first.square().sum(), x)
+
+    x = torch.randn(3, 2, device=executor.device, requires_grad=True)
+    got = executor.jit(second)(loss, x) if inside else second(executor.jit(loss), x)
+    torch.testing.assert_close(got, second(loss, x))
