@@ -364,8 +364,9 @@ def test_writes_keep_their_place(cpu, fn):
     assert_same(split(cpu, fn)(x), fn(x))
 
 
-@pytest.mark.filterwarnings("ignore:.*autograd.Function that runs unseen")  # from torch 2.14 on
 def test_an_operator_on_a_list_keeps_its_gradient(cpu):
+    warnings.filterwarnings("ignore", ".*autograd.Function that runs unseen")  # from torch 2.14 on
+
     @torch.library.custom_op("graph_breaks::doubled", mutates_args=())
     def doubled(xs: list[torch.Tensor]) -> list[torch.Tensor]:
         return [x * 2 for x in xs]
