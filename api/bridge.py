@@ -10,6 +10,7 @@ from torch import Tensor
 from tracefuse.tracer import expr, meanings, prims
 from tracefuse.tracer.errors import TracefuseError
 from tracefuse.tracer.layout import Shape
+from tracefuse.tracer.tensors import is_wrapped, versions_of
 from tracefuse.tracer.torch_private import saved_tensor_hooks
 from tracefuse.tracer.trace import TensorType, Trace, flatten
 
@@ -57,10 +58,10 @@ class CompiledFunction(torch.autograd.Function):
         ctx.hooked = saved_tensor_hooks(True) is not None
         if not ctx.hooked:
             # Only a second derivative needs these, so a write to one must not make the first fail.
-            ctx.held, ctx.borrowed = (held, _versions(held)), ()
+            ctx.held, ctx.borrowed = (held, versions_of(held)), ()
             ctx.save_for_backward(*saved)
             if len(program.cotangents) > 1:
-                ctx.versions = _versions([saved[position] for position in program.exposed])
+                ctx.versions = versions_of([saved[position] for position in program.exposed])
         else:  # checkpointing or offloading: keep nothing that the hooks do not see, and check versions
             ctx.held, ctx.originals = None, _watching(held)
             ctx.borrowed = _watching(saved[position] for position in program.borrowed)
@@ -122,7 +123,7 @@ def _saved(ctx: Any, wanted: Sequence[bool] | None = None) -> list[Tensor]:
 def _unpack_some(ctx: Any, wanted: Sequence[bool]) -> list[Any]:
     """As in eager, what only an absent cotangent needs may have been changed in place."""
     saved = [x.data if flag else None for x, flag in zip(ctx._raw_saved_tensors, wanted)]
-    now = _versions([saved[position] for position in ctx.program.exposed])
+    now = versions_of([saved[position] for position in ctx.program.exposed])
     if any(wanted[p] and a != b for p, a, b in zip(ctx.program.exposed, now, ctx.versions)):
         return list(ctx.saved_tensors)  # raises torch's own error
     return saved
@@ -153,7 +154,7 @@ def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> Sequence[Tensor |
         inputs = _saved(ctx, program.unfused_backward(wanted)[1])[: ctx.saved_count]
     if is_last and (ctx.rest is not None or not all(present)):
         is_last = not _keep_rest(ctx, present, inputs)
-    if any(map(_is_wrapped, cotangents)):
+    if any(map(is_wrapped, cotangents)):
         by_torch, _ = program.unfused_backward(present)
         return by_torch(*inputs, *[g for g in cotangents if g is not None], *ctx.scalars)
     strides: list[Shape | None] = []
@@ -188,10 +189,6 @@ def _has_changed(watched: list[tuple[Any, int]]) -> bool:
     return any((x := reference()) is not None and x._version != version for reference, version in watched)
 
 
-def _versions(tensors: list[Any]) -> list[int]:
-    return [0 if x is None or x.is_inference() else x._version for x in tensors]
-
-
 def _waiting(ctx: Any, present: tuple[bool, ...]) -> tuple[bool, ...]:
     """For each cotangent, whether no backward has touched its part of the graph."""
     groups = ctx.program.groups
@@ -209,14 +206,14 @@ def _keep_rest(ctx: Any, present: tuple[bool, ...], saved: list[Tensor]) -> bool
         kept = [
             x.detach() if flag else None for x, flag in zip(saved, ctx.program.unfused_backward(waiting)[1])
         ]
-        ctx.rest = waiting, kept, _versions(kept)
+        ctx.rest = waiting, kept, versions_of(kept)
     return any(waiting)
 
 
 def _from_rest(ctx: Any, present: tuple[bool, ...]) -> list[Tensor]:
     _, kept, versions = ctx.rest
     for x, now, then, needed in zip(
-        kept, _versions(kept), versions, ctx.program.unfused_backward(present)[1]
+        kept, versions_of(kept), versions, ctx.program.unfused_backward(present)[1]
     ):
         if needed and x is None:
             raise RuntimeError(
@@ -227,16 +224,6 @@ def _from_rest(ctx: Any, present: tuple[bool, ...]) -> list[Tensor]:
                 "a variable needed for gradient computation has been modified by an inplace operation"
             )
     return list(kept)
-
-
-def _is_wrapped(cotangent: Tensor | None) -> bool:
-    """Whether it is a tensor subclass or batched, so that no kernel can read its memory."""
-    functorch = torch._C._functorch
-    return cotangent is not None and (
-        type(cotangent) not in (Tensor, torch.nn.Parameter)
-        or functorch.is_functorch_wrapped_tensor(cotangent)
-        or functorch.is_legacy_batchedtensor(cotangent)
-    )
 
 
 def _plain(cotangent: Tensor) -> Tensor:
@@ -255,7 +242,7 @@ def _from_inputs(
     """
     program: Program = ctx.program
     held, versions = ctx.held or (_saved(ctx)[ctx.saved_count :], ())
-    if _has_changed(ctx.originals) if ctx.hooked else versions and _versions(held) != versions:
+    if _has_changed(ctx.originals) if ctx.hooked else versions and versions_of(held) != versions:
         raise TracefuseError(
             "this gradient needs the inputs of a compiled function, and one was changed in place"
         )
@@ -263,7 +250,7 @@ def _from_inputs(
     cotangents = (g for g, flag in zip(arriving, program.signature.differentiable) if flag)
     given = [(g, type) for g, type in zip(cotangents, program.cotangents) if g is not None]
     held = [_laid_out(ctx, x, type) for x, type in zip(held, program.saved[ctx.saved_count :])]
-    if any(map(_is_wrapped, arriving)):
+    if any(map(is_wrapped, arriving)):
         found = iter(_by_torch(gradients._trace)(*held, *[g for g, _ in given], *ctx.scalars))
     else:
         found = iter(run(gradients, [*held, *[_laid_out(ctx, _plain(g), t) for g, t in given]], ctx.scalars))

@@ -6,19 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..tracer import expr, meanings
 from ..tracer.errors import ExtensionError, SourceLine, deliberate, is_deliberate, located
 from ..tracer.expr import Expr, Variable
 from ..tracer.printing import identifier
+from ..tracer.tensors import is_wrapped, versions_of
 from ..tracer.trace import Float, Kind, Op, Trace, Value, leaves
 from ..transforms.checker import check
 from .base import Executor, Options
 from .fusion.region import Fusion
-
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
-_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 def failure(executor: Executor, doing: str, error: Exception, at: SourceLine | None) -> ExtensionError:
@@ -155,11 +153,11 @@ def supervised_op(
     def run(*args: Any) -> Any:
         tensors, tracks = args[:count], torch.is_grad_enabled()
         # Torch's formulas differentiate this op by calling it, on fake tensors or under autograd.
-        if any(_is_special(x) or (tracks and x.requires_grad) for x in tensors):
+        if any(is_wrapped(x) or (tracks and x.requires_grad) for x in tensors):
             return by_torch()(*args[:taken])
         expected = types_now(*args[count:])
         if not failures:
-            versions = _versions(tensors)
+            versions = versions_of(tensors)
             try:
                 return _own(_tensors(function(*args[:taken]), expected), expected, tensors)
             except torch.OutOfMemoryError:
@@ -167,7 +165,7 @@ def supervised_op(
             except Exception as error:
                 fault = failure(executor, f"to run {region.name}", error, line)
             finally:
-                if versions != _versions(tensors):
+                if versions != versions_of(tensors):
                     raise _spoiled(executor, region, line)
         results = by_torch()(*args[:taken])  # if the fault is the program's, this raises its own error
         if not failures:
@@ -181,14 +179,6 @@ def supervised_op(
     symbol = Fusion(name, Kind.OPAQUE, run, executor=executor, kernels=(kernel,))
     args = (*region.inputs, *(x if isinstance(x, Float) else x.expr for x in scalars))
     return Op(symbol, args, {}, region.outputs, line)
-
-
-def _is_special(x: Tensor) -> bool:
-    return type(x) not in (Tensor, nn.Parameter) or _is_batched(x) or _is_wrapped(x)
-
-
-def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [0 if x.is_inference() else x._version for x in tensors]
 
 
 def _spoiled(executor: Executor, region: Trace, line: SourceLine | None) -> Exception:

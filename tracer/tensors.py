@@ -1,0 +1,21 @@
+"""What compiled code asks of the real tensors that it is handed."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+
+def versions_of(tensors: Iterable[Tensor | None]) -> list[int]:
+    """Counts that change when a tensor is written to. Inference tensors keep none."""
+    return [0 if x is None or x.is_inference() else x._version for x in tensors]
+
+
+def is_wrapped(x: Tensor | None) -> bool:
+    """Whether it is a tensor subclass or batched, so that no kernel can read its memory."""
+    functorch = torch._C._functorch
+    return x is not None and (
+        type(x) not in (Tensor, torch.nn.Parameter)
+        or functorch.is_functorch_wrapped_tensor(x)
+        or functorch.is_legacy_batchedtensor(x)
+    )
