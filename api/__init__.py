@@ -8,9 +8,10 @@ from . import import_hooks
 if TYPE_CHECKING:
     from .compile import *  # noqa: F403
     from .display import dataflow, diff  # noqa: F401
+    from .exporting import export  # noqa: F401
     from .functional import grad, jvp, value_and_grad, vjp, vmap  # noqa: F401
     from .report import explain  # noqa: F401
-    from .reproduce import CheckError, check, export, save_repro  # noqa: F401
+    from .reproduce import CheckError, check, save_repro  # noqa: F401
     from .thunder_adapter import thunder_executor  # noqa: F401
     from .tracer.errors import *  # noqa: F403
 
@@ -21,7 +22,8 @@ _NAMES = {
     ".functional": "grad value_and_grad vjp jvp vmap",
     ".report": "explain",
     ".display": "diff dataflow",
-    ".reproduce": "save_repro check export CheckError",
+    ".reproduce": "save_repro check CheckError",
+    ".exporting": "export",
     ".thunder_adapter": "thunder_executor",
     ".tracer.errors": "TracefuseError CompileError GraphBreakError ExtensionError NonFiniteError "
     "TracefuseWarning",

@@ -3,13 +3,14 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
 from tracefuse.executors import Options, resolve
+from tracefuse.executors.fusion.region import is_region
 from tracefuse.tracer.errors import TracefuseError
-from tracefuse.tracer.trace import Trace
+from tracefuse.tracer.trace import Op, Trace, flatten
 
 from . import dynamo
 from .compile import function_of, last_entries
@@ -37,6 +38,11 @@ def as_last_run(fn: Any) -> tuple[Callable[..., Any], Settings]:
     was_called = function is not None and function.last is not None
     is_generic = was_called and any(entry.scalars for entry in last_entries(fn))
     return original, replace(settings, dynamic=True) if is_generic else settings
+
+
+def without_graphs(ops: Iterable[Op]) -> Iterator[Op]:
+    """The ops of a final trace, with each CUDA graph opened into the launches that it replays."""
+    return flatten(ops, keep=lambda op: not any(map(is_region, op.children)))
 
 
 def strict_options(load: bool = True) -> Options:

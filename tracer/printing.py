@@ -113,13 +113,14 @@ class Printer:
         return repr(item) if kind in _LITERALS + _TORCH_NAMES else self._bind(item, kind.__name__.lower())
 
     def _call(self, op: Op) -> str:
-        module, dot, _ = op.symbol.name.partition(".")
-        if dot:
-            self._modules.add(module)
         arguments = [*map(self.text, op.args), *(self._keyword(*item) for item in op.kwargs.items())]
-        return f"{op.symbol.name if dot else self._callee(op.symbol)}({', '.join(arguments)})"
+        return f"{self._callee(op.symbol)}({', '.join(arguments)})"
 
     def _callee(self, symbol: Symbol) -> str:
+        module, dot, _ = symbol.name.partition(".")
+        if dot:
+            self._modules.add(module)
+            return symbol.name
         run: Any = symbol.run
         if not (self.standalone and hasattr(run, "slots")):
             return self._bind(run, symbol.name)

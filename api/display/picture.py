@@ -8,6 +8,7 @@ from html import escape
 from typing import Any
 
 from tracefuse.compile import last_entries
+from tracefuse.files import place, write_files
 from tracefuse.tracer import markup
 from tracefuse.tracer.trace import Trace
 
@@ -32,8 +33,6 @@ class Picture:
 
         overwrite: also replace a file that tracefuse did not write, or that was edited since.
         """
-        from tracefuse.reproduce.files import place, write_files
-
         if (path := place(path)).suffix.lower() not in (".svg", ".html"):
             raise ValueError(f"a picture is saved as SVG, so its name must end in .svg or .html: {path}")
         style = 'style="color-scheme:light dark;color:CanvasText;background:Canvas;'

@@ -11,6 +11,7 @@ from tracefuse.executors.fusion.loops import count
 from tracefuse.executors.fusion.region import Fusion, FusionExecutor, is_region
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.executors.torch_executor import free
+from tracefuse.subjects import without_graphs
 from tracefuse.tracer import prims, torch_calls
 from tracefuse.tracer.capture import update_together
 from tracefuse.tracer.collectives import is_collective
@@ -48,8 +49,7 @@ def add_entry(report: Report, entry: Entry, executors: Sequence[Executor], watch
 
 def steps(trace: Trace) -> Iterator[Op]:
     """The regions and other calls that a trace makes, also from within a CUDA graph."""
-    ops = flatten(trace.ops, keep=lambda op: not any(map(is_region, op.children)))
-    return (op for op in ops if op.symbol is not free)
+    return (op for op in without_graphs(trace.ops) if op.symbol is not free)
 
 
 # Kernels

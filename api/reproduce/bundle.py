@@ -12,7 +12,7 @@ import inspect
 import linecache
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from tracefuse.tracer.errors import TracefuseError
 from tracefuse.tracer.printing import Printer, identifier
 from tracefuse.tracer.state.values import is_library, package_of
 from tracefuse.tracer.torch_private import OpOverload, OpOverloadPacket
-from tracefuse.tracer.trace import Op, Symbol, Trace
+from tracefuse.tracer.trace import Symbol, Trace
 
 _ATOMS = (bool, int, float, complex, str, type(None), type(...), slice)
 _TORCH_ATOMS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -70,29 +70,31 @@ class Bundle:
             inner = ", ".join(map(self.spell, item))
             return f"[{inner}]" if kind is list else f"({inner}{',' * (len(item) == 1)})"
         if kind is dict:
-            return (
-                f"{{{', '.join(f'{self.spell(key)}: {self.spell(value)}' for key, value in item.items())}}}"
-            )
+            pairs = (f"{self.spell(key)}: {self.spell(value)}" for key, value in item.items())
+            return f"{{{', '.join(pairs)}}}"
         if isinstance(item, Symbol):
             return self.spell(item.run, item.name.rpartition(".")[2])
         if isinstance(item, OpOverload | OpOverloadPacket):
             return f"torch.ops.{item}"
         if kind is functools.partial:
             self.imports.add("functools")
-            arguments = [*map(self.spell, (item.func, *item.args))]
-            arguments += [f"{key}={self.spell(value)}" for key, value in item.keywords.items()]
-            return f"functools.partial({', '.join(arguments)})"
+            return f"functools.partial({self.arguments((item.func, *item.args), item.keywords)})"
         if (key := _identity(item)) not in self._texts:
             self._alive.append(item)
             self._texts[key] = self._imported(item) or self._defined(item, wish)
         return self._texts[key]
 
+    def arguments(self, args: Iterable[Any], kwargs: dict[str, Any]) -> str:
+        return ", ".join([*map(self.spell, args), *(f"{key}={self.spell(x)}" for key, x in kwargs.items())])
+
     def _imported(self, item: Any) -> str | None:
         """A name in torch, numpy or the standard library."""
         if isinstance(item, types.ModuleType):
-            if not item.__name__.startswith("torch.ops") and not _is_ours(item.__name__):
+            if _is_ours(item.__name__):
+                return None
+            if not item.__name__.startswith("torch.ops"):
                 self.imports.add(item.__name__)
-            return None if _is_ours(item.__name__) else item.__name__
+            return item.__name__
         if isinstance(item, torch.Tensor):
             return None
         name = getattr(item, "__name__", "")
@@ -121,9 +123,8 @@ class Bundle:
         else:
             raise NoSource(f"{item!r} cannot be written as Python source")
         is_named = node.name not in ("run", "region", "<lambda>")
-        name = self._texts[_identity(item)] = node.name = self.name(
-            node.name if is_named else wish or "function"
-        )
+        name = self.name(node.name if is_named else wish or "function")
+        self._texts[_identity(item)] = node.name = name
         self.definitions.append(self.relinked(node, scope, cells))
         return name
 
@@ -144,9 +145,8 @@ class Bundle:
                 return self.spell_global(vars(sys.modules[module]), original)
             self.imports.add(module)
             return f"{module}.{original}"
-        if not isinstance(statement, ast.Assign | ast.AnnAssign) or isinstance(
-            value, Symbol | types.ModuleType
-        ):
+        is_data = not isinstance(value, Symbol | types.ModuleType)
+        if not (is_data and isinstance(statement, ast.Assign | ast.AnnAssign)):
             return self.spell(value, name)
         if (home, name) not in self._texts:
             own = self._texts[home, name] = self.name(name)
@@ -179,9 +179,9 @@ class _Relinker(ast.NodeTransformer):
             return node
         if node.id in self.cells:
             return self._unshadowed(self.bundle.spell(self.cells[node.id], node.id))
-        return (
-            self._unshadowed(self.bundle.spell_global(self.scope, node.id)) if node.id in self.scope else node
-        )
+        if node.id in self.scope:
+            return self._unshadowed(self.bundle.spell_global(self.scope, node.id))
+        return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         is_global = isinstance(node.value, ast.Name) and node.value.id not in self.own
@@ -219,20 +219,16 @@ class BundledPrinter(Printer):
         super().__init__(trace)
         self.bundle, self.kept = bundle, kept
         for op in trace.ops:  # before any value takes a name that a helper needs
-            self._call(op, names_only=True)
+            self._callee(op.symbol)
         self._taken |= bundle.taken | {*map(package_of, bundle.imports)}
         self._names[trace] = trace.name
 
     def _bind(self, item: Any, wish: str) -> str:
         return item.name if isinstance(item, Trace) else self.bundle.spell(item)
 
-    def _call(self, op: Op, names_only: bool = False) -> str:
-        is_kept = op.symbol.name.partition(".")[0] in self.kept and "." in op.symbol.name
-        callee = op.symbol.name if is_kept or op.symbol.name == "del" else self.bundle.spell(op.symbol)
-        if names_only:
-            return callee
-        arguments = [*map(self.text, op.args), *(self._keyword(*item) for item in op.kwargs.items())]
-        return f"{callee}({', '.join(arguments)})"
+    def _callee(self, symbol: Symbol) -> str:
+        module, dot, _ = symbol.name.partition(".")
+        return symbol.name if (dot and module in self.kept) or module == "del" else self.bundle.spell(symbol)
 
 
 def _identity(item: Any) -> int:
@@ -283,9 +279,8 @@ def _function_node(code: types.CodeType) -> Any:
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
             if min([node.lineno, *(part.lineno for part in node.decorator_list)]) == code.co_firstlineno:
                 return copy.deepcopy(node)
-        elif isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == (
-            "<lambda>",
-            node.lineno,
+        elif (
+            isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and code.co_firstlineno == node.lineno
         ):
             parts = (part for part in ast.walk(node.body) if isinstance(part, ast.expr))
             if not places.isdisjoint((part.lineno, part.col_offset) for part in parts):

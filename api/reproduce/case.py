@@ -1,6 +1,7 @@
 """A recording, or a part of one, as a plain PyTorch function with inputs of its own."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
@@ -8,19 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tracefuse.executors import resolve
+from tracefuse.function import JitFunction
+from tracefuse.settings import Settings
 from tracefuse.tracer import expr, prims
 from tracefuse.tracer.capture import Capture
-from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.errors import CompileError, Unsupported
 from tracefuse.tracer.expr import Expr, Variable, hint
 from tracefuse.tracer.meanings import memory_of
 from tracefuse.tracer.numbers import Number
 from tracefuse.tracer.printing import define
+from tracefuse.tracer.torch_private import pytree
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
 from tracefuse.transforms.nested import expand_markers, has_markers
 
 from .bundle import Bundle, BundledPrinter
 from .made_up import Fill, default_fill, example, fills
-from .trial import with_history
+from .trial import Trial, with_history
 
 # What a printed program may call by a dotted name.
 MODULES = ("composites", "indexing", "prims", "torch_calls")
@@ -124,12 +129,34 @@ class Case:
     def part(self, ops: Sequence[Op]) -> "Case":
         """These ops alone. What they read from the others is an input, what they give them an output."""
         chosen = set(ops)
-        made = [value for op in ops for value in op.outputs]
+        made = dict.fromkeys(value for op in ops for value in op.outputs)
         read = dict.fromkeys(value for op in ops for value in op.inputs)
         wanted = {*self.outputs, *(value for op in self.ops if op not in chosen for value in op.inputs)}
-        inputs = _without(read, made)
+        inputs = tuple(value for value in read if value not in made)
         outputs = tuple(value for value in made if value in wanted or value not in read)
         return replace(self, inputs=inputs, ops=tuple(ops), outputs=outputs)
+
+    def narrowed(self, old: int, new: int, settings: Settings) -> "Case | None":
+        """This case recorded again, with `new` wherever the size `old` stands. None if its ops change."""
+
+        def narrowed(x: Tensor) -> Tensor:
+            x = x[tuple(slice(new if size == old else None) for size in x.shape)]
+            are_indices = x.dtype in (torch.int32, torch.int64) and bool(((x >= 0) & (x < old)).all())
+            return x % new if are_indices else x.clone()
+
+        def resized(arguments: Any) -> Any:
+            return pytree.tree_map(lambda x: new if type(x) is int and x == old else x, arguments)
+
+        ops = tuple(replace(op, args=resized(op.args), kwargs=resized(op.kwargs)) for op in self.ops)
+        data = {x: narrowed(self.data[x]) if old in self.data[x].shape else self.data[x] for x in self.inputs}
+        draft = replace(self, ops=ops, data=data)
+        with torch.enable_grad(), torch._C._DisableAutocast():
+            cases = recorded_cases(Trial(draft.function(), draft.arguments(), {}), settings)
+        if [[op.symbol.name for op in case.ops] for case in cases] != [[op.symbol.name for op in ops]]:
+            return None
+        ops = tuple(replace(op, line=own.line) for op, own in zip(cases[0].ops, ops))
+        chosen = {x: self.chosen[own] for x, own in zip(cases[0].inputs, self.inputs) if own in self.chosen}
+        return replace(cases[0], ops=ops, chosen=chosen)
 
     def with_all_values(self) -> "Case":
         """This case, with every value of a run in eager, and which of them require a gradient."""
@@ -142,7 +169,7 @@ class Case:
             self, grads=grads, data=self.data | {value: x.detach() for value, x in zip(made, results)}
         )
 
-    def specs(self) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+    def _specs(self) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
         """For each input, the arguments of `example`."""
         wanted = fills(self.ops)
         for value in self.inputs:
@@ -155,10 +182,13 @@ class Case:
             keywords |= self.chosen.get(value) or default_fill(value, wanted)
             yield (shape, strides, value.dtype, str(value.device)), keywords
 
+    def example_arguments(self, bundle: Bundle) -> list[str]:
+        return [bundle.arguments(*spec) for spec in self._specs()]
+
     def arguments(self, made_up: bool = False) -> list[Tensor]:
         if made_up:
             torch.manual_seed(0)
-            return self.writable([example(*args, **keywords) for args, keywords in self.specs()])
+            return self.writable([example(*args, **keywords) for args, keywords in self._specs()])
         return self.writable([copied(self.data[x]).requires_grad_(x in self.grads) for x in self.inputs])
 
     @property
@@ -195,14 +225,25 @@ class Case:
         return define("\n".join([*header, *bundle.definitions, *definitions, ""]), "program", {})
 
 
+def recorded_cases(trial: Trial, settings: Settings, with_forwards: bool = False) -> list[Case]:
+    """The graphs of a call in the order in which they run, each with its real inputs."""
+    cases = []
+
+    def note(capture: Capture, args: Any, kwargs: Any) -> None:
+        if capture.trace.ops and (found := capture.prologue.check(args, kwargs)) is not None:
+            if with_forwards and has_markers(capture.trace):
+                cases.append(Case.before_derivatives(capture, found[0]))
+            cases.append(Case.of(capture, found[0]))
+
+    plain = replace(settings, executors=resolve(["torch"]), on_error="raise", fullgraph=False, on_record=note)
+    with suppress(CompileError):
+        trial.call(JitFunction(trial.fn, plain))
+    return cases
+
+
 def _opened(ops: Sequence[Op]) -> Iterator[Op]:
     """A call that stops gradients shows that only in its parts."""
     return flatten(ops, keep=lambda op: not any(x.symbol in _UNDER_AUTOGRAD for x in flatten(op.children)))
-
-
-def _without(values: Collection[Value], others: Collection[Value]) -> tuple[Value, ...]:
-    others = set(others)
-    return tuple(value for value in values if value not in others)
 
 
 def _printed(trace: Trace, bundle: Bundle, backward: Callable[[Trace], Trace]) -> str:

@@ -15,11 +15,11 @@ from tracefuse.subjects import as_last_run, passes_arguments_on
 from tracefuse.tracer.errors import SourceLine, TracefuseError
 
 from .blame import first_bad_stage, kernels_of
-from .case import Case
+from .case import Case, recorded_cases
 from .compare import listed
-from .script import described, for_recordings, recorded_cases, write_script
+from .script import described, for_recordings, write_script
 from .shrink import Shrinker
-from .trial import Trial, Verdict, draws_in_kernels
+from .trial import Trial, Verdict
 
 
 @dataclass
@@ -48,12 +48,11 @@ class CheckReport:
         if self.ops:
             ops = ", ".join(self.ops[:12]) + ", ..." * (len(self.ops) > 12)
             lines.append(f"The first bad region is {self.region}: {ops}")
-            lines += [f"  {line.file}:{line.number}: {line.text}" for line in self.lines[:12]]
+            lines += [f"  {line}  {line.text}" for line in self.lines[:12]]
         lines += [f"It goes wrong in {self.stage}."] if self.stage else []
         lines += [f"Kernels with those lines: {', '.join(self.kernels[:4])}"] if self.kernels else []
-        return "\n".join(
-            [*lines, *self.notes, *([f"To reproduce: python {self.script}"] if self.script else [])]
-        )
+        ending = [f"To reproduce: python {self.script}"] if self.script else []
+        return "\n".join([*lines, *self.notes, *ending])
 
 
 class CheckError(TracefuseError, AssertionError):
@@ -96,12 +95,7 @@ def check(
             _locate(report, trial, verdict, settings, save_to, with_data)
     elif not last_entries(verdict.compiled):
         report.notes.append(f"nothing was compiled, so both runs were eager: {verdict.compiled.last}")
-    elif (
-        executors is None
-        and (function := function_of(fn)) is not None
-        and function.entries
-        and not draws_in_kernels(function)
-    ):
+    elif executors is None and (function := function_of(fn)) is not None and function.entries:
         report = _check_cached(trial, fn, function)
     if not report and raise_exception:
         raise CheckError(report) from report.error
@@ -141,17 +135,18 @@ def _locate(
     report.lines = list(dict.fromkeys(op.line for op in small.ops if op.line))
     report.kernels = kernels_of(verdict.compiled, report.lines)
     report.stage = first_bad_stage(small, shrinker.settings) if report.error is None else ""
-    made_up = small if with_data else shrinker.made_up(small)
-    if made_up is None:
+    if (shown := small if with_data else shrinker.made_up(small)) is None:
         report.notes.append(
             "The script's made-up numbers do not show the fault. with_data=True saves the real ones."
         )
-    notes = [
-        f"Shrunk from {report.region}.",
-        *([f"It went wrong in {report.stage}."] if report.stage else []),
-    ]
+    else:
+        small, cuts = shrinker.narrowest(shown, made_up=not with_data)
+        if sizes := ", ".join(f"{new} for {old}" for old, new in cuts.items()):
+            report.notes.append(f"The script has smaller sizes: {sizes}.")
+    notes = [f"Shrunk from {report.region}."]
+    notes += [f"It went wrong in {report.stage}."] if report.stage else []
     notes += described(report.error) if report.error is not None else []
-    _write(report, [made_up or small], settings, notes, path, with_data)
+    _write(report, [small], settings, notes, path, with_data)
 
 
 def _write(

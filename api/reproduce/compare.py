@@ -29,6 +29,16 @@ def by_magnitude(name: str, want: Tensor) -> tuple[float, float]:
     return rtol, rtol * min(1.0, float(want.detach().abs().nan_to_num(0, 0, 0).double().mean()) or 1e-2)
 
 
+def within(rtol: float | None, atol: float | None) -> Tolerance:
+    """For floats, with `TOLERANCE` in place of the one that is None."""
+
+    def tolerance(name: str, want: Tensor) -> tuple[float, float]:
+        usual, _ = by_dtype(name, want)
+        return (usual if rtol is None else rtol, usual if atol is None else atol) if usual else (0, 0)
+
+    return tolerance
+
+
 def differences(got: Facts, want: Facts, tolerance: Tolerance = by_dtype) -> dict[str, str]:
     """How each fact that differs does so."""
     found = ((name, _difference(name, *_pair(name, got, want), tolerance)) for name in {**want, **got})
@@ -80,11 +90,8 @@ def _difference(name: str, got: Any, want: Any, tolerance: Tolerance) -> str | N
         try:
             torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
         except AssertionError as error:
-            return (
-                _worst(name, got, want, tolerance)
-                if want.layout == got.layout == torch.strided
-                else str(error)
-            )
+            is_strided = want.layout == got.layout == torch.strided
+            return _worst(name, got, want, tolerance) if is_strided else str(error)
         return None
     if isinstance(got, Tensor) or isinstance(want, Tensor):
         got, want = (_type(x) if isinstance(x, Tensor) else x for x in (got, want))
@@ -98,8 +105,5 @@ def _worst(name: str, got: Tensor, want: Tensor, tolerance: Tolerance) -> str:
     apart = distances(name, {name: got}, {name: want}, tolerance)
     at = tuple(map(int, torch.unravel_index(apart.argmax(), want.shape)))
     a, b = (format(x[at].item(), ".7g" if x.is_floating_point() else "") for x in (got, want))
-    if not at:
-        return f"{a}, in eager {b}"
-    return (
-        f"{int((apart > 1).sum())} of {want.numel()} elements differ; at {list(at)} it is {a}, in eager {b}"
-    )
+    where = f"{int((apart > 1).sum())} of {want.numel()} elements differ; at {list(at)} it is " if at else ""
+    return f"{where}{a}, in eager {b}"

@@ -12,7 +12,7 @@ from tracefuse.tracer import torch_calls
 from tracefuse.tracer.torch_private import TorchDispatchMode
 from tracefuse.tracer.trace import leaves, map_leaves
 
-from .compare import Facts, Tolerance, distances
+from .compare import Facts, by_magnitude, distances
 from .snapshot import has_memory
 
 _SAMPLES = 8
@@ -33,6 +33,7 @@ _EXACT = re.compile(
     r"round|trunc|relu|threshold\w*|hardtanh\w*|clamp\w*|(a|cum|arg|f)?(max|min)(imum)?|\w*max_pool\w*|sort|"
     r"topk|kthvalue|\w*median|mode|_?unique\w*|searchsorted|bucketize|nonzero|any|all|equal|nan_to_num)_?"
 )
+_LEFT_ALONE = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
 
 
 class Jitter(TorchDispatchMode):
@@ -48,12 +49,8 @@ class Jitter(TorchDispatchMode):
         if name.removeprefix("new_").startswith("empty"):  # what is never written is open too
             blank = func(*args, **kwargs)
             return blank.fill_(torch.nan if _can_move(blank) else 1) if has_memory(blank) else blank
-        exact = torch_calls.is_view(func) or _EXACT.fullmatch(name)
-        if (
-            exact
-            or func.namespace != "aten"
-            or {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view} & {*func.tags}
-        ):
+        is_exact = torch_calls.is_view(func) or _EXACT.fullmatch(name)
+        if is_exact or func.namespace != "aten" or not _LEFT_ALONE.isdisjoint(func.tags):
             return func(*args, **kwargs)
         if torch.Tag.pointwise not in func.tags and not torch_calls.written_slots(func, args, kwargs):
             # The error of a sum goes by the size of its terms, which may cancel.
@@ -78,21 +75,18 @@ def _can_move(x: Tensor) -> bool:
     return has_memory(x) and x.dtype.to_real() in _NUDGES and not (x.is_conj() or x.is_neg())
 
 
-def beyond_rounding(
-    names: list[str], got: Facts, want: Facts, tolerance: Tolerance, eager: Callable[[], Facts]
-) -> list[str]:
+def beyond_rounding(names: list[str], got: Facts, want: Facts, jittered: Callable[[int], Facts]) -> list[str]:
     """Those of the facts that are further from eager's than other roundings take eager itself."""
 
     def extent(name: str, facts: Facts) -> Tensor:
-        apart = distances(name, facts, want, tolerance)
+        apart = distances(name, facts, want, by_magnitude)
         return torch.stack([apart.max(), apart.mean()]).double().cpu()
 
     errors = {name: extent(name, got) for name in names}
     noise = dict.fromkeys(names, torch.zeros(2, dtype=torch.float64))
     for seed in range(_SAMPLES):
         try:
-            with Jitter(seed):
-                moved = eager()
+            moved = jittered(seed)
         except Exception:  # such as a probability that has moved past 1
             continue
         noise = {name: torch.maximum(noise[name], extent(name, moved)) for name in names}

@@ -13,7 +13,7 @@ from torch import Tensor
 from tracefuse.compile import jit
 from tracefuse.executors import known
 from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
-from tracefuse.subjects import as_last_run
+from tracefuse.subjects import original_of
 from tracefuse.tracer.meanings import memory_of
 
 from .compare import listed
@@ -21,6 +21,7 @@ from .script import versions
 from .trial import Trial, cotangents_for
 
 Program = tuple[Callable[..., Any], Callable[[], list[Tensor]]]  # a function, and what makes its inputs
+_CPU = torch.device("cpu")
 
 
 def main(
@@ -43,19 +44,13 @@ def main(
     for (program, make), memories in zip(programs, saved, strict=True):
         torch.manual_seed(given.seed)
         trial = _trial(program, make(), memories)
-        device = next(
-            (x.device for x in trial.snapshot.tensors.values() if not x.is_cpu), torch.device("cpu")
-        )
+        device = next((x.device for x in trial.snapshot.tensors.values() if not x.is_cpu), _CPU)
         print(f"{program.__name__}, with {versions({str(device)})}")
         for chosen in [[name] for name in given.executors] if given.executors else [executors]:
             failed |= not _check(trial, chosen, device, options)
         if given.benchmark:
-            usable = {name: e for name, e in known().items() if not e.unavailable() and e.runs_on(device)}
-            names = given.executors or [
-                n for n, e in usable.items() if not isinstance(e, SimulatedCudaExecutor)
-            ]
-            own = [] if given.executors else [item for item in executors if not isinstance(item, str)]
-            _benchmark(trial, [*names, *own], options)
+            own = [item for item in executors if not isinstance(item, str)]
+            _benchmark(trial, given.executors or [*_worth_timing(device), *own], options)
     sys.exit(int(failed))
 
 
@@ -78,7 +73,7 @@ def _trial(program: Any, inputs: list[Tensor], memories: list[Tensor] | None) ->
 
 
 def _check(trial: Trial, executors: Sequence[Any], device: torch.device, options: dict[str, Any]) -> bool:
-    settings = as_last_run(jit(trial.fn, executors=executors, **options))[1]
+    settings = original_of(jit(trial.fn, executors=executors, **options))[1]
     used = [executor for executor in settings.executors if executor.runs_on(device)]
     label = " + ".join(executor.name for executor in used[:-1]) or "torch"
     reasons = [reason for executor in used if (reason := executor.unavailable())]
@@ -96,6 +91,11 @@ def _check(trial: Trial, executors: Sequence[Any], device: torch.device, options
     else:
         print(f"  {label}: matches eager", *verdict.notes, sep="\n    ")
     return verdict.kind is None
+
+
+def _worth_timing(device: torch.device) -> list[str]:
+    real = {name: e for name, e in known().items() if not isinstance(e, SimulatedCudaExecutor)}
+    return [name for name, e in real.items() if not e.unavailable() and e.runs_on(device)]
 
 
 def _benchmark(trial: Trial, executors: Sequence[Any], options: dict[str, Any]) -> None:

@@ -7,7 +7,6 @@ import platform
 import sys
 import traceback
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,20 +16,18 @@ import torch
 import tracefuse
 from tracefuse import dynamo
 from tracefuse.compile import function_of, last_entries
-from tracefuse.executors import BUILT_IN, cache, known, resolve, toolchain
+from tracefuse.executors import BUILT_IN, cache, known, toolchain
+from tracefuse.files import place, write_files
 from tracefuse.function import JitFunction
 from tracefuse.settings import Settings
 from tracefuse.subjects import as_last_run, passes_arguments_on
 from tracefuse.tracer.capture import Capture
-from tracefuse.tracer.errors import CompileError
 from tracefuse.tracer.meanings import memory_of
 from tracefuse.tracer.trace import Op
 from tracefuse.transforms.interface import having, name_of
-from tracefuse.transforms.nested import has_markers
 
 from .bundle import Bundle
-from .case import MODULES, Case
-from .files import place, write_files
+from .case import MODULES, Case, recorded_cases
 from .trial import Trial
 
 _USAGE = """\
@@ -69,16 +66,20 @@ def save_repro(
             "save_repro(f, path, *args, with_data=True)"
         )
     else:
-        entries = last_entries(fn) if function.last is not None or not function.failures else []
-        captures = [entry.capture for entry in entries]
-        failed = [
-            c for c in function.failures if not captures or not any(c is e.capture for e in function.entries)
-        ]
-        cases = [Case.of(c) for c in {id(c): c for c in (*captures, *failed)}.values()]
+        cases = [*map(Case.of, _last_recordings(function))]
     if not cases:
         reason = function.last if function is not None else "it makes no torch call that can be recorded"
         raise ValueError(f"nothing was compiled, so there is nothing to reproduce: {reason}")
     return write_script(cases, settings, [], path, with_data, overwrite)
+
+
+def _last_recordings(function: JitFunction) -> list[Capture]:
+    """Those of the last call, and one that tracefuse failed on, unless that is merely an earlier call's."""
+    entries = last_entries(function) if function.last is not None or not function.failures else []
+    captures = [entry.capture for entry in entries]
+    compiled = {id(entry.capture) for entry in function.entries} if captures else set()
+    failed = [capture for capture in function.failures if id(capture) not in compiled]
+    return list({id(capture): capture for capture in (*captures, *failed)}.values())
 
 
 def _takes_arguments(fn: Any) -> bool:
@@ -90,22 +91,6 @@ def for_recordings(settings: Settings) -> Settings:
     """Without the transforms that a recording has been through already, such as autocast."""
     later = {id(t) for hook in ("__call__", "split", "executed") for t in having(hook, settings.transforms)}
     return replace(settings, transforms=[t for t in settings.transforms if id(t) in later])
-
-
-def recorded_cases(trial: Trial, settings: Settings, with_forwards: bool = False) -> list[Case]:
-    """The graphs of a call in the order in which they run, each with its real inputs."""
-    cases = []
-
-    def note(capture: Capture, args: Any, kwargs: Any) -> None:
-        if capture.trace.ops and (found := capture.prologue.check(args, kwargs)) is not None:
-            if with_forwards and has_markers(capture.trace):
-                cases.append(Case.before_derivatives(capture, found[0]))
-            cases.append(Case.of(capture, found[0]))
-
-    plain = replace(settings, executors=resolve(["torch"]), on_error="raise", fullgraph=False, on_record=note)
-    with suppress(CompileError):
-        trial.call(JitFunction(trial.fn, plain))
-    return cases
 
 
 def write_failure(capture: Capture, settings: Settings, error: Exception) -> Path:
@@ -156,17 +141,19 @@ def write_script(
 
 
 def versions(devices: set[str]) -> str:
-    found = [
-        f"tracefuse {tracefuse.__version__}",
-        f"torch {torch.__version__}",
-        f"Python {platform.python_version()}",
-    ]
-    found += [
-        f"{platform.system()} {platform.machine()}",
-        os.path.basename(toolchain.compiler() or "no C++ compiler"),
-    ]
+    software = (
+        f"tracefuse {tracefuse.__version__}, torch {torch.__version__}, Python {platform.python_version()}"
+    )
+    compiler = os.path.basename(toolchain.compiler() or "no C++ compiler")
     gpus = (device for device in sorted(devices) if device.startswith("cuda") and torch.cuda.is_available())
-    return ", ".join([*found, *map(torch.cuda.get_device_name, gpus)])
+    return ", ".join(
+        [
+            software,
+            f"{platform.system()} {platform.machine()}",
+            compiler,
+            *map(torch.cuda.get_device_name, gpus),
+        ]
+    )
 
 
 def _text(
@@ -177,11 +164,8 @@ def _text(
     for case in cases:
         program, inputs = bundle.name("program"), bundle.name("inputs")
         blocks += case.definitions(program, bundle)
-        lines = []
-        for position, (args, keywords) in enumerate(case.specs()):
-            given = [*map(bundle.spell, args), *(f"{key}={bundle.spell(v)}" for key, v in keywords.items())]
-            call = f"example({', '.join(given)})"
-            lines.append(f"        with_history({call})," if position in case.tracked else f"        {call},")
+        calls = enumerate(f"example({text})" for text in case.example_arguments(bundle))
+        lines = [f"        {f'with_history({call})' if at in case.tracked else call}," for at, call in calls]
         blocks.append("\n".join([f"def {inputs}():", "    return [", *lines, "    ]"]))
         pairs.append(f"({program}, {inputs})")
     notes, settings = [*notes], for_recordings(settings)
@@ -198,23 +182,15 @@ def _text(
     body = "\n\n\n".join([*blocks, *bundle.definitions])
     notes += custom_operator_notes(op for case in cases for op in case.ops)
     devices = {str(value.device) for case in cases for value in case.inputs}
-    header = [
-        f"Written with {versions(devices)}.",
-        *([""] if notes else []),
-        *notes,
-        "",
-        *_USAGE.format(name=name).splitlines(),
-    ]
+    header = [f"Written with {versions(devices)}.", *([""] if notes else []), *notes, ""]
+    header += _USAGE.format(name=name).splitlines()
     imports = [*(["from pathlib import Path"] if data else []), *bundle.import_lines()]
-    imports.append(
-        f"from tracefuse.reproduce import example, main{', with_history' * ('with_history(' in body)}"
-    )
+    helpers = "example, main" + ", with_history" * ("with_history(" in body)
+    imports.append(f"from tracefuse.reproduce import {helpers}")
     imports += [f"from tracefuse.tracer import {module}" for module in MODULES if f"{module}." in body]
     imports += ["", "aten = torch.ops.aten"] if "aten." in body else []
     top = "\n".join([*comments(header), "", *imports])
-    advice = (
-        f"The call also used {name}, which cannot be imported: add it on the last line." for name in lost
-    )
+    advice = (f"The call also used {x}, which cannot be imported: add it on the last line." for x in lost)
     ending = [*(f"print({text!a})" for text in advice), f"main([{', '.join(pairs)}]{chosen})"]
     return "\n    ".join([f'{top}\n\n\n{body}\n\n\nif __name__ == "__main__":', *ending]) + "\n"
 
@@ -245,9 +221,7 @@ def _home(item: Any, suffix: str = "") -> tuple[str, str] | None:
     for module in (getattr(item, "__module__", ""), *list(sys.modules)):
         is_script = sys.modules.get(module) is sys.modules["__main__"]  # which has other names too
         if not is_script and all(part.isidentifier() for part in module.split(".")):
-            names = (
-                k for k, x in list(getattr(sys.modules.get(module), "__dict__", {}).items()) if x is item
-            )
-            if name := next(filter(str.isidentifier, names), None):
+            members = list(getattr(sys.modules.get(module), "__dict__", {}).items())
+            if name := next((key for key, x in members if x is item and key.isidentifier()), None):
                 return module, name + suffix
     return None

@@ -1,6 +1,7 @@
 """Finds the first part of a failing program that fails by itself, and makes it as small as it can."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +12,10 @@ from tracefuse.tracer.trace import Op
 
 from .case import Case
 from .made_up import fill_like
-from .trial import Trial, Verdict
+from .trial import Trial
 
 MOST_TRIES = 120  # each is a compilation
+_SIZES = (4, 17, 64, 257, 1024, 4097)  # a fault may need whole vectors, or a remainder
 
 
 class Shrinker:
@@ -25,20 +27,16 @@ class Shrinker:
         self.tries = 0
         self._known: dict[tuple[Op, ...], bool] = {}
 
-    def verdict(self, case: Case, made_up: bool = False) -> Verdict:
+    def shows_fault(self, case: Case, made_up: bool = False) -> bool:
         self.tries += 1
-        try:
-            with torch.random.fork_rng(), torch.enable_grad(), torch._C._DisableAutocast():
-                return Trial(case.function(), case.arguments(made_up), {}).judge(self.settings)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # eager rejects this part, or these numbers
-            return Verdict()
+        with _unless_rejected(), torch.random.fork_rng(), torch.enable_grad(), torch._C._DisableAutocast():
+            return Trial(case.function(), case.arguments(made_up), {}).judge(self.settings).kind == self.kind
+        return False
 
     def fails(self, ops: Sequence[Op]) -> bool:
         key = tuple(ops)
         if key not in self._known and ops and self.tries < MOST_TRIES:
-            self._known[key] = self.verdict(self.whole.part(ops)).kind == self.kind
+            self._known[key] = self.shows_fault(self.whole.part(ops))
         return self._known.get(key, False)
 
     def smallest(self) -> Case | None:
@@ -51,19 +49,19 @@ class Shrinker:
         case = self.whole.part(ops)
         if len(case.outputs) > 1:
             fewer = (replace(case, outputs=(value,)) for value in case.outputs[:8])
-            case = next((other for other in fewer if self.verdict(other).kind == self.kind), case)
+            case = next(filter(self.shows_fault, fewer), case)
         return case
 
     def _window(self, ops: Sequence[Op]) -> Sequence[Op]:
         """The first short run of `ops` that fails."""
-        while len(ops) > 1:
-            middle = len(ops) // 2
-            half = next(filter(self.fails, (ops[:middle], ops[middle:])), None)
-            if half is None:  # it takes ops from both sides
-                end = self._fewest(lambda count: ops[: middle + count], len(ops) - middle) + middle  # noqa: B023
-                return ops[middle - self._fewest(lambda count: ops[middle - count : end], middle) : end]  # noqa: B023
-            ops = half
-        return ops
+        if len(ops) == 1:
+            return ops
+        middle = len(ops) // 2
+        if half := next(filter(self.fails, (ops[:middle], ops[middle:])), None):
+            return self._window(half)
+        # It takes ops from both sides.
+        end = middle + self._fewest(lambda count: ops[: middle + count], len(ops) - middle)
+        return ops[middle - self._fewest(lambda count: ops[middle - count : end], middle) : end]
 
     def _fewest(self, part: Any, most: int) -> int:
         """The least count for which `part(count)` fails, as it does for `most`. It is mostly small."""
@@ -91,11 +89,32 @@ class Shrinker:
 
     def made_up(self, case: Case) -> Case | None:
         """The case with made-up numbers on which it fails too, if there are such."""
-        likes = ({x: fill_like(case.data[x], special) for x in case.inputs} for special in (False, True))
-        floats = ({x: fill for x, fill in like.items() if x.dtype.is_floating_point} for like in likes)
-        integers = {x: fill_like(case.data[x], True) for x in case.inputs}
-        others = (replace(case, chosen=chosen) for chosen in ({}, *floats, integers))
-        return next((other for other in others if self.verdict(other, made_up=True).kind == self.kind), None)
+        plain, odd = ({x: fill_like(case.data[x], special) for x in case.inputs} for special in (False, True))
+        floats = ({x: fill for x, fill in like.items() if x.dtype.is_floating_point} for like in (plain, odd))
+        others = (replace(case, chosen=chosen) for chosen in ({}, *floats, odd))
+        return next((other for other in others if self.shows_fault(other, made_up=True)), None)
+
+    def narrowest(self, case: Case, made_up: bool) -> tuple[Case, dict[int, int]]:
+        """The case with sizes as small as still show the fault, and the new size for each old one."""
+        cuts = {}
+        for old in sorted({size for x in case.inputs for size in case.data[x].shape}, reverse=True):
+            for new in (size for size in _SIZES if 2 * size <= old and self.tries < MOST_TRIES):
+                with _unless_rejected():
+                    if (other := case.narrowed(old, new, self.settings)) and self.shows_fault(other, made_up):
+                        case, cuts[old] = other, new
+                        break
+        return case, cuts
+
+
+@contextmanager
+def _unless_rejected() -> Iterator[None]:
+    """Eager may reject a part of a program, or other numbers or sizes for it."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        pass
 
 
 def _linked(ops: Sequence[Op], backwards: bool) -> list[Op]:

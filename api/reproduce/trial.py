@@ -4,28 +4,24 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tracefuse.compile import function_of, last_entries
+from tracefuse.compile import function_of
 from tracefuse.function import JitFunction, recording
 from tracefuse.settings import Settings
-from tracefuse.tracer import prims
-from tracefuse.tracer.capture import Capture
-from tracefuse.tracer.decompositions import rule_for
 from tracefuse.tracer.state.stores import accesses
 from tracefuse.tracer.state.values import Sort, describe, sort_of
 from tracefuse.tracer.state.watcher import argument_paths
-from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.torch_private import pytree
-from tracefuse.tracer.trace import Kind, Op, Symbol
 
 from .compare import Facts, Tolerance, by_magnitude, differences
-from .rounding import beyond_rounding
+from .masks import KernelMasks, leave_masks_to_torch, streams_of
+from .rounding import Jitter, beyond_rounding
 from .snapshot import Snapshot, has_memory, paths_in
 
 
@@ -115,11 +111,8 @@ class Trial:
             for path, value in snapshot.writes():
                 made |= self._flattened(f"{path} after the call", value, set())
             facts = {name: _settled(value) for name, value in made.items()}
-            facts |= {
-                f"{path} after the call": x
-                for path, x in snapshot.values()
-                if f"{path} after the call" not in made
-            }
+            for path, x in snapshot.values():
+                facts.setdefault(f"{path} after the call", x)
             tensors = {name: x for name, x in made.items() if isinstance(x, Tensor)}
             facts |= _layouts({name: x for name, x in tensors.items() if name.startswith("result")}, snapshot)
             ends = [x for x in tensors.values() if x.grad_fn is not None]
@@ -175,14 +168,9 @@ class Trial:
         with recording():  # compiled functions that it calls run in eager too
             return self.observe(call, is_reference)
 
-    def judge(self, settings: Settings, tolerance: Tolerance | None = None) -> Verdict:
+    def judge(self, settings: Settings) -> Verdict:
         """Compile with these settings, and compare."""
-        draws, settings = _SameDraws(), replace(settings, on_error="raise")
-        verdict = self.compare(JitFunction(self.fn, replace(settings, on_record=draws)), tolerance)
-        if draws.found and verdict.kind is None:
-            verdict.notes.append("torch drew the random numbers, so that both runs had the same")
-            verdict.error = self._run(JitFunction(self.fn, settings))[1]
-        return verdict
+        return self.compare(JitFunction(self.fn, replace(settings, on_error="raise")))
 
     def _run(self, compiled: Any) -> tuple[Facts, Exception | None]:
         try:
@@ -194,13 +182,30 @@ class Trial:
 
     def compare(self, compiled: Any, tolerance: Tolerance | None = None) -> Verdict:
         """An error of eager's own is raised. Without a `tolerance`, what rounding could do is excused."""
-        eager = partial(self.eager, function_of(compiled).settings.context)  # type: ignore[union-attr]
-        want = eager(is_reference=True)
+        function: Any = function_of(compiled)
+        context = function.settings.context
+        masks: Callable[[], Any] = nullcontext
+        want = self.eager(context, is_reference=True)
         got, error = self._run(compiled)
-        found = {} if error else differences(got, want, tolerance or by_magnitude)
         notes = list(self.notes)
+        if error is None and (streams := streams_of(function)) is not None:
+            with KernelMasks(streams) as drawing:
+                masked = self.eager(context)
+            if drawing.was_in_step:
+                want, masks = masked, partial(KernelMasks, streams)
+                notes.append("eager was given the random masks that the kernels should draw")
+            else:
+                settings = replace(function.settings, on_error="raise", on_record=leave_masks_to_torch)
+                got, error = self._run(JitFunction(self.fn, settings))
+                notes.append("torch drew the random numbers, so that both runs had the same")
+
+        def rounded_otherwise(seed: int) -> Facts:
+            with masks(), Jitter(seed):
+                return self.eager(context)
+
+        found = {} if error else differences(got, want, tolerance or by_magnitude)
         if found and tolerance is None:
-            left = beyond_rounding(list(found), got, want, by_magnitude, eager)
+            left = beyond_rounding(list(found), got, want, rounded_otherwise)
             if excused := [name for name in found if name not in left]:
                 some = ", ".join(excused[:3]) + f" and {len(excused) - 3} more" * (len(excused) > 3)
                 notes.append(f"no further apart than eager is from itself when it rounds otherwise: {some}")
@@ -219,11 +224,8 @@ def _settled(value: Any) -> Any:
     """A copy that outlasts the putting back of state."""
     if not isinstance(value, Tensor):
         return value
-    return (
-        value.detach().clone()
-        if value.layout == torch.strided or value.is_nested
-        else value.detach().to_dense()
-    )
+    is_sparse = value.layout != torch.strided and not value.is_nested
+    return value.detach().to_dense() if is_sparse else value.detach().clone()
 
 
 def _layouts(results: dict[str, Tensor], snapshot: Snapshot) -> Facts:
@@ -236,38 +238,3 @@ def _layouts(results: dict[str, Tensor], snapshot: Snapshot) -> Facts:
                 facts[f"strides of {name}"] = [step for step, size in zip(x.stride(), x.shape) if size > 1]
                 facts[f"memory of {name}"] = "its own" if owner == name else f"shared with {owner}"
     return facts
-
-
-def draws_in_kernels(function: Any) -> bool:
-    """Whether the last call of a compiled function drew random numbers that are not eager's."""
-    entries = last_entries(function) if function.last is not None else []
-    return any(op.symbol is prims.seed for entry in entries for op in entry.stages[-1].ops)
-
-
-@cache
-def _undecomposed(symbol: Symbol) -> Symbol:
-    """The same operator, under a name that no rule knows."""
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if symbol.run is aten.bernoulli.p:  # eager drew in place, in the order of these strides
-            return torch.empty_like(args[0]).bernoulli_(*args[1:], **kwargs)
-        return symbol.run(*args, **kwargs)
-
-    return Symbol("draw", Kind.OPAQUE, run, random=True)
-
-
-class _SameDraws:
-    """Changes each recording so that torch draws dropout's masks. Its generator then gives eager's."""
-
-    found = False
-
-    def __call__(self, capture: Capture, args: Any, kwargs: Any) -> None:
-        capture.trace = replace(capture.trace, ops=tuple(map(self._changed, capture.trace.ops)))
-
-    def _changed(self, op: Op) -> Op:
-        if op.children:
-            return replace(op, children=tuple(map(self._changed, op.children)))
-        if not op.symbol.random or rule_for(op.symbol) is None:
-            return op
-        self.found = True
-        return replace(op, symbol=_undecomposed(op.symbol))

@@ -5,13 +5,11 @@ from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any
 
-from torch import Tensor
-
 from tracefuse.compile import function_of, jit
 from tracefuse.executors import BUILT_IN, Executor, known, resolve
-from tracefuse.reproduce.compare import by_dtype, listed
-from tracefuse.reproduce.trial import Trial, draws_in_kernels
-from tracefuse.subjects import as_last_run
+from tracefuse.reproduce.compare import listed, within
+from tracefuse.reproduce.trial import Trial
+from tracefuse.subjects import original_of
 
 from .fuzzing import observe, program_differences
 from .program import Program
@@ -62,17 +60,8 @@ def assert_matches_eager(
         compiled, device = _compiled(fn.function(), executor), _device(executor)
         found = program_differences(fn, observe(fn, compiled, device), observe(fn, fn.function(), device))
     else:
-
-        def fixed(name: str, want: Tensor) -> tuple[float, float]:
-            usual = by_dtype(name, want)[0]
-            return (usual if rtol is None else rtol, usual if atol is None else atol) if usual else (0, 0)
-
-        compiled, tolerance = _compiled(fn, executor), None if rtol is None and atol is None else fixed
-        original, settings = as_last_run(compiled)
-        trial = Trial(original, args, kwargs)
-        verdict = trial.compare(compiled, tolerance)
-        if verdict.differences and draws_in_kernels(function_of(compiled)):
-            verdict = trial.judge(settings, tolerance)
+        compiled, tolerance = _compiled(fn, executor), None if rtol is atol is None else within(rtol, atol)
+        verdict = Trial(original_of(compiled)[0], args, kwargs).compare(compiled, tolerance)
         if verdict.error is not None:
             raise verdict.error
         found = verdict.differences
@@ -86,7 +75,7 @@ def assert_matches_eager(
 def _compiled(fn: Any, executor: Any) -> Any:
     if executor is None:
         return fn if function_of(fn) is not None else jit(fn, on_error="raise")
-    original = as_last_run(fn)[0]
+    original = original_of(fn)[0]
     if isinstance(executor, ExecutorUnderTest):
         return executor.jit(original)
     return jit(original, executors=[executor], on_error="raise")

@@ -11,8 +11,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tracefuse
+from tracefuse.executors import OperatorExecutor
 from tracefuse.executors.fusion import writer
 from tracefuse.reproduce import CheckError
 from tracefuse.tracer import ops, prims
@@ -99,7 +101,7 @@ def test_a_fault_planted_in_200_ops_is_shrunk_to_a_script_of_five_or_fewer(name,
         report = caught.value.report
         assert int(report.region.split()[-1]) >= 200 and FAULTS[name][3] in report.stage
         assert report.lines[-1].text.endswith(f"# {name}")
-        assert 1 <= ops_in(report.script) <= 3
+        assert 1 <= ops_in(report.script) <= 3 and "example((4, 4)," in report.script.read_text()
         assert exit_code(report.script) == 1
     assert exit_code(report.script) == 0
     assert [path.name for path in tmp_path.iterdir()] == ["small.py"]
@@ -191,7 +193,39 @@ def test_rounding_that_a_program_magnifies_is_no_alarm():
     assert tracefuse.check(lambda x: torch.empty(999).index_fill_(0, x, 2), torch.arange(5))
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, dropout=0.3)
     with torch.autocast("cpu", torch.bfloat16):
-        assert "drew the random numbers" in str(tracefuse.check(layer, torch.randn(2, 5, 16)))
+        assert "masks that the kernels" in str(tracefuse.check(layer, torch.randn(2, 5, 16)))
+
+
+def dropped(x):
+    y = F.dropout(x.T.sin(), 0.3) + torch.rand(x.T.shape)
+    return torch.native_dropout(y, 0.4, True)[0] * torch.bernoulli(y.detach(), 0.6)
+
+
+def test_the_masks_that_kernels_draw_are_compared_too():
+    def in_two_graphs(x):
+        return dropped(y) if (y := dropped(x)).sum() < 1e6 else x
+
+    def drawn_again(x):
+        return checkpoint(lambda x: F.dropout(x).sin(), x, use_reentrant=False)
+
+    x = torch.randn(6, 9, requires_grad=True)
+    assert "masks that the kernels" in str(tracefuse.check(in_two_graphs, x))
+    assert "torch drew" in str(tracefuse.check(drawn_again, x))
+    rule = table.Decomposition(lambda out, x, p=0.5, generator=None: prims.uniform(x.shape, x.device) > p)
+    with mock.patch.dict(table._table, {aten.bernoulli.p: rule}):
+        assert tracefuse.check(dropped, x, raise_exception=False).ops == ["torch.nn.functional.dropout"]
+
+
+def test_sizes_are_cut_as_far_as_the_fault_allows(tmp_path):
+    def fn(table, ids):
+        return F.layer_norm(table[ids].view(300, 96), (96,)).sin()
+
+    hasty = OperatorExecutor("hasty")
+    hasty.register(F.layer_norm)(lambda x, shape, *_, **k: torch.layer_norm(x, shape) + (shape[0] > 32))
+    args = torch.randn(500, 96), torch.randint(500, (300,))
+    report = tracefuse.check(fn, *args, executors=[hasty], save_to=tmp_path / "a.py", raise_exception=False)
+    assert "example((4, 96)," in report.script.read_text() and "4 for 300." in str(report)
+    assert f"test_check.py:{report.lines[0].number}" in report.script.read_text()
 
 
 CALLS = 0

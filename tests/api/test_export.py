@@ -8,6 +8,7 @@ import runpy
 import subprocess
 import sys
 import tempfile
+import types
 from pathlib import Path
 
 import models
@@ -114,6 +115,43 @@ def test_containers_writes_views_and_other_strides(executor, tmp_path):
     assert [*{path.suffix for path in tmp_path.glob("*.c*") if path.stem != "prelude"}] == suffix
 
 
+def test_writes_to_the_objects_that_it_is_given_are_repeated(cpu, tmp_path):
+    def step(x, memory, log):
+        memory.old, memory.new = memory.new, {"sum": memory.new["sum"] + x}
+        log["seen"].append(x * 2)
+        log["a b"] = log.pop("next") + 1
+        return memory
+
+    def after(fn):
+        memory = types.SimpleNamespace(new={"sum": torch.ones(3)})
+        log, new = {"seen": [None, torch.zeros(1)], "next": 4}, memory.new
+        assert fn(torch.arange(3.0), memory, log) is memory and memory.old is new
+        return vars(memory), log
+
+    compiled = cpu.jit(step)
+    after(compiled)
+    assert_same(after(loaded(tracefuse.export(compiled, tmp_path))["run"]), after(step))
+
+
+@torch.no_grad()
+def test_a_language_model_decodes_with_a_growing_cache(cpu, tmp_path):
+    import transformers
+
+    config = transformers.AutoConfig.for_model("llama", **models.FAMILIES["llama"][1])
+    model, ids = transformers.AutoModelForCausalLM.from_config(config).eval(), torch.randint(96, (2, 8))
+    first = loaded(tracefuse.export(model, tmp_path / "first", ids[:, :5], use_cache=True))["run"]
+    fields = model(ids[:, :5], use_cache=True).items()  # the name of the cache depends on the version
+    name, real = next(field for field in fields if isinstance(field[1], transformers.Cache))
+    file = tracefuse.export(cpu.jit(model, dynamic=True), tmp_path / "next", ids[:, 5:6], **{name: real})
+    step, want = loaded(file)["run"], model(ids).logits
+    for cache in (real, first(ids[:, :5], use_cache=True)[name]):
+        for at in range(5, 8):
+            result = step(ids[:, at : at + 1], **{name: cache})
+            assert result[name] is cache
+            assert_same(result.logits[:, 0], want[:, at])
+    assert real.get_seq_length() == 8
+
+
 def test_a_result_beside_the_loss_contributes_no_gradient(cpu, tmp_path):
     x, unused = torch.zeros(3, requires_grad=True), torch.ones(3, requires_grad=True)
     call = loaded(tracefuse.export(lambda x, y: (x.exp().sum(), x.sqrt() * y), tmp_path, x, unused))["run"]
@@ -202,8 +240,8 @@ def test_what_cannot_be_exported_says_why(cpu, tmp_path):
         tracefuse.export(cpu.jit(torch.sin), tmp_path)
     with pytest.raises(TracefuseError, match=r"(?s)one graph.*test_export\.py"):
         tracefuse.export(lambda x: x.sin() if x.sum() > 0 else x, tmp_path, x)
-    with pytest.raises(TracefuseError, match="container"):
-        tracefuse.export(lambda x, cache: cache.append(x * 2), tmp_path, x, [])
+    with pytest.raises(TracefuseError, match="changes cache, a deque"):
+        tracefuse.export(lambda x, cache: cache.append(x * 2), tmp_path, x, collections.deque())
     assert not list(tmp_path.iterdir())
     with pytest.warns(TracefuseWarning, match="does not repeat the writes to log"):
         tracefuse.export(lambda x: log.append(x * 2), tmp_path, x)

@@ -13,7 +13,17 @@ import torch
 from tracefuse.tracer.state.bulk import FETCHED, Bulk, Expected, Miss
 from tracefuse.tracer.state.graph import Graph
 from tracefuse.tracer.state.source import Constants, comment
-from tracefuse.tracer.state.stores import ATTRIBUTES, ELEMENTS, ITEMS, TARGET, Fields, Node, Store, namespace
+from tracefuse.tracer.state.stores import (
+    ATTRIBUTES,
+    ELEMENTS,
+    ITEMS,
+    TARGET,
+    Access,
+    Fields,
+    Node,
+    Store,
+    namespace,
+)
 from tracefuse.tracer.state.torch_state import BASIC, Setting, metadata
 from tracefuse.tracer.state.values import MISSING, Sort, describe, is_python_class, same
 from tracefuse.tracer.torch_private import FakeTensor, GlobalStateGuard, TensorGuards
@@ -30,6 +40,7 @@ class Line:
     old: Any = None
     subject: str = ""  # the variable that later lines must not trust if the condition fails
     may_be_number: bool = False
+    phrase: tuple[str, ...] = ()  # `actual` as the user would write it: a template, and the paths to fill it
 
     def __str__(self) -> str:
         statement = f"{self.target} = {self.code}" if self.target else f"if not ({self.code}): return None"
@@ -53,14 +64,24 @@ class TensorFacts:
         return None
 
 
+@dataclass(frozen=True)
+class Given:
+    """An object among the arguments that the epilogue changes or returns, and the keys that it had."""
+
+    path: str
+    cls: type
+    keys: dict[Access, tuple[Any, ...]]
+
+
 class Prologue:
     """`check(args, kwargs)` gives the inputs of the trace and the epilogue's context, or None on a miss."""
 
-    def __init__(self, writer: "PrologueWriter", result: str) -> None:
-        self._lines, self._tensors, self._bulk = writer.lines, writer.tensors, writer.bulk
+    def __init__(self, writer: "PrologueWriter", result: str, context: list[Given]) -> None:
+        self.lines, self.arguments, self.context = writer.lines, writer.argument_paths, context
+        self._tensors, self._bulk = writer.tensors, writer.bulk
         self._scope = writer.constant.scope
         self._basic = {setting: setting.get() for setting in BASIC}
-        body = "".join(f"        {line}\n" for line in self._lines)
+        body = "".join(f"        {line}\n" for line in self.lines)
         self._source = (
             f"def prologue(args, kwargs):\n    try:\n{body}        return {result}\n"
             "    except Exception:\n        return None\n"
@@ -76,7 +97,7 @@ class Prologue:
         found += self._bulk.misses()
         scope: dict[str, Any] = self._scope | {"args": args, "kwargs": kwargs}
         unexplained = []
-        for line in self._lines:
+        for line in self.lines:
             # A line fails to run when one that it depends on has missed, and that one is reported.
             with contextlib.suppress(Exception):
                 value = eval(line.code, scope)
@@ -97,12 +118,21 @@ class Prologue:
             found or unexplained or [Miss("the structure of the inputs", "other", "as recorded", "another")]
         )
 
+    def state(self) -> dict[str, Any]:
+        """What it fetches now without looking at any argument, by path."""
+        scope, found = dict(self._scope), {}
+        for line in self.lines:
+            with contextlib.suppress(Exception):
+                if line.target:
+                    found[line.path] = scope[line.target] = eval(line.code, scope)
+        return found | {t.path: scope[t.variable] for t in self._tensors if t.variable in scope}
+
     def _repr_html_(self) -> str:
         from tracefuse.tracer import markup
 
         return markup.styled(markup.listing(str(self)))
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         notes = [
             f"{t.path}: {t.facts['dtype']} {list(t.facts['shape'])}" + " (dynamic)" * t.dynamic
             for t in self._tensors
@@ -119,6 +149,7 @@ class PrologueWriter:
         self.constant.scope |= {"same": same, "namespace": namespace}
         self.lines: list[Line] = []
         self.tensors: list[TensorFacts] = []
+        self.argument_paths: list[str] = []
         self._graph = graph
         self._names = frozenset(graph.names)
         self._variables: dict[Node, str] = {}
@@ -142,6 +173,7 @@ class PrologueWriter:
         code = f"{names} == {self.constant(list(keywords), 'keywords')}" if keywords else "not kwargs"
         self.lines.append(Line(code, "the keyword arguments", actual="(*kwargs,)", old=tuple(keywords)))
         places = [f"args[{i}]" for i in range(count)] + [f"kwargs[{self.constant(k)}]" for k in keywords]
+        self.argument_paths = list(root.before)
         for place, path in zip(places, root.before):
             self._entry(place, root.watched[path], path)
         self._drain()
@@ -177,7 +209,9 @@ class PrologueWriter:
                 Line(f"{self.constant(pinned, 'pinned')}.isdisjoint(({ids}))", "aliasing with state")
             )
         values = ", ".join(map(self._variable, inputs))
-        return Prologue(self, f"[{values}], ({''.join(self._variable(node) + ', ' for node in context)})")
+        objects = "".join(f"{self._variable(node)}, " for node in context)
+        given = [Given(n.path, type(n.value), {s.access: tuple(s.before) for s in n.stores}) for n in context]
+        return Prologue(self, f"[{values}], ({objects})", given)
 
     def _inspect_tensors(self, nodes: list[Node], dynamic: Container[str]) -> None:
         """One call compares the metadata of all tensors, and checks that no two of them are one."""
@@ -228,7 +262,9 @@ class PrologueWriter:
             for store in self._todo.popleft().stores:
                 self._store(store)
 
-    def _equals(self, code: str, value: Any, path: str, may_be_number: bool = True) -> None:
+    def _equals(
+        self, code: str, value: Any, path: str, may_be_number: bool = True, phrase: tuple[str, ...] = ()
+    ) -> None:
         constant = self.constant(value)
         if value is None or type(value) is bool:
             condition = f"{code} is {constant}"
@@ -238,15 +274,15 @@ class PrologueWriter:
             condition = f"type(it := {code}) is {type(value).__name__} and it == {constant}"
         else:
             condition = f"(it := {code}) is {constant} or same(it, {constant})"
-        self.lines.append(Line(condition, path, actual=code, old=value, may_be_number=may_be_number))
+        self.lines.append(Line(condition, path, "", code, value, "", may_be_number, phrase))
 
     def _entry(self, code: str, child: Any, path: str) -> None:
         """Guard the value that `code` fetches."""
         if type(child) is not Node or child.pinned:
-            self._equals(code, child.value if type(child) is Node else child, path)
+            self._equals(code, child.value if type(child) is Node else child, path, phrase=("{}", path))
         elif child in self._variables:
-            subject = f"whether {path} is {child.path}"
-            self._equals(f"({code} is {self._variables[child]})", True, subject)
+            subject, phrase = f"whether {path} is {child.path}", ("{} is {}", path, child.path)
+            self._equals(f"({code} is {self._variables[child]})", True, subject, phrase=phrase)
         else:
             variable = self._variables[child] = f"v{len(self._variables)}"
             cls = type(child.value)
@@ -277,12 +313,13 @@ class PrologueWriter:
             self.lines.append(Line(f"{self.constant(access)}.read({owner})", path, target=contents))
         if access in (ELEMENTS, TARGET):
             code, actual, old = f"len({contents}) == {len(keys)}", f"len({contents})", len(keys)
-            self.lines.append(Line(code, f"len({path})", "", actual, old, contents))
+            self.lines.append(Line(code, f"len({path})", "", actual, old, contents, phrase=("len({})", path)))
         elif store.whole:
             actual, expected = f"(*{contents},)", self.constant(keys, "keys")
             all_text = all(type(key) is str for key in keys)
             code = f"{actual} == {expected}" if all_text else f"same({actual}, {expected})"
-            self.lines.append(Line(code, f"{path}.keys()", "", actual, keys, contents))
+            phrase = ("tuple({})", path) if access is ITEMS else ()
+            self.lines.append(Line(code, f"{path}.keys()", "", actual, keys, contents, phrase=phrase))
         else:
             names, present = self.constant(self._names, "names"), self._names.intersection(keys)
             actual = f"{names}.intersection({contents})"

@@ -133,7 +133,8 @@ def fresh(outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
 class Record(dict[str, Any]):
     """Stands for a result of a class that may not be importable here. Its fields are keys and attributes."""
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
+    def __getattribute__(self, name: str) -> Any:  # a field may be called `keys` or `values`
+        return self[name] if name in self else dict.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value

@@ -1,0 +1,64 @@
+"""The kernels of an export: their source files, and the Python that builds and launches them."""
+
+from collections.abc import Iterable, Iterator
+from importlib import resources
+from typing import Any
+
+import torch
+
+from tracefuse.executors import cache, toolchain
+from tracefuse.executors.cpu import build
+from tracefuse.executors.cpu.executor import CpuExecutor, bind, slots_of
+from tracefuse.executors.cuda import launch, nvrtc, simulator
+from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
+from tracefuse.executors.fusion.region import is_region
+from tracefuse.reproduce.bundle import Bundle
+from tracefuse.tracer.trace import Op
+
+from . import standalone
+
+
+class Kernels:
+    """`launchers` has the function of each region as its executor wrote it, and `sources` the files."""
+
+    def __init__(self, ops: Iterable[Op], bundle: Bundle) -> None:
+        self.launchers: list[str] = []
+        self.sources: dict[str, str] = {}
+        self._bundle = bundle
+        self._groups: dict[tuple[Any, torch.device], dict[str, Any]] = {}  # by executor and device, then name
+        bundle.swap(toolchain.load_libraries, standalone.load_libraries)
+        bundle.swap(cache.lookup, standalone.lookup)
+        bundle.swap(cache.store, standalone.store)
+        for op in {op.symbol.run: op for op in ops if is_region(op)}.values():
+            region: Any = op.symbol
+            for kernel in region.kernels:
+                self._groups.setdefault((region.executor, op.outputs[0].device), {})[kernel.name] = kernel
+                bundle.swap(region.run.__globals__[kernel.name], kernel.name)
+                bundle.taken.add(kernel.name)
+            bundle.spell(region.run, f"launch_{region.name}")
+            self.launchers.append(bundle.definitions.pop())
+
+    def loading(self) -> Iterator[str]:
+        """The statements that build the kernels and give each its name."""
+        spell = self._bundle.spell
+        for (executor, device), kernels in self._groups.items():
+            is_cpu, read = isinstance(executor, CpuExecutor), spell(standalone.source)
+            header, suffix = ("prelude.h", "cpp") if is_cpu else ("prelude.cuh", "cu")
+            self._bundle.swap(build.PRELUDE if is_cpu else nvrtc.PRELUDE, f"{read}({header!r})")
+            files = {f"{name}.{suffix}": f'#include "{header}"\n{k.body}' for name, k in kernels.items()}
+            self.sources |= {header: executor.prelude, **files}
+            yield from ("_files = [", *(f"    {file!r}," for file in files), "]")
+            pairs = f"[(file.removesuffix('.cu'), {read}(file)) for file in _files]"
+            if is_cpu:
+                yield f"_built = {spell(build.load)}([{read}(file) for file in _files])"
+            elif isinstance(executor, SimulatedCudaExecutor):
+                self.sources["simulator.h"] = (
+                    resources.files(simulator.__package__) / "simulator.h"
+                ).read_text()
+                yield f"_built = list(map({spell(standalone.simulated)}, {spell(simulator.load)}({pairs})))"
+            else:
+                yield f"_built = {spell(launch.load)}({pairs}, {launch.ordinal(device)})"
+            for position, (name, kernel) in enumerate(kernels.items()):
+                built = f"_built[{position}]"
+                built = f"{spell(bind)}({built}, {name!r}, {slots_of(kernel)!r})" if is_cpu else built
+                yield f"{name} = {built}"
