@@ -17,7 +17,7 @@ from tracefuse.executors.fusion.loops import span
 from tracefuse.executors.fusion.region import Fusion, is_region
 from tracefuse.tracer import prims
 from tracefuse.tracer.capture import recording_lock
-from tracefuse.tracer.decompositions.driver import without_hidden_values
+from tracefuse.tracer.decompositions.driver import has_empty, without_hidden_values
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.layout import Shape, same_layout
 from tracefuse.tracer.symbolic import Symbols
@@ -32,7 +32,7 @@ from tracefuse.transforms.idle_draws import without_idle_draws
 from tracefuse.transforms.interface import apply_executed, apply_split
 from tracefuse.transforms.ownership import own_outputs
 from tracefuse.transforms.randomness import seed_once
-from tracefuse.transforms.simplify import dce, needed_ops, simplify
+from tracefuse.transforms.simplify import dce, has_effect, needed_ops, simplify
 from tracefuse.transforms.split import split
 from tracefuse.transforms.vjp import vjp
 
@@ -165,7 +165,8 @@ class Program:
         ]
 
         # A second derivative starts again from the inputs, and from the random numbers that were drawn.
-        ops = list(flatten(joint.ops, keep=lambda op: op.symbol.random))
+        # The parts of an op on empty tensors read nothing, but its gradient has a history all the same.
+        ops = list(flatten(joint.ops, lambda op: op.symbol.random or (has_empty(op) and not has_effect(op))))
         read = {value for op in needed_ops(ops, gradients, keep_effects=False) for value in op.inputs}
         self.held = [position for position, value in enumerate(trace.inputs) if value in read]
         self.draws = tuple(value for op in ops if op.symbol.random for value in op.outputs if value in read)
@@ -280,9 +281,14 @@ class Program:
     def backward_count(self) -> int:
         return len(self._backwards)
 
-    def gradients(self, outputs: tuple[bool, ...], stops: tuple[int, ...] = ()) -> tuple[Program, list[bool]]:
-        """`gradient_trace` for these outputs, as a program of `(*held, *draws, *cotangents)`."""
-        if (outputs, stops) not in self._gradients:
+    def gradients(
+        self, outputs: tuple[bool, ...], stops: tuple[int, ...] = (), tracked: bool = True
+    ) -> tuple[Program, list[bool]]:
+        """`gradient_trace` for these outputs, as a program of `(*held, *draws, *cotangents)`.
+
+        `tracked` says whether the cotangents require a gradient.
+        """
+        if (key := (outputs, stops, tracked)) not in self._gradients:
             source, requires_grad = self._trace, self.signature.requires_grad
             given = [*(source.inputs[position] for position in self.held), *self.draws]
             with self.compiler.stage("transform"):
@@ -290,11 +296,11 @@ class Program:
                     source, requires_grad, outputs, given, [source.outputs[p] for p in stops]
                 )
             flags = [requires_grad[position] for position in self.held]
-            flags += [False] * len(self.draws) + [True] * sum(outputs)
+            flags += [False] * len(self.draws) + [tracked or not any(flags)] * sum(outputs)
             count = len(trace.outputs)
             signature = Signature(flags, [True] * count, [True] * len(flags) + [False] * count)
-            self._gradients[outputs, stops] = Program(trace, signature, self.compiler), exists
-        return self._gradients[outputs, stops]
+            self._gradients[key] = Program(trace, signature, self.compiler), exists
+        return self._gradients[key]
 
 
 def _is_cheap_to_copy(x: Value, may_borrow: bool) -> bool:
