@@ -86,7 +86,23 @@ static __attribute__((noinline)) void uniforms(f32* out, i64 n, i64 seed, i64 st
 
 // A hint only: the address need not be valid.
 TF_FN void prefetch(const void* start, i64 bytes) {
+#pragma GCC unroll 4
   for (i64 at = 0; at < bytes; at += 64) __builtin_prefetch((const char*)start + at, 0, 2);
+}
+
+// Copies whole lines past the cache, which then need not read them first. The locked instruction in the barrier
+// at the end of a parallel loop makes them visible to the other threads.
+TF_FN void write_uncached(void* to, const void* from, i64 bytes) {
+#ifdef __AVX__
+  typedef f32 Half __attribute__((vector_size(32), may_alias));
+  if (__builtin_expect((u64(to) | bytes) % 64 == 0, 1)) {
+#pragma GCC unroll 8
+    for (i64 k = 0; k < bytes / 32; ++k)
+      __asm__("vmovntps %1, %0" : "=m"(((Half*)to)[k]) : "x"(((Half*)from)[k]));
+    return;
+  }
+#endif
+  __builtin_memcpy(to, from, bytes);
 }
 
 // The nearest i32. It compares with any smaller number as `x` does.
@@ -104,27 +120,25 @@ template <class T> TF_FN T opaque(T x) {
 #define TF_PICK(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
 #endif
 
-// Transposes the first n rows and columns of a square in place, four by four, and a few more to fill those.
-template <class T, int side> static __attribute__((noinline)) void transpose(T (&square)[side][side], i64 n) {
+// Writes the lines, each `length` long, as the columns of `panel` from `left` on. It goes four rows at a time, so
+// it may move a few elements more.
+template <class T, int count, int height, int width>
+static __attribute__((noinline)) void transpose(
+    T (&lines)[count][height], i64 length, T (&panel)[height][width], i64 left) {
   typedef T Four __attribute__((vector_size(4 * sizeof(T)), may_alias));
-  struct Block { Four a, b, c, d; };
-  auto turned = [&](i64 i, i64 j) __attribute__((always_inline)) {
-    Four a = (Four&)square[i][j], b = (Four&)square[i + 1][j];
-    Four c = (Four&)square[i + 2][j], d = (Four&)square[i + 3][j];
-    Four e = TF_PICK(a, b, 0, 4, 1, 5), f = TF_PICK(a, b, 2, 6, 3, 7);
-    Four g = TF_PICK(c, d, 0, 4, 1, 5), h = TF_PICK(c, d, 2, 6, 3, 7);
-    return Block{TF_PICK(e, g, 0, 1, 4, 5), TF_PICK(e, g, 2, 3, 6, 7),
-                 TF_PICK(f, h, 0, 1, 4, 5), TF_PICK(f, h, 2, 3, 6, 7)};
-  };
-  auto put = [&](i64 i, i64 j, const Block& block) __attribute__((always_inline)) {
-    (Four&)square[i][j] = block.a, (Four&)square[i + 1][j] = block.b;
-    (Four&)square[i + 2][j] = block.c, (Four&)square[i + 3][j] = block.d;
-  };
-  for (i64 i = 0; i < n; i += 4)
-    for (i64 j = i; j < n; j += 4) {
-      Block above = turned(i, j), below = turned(j, i);
-      put(j, i, above), put(i, j, below);
+  for (i64 i = 0; i < length; i += 4) {
+#pragma GCC unroll 4
+    for (i64 j = 0; j < count; j += 4) {
+      Four a = (Four&)lines[j][i], b = (Four&)lines[j + 1][i];
+      Four c = (Four&)lines[j + 2][i], d = (Four&)lines[j + 3][i];
+      Four e = TF_PICK(a, b, 0, 4, 1, 5), f = TF_PICK(a, b, 2, 6, 3, 7);
+      Four g = TF_PICK(c, d, 0, 4, 1, 5), h = TF_PICK(c, d, 2, 6, 3, 7);
+      (Four&)panel[i][left + j] = TF_PICK(e, g, 0, 1, 4, 5);
+      (Four&)panel[i + 1][left + j] = TF_PICK(e, g, 2, 3, 6, 7);
+      (Four&)panel[i + 2][left + j] = TF_PICK(f, h, 0, 1, 4, 5);
+      (Four&)panel[i + 3][left + j] = TF_PICK(f, h, 2, 3, 6, 7);
     }
+  }
 }
 
 // Tile reductions. The order of the operations depends on nothing but n and the vector width.

@@ -26,8 +26,8 @@ MACHINE = Machine(
 _THREADED_WORK = 300_000  # operations; less is done before a second thread has started
 _TILE = 512  # elements that a row reduction takes at a time, in L1
 _BLOCK = 4096  # elements of a pointwise task
-_SQUARE, _LEAST_SIDE = 64, 8  # the side of a tile that is transposed
-_PANEL = 8  # squares in a task
+_PANEL_HEIGHT, _PANEL_WIDTH, _LEAST_SIDE = 64, 256, 8  # of a tile that is transposed
+_LINES = 16  # columns of a panel that are filled at a time
 _BEYOND_CACHE, _SHORT_RUN = 1 << 20, 1024  # bytes
 _STREAMED = 4 << 20  # bytes of an operand whose rows are prefetched
 _AHEAD = 1024  # elements by which a long loop prefetches
@@ -55,7 +55,7 @@ class _CpuWriter(SimdWriter):
             if self.kernel.rows:
                 self._rows()
             elif self.vector and not self.kernel.serial and (crossing := _crossing(self.kernel)):
-                self._squares(self.vector, *crossing)
+                self._panels(self.vector, *crossing)
             else:
                 self._columns()
         self.line("return fault;")
@@ -157,45 +157,47 @@ class _CpuWriter(SimdWriter):
                 self.simd(first, end, stores, _updates(entries), scans, hints)
             self._end_columns(entries, [], first, end)
 
-    def _squares(self, axis: Axis, crossing: Axis, loads: list[Node]) -> None:
-        """Pointwise work with transposed operands. Each is read along its own lines, into a square tile.
+    def _panels(self, axis: Axis, crossing: Axis, loads: list[Node]) -> None:
+        """Pointwise work with transposed operands. Each is read along its own lines, and turned into a panel.
 
-        A task is a few squares side by side, so that the next task finds its pages still in the TLB.
+        A panel is wide, so that all other operands are still read and written in long runs.
         """
-        fast, slow, end = self.names[axis], self.names[crossing], self._end(axis)
+        fast, slow = self.names[axis], self.names[crossing]
+        width = _PANEL_WIDTH if len(loads) <= 2 else _PANEL_WIDTH // 4
         headers = [self._header(a) for a in self.kernel.axes if a not in (axis, crossing)]
-        headers.append(f"for (i64 left = 0; left < {end}; left += {_PANEL * _SQUARE})")
-        headers.append(f"for (i64 top = 0; top < {self._end(crossing)}; top += {_SQUARE})")
-        right = f"tf::minimum<i64>(left + {_PANEL * _SQUARE}, {end})"
-        with (
-            self._nested(headers, parallel=True),
-            self.block(f"for (i64 start = left; start < {right}; start += {_SQUARE})"),
-        ):
-            self.line(f"const i64 bottom = tf::minimum<i64>(top + {_SQUARE}, {self._end(crossing)});")
-            self.line(f"const i64 stop = tf::minimum<i64>(start + {_SQUARE}, {end});")
+        headers.append(f"for (i64 top = 0; top < {self._end(crossing)}; top += {_PANEL_HEIGHT})")
+        with self._nested([*headers, self._tile_header(width)], parallel=True):
+            self.line(f"const i64 bottom = tf::minimum<i64>(top + {_PANEL_HEIGHT}, {self._end(crossing)});")
+            self.line(f"const i64 stop = tf::minimum<i64>(start + {width}, {self._end(axis)});")
             down, places = f"for (i64 {slow} = top; {slow} < bottom; ++{slow})", {}
             for node in loads:
-                tile = self.fresh("square")
-                self.line(f"alignas(64) {C_TYPES[node.dtype]} {tile}[{_SQUARE}][{_SQUARE}];")
-                with self.block(f"for (i64 {fast} = start; {fast} < stop; ++{fast})"):
-                    self._prefetch_side(node.attr, node.index, crossing, "top", {axis: axis.expr + _SQUARE})
-                    self.line("#pragma omp simd")
-                    with self.block(down):
-                        self.line(f"{tile}[{fast} - start][{slow} - top] = {self.value(node)};")
-                self.line(f"tf::transpose({tile}, tf::maximum<i64>(stop - start, bottom - top));")
-                places[node] = f"{tile}[{slow} - top][{fast} - start]"
+                panel, type = self.fresh("panel"), C_TYPES[node.dtype]
+                # The padding keeps the rows of a panel from competing for one set of the cache.
+                self.line(f"alignas(64) {type} {panel}[{_PANEL_HEIGHT}][{width + _LINES}];")
+                with self.block(f"for (i64 left = start; left < stop; left += {_LINES})"):
+                    self.line(f"alignas(64) {type} lines[{_LINES}][{_PANEL_HEIGHT}];")
+                    self.line(f"const i64 right = tf::minimum<i64>(left + {_LINES}, stop);")
+                    with self.block(f"for (i64 {fast} = left; {fast} < right; ++{fast})"):
+                        if node.attr.type.nbytes >= _STREAMED and not gathers(node.index):
+                            ahead = {axis: axis.expr + _LINES, crossing: 0}
+                            self.line(self._prefetch(node.attr, node.index, ahead, _PANEL_HEIGHT, "top"))
+                        self.line("#pragma omp simd")
+                        with self.block(down):
+                            self.line(f"lines[{fast} - left][{slow} - top] = {self.value(node)};")
+                    self.line(f"tf::transpose(lines, bottom - top, {panel}, left - start);")
+                places[node] = f"{panel}[{slow} - top][{fast} - start]"
             with self.block(down):
-                for buffer, index in dict(self.kernel.accesses).items():
-                    self._prefetch_side(buffer, index, axis, f"start + {_SQUARE}", {})
-                self.simd("start", "stop", self.kernel.stores, kept=places)
+                hints = self._prefetches({axis: 0, crossing: crossing.expr + 1})
+                self.simd("start", "stop", self.kernel.stores, kept=places, hints=hints)
 
-    def _prefetch_side(
-        self, buffer: Value, index: Size, along: Axis, first: str, at: dict[Axis, Size]
-    ) -> None:
-        """Ask for one line of the next square."""
-        if buffer.type.nbytes >= _STREAMED and step_along(index, along) == 1 and not gathers(index):
-            start = f"{self.index(expr.substitute(index, at | {along: 0}))} + {first}"
-            self.line(f"tf::prefetch({self.names[buffer]} + ({start}), {_SQUARE * buffer.dtype.itemsize});")
+    # Prefetches
+
+    def _prefetch(
+        self, buffer: Value, index: Size, at: dict[Axis, Size], length: int, skip: str = "0"
+    ) -> str:
+        """A request for `length` elements, which begin `skip` after where `index` is at the point `at`."""
+        start = f"{self.index(expr.substitute(index, at))} + {skip}"
+        return f"tf::prefetch({self.names[buffer]} + ({start}), {length * buffer.dtype.itemsize});"
 
     def _prefetches(self, ahead: dict[Axis, Size], parts: int = 1) -> list[str]:
         """For a strip, requests for one of `parts` of what large operands hold at the point `ahead`."""
@@ -203,11 +205,10 @@ class _CpuWriter(SimdWriter):
         for buffer, index in (access for access in kernel.accesses if access[0].type.nbytes >= _STREAMED):
             step = step_along(index, axis)
             moves = step in (1, 2) and all(step_along(index, a) for a in ahead)
-            if moves and not gathers(index):
-                within = "strip" + " * 2" * (step == 2) + f" / {parts}" * (parts > 1)
-                start = f"{self.index(expr.substitute(index, ahead))} + {within}"
-                size = -(-STRIP * hint(step or 0) * buffer.dtype.itemsize // parts)
-                lines[self.names[buffer]] = f"tf::prefetch({self.names[buffer]} + ({start}), {size});"
+            if moves and not gathers(index) and buffer not in self.uncached:
+                skip = "strip" + " * 2" * (step == 2) + f" / {parts}" * (parts > 1)
+                length = -(-STRIP * hint(step or 0) // parts)
+                lines[self.names[buffer]] = self._prefetch(buffer, index, ahead, length, skip)
         return list(lines.values())
 
     def _next_row(self, part: int, parts: int) -> list[str]:
@@ -238,8 +239,7 @@ class _CpuWriter(SimdWriter):
                     if steps.get((a,)) == run and hint(count(loops[at + 1 :])) <= 64
                 )
                 loop, turns = next(onward, (loops[-1], 2 * _SHORT_RUN // size))
-                start = self.index(expr.substitute(node.index, {axis: 0, loop: loop.expr + turns}))
-                self.line(f"tf::prefetch({self.names[node.attr]} + ({start}), {size});")
+                self.line(self._prefetch(node.attr, node.index, {axis: 0, loop: loop.expr + turns}, run))
 
     def _rows(self) -> None:
         """A task takes whole rows, and passes over each as often as reductions feed one another, in cache."""

@@ -1,5 +1,6 @@
 """The innermost loop of a C++ kernel, written so that the compiler vectorises it."""
 
+import platform
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -10,12 +11,14 @@ from ...tracer import expr
 from ...tracer.expr import Size
 from ...tracer.trace import Value
 from ..fusion.loops import FALSE, TRUE, Axis, Kernel, Node, Rewriter, Store, axes_of, gathers, ordered, span
-from ..fusion.writer import C_TYPES, Writer, combined
+from ..fusion.writer import C_TYPES, Writer, combined, stored_type
 from .lanes import for_vectors, is_small, step_along
 
 STRIP = 64  # elements between two rounds of the work that no vector loop can hold
+_UNCACHED = 64 << 20  # bytes of results, which would leave the cache before anything reads them
+_LINE = 64  # bytes
 _SHUFFLED_STEPS = (-1, 0, 1, 2, 3, 4, 8)
-_PASS_NANS_ON = frozenset("const add sub mul div neg abs where maximum minimum exp reduce".split())
+_PASS_NANS_ON = frozenset("const add sub mul div neg abs sqrt rsqrt where maximum minimum exp reduce".split())
 _LIBRARY_CALLS = {
     torch.float32: frozenset("lgamma nextafter fmod remainder floor_div".split()),
     torch.float64: frozenset(
@@ -36,6 +39,7 @@ class SimdWriter(Writer):
         self.names.update({axis: self.fresh("i") for axis in kernel.axes})
         self.vector = kernel.inner[-1] if kernel.inner else None
         self.checks = " reduction(|:fault)" * any(node.op == "check" for node in kernel.nodes)
+        self.uncached = _best_uncached(kernel)
         self._bfloats = {n for n in kernel.nodes if n.op == "narrow" and n.attr == torch.bfloat16}
         self._places: dict[Node | Store, str] = {}  # elements that the open loop reaches in a special way
         self._pairs: dict[Any, Any] = {}  # its loads and stores that share a word, and the first of each two
@@ -133,7 +137,8 @@ class SimdWriter(Writer):
             if (_random_step(node, axis) is not None or node.op in _LIBRARY_CALLS.get(node.dtype, ()))
             and not any(fold.op == "scan" for fold in node.awaits)
         ]
-        if not apart and not hints:
+        runs = _runs(axis, [store for store in stores if store.buffer in self.uncached])
+        if not apart and not hints and not runs:
             self._loop(axis, first, end, stores, others, kept)
             return
         with self.block(f"for (i64 strip = {first}; strip < {end}; strip += {STRIP})"):
@@ -153,7 +158,18 @@ class SimdWriter(Writer):
                     places = {n: f"{self._array(n)}[{self.names[axis]} - strip]" for n in nodes}
                     self._loop(axis, "strip", "next", (), assignments(places), kept)
                     kept |= places
-            self._loop(axis, "strip", "next", stores, others, kept)
+            staged, writes = {}, []
+            for run in runs:
+                buffer, array = run[0].buffer, self.fresh("results")
+                self.line(f"alignas(64) {stored_type(buffer.dtype)} {array}[{STRIP * len(run)}];")
+                for position, store in enumerate(run):
+                    staged[store] = f"{array}[({self.names[axis]} - strip) * {len(run)} + {position}]"
+                start = f"{self.index(run[0].offset - len(run) * axis.expr)} + strip * {len(run)}"
+                size = f"(next - strip) * {len(run) * buffer.dtype.itemsize}"
+                writes.append(f"tf::write_uncached(&{self.names[buffer]}[{start}], {array}, {size});")
+            self._loop(axis, "strip", "next", stores, others, kept, staged)
+            for line in writes:
+                self.line(line)
 
     def _array(self, node: Node) -> str:
         name = self.fresh("staged")
@@ -168,12 +184,13 @@ class SimdWriter(Writer):
         stores: Sequence[Store],
         others: Sequence[Assignment],
         kept: Texts,
+        staged: dict[Store, str] | None = None,
     ) -> None:
         pending, name = ordered(_roots(stores, others), {*self.names, *kept}), self.names[axis]
         places: dict[Any, Any] = {
             n: self._place(axis, n.attr, n.index, *n.args) for n in pending if n.op == "load"
         }
-        places |= {store: self._place(axis, store.buffer, store.offset) for store in stores}
+        places |= {store: self._place(axis, store.buffer, store.offset) for store in stores} | (staged or {})
         whole = [n for n in pending if n.op == "load" and (not n.args or places[n])]
         self._pairs = _paired(axis, {(n.attr, n.args, n.index): n for n in whole})
         self._pairs |= _paired(axis, {(s.buffer, (), s.offset): s for s in stores if not s.combine})
@@ -244,6 +261,28 @@ def _paired(axis: Axis, accesses: dict[tuple[Value, Any, Size], Any]) -> dict[An
         if fits and second is not None and first not in pairs and second not in pairs:
             pairs |= {first: first, second: first}
     return pairs
+
+
+def _runs(axis: Axis, stores: Sequence[Store]) -> list[list[Store]]:
+    """Groups of stores that, as `axis` goes on, write consecutive elements from the start of a cache line."""
+    at = {(store.buffer, store.offset): store for store in stores}
+    runs = []
+    for (buffer, offset), first in at.items():
+        step = step_along(offset, axis)
+        if isinstance(step, int) and 0 < step <= 4 and not (first.combine or first.reuses or gathers(offset)):
+            starts = expr.terms(offset - step * axis.expr).values()
+            run = [at[buffer, offset + k] for k in range(step) if (buffer, offset + k) in at]
+            if len(run) == step and all(start * buffer.dtype.itemsize % _LINE == 0 for start in starts):
+                runs.append(run)
+    return runs
+
+
+def _best_uncached(kernel: Kernel) -> set[Value]:
+    """The results that are written past the cache."""
+    if not kernel.inner or kernel.is_scatter or platform.machine() != "x86_64":
+        return set()
+    buffers = {run[0].buffer for run in _runs(kernel.inner[-1], kernel.stores_over(serial=True, inner=True))}
+    return buffers if sum(buffer.type.nbytes for buffer in buffers) >= _UNCACHED else set()
 
 
 def _is_small_position(node: Node) -> bool:

@@ -1,5 +1,6 @@
 """The forms that large CPU kernels take: each gives eager's result, and is the form that was meant."""
 
+import platform
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from fuzzer.sweep import sweep
 
 import tracefuse
-from tracefuse.executors.cpu import lanes, render
+from tracefuse.executors.cpu import lanes, render, simd
 from tracefuse.executors.cpu.executor import CpuExecutor
 
 BF16 = torch.bfloat16
@@ -31,8 +32,8 @@ FORMS = {
     "interleaved": (interleaved, (500, 66), None, "* 2 + 1] ="),
     "pooled": (lambda x, y: F.avg_pool2d(x * y, 2), (4, 8, 34, 36), None, "* 2 + 1] ="),
     "groups": (lambda x, y: x * y[:, :4].repeat_interleave(16, 1), (600, 64), None, "< 16;"),
-    "transposed": (lambda x, y: x + y.t(), (203, 203), None, "square0["),
-    "transposed halves": (lambda x, y: (x * y).permute(2, 0, 1).contiguous(), (3, 70, 45), BF16, "square1["),
+    "transposed": (lambda x, y: x + y.t(), (203, 203), None, "panel0["),
+    "transposed halves": (lambda x, y: (x * y).permute(2, 0, 1).contiguous(), (3, 70, 45), BF16, "panel1["),
     "pairs": (lambda x, y: (x * y).softmax(-1), (100, 334), BF16, "tf::store_pair"),
     "pairs across an odd edge": (rotated, (500, 66), BF16, "tf::store_pair"),
     "pairs under a mask": (lambda x, y: torch.cat([x, y]) * 3, (300, 66), BF16, "tf::first_bf16"),
@@ -49,6 +50,26 @@ def test_form(cpu, name):
     fn, shape, dtype, text = FORMS[name]
     compiled = cpu.check(fn, *(torch.randn(shape, dtype=dtype, requires_grad=True) for _ in range(2)))
     assert any(text in kernel.body for kernel in tracefuse.explain(compiled).kernels)
+
+
+UNCACHED = {
+    "plain": (lambda x, y: x * y, (50, 320), None),
+    "a ragged end": (lambda x, y: x * y, (9001,), None),
+    "rows": (lambda x, y: (x + y).softmax(-1), (50, 320), None),
+    "pairs": (lambda x, y: x * y, (256, 320), BF16),
+    "an edge inside a line": (rotated, (50, 80), None),
+    "transposed": (lambda x, y: x + y.t(), (272, 272), torch.float64),
+    "masks": (lambda x, y: x < y, (50, 320), None),
+}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 writes past the cache")
+@pytest.mark.parametrize("name", UNCACHED)
+def test_results_written_past_the_cache(cpu, name):
+    fn, shape, dtype = UNCACHED[name]
+    with mock.patch.object(simd, "_UNCACHED", 0):
+        compiled = cpu.check(fn, *(torch.randn(shape, dtype=dtype) for _ in range(2)))
+    assert all("tf::write_uncached" in kernel.body for kernel in tracefuse.explain(compiled).kernels)
 
 
 def test_column_sums_in_turns_do_not_depend_on_the_thread_count(cpu):
@@ -85,7 +106,10 @@ def at_any_size():
     machine = replace(render.MACHINE, task_elements=4, longest_column=4, turn_elements=0)
     with (
         mock.patch.multiple(lanes, WORTH_UNROLLING=0, _LANES=3),
-        mock.patch.multiple(render, _STREAMED=0, _SQUARE=4, _LEAST_SIDE=2, _TILE=6, _BLOCK=10),
+        mock.patch.multiple(
+            render, _STREAMED=0, _PANEL_HEIGHT=4, _PANEL_WIDTH=16, _LINES=4, _LEAST_SIDE=2, _TILE=6, _BLOCK=10
+        ),
+        mock.patch.multiple(simd, _UNCACHED=0, _LINE=1),
         mock.patch.object(CpuExecutor, "machine", machine),
     ):
         yield
