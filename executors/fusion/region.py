@@ -15,7 +15,7 @@ from ..base import Executor, Options
 from .loops import Kernel, Setting
 from .machine import Machine
 from .partition import Region, partition
-from .reuse import reuse_buffers
+from .reuse import order_library_calls, reuse_buffers
 from .writer import Rendered
 
 _LARGE_BYTES = 4 << 20
@@ -87,6 +87,7 @@ class FusionExecutor(Executor):
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
         try:
             steps = partition(trace, claimed, self.machine)
+            order_library_calls(steps, trace, options)
             reuse_buffers(steps, trace, options)
             steps = self.arrange(steps, trace)
             regions = {

@@ -1,22 +1,47 @@
-"""Lets a kernel store its result over a buffer that nothing reads afterwards."""
+"""Saves memory: buffers die as early as they can, and kernels store their results over dead ones."""
 
 import math
 from dataclasses import replace
 
 from ...tracer.torch_calls import aten, operator
-from ...tracer.trace import Kind, Op, Trace, Value, leaves, producers, viewed
+from ...tracer.trace import Kind, Op, Producers, Trace, Value, leaves, producers, viewed
+from ...transforms.simplify import has_effect
 from ..base import Options, is_library_call, kept_by_custom_ops
 from .loops import Kernel, Store, axes_of, ordered
 from .partition import Region
 
 
+def order_library_calls(steps: list[Op | Region], trace: Trace, options: Options) -> None:
+    """Swap two neighbours where that lowers the peak: a weight's gradient frees room for the input's."""
+    views = producers(step for step in steps if isinstance(step, Op))
+    last_use = _last_uses(steps, trace, views)
+    last_use.update((value, math.inf) for value in trace.inputs if value not in options.spent)
+
+    def peak(first: Op, second: Op, end: int) -> int:
+        only_first = {viewed(x, views) for x in first.inputs} - {viewed(x, views) for x in second.inputs}
+        freed = sum(x.type.nbytes for x in only_first if last_use[x] <= end)
+        early, late = (sum(x.type.nbytes for x in op.outputs) for op in (first, second))
+        return early + max(0, late - freed)
+
+    waiting: tuple[int, Op] | None = None  # the last call, if only views of other values have come since
+    for position, step in enumerate(list(steps)):
+        if isinstance(step, Region) or (waiting and not set(waiting[1].outputs).isdisjoint(step.inputs)):
+            waiting = None
+        if isinstance(step, Region) or step.symbol.kind is Kind.VIEW:
+            continue
+        if not is_library_call(step) or has_effect(step):
+            waiting = None
+        elif waiting and peak(step, waiting[1], position) < peak(waiting[1], step, position):
+            steps.insert(position, steps.pop(waiting[0]))
+            waiting = position, waiting[1]
+        else:
+            waiting = position, step
+
+
 def reuse_buffers(steps: list[Op | Region], trace: Trace, options: Options) -> None:
     """Set `Store.reuses` in the regions' kernels, and let `addmm` accumulate in place."""
     views = producers(step for step in steps if isinstance(step, Op))
-    last_use: dict[Value, float] = {}
-    for position, step in enumerate(steps):
-        last_use.update((viewed(value, views), position) for value in _reads(step))
-    last_use.update((viewed(value, views), math.inf) for value in leaves(trace.outputs, Value))
+    last_use = _last_uses(steps, trace, views)
     # An input changes only when nothing can fail any more, so that a failed call has changed nothing.
     last_risk = max((position for position, step in enumerate(steps) if _may_fail(step)), default=-1)
     last_use.update(dict.fromkeys(kept_by_custom_ops(trace.ops), math.inf))
@@ -65,6 +90,14 @@ def reuse_buffers(steps: list[Op | Region], trace: Trace, options: Options) -> N
         owned.update(step.outputs)
 
 
+def _last_uses(steps: list[Op | Region], trace: Trace, views: Producers) -> dict[Value, float]:
+    """For each value that owns memory, the position of the last step to read it."""
+    last_use: dict[Value, float] = {}
+    for position, step in enumerate(steps):
+        last_use.update((viewed(value, views), position) for value in _reads(step))
+    return last_use | {viewed(value, views): math.inf for value in leaves(trace.outputs, Value)}
+
+
 def _reads(step: Op | Region) -> list[Value]:
     if isinstance(step, Op):
         return list(step.inputs)
@@ -88,6 +121,8 @@ def _can_overwrite(kernel: Kernel, store: Store, donor: Value) -> bool:
     loads = [node for node in kernel.nodes if node.op == "load" and node.attr is donor]
     if store.combine or not alike or not loads:
         return alike and not store.combine
+    if store in kernel.late:  # all tasks have ended by then
+        return set(loads).isdisjoint(ordered((late.value for late in kernel.late), kernel.spanning))
     if len(loads) > 1 or loads[0].index != store.offset or axes_of(store.offset) != set(kernel.axes):
         return False
     # A thread then loads the element before it stores, in its last pass over the row.

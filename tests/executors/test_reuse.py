@@ -83,3 +83,27 @@ def test_what_a_custom_op_has_seen_is_kept(cpu):
     remember.register_fake(torch.empty_like)
     cpu.jit(lambda x: (y := x @ x) * remember(y))(torch.eye(4))
     assert torch.equal(seen[-1], torch.eye(4))
+
+
+def test_a_column_sum_is_written_over_a_small_buffer_that_all_tasks_have_read(cpu):
+    def fn(x, w):
+        row = w[:1] @ torch.ones(4, 4096)
+        return (x * row).sin().sum(0)
+
+    def reads_it_last(x, w):
+        row = w[:1] @ torch.ones(4, 4096)
+        return (x * row).sin().sum(0) + row[0].flip(0)
+
+    args = torch.randn(1024, 4096), torch.randn(4, 4)
+    assert [x.numel for x in reused(tracefuse.last_traces(cpu.check(fn, *args))[-1])].count(4096) == 1
+    cpu.check(reads_it_last, *args)
+
+
+def test_of_two_products_the_one_that_frees_memory_comes_first(fusing):
+    def fn(x, w, v):
+        hidden = (x @ w).exp()
+        return x @ v, hidden.t() @ x
+
+    compiled = fusing.check(fn, torch.randn(64, 8), torch.randn(8, 32), torch.randn(8, 16))
+    products = [op.result.shape for op in tracefuse.last_traces(compiled)[-1].ops if "mm" in op.symbol.name]
+    assert products == [(64, 32), (32, 8), (64, 16)]
