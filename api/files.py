@@ -23,12 +23,7 @@ def write_files(files: Mapping[Path, bytes], overwrite: bool) -> None:
             raise IsADirectoryError(f"{path} is a folder, and a file was to be written there")
         if file := next((above for above in path.parents if above.is_file()), None):
             raise FileExistsError(f"{file} is a file, and a folder was to be there. Nothing was written")
-        if (
-            path.exists()
-            and not overwrite
-            and (old := path.read_bytes()) != data
-            and not cache.lookup(_mark(old))
-        ):
+        if not overwrite and path.exists() and not _may_go(path.read_bytes(), data):
             raise FileExistsError(
                 f"{path} exists, and is not as tracefuse wrote it. Nothing was written: choose another "
                 "place, or pass overwrite=True"
@@ -37,6 +32,10 @@ def write_files(files: Mapping[Path, bytes], overwrite: bool) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
         cache.store(_mark(data), b"written")
+
+
+def _may_go(old: bytes, new: bytes) -> bool:
+    return old == new or cache.lookup(_mark(old)) is not None
 
 
 def _mark(data: bytes) -> str:

@@ -57,9 +57,8 @@ def diff(subject: Any, /, *stages: Trace | Stage, backward: bool = False, contex
         first, last = (stages[0], stages[-1]) if stages else (0, -1)
         befores = traces_at(subject, first, backward, preceding=len(stages) == 1)
         pairs = list(zip(befores, traces_at(subject, last, backward)))
-    old, new = (
-        [line for pair in texts for line in pair] for texts in zip(*(_texts(*pair) for pair in pairs))
-    )
+    texts = [_texts(*pair) for pair in pairs]
+    old, new = ([line for text in side for line in text] for side in zip(*texts))
     lines = list(difflib.unified_diff(old, new, n=context, lineterm=""))[2:]
     return Diff(pairs[0][0].stage, pairs[0][1].stage, tuple(lines))
 

@@ -248,9 +248,8 @@ class _Drawing:
         for value, name in outputs:
             maker = self.boxes[source := self._source(value)]
             if value in drawn:
-                self.flow.arrows[maker, self.flow.add(Box("output", [name, _type(value)], self.group))] = (
-                    "data"
-                )
+                box = self.flow.add(Box("output", [name, _type(value)], self.group))
+                self.flow.arrows[maker, box] = "data"
             elif maker.kind != "gap" and not self.laps.get(source, (None, 0))[1]:
                 maker.tip += f"\nmakes {name}: {_type(value)}"
 

@@ -70,16 +70,11 @@ def dataflow(
         )
     traces = [subject] if isinstance(subject, Trace) else traces_at(subject, stage, backward)
     programs = [] if isinstance(subject, Trace) else [entry.program for entry in last_entries(subject)]
-    saved = {
-        x
-        for p in programs
-        for x in p.stages[-1].outputs[p.outputs :]
-        if x not in p.stages[-1].outputs[: p.outputs]
-    }
+    ends = [(p.stages[-1].outputs[: p.outputs], p.stages[-1].outputs[p.outputs :]) for p in programs]
+    saved = {value for returned, kept in ends for value in kept if value not in returned}
     flow = flow_of(traces, saved, detail, fold)
-    summary = f"{traces[0].name}, " + (
-        "as it runs" if programs and stage == -1 else f"after {traces[0].stage!r}"
-    )
+    when = "as it runs" if programs and stage == -1 else f"after {traces[0].stage!r}"
+    summary = f"{traces[0].name}, {when}"
     summary += f", without its {flow.dropped:,} longest arrows" * bool(flow.dropped)
     return Picture(_svg(flow, summary), summary)
 

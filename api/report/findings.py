@@ -28,7 +28,7 @@ class Kernel:
     bandwidth_share: float | None = None  # 1.0 is as fast as a plain copy that moves as many bytes
 
     def _repr_html_(self) -> str:
-        from .tables import kernel_html
+        from .notebook import kernel_html
 
         return kernel_html(self)
 
@@ -75,7 +75,7 @@ class Report:
 
     def text(self, full: bool = False) -> str:
         """The report for a terminal. If `full`, no row or line is left out, and kernels have their source."""
-        from .tables import report_text
+        from .terminal import report_text
 
         return report_text(self, full)
 
@@ -83,6 +83,6 @@ class Report:
         return self.text()
 
     def _repr_html_(self) -> str:
-        from .tables import report_html
+        from .notebook import report_html
 
         return report_html(self)

@@ -59,9 +59,16 @@ def _first_bad(entry: Entry, inputs: list[Tensor], scalars: Sequence[Any], setti
             break
         given = [*map(copied, inputs), *cotangents][: len(stage.inputs)]
         got = stage.after("parts", flatten(stage.ops)).python_callable()(*given, *scalars)
-        pairs = list(zip(got, want))[: len(want) if len(given) > len(inputs) else count]
-        found, wanted = ({f"gradient {i}": pair[side] for i, pair in enumerate(pairs)} for side in (0, 1))
-        if differences(found, wanted, by_magnitude):
+        if _differ(got, want if len(given) > len(inputs) else want[:count]):
             return f"the stage {stage.stage!r}"
-    last = [f"the code of the executor {name!r}" for name in fused] + ["the passes of backward"] * bool(ends)
-    return " or ".join(last)
+    suspects = [f"the code of the executor {name!r}" for name in fused]
+    with torch.no_grad():
+        if ends and not _differ(entry.program.forward(*map(copied, inputs), *scalars), want[:count]):
+            suspects.append("the passes of backward")
+    return " or ".join(suspects)
+
+
+def _differ(got: Sequence[Any], want: Sequence[Any]) -> bool:
+    """Named as gradients, for which None counts as zeros."""
+    pairs = {f"gradient {at}": pair for at, pair in enumerate(zip(got, want))}
+    return any(differences({name: a}, {name: b}, by_magnitude) for name, (a, b) in pairs.items())

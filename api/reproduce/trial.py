@@ -20,7 +20,7 @@ from tracefuse.tracer.state.watcher import argument_paths
 from tracefuse.tracer.torch_private import pytree
 
 from .compare import Facts, Tolerance, by_magnitude, differences
-from .masks import KernelMasks, leave_masks_to_torch, streams_of
+from .masks import KernelMasks, draws_of, leave_masks_to_torch
 from .rounding import Jitter, beyond_rounding
 from .snapshot import Snapshot, has_memory, paths_in
 
@@ -138,6 +138,8 @@ class Trial:
             yield f"type of {path}", type(value).__name__
             for access in accesses(type(value)):
                 contents = access.read(value)
+                if access.by_name and isinstance(value, dict):  # a `ModelOutput` has each field twice
+                    contents = {k: x for k, x in contents.items() if dict.get(value, k) is not x}
                 for name, child in zip(paths_in(path, access, contents), contents.values()):
                     yield from self._flattened(name, child, seen | {id(value)})
         elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
@@ -188,11 +190,11 @@ class Trial:
         want = self.eager(context, is_reference=True)
         got, error = self._run(compiled)
         notes = list(self.notes)
-        if error is None and (streams := streams_of(function)) is not None:
-            with KernelMasks(streams) as drawing:
+        if error is None and (draws := draws_of(function)) is not None:
+            with KernelMasks(draws) as drawing:
                 masked = self.eager(context)
             if drawing.was_in_step:
-                want, masks = masked, partial(KernelMasks, streams)
+                want, masks = masked, partial(KernelMasks, draws)
                 notes.append("eager was given the random masks that the kernels should draw")
             else:
                 settings = replace(function.settings, on_error="raise", on_record=leave_masks_to_torch)

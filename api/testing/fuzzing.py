@@ -45,7 +45,8 @@ def _cotangent(name: str, tensor: Tensor) -> Tensor | None:
 
 
 def observe(program: Program, function: Callable[..., Any], device: str = "cpu") -> Facts:
-    """One call and its backward. The value of an input is the whole buffer that it lies in."""
+    """One call and its backward. Stricter than a `Trial`, as the inputs are ours: it sees the whole buffer
+    around each, where each alias starts, and gradients from absent and oddly laid out cotangents."""
     made = {name: spec.make(device) for name, spec in program.inputs.items()}
     inputs = {name: tensor for name, (tensor, _, _) in made.items()}
     seen = {**inputs, **dict(zip(program.outputs, function(*inputs.values())))}

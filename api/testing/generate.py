@@ -1,6 +1,7 @@
 """Draws random programs. Each maker gets the drawing and a tensor's name, and gives a statement's text."""
 
 from collections.abc import Callable
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -27,52 +28,45 @@ def maker(weight: int, manner: str = "linear", writes: bool = False) -> Callable
     return lambda make: MAKERS.append((weight, make, manner, writes))
 
 
-def templates(weight: int, manner: str, *texts: str, writes: bool = False) -> None:
+def templates(weight: int, manner: str, writes: bool = False) -> Callable[[str], None]:
+    """Makes one maker of several texts, which `;` separates."""
+    return lambda texts: maker(weight, manner, writes)(partial(_filled, texts.split(";"), writes))
+
+
+def _filled(texts: list[str], writes: bool, draw: Drawing, x: str) -> str:
     """`x` is the tensor, `y` and `m` a partner and a mask, `d` a dim, `ds` some dims, `c` a number."""
-
-    def make(draw: Drawing, x: str) -> str:
-        shape = draw[x].shape
-        fields: dict[str, Callable[[], Any]] = {
-            "x": lambda: x,
-            "y": lambda: draw.partner(shape, within=writes, apart=writes and x),
-            "m": lambda: draw.partner(shape, torch.bool, apart=writes and x),
-            "d": lambda: draw.dim(x),
-            "e": lambda: draw.dim(x),
-            "new": lambda: draw.dim(x, 1),
-            "ds": lambda: draw.dims(x),
-            "keep": lambda: draw.chance(0.5),
-            "c": draw.number,
-            "k": lambda: draw.pick((1, 2, 3, -1, -2)),
-            "dtype": draw.dtype,
-        }
-        text = draw.pick(texts)
-        return text.format(**{key: value() for key, value in fields.items() if f"{{{key}}}" in text})
-
-    maker(weight, manner, writes)(make)
+    shape = draw[x].shape
+    fields: dict[str, Callable[[], Any]] = {
+        "x": lambda: x,
+        "y": lambda: draw.partner(shape, within=writes, apart=writes and x),
+        "m": lambda: draw.partner(shape, torch.bool, apart=writes and x),
+        "d": lambda: draw.dim(x),
+        "e": lambda: draw.dim(x),
+        "new": lambda: draw.dim(x, 1),
+        "ds": lambda: draw.dims(x),
+        "keep": lambda: draw.chance(0.5),
+        "c": draw.number,
+        "k": lambda: draw.pick((1, 2, 3, -1, -2)),
+        "dtype": draw.dtype,
+    }
+    text = draw.pick(texts).strip()
+    return text.format(**{key: value() for key, value in fields.items() if f"{{{key}}}" in text})
 
 
 # Views and movement
 
-templates(
-    10,
-    "linear",
-    *("{x}.transpose({d}, {e})", "{x}.mT", "{x}.movedim({d}, {e})", "{x}.unsqueeze({new})", "{x}.squeeze()"),
-    *("{x}.flatten()", "{x}.flatten({d})", "{x}.diagonal({k}, {d}, {e})", "{x}.diagonal(0, {d}, {e})"),
-    *("{x}.contiguous()", "{x}.clone()", "{x}.clone()", "{x}.detach()", "{x}.unbind({d})[{k}]"),
-    *("{x}.chunk({k}, {d})[-1]", "{x}.split({k}, {d})[1]", "{x}.tensor_split(3, {d})[{k}]"),
-)
-templates(
-    5,
-    "linear",
-    *("{x}.flip({ds})", "{x}.flip({ds})", "{x}.roll({k}, {d})", "{x}.tril({k})", "{x}.triu({k})"),
-    *("{x}.repeat_interleave({k}, {d})", "{x}.tile(({k}, 2))", "torch.stack([{x}, {x} + {x}], {new})"),
-    *(
-        "torch.zeros_like({x})",
-        "torch.full_like({x}, {c})",
-        "{x} + torch.arange({x}.shape[-1], device={x}.device)",
-    ),
-    *("torch.ones({x}.shape, device={x}.device)", "{x}.new_zeros({x}.shape)"),
-)
+templates(10, "linear")("""
+    {x}.transpose({d}, {e}); {x}.mT; {x}.movedim({d}, {e}); {x}.unsqueeze({new}); {x}.squeeze();
+    {x}.flatten(); {x}.flatten({d}); {x}.diagonal({k}, {d}, {e}); {x}.diagonal(0, {d}, {e});
+    {x}.contiguous(); {x}.clone(); {x}.clone(); {x}.detach(); {x}.unbind({d})[{k}]; {x}.chunk({k}, {d})[-1];
+    {x}.split({k}, {d})[1]; {x}.tensor_split(3, {d})[{k}]
+""")
+templates(5, "linear")("""
+    {x}.flip({ds}); {x}.flip({ds}); {x}.roll({k}, {d}); {x}.tril({k}); {x}.triu({k});
+    {x}.repeat_interleave({k}, {d}); {x}.tile(({k}, 2)); torch.stack([{x}, {x} + {x}], {new});
+    torch.zeros_like({x}); torch.full_like({x}, {c}); {x} + torch.arange({x}.shape[-1], device={x}.device);
+    torch.ones({x}.shape, device={x}.device); {x}.new_zeros({x}.shape)
+""")
 
 
 @maker(9)
@@ -127,41 +121,20 @@ def pad(draw: Drawing, x: str) -> str:
 
 # Arithmetic
 
-templates(
-    16,
-    "linear",
-    *(
-        "{x} + {y}",
-        "{x} + {y}",
-        "{x} - {y}",
-        "{y} * {x}",
-        "{x} * {y}",
-        "{x} * {c}",
-        "{c} - {x}",
-        "{x} / 2",
-        "-{x}",
-    ),
-    *(
-        "torch.where({m}, {x}, {y})",
-        "{x}.masked_fill({m}, {c})",
-        "torch.add({x}, {y}, alpha={k})",
-        "{x} * {x}",
-    ),
-)
-templates(
-    7,
-    "sharp",
-    *("{x}.relu()", "{x}.abs()", "{x}.sign()", "{x}.floor()", "{x}.round()", "{x}.clamp(-1, 2)", "{x} > {c}"),
-    *("torch.maximum({x}, {y})", "torch.minimum({x}, {y})", "{x} <= {y}", "{x} == {y}", "{x} % {k}", "~{x}"),
-    *("{x}.div({k}, rounding_mode='floor')", "{x}.div({k}, rounding_mode='trunc')", "{x} & {y}", "{x} ^ {y}"),
-    *("torch.where({x} > 0, {x}, {y})", "torch.logical_or({x}, {y})"),
-)
-templates(
-    4,
-    "smooth",
-    *("{x}.tanh()", "{x}.sigmoid()", "{x}.sin()", "{x}.cos().exp()", "F.silu({x})", "F.gelu({x})"),
-    *("({x} * 1.0).square().add(1).rsqrt()", "{y} / ({x}.cos() + 2)"),
-)
+templates(16, "linear")("""
+    {x} + {y}; {x} + {y}; {x} - {y}; {y} * {x}; {x} * {y}; {x} * {c}; {c} - {x}; {x} / 2; -{x};
+    torch.where({m}, {x}, {y}); {x}.masked_fill({m}, {c}); torch.add({x}, {y}, alpha={k}); {x} * {x}
+""")
+templates(7, "sharp")("""
+    {x}.relu(); {x}.abs(); {x}.sign(); {x}.floor(); {x}.round(); {x}.clamp(-1, 2); {x} > {c};
+    torch.maximum({x}, {y}); torch.minimum({x}, {y}); {x} <= {y}; {x} == {y}; {x} % {k}; ~{x};
+    {x}.div({k}, rounding_mode='floor'); {x}.div({k}, rounding_mode='trunc'); {x} & {y}; {x} ^ {y};
+    torch.where({x} > 0, {x}, {y}); torch.logical_or({x}, {y})
+""")
+templates(4, "smooth")("""
+    {x}.tanh(); {x}.sigmoid(); {x}.sin(); {x}.cos().exp(); F.silu({x}); F.gelu({x});
+    ({x} * 1.0).square().add(1).rsqrt(); {y} / ({x}.cos() + 2)
+""")
 
 
 @maker(4, "sharp")
@@ -174,34 +147,22 @@ def cast(draw: Drawing, x: str) -> str:
 
 # Reductions and scans
 
-templates(
-    10,
-    "linear",
-    *("{x}.sum({ds}, {keep})",) * 4,
-    *(
-        "{x}.sum()",
-        "{x} - {x}.sum({ds}, True)",
-        "{x}.cumsum({d})",
-        "{x}.cumsum({d})",
-        "{x}.mean({ds}, {keep})",
-    ),
-    *("({x} * {y}).sum({ds})", "{x}.sum(-1).sum() + {x}.sum(0)", "({x} - {x}.sum(-1, True)).sum(0)"),
-)
-templates(
-    5,
-    "sharp",
-    *("{x}.amax({ds}, {keep})", "{x}.amin({ds}, {keep})", "{x}.max({d}, {keep})[0]", "{x}.min({d})[1]"),
-    *("{x}.argmax({d}, {keep})", "{x}.argmin()", "{x}.max()", "{x}.any({d})", "{x}.all({ds}, {keep})"),
-    *("{x} - {x}.amax({ds}, True)", "{x}.sign().prod({d}, {keep})", "{x}.sign().cumprod({d})"),
-    *("{x}.cummax({d})[0]", "{x}.sort(dim={d}, stable=True)[0]", "{x}.count_nonzero({d})"),
-)
-templates(
-    5,
-    "smooth",
-    *("{x}.softmax({d})", "{x}.log_softmax({d})", "{x}.logsumexp({ds}, {keep})"),
-    *("{x}.var({ds}, correction=0, keepdim={keep})", "F.rms_norm({x}, {x}.shape[-1:], eps=0.5)"),
-    *("F.layer_norm({x}, {x}.shape[{d}:], eps=0.5)", "F.layer_norm({x}, {x}.shape[-1:], eps=0.5) * {y}"),
-)
+templates(10, "linear")("""
+    {x}.sum({ds}, {keep}); {x}.sum({ds}, {keep}); {x}.sum({ds}, {keep}); {x}.sum({ds}, {keep}); {x}.sum();
+    {x} - {x}.sum({ds}, True); {x}.cumsum({d}); {x}.cumsum({d}); {x}.mean({ds}, {keep});
+    ({x} * {y}).sum({ds}); {x}.sum(-1).sum() + {x}.sum(0); ({x} - {x}.sum(-1, True)).sum(0)
+""")
+templates(5, "sharp")("""
+    {x}.amax({ds}, {keep}); {x}.amin({ds}, {keep}); {x}.max({d}, {keep})[0]; {x}.min({d})[1];
+    {x}.argmax({d}, {keep}); {x}.argmin(); {x}.max(); {x}.any({d}); {x}.all({ds}, {keep});
+    {x} - {x}.amax({ds}, True); {x}.sign().prod({d}, {keep}); {x}.sign().cumprod({d}); {x}.cummax({d})[0];
+    {x}.sort(dim={d}, stable=True)[0]; {x}.count_nonzero({d})
+""")
+templates(5, "smooth")("""
+    {x}.softmax({d}); {x}.log_softmax({d}); {x}.logsumexp({ds}, {keep});
+    {x}.var({ds}, correction=0, keepdim={keep}); F.rms_norm({x}, {x}.shape[-1:], eps=0.5);
+    F.layer_norm({x}, {x}.shape[{d}:], eps=0.5); F.layer_norm({x}, {x}.shape[-1:], eps=0.5) * {y}
+""")
 
 
 @maker(1)
@@ -258,16 +219,15 @@ def scatter_reduce(draw: Drawing, x: str) -> str:
 
 # Writes
 
-templates(
-    10,
-    "linear",
-    *("{x}.add_({y})", "{x}.sub_({y})", "{x}.mul_({y})", "{x}.mul_({c})", "{x}.add_({c})", "{x}.copy_({y})"),
-    *("{x}.zero_()", "{x}.fill_({c})", "{x}.neg_()", "{x}.masked_fill_({m}, {c})"),
-    *("{x}.cumsum_({d})", "{x}.tril_()", "with torch.no_grad(): {x}.mul_({c})", "{x}.detach().add_({c})"),
-    *("{x}.diagonal({k}, {d}, {e}).add_({c})", "{x}.mT.mul_({c})", "{x}.select({d}, {k}).neg_()"),
-    writes=True,
-)
-templates(1, "sharp", "{x}.relu_()", "{x}.clamp_(-1, 1)", "{x}.abs_()", writes=True)
+templates(10, "linear", writes=True)("""
+    {x}.add_({y}); {x}.sub_({y}); {x}.mul_({y}); {x}.mul_({c}); {x}.add_({c}); {x}.copy_({y}); {x}.zero_();
+    {x}.fill_({c}); {x}.neg_(); {x}.masked_fill_({m}, {c}); {x}.cumsum_({d}); {x}.tril_();
+    with torch.no_grad(): {x}.mul_({c}); {x}.detach().add_({c}); {x}.diagonal({k}, {d}, {e}).add_({c});
+    {x}.mT.mul_({c}); {x}.select({d}, {k}).neg_()
+""")
+templates(1, "sharp", writes=True)("""
+    {x}.relu_(); {x}.clamp_(-1, 1); {x}.abs_()
+""")
 
 
 @maker(10, writes=True)

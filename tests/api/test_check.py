@@ -210,6 +210,7 @@ def test_the_masks_that_kernels_draw_are_compared_too():
 
     x = torch.randn(6, 9, requires_grad=True)
     assert "masks that the kernels" in str(tracefuse.check(in_two_graphs, x))
+    assert tracefuse.check(tracefuse.jit(dropped, dynamic=True), x)
     assert "torch drew" in str(tracefuse.check(drawn_again, x))
     rule = table.Decomposition(lambda out, x, p=0.5, generator=None: prims.uniform(x.shape, x.device) > p)
     with mock.patch.dict(table._table, {aten.bernoulli.p: rule}):
