@@ -190,7 +190,7 @@ def _text(
     imports += [f"from tracefuse.tracer import {module}" for module in MODULES if f"{module}." in body]
     imports += ["", "aten = torch.ops.aten"] if "aten." in body else []
     top = "\n".join([*comments(header), "", *imports])
-    advice = (f"The call also used {x!r}, which cannot be imported: add it on the last line." for x in lost)
+    advice = (f"The call also used {x}, which cannot be imported: add it on the last line." for x in lost)
     ending = [*(f"print({text!a})" for text in advice), f"main([{', '.join(pairs)}]{chosen})"]
     return "\n    ".join([f'{top}\n\n\n{body}\n\n\nif __name__ == "__main__":', *ending]) + "\n"
 
