@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from ...tracer import prims
 from ...tracer.expr import hint
@@ -70,7 +71,7 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
         value = op.result
         behind = frozenset([op]).union(*(work.get(v, ()) for v in op.inputs))
         if op.symbol.kind is not Kind.VIEW:
-            shared = len(paths.get(value, ())) > 1 and _branches(value, users)
+            shared = len(paths.get(value, ())) > 1 and _times_read(value, users) > 1
             traffic = sum(min(v.type.nbytes, hint(value.numel) * v.dtype.itemsize) for v in reads[op])
             costly = any(o.symbol.name.removeprefix("prims.") in COSTLY for o in behind)
             if (
@@ -88,8 +89,12 @@ def _too_many_points(paths: dict[Op, set[int]]) -> bool:
     return any(len(ways) > _MAX_POINTS for ways in paths.values())
 
 
-def _branches(value: Value, users: dict[Value, list[Op]]) -> bool:
-    """Whether several ops use `value`, directly or through views."""
-    while len(found := users.get(value, [])) == 1 and found[0].symbol.kind is Kind.VIEW:
-        value = found[0].result
-    return len(found) > 1
+def _times_read(value: Value, users: dict[Value, list[Op]]) -> Fraction:
+    """How many ops use an element of `value` on average, directly or through views. Slices take a share."""
+    total = Fraction()
+    for op in users.get(value, ()):
+        if op.symbol is prims.narrow:
+            total += _times_read(op.result, users) * Fraction(hint(op.result.numel), hint(value.numel) or 1)
+        else:
+            total += _times_read(op.result, users) if op.symbol.kind is Kind.VIEW else 1
+    return total

@@ -90,3 +90,11 @@ def test_a_sum_that_was_compiled_for_short_columns_is_accurate_on_long_ones(cpu)
     compiled(torch.rand(8, 3))
     torch.testing.assert_close(compiled(torch.full((2_000_000, 3), 0.1)), torch.full((3,), 0.1))
     assert tracefuse.cache_misses(compiled) == 1
+
+
+def test_disjoint_slices_of_a_value_compute_it_in_place(fusing):
+    def halves(x, y, z):
+        return [half.clone() for half in (x * y + z).chunk(2, 1)]
+
+    compiled = fusing.check(halves, *(torch.randn(9, 64) for _ in range(3)))
+    assert sum(kernel.bytes for kernel in tracefuse.explain(compiled).kernels) == 4 * 9 * 64 * 4
