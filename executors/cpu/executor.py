@@ -15,6 +15,7 @@ from ..fusion.loops import Kernel
 from ..fusion.region import FusionExecutor
 from ..fusion.writer import Rendered
 from . import build, render
+from .layouts import images_channels_last
 from .memory import allocate_large
 from .products import products_on_huge_pages, widen_products
 
@@ -46,7 +47,7 @@ class CpuExecutor(FusionExecutor):
         return op.symbol.run in _FASTER_IN_TORCH and op.outputs[0].type.nbytes >= _WORTH_A_CALL
 
     def prepare(self, trace: Trace) -> Trace:
-        return products_on_huge_pages(widen_products(trace))
+        return products_on_huge_pages(widen_products(images_channels_last(trace)))
 
     def render(self, kernel: Kernel) -> Rendered:
         return render.render(kernel)

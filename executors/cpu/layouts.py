@@ -1,0 +1,74 @@
+"""Hands torch its images channels-last, where its loops for the usual layout are several times slower."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...tracer import ops, prims
+from ...tracer.expr import hint
+from ...tracer.layout import dense_strides
+from ...tracer.torch_calls import aten
+from ...tracer.trace import Builder, Op, TensorType, Trace, Value, substituted
+
+_CHANNELS_LAST = (0, 2, 3, 1)
+_LANES = 8
+_WORTH_TURNING = 1 << 18  # bytes of the image
+
+
+def _has_thin_groups(weight: Value, transposed: bool, groups: int) -> bool:
+    return groups > 1 and not transposed and weight.dtype == torch.float32 and hint(weight.shape[1]) < _LANES
+
+
+def _convolution(x: Value, weight: Value, *options: Any) -> bool:
+    return _has_thin_groups(weight, options[4], options[6]) and hint(weight.shape[1]) > 1
+
+
+def _convolution_backward(g: Value, x: Value, weight: Value, *options: Any) -> bool:
+    is_small_depthwise = hint(weight.shape[1]) == 1 and hint(weight.shape[3]) <= 3
+    return _has_thin_groups(weight, options[4], options[6]) and not is_small_depthwise and options[7][1]
+
+
+# For each operator, how many of its first arguments are images, and when it gains.
+_GAINS: dict[Any, tuple[int, Callable[..., bool]]] = {
+    aten.max_pool2d_with_indices.default: (1, lambda *_: True),
+    aten.convolution.default: (1, _convolution),
+    aten.convolution_backward.default: (2, _convolution_backward),
+}
+
+
+def _turned(type: TensorType) -> TensorType:
+    if len(type.shape) != 4:
+        return type
+    return TensorType(type.shape, type.dtype, type.device, dense_strides(type.shape, _CHANNELS_LAST))
+
+
+def _images_to_turn(op: Op) -> int:
+    if op.symbol.run not in _GAINS or op.kwargs:
+        return 0
+    count, gains = _GAINS[op.symbol.run]
+    x = op.args[count - 1]
+    if x.device.type != "cpu" or x.rank != 4 or x.type.nbytes < _WORTH_TURNING or hint(x.shape[1]) < _LANES:
+        return 0
+    return count if x.type.order != _CHANNELS_LAST and gains(*op.args) else 0
+
+
+def images_channels_last(trace: Trace) -> Trace:
+    """The copy into that layout fuses with the kernel before it."""
+    values: dict[Value, Value] = {}
+    with Builder() as builder:
+        for op in (op.reading(values) for op in trace.ops):
+            if not (count := _images_to_turn(op)):
+                builder.append(op)
+                continue
+            builder.line = op.line
+            images = [ops.with_strides(x, _turned(x.type).strides) for x in op.args[:count]]
+            turned = {old: Value(_turned(old.type)) for old in op.outputs}
+            builder.add(op.symbol, [*images, *op.args[count:]], {}, substituted(op.result, turned))
+            for old, new in turned.items():
+                # It is stored, or a norm would read across its lines on every pass.
+                back = ops.with_strides(new, old.type.strides)
+                values[old] = prims.conform(back, old.shape, old.type.strides, old.dtype)
+    if not values:
+        return trace
+    return trace.after("channels last", builder.ops, outputs=substituted(trace.outputs, values))
