@@ -57,6 +57,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def _available(request: Any) -> "ExecutorUnderTest":
+    if not hasattr(request, "param"):
+        pytest.fail(
+            f"`{request.fixturename}` must be a parameter of the test or of its fixtures", pytrace=False
+        )
     found = _named(request.config, request.param)
     if reason := found.unavailable():
         pytest.skip(f"executor {found.name}: {reason}")

@@ -252,14 +252,16 @@ def _printed(trace: Trace, bundle: Bundle, backward: Callable[[Trace], Trace]) -
         size: (x, dim) for x in trace.inputs for dim, size in enumerate(x.shape) if isinstance(size, Expr)
     }
 
-    def settled(number: Expr | Float) -> Any:
-        if isinstance(number, Float):
-            return number_of(number.symfloat)
-        return expr.evaluate(number, lambda v: v.expr if v.expr in places else v.hint)
+    def settled(item: Expr | Float | Trace | torch.Generator) -> Any:
+        if isinstance(item, Expr):
+            return expr.evaluate(item, lambda v: v.expr if v.expr in places else v.hint)
+        if isinstance(item, Float):
+            return number_of(item.symfloat)
+        return backward(item) if isinstance(item, Trace) else None  # torch's generator takes the user's place
 
     ops = []
     for op in trace.ops:
-        args, kwargs = map_leaves(map_leaves((op.args, op.kwargs), Expr | Float, settled), Trace, backward)
+        args, kwargs = map_leaves((op.args, op.kwargs), Expr | Float | Trace | torch.Generator, settled)
         ops.append(Op(_UNDER_AUTOGRAD.get(op.symbol, op.symbol), args, kwargs, op.result, op.line))
     sizes = leaves([(op.args, op.kwargs) for op in ops], Expr)
     used: list[Variable] = list(dict.fromkeys(v for size in sizes for v in expr.variables(size)))

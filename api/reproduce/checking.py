@@ -8,6 +8,7 @@ from typing import Any
 
 from tracefuse.compile import function_of, last_entries
 from tracefuse.executors import Executor, resolve
+from tracefuse.files import place
 from tracefuse.function import JitFunction
 from tracefuse.progress import progress
 from tracefuse.settings import Settings
@@ -85,14 +86,17 @@ def check(
     raise_exception: raise `CheckError` on a fault; if False, return the report, which is then false.
     """
     __tracebackhide__ = True
-    original, settings = as_last_run(fn)
+    (original, settings), save_to = as_last_run(fn), None if save_to is None else place(save_to)
     settings = settings if executors is None else replace(settings, executors=resolve(executors))
     trial = Trial(original, args, kwargs)
     verdict = trial.judge(replace(settings, fullgraph=False))
     report = CheckReport(verdict.differences, verdict.error, verdict.notes)
     if not report:
-        with progress("shrinking"):
-            _locate(report, trial, verdict, settings, save_to, with_data)
+        try:
+            with progress("shrinking"):
+                _locate(report, trial, verdict, settings, save_to, with_data)
+        except Exception as error:  # what was found must not be lost
+            report.notes.append(f"Shrinking stopped at {described(error)[0]}")
     elif not last_entries(verdict.compiled):
         report.notes.append(f"nothing was compiled, so both runs were eager: {verdict.compiled.last}")
     elif executors is None and (function := function_of(fn)) is not None and function.entries:
@@ -154,7 +158,7 @@ def _write(
 ) -> None:
     try:
         report.script = write_script(cases, settings, notes, path, with_data)
-    except OSError as error:  # what was found must not be lost
+    except OSError as error:
         report.notes.append(f"The script is not at {path}: {str(error).partition('. ')[0]}.")
         report.script = write_script(cases, settings, notes, None, with_data)
 

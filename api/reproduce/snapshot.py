@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer.errors import is_user_file
-from tracefuse.tracer.state.stores import ATTRIBUTES, Access, Contents, Fields, accesses
+from tracefuse.tracer.state.stores import ATTRIBUTES, CELL, Access, Contents, Fields, accesses
 from tracefuse.tracer.state.values import MISSING, Sort, sort_of
 
 _MODULE_TABLES = ("._modules", "._parameters", "._buffers")
@@ -130,7 +130,9 @@ class Snapshot:
 
     def _visit_function(self, function: Any) -> Iterator[tuple[str, Any]]:
         code = function.__code__
-        yield from zip(code.co_freevars, function.__closure__ or ())
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            # A wrapper of torch's may lead to the user's objects, but its variables are its own business.
+            yield name, cell if is_user_file(code.co_filename) else next(iter(CELL.read(cell).values()), None)
         if _is_local_file(code.co_filename):
             yield f"{function.__name__}.__defaults__", (function.__defaults__, function.__kwdefaults__)
             yield from self._watch(function.__name__, function, ATTRIBUTES)

@@ -258,6 +258,22 @@ def test_all_state_is_left_as_it_was():
     x.sum().backward()
 
 
+def test_a_custom_operator_and_a_generator_of_the_users(tmp_path):
+    @torch.library.custom_op("test_check::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    def noisy(x):
+        return F.hardswish(twice(x) + torch.randn(8, generator=generator))
+
+    twice.register_fake(torch.empty_like)
+    generator, x = torch.Generator(), torch.randn(8)
+    assert tracefuse.check(noisy, x)
+    assert exit_code(tracefuse.save_repro(noisy, tmp_path / "a.py", x)) == 0
+    with planted("decomposition"):
+        assert tracefuse.check(noisy, x, raise_exception=False).ops == ["torch.nn.functional.hardswish"]
+
+
 def test_the_users_own_error_comes_out_as_in_eager():
     with pytest.raises(IndexError):
         tracefuse.check(lambda x: x[torch.tensor([7])], torch.ones(3))
