@@ -15,7 +15,7 @@ namespace tf {
 // These five are single instructions.
 TF_BOTH(sqrt, sqrt) TF_BOTH(floor, floor) TF_BOTH(ceil, ceil) TF_BOTH(trunc, trunc) TF_BOTH(round, rint)
 
-// These call the C library, one element at a time. `simd.py` has the same list.
+// These call the C library, one element at a time. `strips.py` has the same list.
 TF_BOTH(lgamma, lgamma)
 TF_F64(sin, sin) TF_F64(cos, cos) TF_F64(tan, tan) TF_F64(asin, asin) TF_F64(acos, acos) TF_F64(atan, atan)
 TF_F64(sinh, sinh) TF_F64(cosh, cosh) TF_F64(asinh, asinh) TF_F64(acosh, acosh) TF_F64(atanh, atanh)

@@ -47,6 +47,32 @@ TF_FN f32 round_f16(f32 x) {
   return copysign(select(a >= 65520, inf<f32>(), a + rounder - rounder), x);
 }
 
+// n conversions each. `wide` is aligned.
+#ifdef __F16C__
+typedef f32 Widened __attribute__((vector_size(32), may_alias));
+typedef short Narrowed __attribute__((vector_size(16), may_alias, aligned(2)));
+#endif
+
+template <class = void> static __attribute__((noinline)) void read_f16(f32* wide, const u16* from, i64 n) {
+  i64 k = 0;
+#ifdef __F16C__
+  for (; k + 8 <= n; k += 8) __asm__("vcvtph2ps %1, %0" : "=x"((Widened&)wide[k]) : "m"((Narrowed&)from[k]));
+#else
+#pragma omp simd
+#endif
+  for (i64 at = k; at < n; ++at) wide[at] = from_f16(from[at]);
+}
+
+template <class = void> static __attribute__((noinline)) void write_f16(u16* to, const f32* wide, i64 n) {
+  i64 k = 0;
+#ifdef __F16C__
+  for (; k + 8 <= n; k += 8) __asm__("vcvtps2ph $0, %1, %0" : "=m"((Narrowed&)to[k]) : "x"((Widened&)wide[k]));
+#else
+#pragma omp simd
+#endif
+  for (i64 at = k; at < n; ++at) to[at] = to_f16(wide[at]);
+}
+
 // `uniform` at n indices that lie `step` apart. `out` has room for a multiple of 16. Compilers make
 // several times as many instructions of the same loop.
 template <class = void>
@@ -92,7 +118,8 @@ TF_FN void prefetch(const void* start, i64 bytes) {
 
 // Copies whole lines past the cache, which then need not read them first. The locked instruction in the barrier
 // at the end of a parallel loop makes them visible to the other threads.
-TF_FN void write_uncached(void* to, const void* from, i64 bytes) {
+template <class T> TF_FN void write_uncached(T* to, const T* from, i64 n) {
+  const i64 bytes = n * sizeof(T);
 #ifdef __AVX__
   typedef f32 Half __attribute__((vector_size(32), may_alias));
   if (__builtin_expect((u64(to) | bytes) % 64 == 0, 1)) {

@@ -13,7 +13,8 @@ from ..fusion.machine import Machine
 from ..fusion.roots import COSTLY
 from ..fusion.writer import C_TYPES, NAME, Rendered, bytes_moved, combined, identity, stored_type
 from .lanes import step_along
-from .simd import STRIP, Assignment, SimdWriter, Texts, assignments
+from .simd import Assignment, Texts
+from .strips import STRIP, StripWriter, assignments
 
 MACHINE = Machine(
     tasks=32,
@@ -41,7 +42,7 @@ def render(kernel: Kernel) -> Rendered:
     return Rendered(kernel, name, body, bytes_moved(kernel))
 
 
-class _CpuWriter(SimdWriter):
+class _CpuWriter(StripWriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.roots = [root for store in self.kernel.stores for root in store.roots]

@@ -60,11 +60,12 @@ def test_long_sums_are_as_accurate_as_eagers(cpu, shape):
     assert error <= max(2 * eagers, 2**-22)
 
 
-def test_every_bfloat16_rounds_as_in_eager(cpu):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_half_rounds_as_in_eager(cpu, dtype):
     def fn(x, wide):
-        return x * 1.7 + x, (x.float() * wide).bfloat16()
+        return x * 1.7 + x, (x.float() * wide).to(dtype)
 
-    x = torch.arange(2**16, dtype=torch.int32).to(torch.int16).view(torch.bfloat16)
+    x = torch.arange(2**16, dtype=torch.int32).to(torch.int16).view(dtype)
     wide = torch.full((2**16,), -1, dtype=torch.int32).view(torch.float32)  # a NaN with every bit set
     torch.testing.assert_close(cpu.jit(fn)(x, wide), fn(x, wide), rtol=0, atol=0, equal_nan=True)
 

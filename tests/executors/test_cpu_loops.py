@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from fuzzer.sweep import sweep
 
 import tracefuse
-from tracefuse.executors.cpu import lanes, render, simd
+from tracefuse.executors.cpu import lanes, render, strips
 from tracefuse.executors.cpu.executor import CpuExecutor
 
 BF16 = torch.bfloat16
@@ -37,6 +37,7 @@ FORMS = {
     "pairs": (lambda x, y: (x * y).softmax(-1), (100, 334), BF16, "tf::store_pair"),
     "pairs across an odd edge": (rotated, (500, 66), BF16, "tf::store_pair"),
     "pairs under a mask": (lambda x, y: torch.cat([x, y]) * 3, (300, 66), BF16, "tf::first_bf16"),
+    "float16": (lambda x, y: F.silu(x) * y.softmax(-1), (30, 203), torch.float16, "tf::write_f16"),
     "turns": (lambda x, y: F.layer_norm(x, (4100,), y[0], y[1]), (70, 4100), None, "omp ordered"),
     "turns of columns": (lambda x, y: (x.amax(0), (x * y).sum(0)), (1000, 4500), None, "omp ordered"),
     "library calls": (lambda x, y: (x.exp() % y).tanh(), (77, 130), None, "staged1["),
@@ -67,7 +68,7 @@ UNCACHED = {
 @pytest.mark.parametrize("name", UNCACHED)
 def test_results_written_past_the_cache(cpu, name):
     fn, shape, dtype = UNCACHED[name]
-    with mock.patch.object(simd, "_UNCACHED", 0):
+    with mock.patch.object(strips, "_UNCACHED", 0):
         compiled = cpu.check(fn, *(torch.randn(shape, dtype=dtype) for _ in range(2)))
     assert all("tf::write_uncached" in kernel.body for kernel in tracefuse.explain(compiled).kernels)
 
@@ -109,7 +110,7 @@ def at_any_size():
         mock.patch.multiple(
             render, _STREAMED=0, _PANEL_HEIGHT=4, _PANEL_WIDTH=16, _LINES=4, _LEAST_SIDE=2, _TILE=6, _BLOCK=10
         ),
-        mock.patch.multiple(simd, _UNCACHED=0, _LINE=1),
+        mock.patch.multiple(strips, _UNCACHED=0, _LINE=1, _SHORTEST_RUN=2),
         mock.patch.object(CpuExecutor, "machine", machine),
     ):
         yield

@@ -1,0 +1,195 @@
+"""Cuts the innermost loop into strips, between which comes the work that no vector loop can hold."""
+
+import platform
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+
+from ...tracer import expr
+from ...tracer.expr import Size, hint
+from ...tracer.trace import Value
+from ..fusion.loops import FALSE, TRUE, Axis, Kernel, Node, Rewriter, Store, gathers, ordered
+from ..fusion.writer import C_TYPES, stored_type
+from .lanes import step_along
+from .simd import Assignment, SimdWriter, Texts, roots_of
+
+STRIP = 64  # elements
+_UNCACHED = 64 << 20  # bytes of results, which would leave the cache before anything reads them
+_LINE = 64  # bytes
+_SHORTEST_RUN = 16  # of float16s that are converted together
+_LIBRARY_CALLS = {
+    torch.float32: frozenset("lgamma nextafter fmod remainder floor_div".split()),
+    torch.float64: frozenset(
+        """lgamma nextafter fmod remainder floor_div sin cos tan asin acos atan sinh cosh asinh acosh atanh
+        erf erfc exp2 log2 log10 pow atan2 hypot""".split()
+    ),
+}
+
+
+class StripWriter(SimdWriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.uncached = _best_uncached(self.kernel)
+
+    def simd(
+        self,
+        first: str,
+        end: str,
+        stores: Sequence[Store],
+        others: Sequence[Assignment] = (),
+        kept: Texts | None = None,
+        hints: Sequence[str] = (),
+    ) -> None:
+        """Make `stores` and `others` from `first` to `end`. The `kept` nodes are at hand as these texts.
+
+        The loop is cut where a pad or cat changes source, so that the pieces have no masks. The lines
+        in `hints` are run once for each strip, which begins at the position `strip`.
+        """
+        axis, kept = self.vector, kept or {}
+        self.hoist(roots_of(stores, others), [axis] if axis else [], kept)
+        if axis is None:
+            self.names.update(kept)
+            self.body(stores, others)
+            return
+        pending = ordered(roots_of(stores, others), {*self.names, *kept})
+        edges = {node: edge for node in pending if (edge := _edge(node, axis)) is not None}
+        cuts = sorted({position for position, _ in edges.values()})
+        edges, cuts = (edges, cuts) if len(cuts) <= 8 else ({}, [])
+        for low, high in pairwise([None, *cuts, None]):
+            settled = {
+                n: TRUE if (low is not None and low >= at) == rising else FALSE
+                for n, (at, rising) in edges.items()
+            }
+            rewriter = Rewriter({}, {n: n for n in (*self.names, *kept) if isinstance(n, Node)} | settled)
+            part = [rewriter.store(store) for store in stores] if cuts else stores
+            rest = [(make, rewriter.node(node)) for make, node in others] if cuts else others
+            start = first if low is None else f"tf::maximum<i64>({first}, {low})"
+            stop = end if high is None else f"tf::minimum<i64>({end}, {high})"
+            if cuts:
+                self.hoist(roots_of(part, rest), [axis], kept)
+            self._in_strips(axis, start, stop, part, rest, dict(kept), hints)
+
+    def _in_strips(
+        self,
+        axis: Axis,
+        first: str,
+        end: str,
+        stores: Sequence[Store],
+        others: Sequence[Assignment],
+        kept: Texts,
+        hints: Sequence[str],
+    ) -> None:
+        apart = [n for n in ordered(roots_of(stores, others), {*self.names, *kept}) if _is_apart(n, axis)]
+        runs = [[s] for s in stores if not s.combine and _is_float16_run(s.buffer, s.offset, axis)]
+        runs += _whole_lines(axis, [store for store in stores if store.buffer in self.uncached])
+        if not (apart or hints or runs):
+            self.loop(axis, first, end, stores, others, kept)
+            return
+        with self.block(f"for (i64 strip = {first}; strip < {end}; strip += {STRIP})"):
+            self.line(f"const i64 next = tf::minimum<i64>(strip + {STRIP}, {end});")
+            for line in hints:
+                self.line(line)
+            for node in apart:
+                kept |= self._before(axis, node, kept)
+            staged: dict[Store, str] = {}
+            writes = [self._after(axis, run, staged) for run in runs]
+            self.loop(axis, "strip", "next", stores, others, kept, staged)
+            for line in writes:
+                self.line(line)
+
+    def _before(self, axis: Axis, node: Node, kept: Texts) -> Texts:
+        """Compute a strip of `node` into an array. Returns the places of what is then at hand."""
+        at = f"[{self.names[axis]} - strip]"
+        if node.op == "load":
+            array = self._array(C_TYPES[node.dtype])
+            self.line(f"tf::read_f16({array}, {self._address(node.attr, node.index, axis)}, next - strip);")
+            return {node: array + at}
+        if (step := _random_step(node, axis)) is not None:
+            array, (seed, stream, position) = self._array(C_TYPES[node.dtype]), node.args
+            start = f"{self.index(position.index - step * axis.expr)} + strip * ({self.index(step)})"
+            key = f"{self.value(seed)}, {self.value(stream)}"
+            self.line(f"tf::uniforms({array}, next - strip, {key}, {start}, {self.index(step)});")
+            return {node: array + at}
+        found: Texts = {}
+        operands = [n for n in node.args if axis in n.axes and n not in kept and n.op != "load"]
+        for nodes in filter(None, (operands, [node])):
+            places = {n: self._array(C_TYPES[n.dtype]) + at for n in nodes}
+            self.loop(axis, "strip", "next", (), assignments(places), kept | found)
+            found |= places
+        return found
+
+    def _after(self, axis: Axis, run: list[Store], staged: dict[Store, str]) -> str:
+        """Give interleaved stores places in an array. Returns the line that moves a strip of it to memory."""
+        buffer, count = run[0].buffer, len(run)
+        is_float16 = buffer.dtype == torch.float16
+        array = self._array("f32" if is_float16 else stored_type(buffer.dtype), count)
+        staged |= {s: f"{array}[({self.names[axis]} - strip) * {count} + {k}]" for k, s in enumerate(run)}
+        to = self._address(buffer, run[0].offset, axis)
+        return f"tf::write_{'f16' if is_float16 else 'uncached'}({to}, {array}, (next - strip) * {count});"
+
+    def _address(self, buffer: Value, index: Size, axis: Axis) -> str:
+        """Of a strip's first element."""
+        step = step_along(index, axis) or 0
+        return f"&{self.names[buffer]}[{self.index(index - step * axis.expr)} + strip * {step}]"
+
+    def _array(self, type: str, strips: int = 1) -> str:
+        name = self.fresh("staged")
+        self.line(f"alignas(64) {type} {name}[{STRIP * strips}];")
+        return name
+
+
+def assignments(places: Texts) -> list[Assignment]:
+    return [(f"{place} = {{}};".format, node) for node, place in places.items()]
+
+
+def _is_apart(node: Node, axis: Axis) -> bool:
+    """Whether `node` gets a loop of its own, so that the rest is still vectorised."""
+    if node.op == "load":
+        return not node.args and _is_float16_run(node.attr, node.index, axis)
+    is_call = _random_step(node, axis) is not None or node.op in _LIBRARY_CALLS.get(node.dtype, ())
+    return is_call and not any(fold.op == "scan" for fold in node.awaits)
+
+
+def _is_float16_run(buffer: Value, index: Size, axis: Axis) -> bool:
+    """The processor converts these in one instruction, which GCC does not use in a vector loop."""
+    is_run = buffer.dtype == torch.float16 and step_along(index, axis) == 1 and not gathers(index)
+    return is_run and hint(axis.extent) >= _SHORTEST_RUN
+
+
+def _whole_lines(axis: Axis, stores: Sequence[Store]) -> list[list[Store]]:
+    """Groups of stores that, as `axis` goes on, write consecutive elements from the start of a cache line."""
+    at = {(store.buffer, store.offset): store for store in stores if store.buffer.dtype != torch.float16}
+    runs = []
+    for (buffer, offset), first in at.items():
+        step = step_along(offset, axis)
+        if isinstance(step, int) and 0 < step <= 4 and not (first.combine or first.reuses or gathers(offset)):
+            starts = expr.terms(offset - step * axis.expr).values()
+            run = [at[buffer, offset + k] for k in range(step) if (buffer, offset + k) in at]
+            if len(run) == step and all(start * buffer.dtype.itemsize % _LINE == 0 for start in starts):
+                runs.append(run)
+    return runs
+
+
+def _best_uncached(kernel: Kernel) -> set[Value]:
+    """The results that are written past the cache."""
+    if not kernel.inner or kernel.is_scatter or platform.machine() != "x86_64":
+        return set()
+    runs = _whole_lines(kernel.inner[-1], kernel.stores_over(serial=True, inner=True))
+    buffers = {run[0].buffer for run in runs}
+    return buffers if sum(buffer.type.nbytes for buffer in buffers) >= _UNCACHED else set()
+
+
+def _random_step(node: Node, axis: Axis) -> Size | None:
+    if node.op != "uniform" or axis in node.args[0].axes or node.args[2].op != "size":
+        return None
+    return step_along(node.args[2].index, axis)
+
+
+def _edge(node: Node, axis: Axis) -> tuple[int, bool] | None:
+    """For a condition on `axis` alone: where it changes, and whether it holds from there on."""
+    if node.op == "holds":
+        for rising, offset in ((True, axis.expr - node.index), (False, axis.expr + node.index + 1)):
+            if isinstance(offset, int):
+                return offset, rising
+    return None
