@@ -1,5 +1,6 @@
 """What an exported program does with its tensors: its result, and its writes to the objects it was given."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ from . import standalone
 from .arguments import Arguments, is_name
 
 _SPELLED = (Sort.ATOM, Sort.TUPLE, Sort.DATA)
+_LAST_STEP = re.compile(r"(\.\w+|\[[^\[]*\])$")  # of a path: an attribute or a key
 
 
 class Results:
@@ -50,9 +52,9 @@ class Results:
             self.after.append(f"return {self._spelled(result)}")
         finally:
             snapshot.restore()
-        repeated = tuple(given.path + mark for given in prologue.context for mark in ".[")
-        others = epilogue.written.difference(rebound)
-        self.left_out = sorted(p for p in others if not (p.endswith(")") or p.startswith(repeated)))
+        given_paths = {given.path for given in prologue.context}
+        places = (path for path in epilogue.written.difference(rebound) if not path.endswith(")"))
+        self.left_out = sorted(path for path in places if _LAST_STEP.sub("", path) not in given_paths)
 
     def _writes(self, given: Given, blank: Any, access: Access, old: Contents) -> Iterator[str]:
         name, changes = self._texts[id(blank)], access.changes(old, access.read(blank))
