@@ -26,7 +26,7 @@ class Drawing:
         self.inputs: dict[str, Input] = {}
         self.statements: list[Statement] = []
         self.rehearsal = Rehearsal()
-        self.count = self.rejected = 0
+        self.count = 0
         self.trains = self.chance(0.7)
         self.special = not self.trains and self.chance(0.2)
         self.floats = FLOATS + HALVES * 4 * self.chance(0.25)
@@ -152,5 +152,5 @@ class Drawing:
             self.rehearsal.run(statement)
             self.statements.append(statement)
         except (Unfair, IndexError, ValueError):
-            self.inputs, self.rejected = inputs, self.rejected + 1
+            self.inputs = inputs
             self.rehearsal = Rehearsal(inputs, self.statements)
