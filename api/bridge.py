@@ -246,7 +246,8 @@ def _from_inputs(
         raise TracefuseError(
             "this gradient needs the inputs of a compiled function, and one was changed in place"
         )
-    gradients, exists = program.gradients(tuple(g is not None for g in arriving), stops)
+    tracked = any(g is not None and g.requires_grad for g in arriving)
+    gradients, exists = program.gradients(tuple(g is not None for g in arriving), stops, tracked)
     cotangents = (g for g, flag in zip(arriving, program.signature.differentiable) if flag)
     given = [(g, type) for g, type in zip(cotangents, program.cotangents) if g is not None]
     held = [_laid_out(ctx, x, type) for x, type in zip(held, program.saved[ctx.saved_count :])]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import prims
 from .aliasing import Alias, Step, Storage
+from .collectives import forget_constants
 from .errors import Unsupported, UnsupportedContext
 from .history import SHAPE_ONLY, ancestors, descendants
 from .operators import OperatorRecorder
@@ -46,9 +47,14 @@ class DifferentiatingRecorder(OperatorRecorder):
         super().__init__(*args)
         self.leaves: dict[int, Value] = {}  # by the id of each fake that the run made to require a gradient
         self.forward_levels = 0  # calls of `jvp` that are running
+        self.creates_graph = False  # in the backward of a Function, which runs as for a second derivative
 
     def _passes_gradients(self, fake: Tensor, alias: Alias) -> bool:
         return (id(fake) in self.leaves and fake.requires_grad) or super()._passes_gradients(fake, alias)
+
+    def _collective(self, func: Any, args: Any, kwargs: Any) -> Any:
+        forget_constants(args)
+        return super()._collective(func, args, kwargs)
 
     def _stepped(self, parent: Alias, func: Any, args: Any, kwargs: Any, result: Tensor) -> Alias:
         alias = super()._stepped(parent, func, args, kwargs, result)
@@ -323,11 +329,9 @@ class Autograd:
         return self.recorder.paths[id(fake)]
 
     def _field(self, fake: Tensor, name: str, otherwise: Any = None) -> Any:
-        return (
-            self.recorder.watcher.field_of(self._path(fake), name)
-            if id(fake) in self.recorder.paths
-            else otherwise
-        )
+        if id(fake) not in self.recorder.paths:
+            return otherwise
+        return self.recorder.watcher.field_of(self._path(fake), name)
 
     def _require_no_hooks(self, fake: Tensor, *names: str) -> None:
         if any(self._field(fake, name) for name in names):

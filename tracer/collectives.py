@@ -50,6 +50,63 @@ def held_back(ops: list[Op], cotangents: Iterable[Value | None]) -> list[Op]:
     return builder.ops
 
 
+def overlapped(trace: Trace) -> Trace:
+    """Start each collective once its input exists, and wait for it only where its result is first read."""
+    ops: list[Op] = []
+    started: set[Value] = set()
+    delayed: dict[Value, list[Op]] = {}  # a wait and the views of its result, under each of their values
+
+    def release(values: Iterable[Value]) -> None:
+        for waiting in filter(None, map(delayed.get, values)):
+            ops.extend(waiting)
+            waiting.clear()
+
+    for op in trace.ops:
+        if op.symbol.name.startswith("torch.ops._c10d_functional.wait_tensor.") and op.inputs[0] in started:
+            release(op.inputs)
+            delayed[op.inputs[0]] = delayed[op.outputs[0]] = [op]
+        elif op.symbol.kind is Kind.VIEW and len(op.inputs) == 1 and (waiting := delayed.get(op.inputs[0])):
+            waiting.append(op)
+            delayed.update(dict.fromkeys(op.outputs, waiting))
+        else:
+            release(op.inputs)
+            if is_collective(op) and "wait_tensor" not in op.symbol.name:
+                started.update(op.outputs)
+                _start_early(op, ops)
+            else:
+                ops.append(op)
+    release(delayed)
+    return trace.after(trace.stage, ops)
+
+
+def _is_product(op: Op) -> bool:
+    return op.symbol.name in ("aten.mm.default", "aten.bmm.default")
+
+
+def _start_early(start: Op, ops: list[Op]) -> None:
+    """It takes along the views and one matrix product, neither of which writes over a buffer.
+
+    It passes no wait, or all results would be held at once.
+    """
+    moved, passed, needed = [start], [], set(start.inputs)
+    while ops and ops[-1].outputs and not is_collective(ops[-1]):
+        if needed.isdisjoint(ops[-1].outputs):
+            passed.append(ops.pop())
+        elif ops[-1].symbol.kind is Kind.VIEW or (_is_product(ops[-1]) and not any(map(_is_product, moved))):
+            moved.append(ops.pop())
+            needed.update(moved[-1].inputs)
+        else:
+            break
+    ops += reversed([*passed, *moved])
+
+
+def forget_constants(arguments: Any) -> None:
+    """A fake of `torch.tensor(3)` knows its value, so torch would really communicate, and trust it after."""
+    for fake in leaves(arguments, Tensor):
+        if fake.constant is not None:
+            fake.fake_mode.fake_tensor_converter.invalidate_constant_aliases(fake.constant)
+
+
 def awaited(arguments: Any) -> Any:
     """`arguments` with the results of eager's collectives as plain tensors; None if it has none."""
 

@@ -7,16 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from . import prims
-from .aliasing import Alias
+from .aliasing import Alias, Step
+from .collectives import is_collective
 from .errors import Unsupported
 from .recorder import Recorder
-from .torch_private import _SingleLevelFunction
-from .trace import Trace, Value, flatten
+from .torch_private import _SingleLevelFunction, saved_tensor_hooks
+from .trace import Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
 
 _NO_RULE = torch.autograd.Function.vmap
+_ONCE = torch.autograd.function.once_differentiable(print).__code__
 
 
 @contextmanager
@@ -41,6 +44,8 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
         with recorder.quietly():
             args = recorder.swapped(args)
             tracking = torch.is_grad_enabled()
+            if tracking and recorder.operators.creates_graph:
+                args = tuple(_requiring_grad(recorder, x) if isinstance(x, Tensor) else x for x in args)
             inputs = {
                 position: recorder.operators.read(arg)
                 for position, arg in enumerate(args)
@@ -51,7 +56,8 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
         packed = len(recorder.saved)
         recorder.functions_running += 1
         try:
-            result = original(*args, **kwargs)
+            with _saving_plainly(recorder):
+                result = original(*args, **kwargs)
         finally:
             recorder.functions_running -= 1
         # In torch 2.11 a checkpoint saves its arguments through a Function whose backward never runs.
@@ -79,6 +85,22 @@ def _checkpointed(recorder: Recorder, function: Any, args: tuple[Any, ...]) -> A
         recorder.checkpoint = outer
 
 
+@contextmanager
+def _saving_plainly(recorder: Recorder) -> Iterator[None]:
+    """Keep what a Function saves from a checkpoint, whose code would run again when backward is recorded."""
+    hooks, outer, packed = saved_tensor_hooks(True), recorder.checkpoint, len(recorder.saved)
+    if hooks is None or getattr(hooks[0], "__module__", None) != CheckpointFunction.__module__:
+        yield
+        return
+    recorder.checkpoint = outer or hooks[0]
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(recorder._pack, lambda fake: fake):
+            yield
+    finally:
+        recorder.checkpoint = outer
+        del recorder.saved[packed:]
+
+
 def _attach_backward(
     recorder: Recorder, inputs: dict[int, Value], results: tuple[Any, ...], packed: int
 ) -> None:
@@ -99,22 +121,112 @@ def _attach_backward(
             _rebind(recorder, fake, value)
         recorder.autograd.note_saved(linked, recorder.saved[packed:])
         cotangents = [Value(value.type.dense(), "cotangent") for value in raw]
-    with builder.nested() as body, _ahead_of_time(recorder):
-        with recorder.quietly():
-            given = iter(cotangents)
-            fakes = [torch.zeros_like(x) if isinstance(x, Tensor) else None for x in results]
-            for result, fake in zip(results, fakes):
-                if fake is not None and result.requires_grad:
-                    operators.bind(fake, Alias.fresh(next(given)))
-        gradients = node.apply(*fakes)
-        with recorder.quietly():
-            gradients = recorder.swapped(gradients if isinstance(gradients, tuple) else (gradients,))
-            returned = tuple(None if gradients[i] is None else operators.read(gradients[i]) for i in inputs)
+
+    def backward(create_graph: bool) -> tuple[list[Op], tuple[Value | None, ...]]:
+        with builder.nested() as body, _ahead_of_time(recorder, create_graph):
+            with recorder.quietly():
+                given = iter(cotangents)
+                fakes = [torch.zeros_like(x) if isinstance(x, Tensor) else None for x in results]
+                for result, fake in zip(results, fakes):
+                    if fake is not None and result.requires_grad:
+                        operators.bind(fake, Alias.fresh(next(given)))
+            with torch.set_grad_enabled(create_graph), _Backward(recorder):
+                found = node.apply(*fakes)
+            with recorder.quietly():
+                found = recorder.swapped(found if isinstance(found, tuple) else (found,))
+                return body, tuple(None if found[i] is None else operators.read(found[i]) for i in inputs)
+
+    with builder.nested() as body:
+        once = getattr(node._forward_cls.backward, "__code__", None) is _ONCE  # type: ignore[attr-defined]
+        returned = _either_way(recorder, backward, cotangents, once)
     defined = {*cotangents, *linked, *(value for op in flatten(body) for value in op.outputs)}
     used = (*(value for op in flatten(body) for value in op.inputs), *filter(None, returned))
     residuals = tuple(dict.fromkeys(value for value in used if value not in defined))
-    backward = Trace("backward", (*cotangents, *linked, *residuals), tuple(flatten(body)), returned)
-    builder.add(prims.custom_gradient, (raw, tuple(inputs.values()), residuals, backward), {}, linked)
+    trace = Trace("backward", (*cotangents, *linked, *residuals), tuple(flatten(body)), returned)
+    builder.add(prims.custom_gradient, (raw, tuple(inputs.values()), residuals, trace), {}, linked)
+
+
+def _either_way(recorder: Recorder, backward: Any, cotangents: list[Value], once: bool) -> tuple[Any, ...]:
+    """Gradients with the values of a plain backward, and the derivatives of one with `create_graph=True`.
+
+    One run gives both, unless it asks which of the two it is.
+    """
+    builder, graphed, reason = recorder.builder, None, "it is marked with @once_differentiable"
+    # The backward of a Function that a backward calls is taken as it comes, as it may call itself forever.
+    is_outermost = recorder.operators.follows_autograd
+    if is_outermost and not once:
+        try:
+            body, graphed = backward(True)
+        except Exception as error:
+            reason = f"with create_graph=True its backward raises {error!r}"
+        else:
+            builder.ops += body
+            has_effect = any(op.symbol.random or is_collective(op) for op in flatten(body))
+            if has_effect or not recorder.watcher.has_named("is_grad_enabled"):
+                return graphed
+    body, plain = backward(False)
+    builder.ops += body
+    with recorder.quietly(), builder:
+        if graphed is not None:
+            return tuple(prims.keep_gradient(a, b) if a and b else a for a, b in zip(plain, graphed))
+        if once or is_outermost:  # the mark is an error only where a cotangent requires a gradient
+            return tuple(g and _not_again(g, cotangents if once else [g], reason) for g in plain)
+    return plain
+
+
+def _raise(cotangent: Tensor, reason: str) -> None:
+    raise RuntimeError(f"trying to differentiate twice an autograd.Function, but {reason}")
+
+
+_refuse = Symbol("refuse", Kind.OPAQUE, _raise)
+
+
+def _not_again(gradient: Value, sources: list[Value], reason: str) -> Value:
+    """`gradient`, whose own derivative is an error if one of `sources` wants it."""
+    cotangent, results = Value(gradient.type.dense()), tuple(Value(x.type.dense()) for x in sources)
+    refusal = Op(_refuse, (cotangent, reason), {}, results)
+    backward = Trace("backward", (cotangent, Value(gradient.type)), (refusal,), results)
+    return prims.custom_gradient((gradient,), tuple(sources), (), backward)[0]
+
+
+class _Backward(TorchFunctionMode):
+    """Runs each call of a backward without autograd, and marks where a second derivative would stop."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder, self.depth = recorder, torch._C._len_torch_dispatch_stack()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = args, kwargs or {}
+        is_ours = (
+            torch._C._len_torch_dispatch_stack() < self.depth or not self.recorder.operators.creates_graph
+        )
+        if is_ours or func is torch._C._set_grad_enabled or func == Tensor.requires_grad.__get__:
+            return func(*given[0], **given[1])
+        tracking = torch.is_grad_enabled()
+        with torch.no_grad():
+            if func in (Tensor.detach, torch.detach) or func == Tensor.data.__get__:
+                return self._stopped(func(*given[0], **given[1]))
+            used = given if tracking else map_leaves(given, Tensor, lambda x: self._stopped(x.detach()))
+            result = func(*used[0], **used[1])
+        return next(
+            (x for x, twin in zip(leaves(given, Tensor), leaves(used, Tensor)) if twin is result), result
+        )
+
+    def _stopped(self, detached: Tensor) -> Tensor:
+        alias = self.recorder.operators.alias(detached)
+        alias.step, alias.version = Step(prims.stop_gradient, (), False), -1
+        return detached
+
+
+def _requiring_grad(recorder: Recorder, fake: Tensor) -> Tensor:
+    """The same tensor, for a Function that a backward calls: it must make a node, whose backward we want."""
+    if not (fake.is_floating_point() or fake.is_complex()):
+        return fake
+    alias = recorder.operators.alias(fake)
+    twin = recorder.autograd.tensor(Value(alias.type), requires_grad=True)
+    recorder.operators.bind(twin, alias)
+    return twin
 
 
 def _rebind(recorder: Recorder, fake: Tensor, value: Value) -> None:
@@ -132,7 +244,7 @@ def _rebind(recorder: Recorder, fake: Tensor, value: Value) -> None:
 
 
 @contextmanager
-def _ahead_of_time(recorder: Recorder) -> Iterator[None]:
+def _ahead_of_time(recorder: Recorder, create_graph: bool) -> Iterator[None]:
     """Record code that eager runs later, and only perhaps: it may change nothing that exists now."""
     operators = recorder.operators
     aliases = [alias for _, alias in operators.aliases.values()]
@@ -140,12 +252,13 @@ def _ahead_of_time(recorder: Recorder) -> Iterator[None]:
     seals = {alias.storage: alias.storage.sealed for alias in aliases}
     for storage in seals:
         storage.sealed = "the backward of an autograd.Function changes a tensor in place"
-    follows, operators.follows_autograd = operators.follows_autograd, False
+    before = operators.follows_autograd, operators.creates_graph
+    operators.follows_autograd, operators.creates_graph = False, create_graph
     try:
         with recorder.watcher.sealed(), torch.no_grad(), torch._C._DisableAutocast():
             yield
     finally:
-        operators.follows_autograd = follows
+        operators.follows_autograd, operators.creates_graph = before
         for storage, seal in seals.items():
             storage.sealed = seal
         for alias, value, version in views:

@@ -78,7 +78,9 @@ def pull_back(
             for pair in zip(value, gradient or ()):
                 accumulate(*pair)
         elif gradient is not None and isinstance(value, Value) and value in varying:
-            gradient = ops.convert(ops.sum_to(gradient, value.shape), value.dtype)
+            total = ops.convert(ops.sum_to(gradient, value.shape), value.dtype)
+            is_constant = 0 in gradient.shape and gradient.shape != value.shape
+            gradient = _tied(total, [gradient], []) if create_graph and is_constant else total
             gradients[value] = gradients[value] + gradient if value in gradients else gradient
 
     target = builder()
@@ -97,7 +99,8 @@ def pull_back(
                 recomputed[call] = _computed_again(earlier, call, arriving)
             added = [new.reading(recomputed[call]) for new in added]
         target.ops += added
-        accumulate(arguments, _tied(found, arriving, added) if as_backward and len(results) > 1 else found)
+        is_telling = (as_backward and len(results) > 1) or (create_graph and has_empty(op))
+        accumulate(arguments, _tied(found, arriving, added) if is_telling else found)
     # Laid out like their inputs, or autograd would copy them into `.grad`.
     return [
         ops.with_strides(gradients[x], x.type.dense().strides) if x in gradients else None for x in sources
@@ -132,9 +135,9 @@ def _pulled_back(
 
 
 def _tied(gradients: Any, arriving: list[Value | None], added: list[Op]) -> Any:
-    """Make constant gradients, such as the zeros of `floor`, depend on a cotangent.
+    """Make constant gradients, such as the zeros of `floor` or of an empty slice, depend on a cotangent.
 
-    If that cotangent never arrives they are then absent, as in eager, and not zero.
+    As in eager, they are then absent if it never arrives, and a second derivative reaches it.
     """
     dependent = set(leaves(arriving, Value))
     anchor = next((g for g in leaves(arriving, Value) if not g.dtype.is_complex), None)

@@ -1,5 +1,6 @@
 """A compiled function as one node of torch's autograd graph."""
 
+import functools
 import weakref
 
 import pytest
@@ -235,3 +236,94 @@ def test_a_second_derivative_stops_at_a_detach_in_a_custom_backward(executor, in
     x = torch.randn(3, 2, device=executor.device, requires_grad=True)
     got = executor.jit(second)(loss, x) if inside else second(executor.jit(loss), x)
     torch.testing.assert_close(got, second(loss, x))
+
+
+def with_backward(backward):
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Custom", (torch.autograd.Function,), methods).apply
+
+
+def in_a_no_grad_block(ctx, g):
+    (x,) = ctx.saved_tensors
+    scaled = g * x
+    with torch.no_grad():
+        slope, (top, bottom) = x.cos(), x.chunk(2)
+        assert scaled.mul_(x) is scaled
+        with torch.enable_grad():
+            square = x * x
+    return g * slope * square * torch.cat([bottom, top]) + scaled
+
+
+def by_the_grad_mode(ctx, g):
+    slope = ctx.saved_tensors[0].cos()
+    return g * slope if torch.is_grad_enabled() else (g * slope).detach()
+
+
+def by_another_function(ctx, g):
+    return with_backward(lambda ctx, g: g * 5)(g * ctx.saved_tensors[0])
+
+
+def by_itself(ctx, g):
+    return g * with_backward(by_itself)(ctx.saved_tensors[0] + 1)
+
+
+@pytest.mark.parametrize("backward", [in_a_no_grad_block, by_the_grad_mode, by_another_function, by_itself])
+@pytest.mark.parametrize("around", [lambda f, x: f(x), functools.partial(checkpoint, use_reentrant=False)])
+def test_a_second_derivative_follows_a_custom_backward_as_autograd_does(cpu, backward, around):
+    custom, x = with_backward(backward), torch.randn(4, 2, requires_grad=True)
+
+    def loss(x):
+        return around(lambda x: custom(x.tanh()), x).square().sum()
+
+    def derivatives(loss):
+        (first,) = torch.autograd.grad(loss(x), x, create_graph=True)
+        return torch.autograd.grad(loss(x), x), torch.autograd.grad(first.sum(), x)
+
+    torch.testing.assert_close(derivatives(cpu.jit(loss)), derivatives(loss))
+    torch.testing.assert_close(cpu.jit(derivatives)(loss), derivatives(loss))
+
+
+def only_once(ctx, g):
+    assert not torch.is_grad_enabled()
+    return g * ctx.saved_tensors[0].cos()
+
+
+@pytest.mark.parametrize("backward", [only_once, torch.autograd.function.once_differentiable(only_once)])
+def test_a_backward_that_allows_no_second_derivative(cpu, backward):
+    custom, x = with_backward(backward), torch.randn(4, requires_grad=True)
+    f = cpu.jit(lambda x: custom(x).square().sum())
+    torch.testing.assert_close(torch.autograd.grad(f(x), x)[0], 2 * x.sin() * x.cos())
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        torch.autograd.grad(f(x), x, create_graph=True)[0].sum().backward()
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x[:0].narrow(1, 1, 2) * 2,
+        lambda x: x[:0].gather(0, torch.zeros(0, 3, dtype=torch.int64)),
+        lambda x: x[0].expand(0, 4),
+    ],
+)
+def test_a_second_derivative_reaches_an_empty_cotangent(cpu, f):
+    x = torch.randn(3, 4, requires_grad=True)
+    cotangent = torch.ones_like(y := cpu.jit(f)(x), requires_grad=True)
+    (first,) = torch.autograd.grad(y, x, cotangent, create_graph=True)
+    assert not first.any() and torch.autograd.grad(first.sum(), cotangent)[0].shape == y.shape
+
+
+def test_a_second_derivative_reaches_an_empty_input(cpu):
+    x = torch.randn(0, 3, requires_grad=True)
+    (first,) = torch.autograd.grad(cpu.jit(lambda x: x.cos().sum())(x), x, create_graph=True)
+    assert torch.autograd.grad(first.sum(), x)[0].shape == x.shape
+
+
+def test_a_constant_cotangent_passes_a_once_differentiable_backward(cpu):
+    custom = with_backward(torch.autograd.function.once_differentiable(only_once))
+    x = torch.randn(4, requires_grad=True)
+    (first,) = torch.autograd.grad(cpu.jit(lambda x: (custom(x) + x**3).sum())(x), x, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], 6 * x)
