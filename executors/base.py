@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..tracer import prims
+from ..tracer.collectives import overlapped
 from ..tracer.trace import Op, Trace, Value, flatten, producers, viewed
 
 _LIBRARY = re.compile(r"aten\.((add|badd)?b?mm_?|(add)?mv|dot|_?convolution\w*|_scaled_dot_product\w*)\.")
@@ -114,17 +115,20 @@ def claim(trace: Trace, executors: Sequence[Executor]) -> Trace:
     return trace.after("claim", flatten(trace.ops, keep=lambda op: claimant(op, executors) is not None))
 
 
+def adopts(executor: Executor) -> bool:
+    return type(getattr(executor, "supervised", executor)).adopt is not Executor.adopt
+
+
 def adopt(
     trace: Trace, requires_grad: Sequence[bool], executors: Sequence[Executor], options: Options
 ) -> Trace:
     """Let executors take calls as they were written, before any pass has taken them apart."""
-    for executor in executors:
-        if type(getattr(executor, "supervised", executor)).adopt is Executor.adopt:
-            continue
+    for executor in filter(adopts, executors):
         claimed = {op for op in claim(trace, executors).ops if claimant(op, executors) is executor}
         varying = {value for value, flag in zip(trace.inputs, requires_grad) if flag}
         for op in flatten(trace.ops):
-            if op.symbol is not prims.stop_gradient and not varying.isdisjoint(op.inputs):
+            is_passed = op.symbol is not prims.stop_gradient and not varying.isdisjoint(op.inputs)
+            if is_passed or op.symbol is prims.watch:
                 varying.update(v for v in op.outputs if v.dtype.is_floating_point or v.dtype.is_complex)
         trace = executor.adopt(trace, claimed, varying, options) if claimed else trace
     return trace
@@ -141,6 +145,8 @@ def execute(trace: Trace, executors: Sequence[Executor], options: Options) -> li
     owners = {op: claimant(op, executors) for op in stages[-1].ops}
     for executor in executors:
         claimed = {op for op, owner in owners.items() if owner is executor}
-        if claimed or executor is executors[-1]:
+        if executor is executors[-1]:
+            stages.append(executor.compile(overlapped(stages[-1]), claimed, options))
+        elif claimed:
             stages.append(executor.compile(stages[-1], claimed, options))
     return stages[1:]

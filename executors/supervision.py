@@ -13,7 +13,7 @@ from ..tracer.errors import ExtensionError, SourceLine, deliberate, is_deliberat
 from ..tracer.expr import Expr, Variable
 from ..tracer.printing import identifier
 from ..tracer.tensors import is_wrapped, versions_of
-from ..tracer.trace import Float, Kind, Op, Trace, Value, leaves
+from ..tracer.trace import Float, Kind, Op, Trace, Value, leaves, map_leaves
 from ..transforms.checker import check
 from .base import Executor, Options
 from .fusion.region import Fusion
@@ -87,11 +87,11 @@ class Supervised(Executor):
         @functools.wraps(op.symbol.run)
         def run(*args: Any, **kwargs: Any) -> Any:
             try:
-                result = op.symbol.run(*args, **kwargs)
+                result = map_leaves(op.symbol.run(*args, **kwargs), Tensor, Tensor.detach)
                 _tensors(result if types else (), types)
             except Exception as error:
                 raise failure(self, f"to run {op.symbol}", error, op.line) from error
-            return result
+            return result if op.symbol.kind is Kind.VIEW else map_leaves(result, Tensor, _unshared)
 
         return replace(op, symbol=replace(op.symbol, run=run))
 
@@ -159,7 +159,7 @@ def supervised_op(
         if not failures:
             versions = versions_of(tensors)
             try:
-                return _own(_tensors(function(*args[:taken]), expected), expected, tensors)
+                return tuple(map(_unshared, _fitted(function(*args[:taken]), expected)))
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
@@ -167,11 +167,12 @@ def supervised_op(
             finally:
                 if versions != versions_of(tensors):
                     raise _spoiled(executor, region, line)
-        results = by_torch()(*args[:taken])  # if the fault is the program's, this raises its own error
+        # If the fault is the program's, this raises its own error.
+        results = _fitted(by_torch()(*args[:taken]), expected)
         if not failures:
             options.failed(fault, region)
             failures.append(str(fault))
-        return _own(results, expected, tensors)
+        return tuple(map(_unshared, results))
 
     run.namespace = "user"  # type: ignore[attr-defined]  # it may keep its arguments and results
     name = identifier(region.name)
@@ -188,13 +189,20 @@ def _spoiled(executor: Executor, region: Trace, line: SourceLine | None) -> Exce
     )
 
 
-def _own(results: Sequence[Tensor], types: Sequence[Any], arguments: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """The results with the strides of their types, and in memory of their own."""
-    taken, owned = {x.untyped_storage().data_ptr() for x in arguments}, []
-    for x, (shape, dtype, strides, device) in zip(results, types):
+def _fitted(result: Any, types: Sequence[Any]) -> list[Tensor]:
+    """The tensors in `result` with the strides of their types, as objects that nobody else holds."""
+    fitted = []
+    for x, (shape, dtype, strides, device) in zip(_tensors(result, types), types):
         if x.device != device:
             raise TypeError(f"it returned a tensor on {x.device}, where the op gives one on {device}")
-        x = x.clone() if x.untyped_storage().data_ptr() in taken else x
-        taken.add(x.untyped_storage().data_ptr())
-        owned.append(meanings.conform(x, shape, strides, dtype).detach())
-    return tuple(owned)
+        fitted.append(meanings.conform(x, shape, strides, dtype).detach())
+    return fitted
+
+
+def _unshared(x: Tensor) -> Tensor:
+    """A copy, if anything else holds the memory: an argument, another result, or the executor's workspace."""
+    storage = x.untyped_storage()
+    # The two users are `x` and `storage`. Torch cannot count those of NumPy's or CuPy's memory.
+    if torch._C._storage_Use_Count(storage._cdata) <= 2 and storage.resizable():
+        return x
+    return meanings.conform(x.clone(), x.shape, x.stride(), x.dtype)

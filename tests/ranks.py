@@ -263,6 +263,8 @@ def parallel_layers_with_in_place_collectives(executor):
         )
         assert_fused(executor, compiled)
     assert tracefuse.cache_misses(compiled) == 2
+    names = " ".join(op.symbol.name for op in tracefuse.last_backward_traces(compiled)[-1].ops)
+    assert "aten.mm" in names[names.index("all_reduce") : names.index("wait_tensor")]
 
 
 class Regathered(torch.autograd.Function):
@@ -306,6 +308,19 @@ def in_place(x, y):
     return (x * total + first) / dist.get_world_size() + dist.get_rank()
 
 
+def of_constants(x, y):
+    count, flags = torch.tensor(dist.get_rank() + 1.0), torch.tensor([dist.get_rank()])
+    total = collectives.all_reduce(count * 3, "sum", dist.group.WORLD)
+    dist.all_reduce(count)
+    dist.all_reduce(flags[0])
+    return x * y * total / count + flags
+
+
+def of_a_constant_that_is_read(x, y):
+    dist.all_reduce(count := torch.tensor(dist.get_rank() + 1))
+    return (x * y).sin() / count.item()
+
+
 def gathered_again_in_backward(x, y):
     return collectives.all_reduce(Regathered.apply(x.sin(), y.detach()[:2]), "sum", dist.group.WORLD).cos()
 
@@ -320,9 +335,9 @@ def with_breaks(x, y):
 
 
 PROGRAMS = [unused_repeated_and_independent, other_collectives, in_place, gathered_again_in_backward]
-PROGRAMS += [coalesced, with_breaks]
+PROGRAMS += [coalesced, with_breaks, of_constants, of_a_constant_that_is_read]
 # From 2.14 on, torch differentiates an operator that takes a list out of the recorder's sight.
-IN_PIECES = [with_breaks, coalesced] if torch.__version__ >= "2.14" else [with_breaks]
+IN_PIECES = [with_breaks, of_a_constant_that_is_read, *([coalesced] if torch.__version__ >= "2.14" else [])]
 
 
 @check(*(fn.__name__ for fn in PROGRAMS))
@@ -339,6 +354,19 @@ def in_step_with_an_eager_rank(executor, name):
         assert_same(run(fn if dist.get_rank() == eager_rank else compiled, args, "cpu"), want)
         assert started() - before == count
     assert tracefuse.explain(compiled).kernels or not executor.fuses
+
+
+@check()
+def a_collective_overlaps_what_does_not_read_it(executor):
+    def f(x, w):
+        whole = all_gather(x, 0, dist.group.WORLD).t()
+        x.detach().mul_(2)  # while it is being sent
+        return (w.sin() @ w).tanh() @ whole
+
+    compiled, x, w = executor.jit(f), torch.randn(6, 4), torch.randn(4, 4)
+    assert_same(compiled(mine(x).clone(), w), (w.sin() @ w).tanh() @ x.t())
+    names = " ".join(op.symbol.name for op in tracefuse.last_traces(compiled)[-1].ops)
+    assert names.index("all_gather") < names.index("aten.mm") < names.index("wait_tensor")
 
 
 @check(everywhere=False)

@@ -3,7 +3,7 @@
 One pass in order meets the innermost first. Each becomes ordinary ops, which the next one transforms in turn.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ..tracer import ops, prims
@@ -33,12 +33,20 @@ def has_markers(trace: Trace) -> bool:
     return any(op.symbol in _RULES or op.symbol in _STARTS for op in trace.ops)
 
 
-def expand_markers(trace: Trace, requires_grad: Sequence[bool], rewrite: bool = False) -> Trace:
+def expand_markers(
+    trace: Trace,
+    requires_grad: Sequence[bool],
+    rewrite: bool = False,
+    adopt: Callable[[Trace], Trace] = lambda trace: trace,
+) -> Trace:
     """Decompose a recorded trace, and work out what its markers ask for.
 
     With `rewrite`, a plain training step first gets the rewrites that must come before differentiation.
+    `adopt` lets executors take calls with their gradients. They bring no rules for `jvp` and `vmap`.
     """
     trace = decompose(with_watched_sources(trace))
+    if not any(op.symbol in (prims.push_forward, prims.stack_examples) for op in trace.ops):
+        trace = adopt(trace)
     if rewrite and not any(op.symbol in _STARTS for op in trace.ops):
         trace = chunk_linear_cross_entropy(fold_attention(trace), requires_grad)
     values: dict[Value, Value] = {}

@@ -61,7 +61,7 @@ class recompute(Transform):
         )
         if hint(size(kept)) > limit or (is_guarded and size(kept) > limit):
             message = f"recompute keeps {hint(size(kept))} bytes, past its budget of {limit}"
-            warnings.warn(f"tracefuse: {message}: random numbers are not drawn twice", TracefuseWarning, 2)
+            warnings.warn(f"tracefuse: {message}: random draws and collectives run once", TracefuseWarning, 2)
         outputs = (*forward.outputs[: len(forward.outputs) - len(saved)], *kept)
         return (
             forward.after("recompute", needed_ops(forward.ops, outputs), outputs=outputs),

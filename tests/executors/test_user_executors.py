@@ -369,3 +369,32 @@ def raw_launches(driver):
 
 def test_a_raw_kernel_reaches_the_driver_with_c_types_and_torchs_stream():
     stub_driver.run(raw_launches)
+
+
+@pytest.mark.parametrize("memory", ["torch", "view", "numpy"])
+@pytest.mark.parametrize("kind", ["operator", "by hand"])
+def test_an_executor_may_return_its_workspace(cpu, kind, memory):
+    workspace = {"torch": torch.empty(4), "view": torch.empty(9), "numpy": numpy.empty(4, "f")}[memory]
+
+    def sin(x):
+        return torch.sin(x.detach(), out=workspace if memory == "torch" else torch.as_tensor(workspace)[-4:])
+
+    def f(x):
+        return x.sin(), (x * 2).sin() * (x * 3).sin()
+
+    mine = only(torch.sin, sin) if kind == "operator" else ByHand(sin)
+    compiled, xs = tracefuse.jit(f, executors=[mine, "cpu"], on_error="raise"), torch.randn(2, 4)
+    assert_same([compiled(x) for x in xs], [f(x) for x in xs])
+
+
+def test_a_new_result_is_not_copied_and_one_that_is_returned_twice_is():
+    addresses = []
+
+    def aminmax(x, dim):
+        addresses.append((y := x.sum(dim)).data_ptr())
+        return (y, y) if len(addresses) > 1 else (y, y.clone())
+
+    f = tracefuse.jit(lambda x: torch.aminmax(x, dim=0), executors=[only(torch.aminmax, aminmax)])
+    assert f(torch.ones(1, 4))[0].data_ptr() == addresses[0]
+    low, high = f(torch.ones(1, 4))
+    assert low.data_ptr() != high.data_ptr() and len(addresses) == 2

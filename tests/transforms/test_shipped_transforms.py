@@ -117,7 +117,7 @@ def test_recompute_covers_attention(cpu):
     assert_same(gradients(compiled, x), gradients(model, x))
 
 
-@pytest.mark.filterwarnings("ignore:.*random numbers are not drawn twice")
+@pytest.mark.filterwarnings("ignore:.*random draws and collectives")
 def test_recompute_draws_no_new_numbers(executor):
     fn = lambda x, w: F.dropout(x @ w, 0.5).sin() @ w  # noqa: E731
     args, found = (leaf(8, 8), leaf(8, 8)), []
