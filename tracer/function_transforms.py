@@ -6,12 +6,14 @@ runs on fakes of its own, between markers that `transforms.nested` expands. Afte
 """
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from . import ops, prims
 from .aliasing import Storage
@@ -19,7 +21,7 @@ from .errors import Unsupported, user_line
 from .history import draws, has_gradient
 from .recorder import Recorder
 from .torch_private import eager_transforms, functorch_vmap, pytree
-from .trace import Value, flatten
+from .trace import Value, flatten, leaves, map_leaves
 
 MOST_CHUNKS = 32
 _SHARED = "a tensor that shares memory across a function transform is changed in place"
@@ -125,7 +127,7 @@ def _reverse(
     recorder: Recorder, func: Any, args: Any, kwargs: Any, argnums: Any, has_aux: bool
 ) -> tuple[Any, Callable[..., Any], Any]:
     """The output, the function from its cotangents to the gradients, and `aux`."""
-    scope, leaves = _Scope(recorder, "grad"), recorder.operators.leaves
+    scope, own = _Scope(recorder, "grad"), recorder.operators.leaves
     chosen, replaced = _chosen(args, argnums)
     primals, primal_spec = pytree.tree_flatten(chosen)
     with scope.building():
@@ -133,13 +135,13 @@ def _reverse(
         if not all(map(has_gradient, sources)):
             raise RuntimeError("only floating point and complex tensors can be differentiated")
         inner = [scope.enter(x, value, True) for x, value in zip(primals, sources)]
-    leaves.update(zip(map(id, inner), sources))
+    own.update(zip(map(id, inner), sources))
     try:
         with torch.enable_grad():
             result = scope.call(func, replaced(pytree.tree_unflatten(inner, primal_spec)), kwargs)
     finally:
         for fake in inner:
-            del leaves[id(fake)]
+            del own[id(fake)]
     output, aux = _with_aux(result, has_aux)
     outputs, output_spec = pytree.tree_flatten(output)
     if not all(isinstance(x, Tensor) for x in pytree.tree_leaves(aux) if has_aux):
@@ -217,6 +219,61 @@ def _jvp(
     return (output, pytree.tree_unflatten(found, output_spec), aux)[: 2 + has_aux]
 
 
+class _AutocastAsBatched(TorchFunctionMode):
+    """Torch's `vmap` takes a call apart before autocast sees it, so that `linear` adds its bias in float32.
+
+    Where that gives other dtypes, the call is recorded as torch runs it for a batch of one.
+    """
+
+    def __init__(self, recorder: Recorder, examples: Sequence[Value]) -> None:
+        super().__init__()
+        self.recorder, self.depth = recorder, torch._C._len_torch_dispatch_stack()
+        self.batched, self.tape, self.seen = set(examples), recorder.builder.ops, len(recorder.builder.ops)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        is_casting = (
+            torch._C._is_any_autocast_enabled() and torch._C._len_torch_dispatch_stack() >= self.depth
+        )
+        is_pure = (name == "__matmul__" or not name.endswith("_")) and "out" not in kwargs
+        if is_casting and is_pure:
+            with self.recorder.quietly():
+                args, kwargs = self.recorder.swapped((args, kwargs))
+                as_batched = self._as_batched(func, args, kwargs)
+            if as_batched is not None:
+                return torch.overrides.handle_torch_function(as_batched, (), *args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _as_batched(self, func: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
+        for op in flatten(self.tape[self.seen :]):
+            self.batched.update(() if self.batched.isdisjoint(op.inputs) else op.outputs)
+        self.seen, operators = len(self.tape), self.recorder.operators
+        flags = [operators.alias(x).storage.value in self.batched for x in leaves((args, kwargs), Tensor)]
+
+        def as_batched(*args: Any, **kwargs: Any) -> Any:
+            remaining, functorch = iter(flags), torch._C._functorch
+            with functorch_vmap.vmap_increment_nesting(1, "same") as level:
+                add = lambda x: functorch._add_batch_dim(x[None], 0, level) if next(remaining) else x  # noqa: E731
+                args, kwargs = map_leaves((args, kwargs), Tensor, add)
+                result = map_leaves(
+                    func(*args, **kwargs), Tensor, lambda y: functorch._remove_batch_dim(y, level, 1, 0)
+                )
+            return map_leaves(result, Tensor, lambda y: y.squeeze(0))
+
+        def dtypes(call: Any) -> list[torch.dtype]:
+            return [y.dtype for y in leaves(call(*args, **kwargs), Tensor)]
+
+        caches = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # or it would keep a cast that is not recorded
+        try:
+            with operators.muting(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+                return as_batched if any(flags) and dtypes(as_batched) != dtypes(func) else None
+        except Exception:
+            return None
+        finally:
+            torch.set_autocast_cache_enabled(caches)
+
+
 def _vmap(
     recorder: Recorder,
     func: Any,
@@ -240,7 +297,9 @@ def _vmap(
         for (position, _), value in zip(mapped, examples):
             inner[position] = scope.enter(flat[position], value, flat[position].requires_grad, writable=True)
     body = len(recorder.builder.ops)  # where the function's own ops begin
-    outputs, output_spec = pytree.tree_flatten(scope.call(func, pytree.tree_unflatten(inner, spec), kwargs))
+    with _AutocastAsBatched(recorder, examples):
+        result = scope.call(func, pytree.tree_unflatten(inner, spec), kwargs)
+    outputs, output_spec = pytree.tree_flatten(result)
     if output_spec.is_leaf() and isinstance(out_dims, tuple) and len(out_dims) == 1:
         out_dims = out_dims[0]
     dims = pytree._broadcast_to_and_flatten(out_dims, output_spec)

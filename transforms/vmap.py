@@ -4,6 +4,7 @@
 An op without a rule gets torch's, recorded, or else runs once for each example.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -18,10 +19,22 @@ from ..tracer.decompositions.driver import has_empty, without_hidden_values
 from ..tracer.errors import Unsupported
 from ..tracer.expr import Size
 from ..tracer.history import draws
-from ..tracer.layout import Shape, dense_strides, span
+from ..tracer.layout import Shape, dense_strides, replaced, span
 from ..tracer.printing import identifier
 from ..tracer.torch_calls import aten
-from ..tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, builder, flatten, leaves, map_leaves
+from ..tracer.trace import (
+    Builder,
+    Kind,
+    Op,
+    Symbol,
+    TensorType,
+    Trace,
+    Value,
+    builder,
+    flatten,
+    leaves,
+    map_leaves,
+)
 from .jvp import POINTWISE_COMPOSITES
 from .torch_formula import differentiable, recorded, require_logical
 
@@ -31,6 +44,8 @@ _BATCH_FIRST = {
     aten._scaled_dot_product_flash_attention_for_cpu.default,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
 }
+# These too, whether that dim is a batch or the channels. Torch's rules would fix the number of examples.
+_BY_IMAGE = re.compile(r"aten\.((adaptive_)?(max|avg)_pool\dd\w*|pixel_(un)?shuffle|im2col|col2im)\.")
 
 
 @dataclass
@@ -163,6 +178,17 @@ RULES.update({prims.take: _take, prims.put: _put, prims.custom_gradient: _custom
 def _by_torch(whole: _Batch, op: Op) -> Sequence[Value]:
     if op.symbol.run in _BATCH_FIRST and not draws(op):
         return _folded(whole, op)
+    if _BY_IMAGE.match(op.symbol.name):
+        found = recorded(
+            op.symbol.run, *map_leaves((op.args, op.kwargs), Value, lambda x: _merged(whole(x), 0))
+        )
+        return [ops.reshape(new, (whole.size, *y.shape)) for new, y in zip(found, op.outputs)]
+    if op.symbol.run is aten.convolution.default:
+        if whole.values.keys().isdisjoint(op.inputs[1:]):
+            return _parted(whole, op, (_merged(whole(op.args[0]), 0), *op.args[1:]), [(op.result, 0)])
+        return _grouped(whole, op, op.args, [1, 0, 0], [(op.result, 1)])
+    if op.symbol.run is aten.convolution_backward.default:
+        return _convolution_gradients(whole, op)
     if op.symbol.run is aten.mm.default and op.args[0].shape[1] == 1:
         return [whole(op.args[0]) * whole(op.args[1])]  # a weight's gradient for one example, which fuses
     require_logical(op)
@@ -189,7 +215,7 @@ def _by_torch(whole: _Batch, op: Op) -> Sequence[Value]:
             ) from error
     shapes = [(whole.size, *y.shape) for y in op.outputs]
     types = [
-        type(y.type)(shape, y.dtype, y.device, dense_strides(shape)) for y, shape in zip(op.outputs, shapes)
+        TensorType(shape, y.dtype, y.device, dense_strides(shape)) for y, shape in zip(op.outputs, shapes)
     ]
     return builder().add(_looped(op.symbol, flags), (whole.size, *args), kwargs, tuple(map(Value, types)))
 
@@ -206,6 +232,51 @@ def _folded(whole: _Batch, op: Op) -> list[Value]:
 
     found = recorded(op.symbol.run, *map_leaves((op.args, op.kwargs), Value, merged))
     return [ops.reshape(new, (whole.size, *y.shape)) for new, y in zip(found, op.outputs)]
+
+
+def _grouped(whole: _Batch, op: Op, args: Any, dims: list[int], results: list[tuple[Any, int]]) -> Any:
+    """A convolution with a set of groups for each example. `dims` are those of the channels in its tensors.
+
+    Torch's rule does the same, but fixes the number of examples.
+    """
+    groups = 8 if op.symbol.run is aten.convolution.default else 9
+    args = [*(x and _merged(whole(x), dim) for x, dim in zip(args, dims)), *args[3:]]
+    args[groups] *= whole.size
+    return _parted(whole, op, args, results)
+
+
+def _merged(x: Value, dim: int) -> Value:
+    """The examples, one after the other along their own `dim`."""
+    return ops.reshape(ops.move_dim(x, 0, dim), replaced(x.shape[1:], dim, x.shape[0] * x.shape[dim + 1]))
+
+
+def _parted(whole: _Batch, op: Op, args: Any, results: list[tuple[Any, int]]) -> list[Value]:
+    """Call `op` on merged `args`, and take apart those of its `results` that are not None."""
+    shapes = [y and replaced(y.shape, dim, whole.size * y.shape[dim]) for y, dim in results]
+    found = tuple(
+        y and Value(TensorType(s, y.dtype, y.device, dense_strides(s))) for s, (y, _) in zip(shapes, results)
+    )
+    builder().add(op.symbol, args, {}, found if len(found) > 1 else found[0])
+    return [
+        ops.move_dim(ops.reshape(new, (*y.shape[:dim], whole.size, *y.shape[dim:])), dim, 0)
+        for new, (y, dim) in zip(found, results)
+        if y
+    ]
+
+
+def _convolution_gradients(whole: _Batch, op: Op) -> list[Value]:
+    (g, x, weight, _, *options, wanted), found = op.args, []
+    by_x, by_weight, by_bias = (y if flag else None for y, flag in zip(op.result, wanted))
+    if by_x and weight not in whole.values:  # the examples are more of the batch
+        args = _merged(whole(g), 0), _merged(whole(x), 0), weight, None, *options, [True, False, False]
+        found, by_x = _parted(whole, op, args, [(by_x, 0), (None, 0), (None, 0)]), None
+    if by_x or by_weight:
+        args = g, x, weight, None, *options, [bool(by_x), bool(by_weight), False]
+        found += _grouped(whole, op, args, [1, 1, 0], [(by_x, 1), (by_weight, 0), (None, 0)])
+    if by_bias:
+        found.append(ops.sum(whole(g), [1, *range(3, g.rank + 1)]))
+    given = iter(found)  # torch may give what was not asked for, which nothing reads
+    return [next(given) if flag else whole(ops.full_like(y, 0)) for y, flag in zip(op.result, wanted) if y]
 
 
 def _on(symbol: Symbol, flags: tuple[bool, ...], arguments: Any, examples: Iterable[Tensor]) -> list[Tensor]:

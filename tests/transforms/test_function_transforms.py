@@ -479,3 +479,36 @@ def test_a_function_with_its_own_vmap_rule_is_batched_by_that_rule(cpu):
         vmap = staticmethod(lambda info, dims, x: (x - x.mean(dims[0], keepdim=True), dims[0]))
 
     agree(cpu, lambda t: t.vmap(Centered.apply), randn(3, 2), fused=False, fullgraph=False)
+
+
+CONVOLUTIONS = {
+    "strided": lambda x, w, b: F.conv2d(x, w, b, stride=2, padding=1),
+    "pooled": lambda x, w, b: F.pixel_shuffle(F.max_pool2d(F.conv2d(x, w, b, padding=1), 2)[0], 2),
+    "grouped": lambda x, w, b: F.conv1d(x.flatten(2), w[:, :2, 0], b, dilation=2, groups=2),
+    "transposed": lambda x, w, b: F.conv_transpose2d(x, w[:, :2], b, stride=2, output_padding=1, groups=2),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.parametrize("in_dims", [(0, None, None), (0, 0, 0), (None, None, 0)])
+def test_per_sample_convolution_gradients_at_any_batch_size(name, in_dims):
+    def per_sample(t):
+        return t.vmap(t.grad(lambda *a: CONVOLUTIONS[name](*a).sin().sum(), (0, 1, 2)), in_dims)
+
+    compiled = tracefuse.jit(per_sample(tracefuse), executors=["torch"], fullgraph=True, on_error="raise")
+    for size in (2, 5, 7):
+        shapes = (2, 4, 5, 5), (4, 4, 3, 3), (4,)
+        args = [randn(*([] if dim is None else [size]), *shape) for shape, dim in zip(shapes, in_dims)]
+        assert_same(compiled(*args), per_sample(TORCH)(*args))
+    assert tracefuse.cache_misses(compiled) == 2
+
+
+def test_vmap_under_autocast_has_torchs_dtypes(cpu):
+    linear, conv, x = nn.Linear(4, 4), nn.Conv1d(3, 2, 2), torch.randn(5, 3, 4)
+
+    def f(x):
+        shared = linear(F.linear(x, linear.weight)[0].detach()) * linear(linear.weight)
+        return linear(x).relu_(), linear(x[0]), x @ shared, shared, conv(x), F.log_softmax(x.bfloat16(), 0)
+
+    with torch.autocast("cpu"):
+        assert_same(cpu.jit(tracefuse.vmap(f))(x), torch.func.vmap(f)(x))
