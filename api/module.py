@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -91,21 +91,16 @@ class JitModule(nn.Module):
     def __repr__(self) -> str:
         return f"jit({self.__wrapped__!r})"
 
-    def __getitem__(self, key: Any) -> Any:
-        return self.__wrapped__[key]  # type: ignore[index]
-
     def __len__(self) -> int:
         return len(self.__wrapped__)  # type: ignore[arg-type]
 
     def __bool__(self) -> bool:
         return bool(self.__wrapped__)
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.__wrapped__)  # type: ignore[call-overload]
-
 
 for _name in """train eval to cpu cuda half float double bfloat16 _apply requires_grad_ zero_grad parameters
-    named_parameters state_dict load_state_dict _load_from_state_dict _replicate_for_data_parallel""".split():
+    named_parameters state_dict load_state_dict _load_from_state_dict _replicate_for_data_parallel
+    __getitem__ __setitem__ __delitem__ __iter__ __add__ __iadd__ __mul__ __dir__""".split():
     setattr(JitModule, _name, _delegated(_name))
 
 

@@ -263,3 +263,14 @@ def test_forward_of_a_compiled_module_can_be_inspected_by_itself(cpu):
     model = cpu.jit(nn.Tanh())
     model.forward(torch.ones(3))
     assert len(tracefuse.explain(model.forward).kernels) == 1
+
+
+def test_a_compiled_container_is_changed_like_the_original(cpu):
+    original, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.ReLU()), torch.randn(2, 3)
+    compiled = before = cpu.jit(original)
+    compiled(x)
+    compiled[1] = nn.Sigmoid()
+    del compiled[2]
+    compiled += nn.Sequential(nn.Softplus())
+    assert compiled is before and list(map(type, compiled)) == [nn.Linear, nn.Sigmoid, nn.Softplus]
+    torch.testing.assert_close(compiled(x), original(x))
