@@ -115,8 +115,8 @@ class Graph:
             for key in list(store.swapped):
                 self._place(store, key)
 
-    def add_field(self, node: Node, name: str) -> Store:
-        store = self._add_store(node, Fields(name), swap=False)
+    def add_field(self, node: Node, access: Access) -> Store:
+        store = self._add_store(node, access, swap=False)
         self._drain()
         return store
 

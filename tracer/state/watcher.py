@@ -17,7 +17,16 @@ from tracefuse.tracer.state.epilogue import Epilogue, EpilogueWriter
 from tracefuse.tracer.state.graph import Graph
 from tracefuse.tracer.state.listener import Listener
 from tracefuse.tracer.state.prologue import Prologue, PrologueWriter
-from tracefuse.tracer.state.stores import Access, Contents, Node, Store, accesses, identical, reachable
+from tracefuse.tracer.state.stores import (
+    Access,
+    Contents,
+    Fields,
+    Node,
+    Store,
+    accesses,
+    identical,
+    reachable,
+)
 from tracefuse.tracer.state.values import MISSING, Sort, sort_of
 
 _FAKE_TENSOR_ATTRIBUTES = {"constant", "fake_device", "fake_mode", "real_tensor", "pytype", "dispatch_keys"}
@@ -148,9 +157,9 @@ class Watcher:
         self._listener.probes[name] = torch_state.Setting(name, get)
         return get()
 
-    def field_of(self, path: str, name: str) -> Any:
-        """An attribute that torch keeps for the tensor at `path`. It is fetched afresh on each call."""
-        return self._field(path, name).before[name]
+    def field_of(self, path: str, name: str, access: Access | None = None) -> Any:
+        """What torch keeps for the tensor at `path`, by default in an attribute. It is read on each call."""
+        return self._field(path, name, access).before[name]
 
     def grad_of(self, path: str) -> tuple[torch.Tensor | None, str]:
         """The `.grad` of the input at `path`, and its own path."""
@@ -162,10 +171,12 @@ class Watcher:
         store = self._field(path, "grad")
         store.written = [] if grad is None and store.before["grad"] is None else [("grad", grad)]
 
-    def _field(self, path: str, name: str) -> Store:
+    def _field(self, path: str, name: str, access: Access | None = None) -> Store:
         if (path, name) not in self._fields:
             with self._paused():
-                self._fields[path, name] = self._graph.add_field(self._graph.paths[path], name)
+                self._fields[path, name] = self._graph.add_field(
+                    self._graph.paths[path], access or Fields(name)
+                )
         return self._fields[path, name]
 
     @contextlib.contextmanager
