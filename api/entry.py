@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tracefuse.executors.base import adopt, adopts
 from tracefuse.tracer import prims
 from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.decompositions import decompose
@@ -26,8 +27,12 @@ class Entry:
         with compiler.stage("decompose"):
             if has_markers(capture.trace):  # they cannot run, so the first trace that is kept has none
                 rewrite = len(compiler.executors) > 1 and not transforms
-                capture.trace = expand_markers(capture.trace, capture.requires_grad, rewrite)
+                marked, flags = capture.trace, capture.requires_grad
+                capture.trace = expand_markers(marked, flags, rewrite)
                 self.recorded = [capture.trace]
+                if any(map(adopts, compiler.executors)):
+                    early = lambda trace: adopt(trace, flags, compiler.executors, compiler.options)  # noqa: E731
+                    self.recorded.append(expand_markers(marked, flags, rewrite, early))
             else:
                 self.recorded = [capture.trace, decompose(capture.trace)]
             for transform in transforms:

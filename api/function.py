@@ -35,7 +35,7 @@ from tracefuse.tracer.trace import Trace
 from tracefuse.transforms.interface import inexact, name_of
 
 from .entry import Entry
-from .misses import Lessons
+from .misses import Lessons, Recompilation
 from .parts import TOTAL_LIMIT, Parts, SplitCall
 from .progress import progress
 from .refusals import ErrorListener, Failure, LimitReached, Raised, Split, kind_of_call
@@ -100,6 +100,13 @@ class JitFunction:
             raise AttributeError(f"a compiled function has no attribute {name!r}")
         found = getattr(self.__wrapped__, name)
         return functools.wraps(found)(lambda _, *a, **k: self(*a, **k)) if name == "__func__" else found
+
+    def __repr__(self) -> str:
+        return f"<tracefuse.jit of {self._name}>"
+
+    def last_recompilation(self) -> Recompilation | None:
+        parts = [*self._parts.pieces.values(), *self._parts.modules.values()] if self._parts else []
+        return self._lessons.last_recompilation([part._lessons for part in parts])
 
     def __reduce__(self) -> Any:
         """A decorated function goes by its name, which no longer leads to the original."""

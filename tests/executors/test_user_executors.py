@@ -398,3 +398,23 @@ def test_a_new_result_is_not_copied_and_one_that_is_returned_twice_is():
     assert f(torch.ones(1, 4))[0].data_ptr() == addresses[0]
     low, high = f(torch.ones(1, 4))
     assert low.data_ptr() != high.data_ptr() and len(addresses) == 2
+
+
+@pytest.mark.parametrize("how", ["backward", "grad", "second"])
+def test_an_operator_serves_the_derivatives_that_the_program_takes(cpu, how):
+    mine = only(F.silu, lambda x: F.silu(x), backward=lambda g, x: torch.ops.aten.silu_backward(g, x))
+
+    def loss(x):
+        return F.silu(x * 2).square().sum()
+
+    def step(x):
+        loss(x := x.detach().requires_grad_()).backward()
+        return x.grad
+
+    first = torch.func.grad(loss)
+    f = {"backward": step, "grad": first, "second": torch.func.grad(lambda x: first(x).sin().sum())}[how]
+    compiled = tracefuse.jit(f, executors=[mine, "cpu"], on_error="raise", fullgraph=True)
+    for size in (4, 5, 6):
+        assert_same(compiled(x := torch.randn(size)), f(x))
+    names = {kernel.name for kernel in tracefuse.explain(compiled).kernels if kernel.executor == "mine"}
+    assert names == {"silu", "silu_backward"}

@@ -221,3 +221,22 @@ def test_roll_over_several_dims(executor):
         return x.roll((1, -7), (0, 2)), x.roll(2), x.roll(4, 1), x.roll((1, 1), (1, 1))
 
     executor.check(rolled, torch.randn(3, 4, 5, requires_grad=True))
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_a_scatter_of_one_element_to_a_row_is_one_pass(fusing, dim):
+    def fn(x, source):
+        return x.scatter(dim, x.argmax(dim, keepdim=True), source.narrow(dim, 1, 1))
+
+    compiled = fusing.check(fn, *(torch.randn(5, 6, 7, requires_grad=True) for _ in range(2)))
+    assert not any(
+        "scatter" in kernel.name
+        for kernel in tracefuse.explain(compiled).kernels
+        if kernel.phase == "forward"
+    )
+
+
+@pytest.mark.parametrize("bad", [-1, 4])
+def test_such_a_scatter_checks_its_index(cpu, bad):
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        cpu.jit(lambda x, i: x.scatter(1, i, 1.0))(torch.zeros(2, 4), torch.tensor([[0], [bad]]))

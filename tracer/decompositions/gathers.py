@@ -145,7 +145,11 @@ def _scatter(x: Value, dim: int, index: Value, source: Operand, how: str, includ
             updates = ops.narrow(updates, d, 0, size)
     else:
         updates = ops.full(index.shape, source, x.dtype, x.device)
-    return _reduce_into(x, indexing.along(x, dim % x.rank, index), updates, how, include_self)
+    dim %= x.rank
+    if how == "set" and all(map(same, index.shape, replaced(x.shape, dim, 1))):  # no two can collide
+        place = prims.take(prims.iota(x.shape[dim], x.device), (index,))  # which checks its range
+        return ops.where(ops.eq(ops.positions(x.shape, dim, x.device), place), updates, x)
+    return _reduce_into(x, indexing.along(x, dim, index), updates, how, include_self)
 
 
 @decomposes(aten.scatter, torch_gradient=True)
