@@ -198,14 +198,15 @@ class _Backward(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = args, kwargs or {}
+        field = func.__self__.__name__ if getattr(func, "__name__", "") == "__get__" else None
         is_ours = (
             torch._C._len_torch_dispatch_stack() < self.depth or not self.recorder.operators.creates_graph
         )
-        if is_ours or func is torch._C._set_grad_enabled or func == Tensor.requires_grad.__get__:
+        if is_ours or func is torch._C._set_grad_enabled or field == "requires_grad":
             return func(*given[0], **given[1])
         tracking = torch.is_grad_enabled()
         with torch.no_grad():
-            if func in (Tensor.detach, torch.detach) or func == Tensor.data.__get__:
+            if func in (Tensor.detach, torch.detach) or field == "data":
                 return self._stopped(func(*given[0], **given[1]))
             used = given if tracking else map_leaves(given, Tensor, lambda x: self._stopped(x.detach()))
             result = func(*used[0], **used[1])
