@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from . import prims
 from .aliasing import Alias, Step, Storage
@@ -17,6 +18,7 @@ from .collectives import forget_constants
 from .errors import Unsupported, UnsupportedContext
 from .history import SHAPE_ONLY, ancestors, descendants
 from .operators import OperatorRecorder
+from .state.stores import Fields
 from .torch_calls import aten
 from .torch_private import _disable_current_modes
 from .trace import Kind, Symbol, Value, flatten
@@ -38,6 +40,34 @@ def _with_freed_graph(x: Tensor) -> Tensor:
 
 # As eager leaves a loss: it still requires a gradient, and backward from it is an error.
 with_freed_graph = Symbol("with_freed_graph", Kind.OPAQUE, _with_freed_graph)
+
+
+class _Accumulator(Fields):
+    """Whether a leaf's accumulator node has hooks. Only the handle of a further hook shows those.
+
+    That is slow, so an answer of no is kept until some hook is registered anywhere.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("accumulator_has_hooks")
+        self._without: set[int] = set()
+        self._as_of = -1
+
+    def read(self, owner: Any) -> dict[str, bool]:
+        if self._as_of != RemovableHandle.next_id:
+            self._without.clear()
+        elif id(owner) in self._without:
+            return {"accumulator_has_hooks": False}
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            node: Any = torch.autograd.graph.get_gradient_edge(owner).node
+        with node.register_hook(print) as after, node.register_prehook(print) as before:
+            found = len(after.hooks_dict_ref()) + len(before.hooks_dict_ref()) > 2
+        self._as_of = RemovableHandle.next_id
+        self._without.update(() if found else (id(owner),))
+        return {"accumulator_has_hooks": found}
+
+
+_ACCUMULATOR = _Accumulator()
 
 
 class DifferentiatingRecorder(OperatorRecorder):
@@ -222,6 +252,8 @@ class Autograd:
             if self._field(fake, "grad_dtype", fake.dtype) != fake.dtype:
                 raise Unsupported(f"{self._path(fake)} has a `grad_dtype` of its own")
             self._require_no_hooks(fake, "_backward_hooks", "_post_accumulate_grad_hooks")
+            if self._field(fake, "accumulator_has_hooks", access=_ACCUMULATOR):
+                raise Unsupported(f"{self._path(fake)} has a hook on its gradient's accumulator")
         olds = [self.grad_of(fake) for fake in fakes]
         sources = [leaves[id(fake)] for fake in fakes]
         keep = create_graph if retain_graph is None else retain_graph
@@ -328,10 +360,10 @@ class Autograd:
     def _path(self, fake: Tensor) -> str:
         return self.recorder.paths[id(fake)]
 
-    def _field(self, fake: Tensor, name: str, otherwise: Any = None) -> Any:
+    def _field(self, fake: Tensor, name: str, otherwise: Any = None, access: Fields | None = None) -> Any:
         if id(fake) not in self.recorder.paths:
             return otherwise
-        return self.recorder.watcher.field_of(self._path(fake), name)
+        return self.recorder.watcher.field_of(self._path(fake), name, access)
 
     def _require_no_hooks(self, fake: Tensor, *names: str) -> None:
         if any(self._field(fake, name) for name in names):

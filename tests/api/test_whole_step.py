@@ -187,6 +187,21 @@ def test_mistakes_raise_eagers_errors(cpu):
         cpu.jit(lambda: w.detach().sum().backward())()
 
 
+@pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
+@pytest.mark.parametrize("warm", [0, 2])
+def test_a_hook_on_an_accumulator_node_is_called(cpu, register, warm):
+    (w, other), calls = (torch.randn(3, requires_grad=True) for _ in "ab"), []
+    step = cpu.jit(lambda w: w.square().sum().backward(), fullgraph=False)
+    node = torch.autograd.graph.get_gradient_edge(w).node
+    for _ in range(warm):
+        step(w)
+    assert step.entries or not warm  # a node that is merely held breaks nothing
+    getattr(node, register)(lambda *_: calls.append(1))
+    step(other), step(w), step(w)
+    assert calls == [1, 1] and "accumulator" in str(tracefuse.explain(step))
+    assert_same(w.grad, 2 * (warm + 2) * w.detach())
+
+
 @pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
 def test_a_hook_added_later_is_called(cpu, register):
     w, calls = torch.randn(3, requires_grad=True), []
