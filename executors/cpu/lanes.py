@@ -57,11 +57,15 @@ def _fixed_axis(kernel: Kernel) -> tuple[Axis, int] | None:
 
 def _without_short_loop(kernel: Kernel) -> Kernel | None:
     """Write out a loop that is too short for vectors, so that the next one is vectorised."""
-    if (found := _fixed_axis(kernel)) is None or kernel.serial:
+    if (found := _fixed_axis(kernel)) is None:
         return None
     axis, length = found
     outer, inner = (kernel.outer, kernel.inner[:-1])
-    if not inner:
+    if kernel.serial:  # its columns become rows
+        if inner or kernel.family == "scan":
+            return None
+        inner = kernel.serial
+    elif not inner:
         outer, inner = outer[:-1], outer[-1:]
         if not all(axes_of(store.offset).issuperset(inner) for store in kernel.stores):
             return None
@@ -69,7 +73,7 @@ def _without_short_loop(kernel: Kernel) -> Kernel | None:
     short = length < (2 * _LANES if kernel.rows and len(kernel.inner) == 1 else _LANES)
     if not short or not inner or hint(inner[-1].extent) < _LANES or kernel.spanning:
         return None
-    return _unrolled(replace(kernel, outer=outer, inner=inner), axis, list(range(length)))
+    return _unrolled(replace(kernel, outer=outer, serial=(), inner=inner), axis, list(range(length)))
 
 
 def _without_division(kernel: Kernel) -> Kernel | None:

@@ -5,16 +5,15 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from ...tracer import expr
-from ...tracer.expr import Size, hint
-from ...tracer.trace import Value
+from ...tracer.expr import hint
 from ..fusion.loops import Axis, Kernel, Node, Store, count, gathers, linear, ordered
 from ..fusion.machine import Machine
 from ..fusion.roots import COSTLY
 from ..fusion.writer import C_TYPES, NAME, Rendered, bytes_moved, combined, identity, stored_type
+from .fetching import FetchingWriter, transposed
 from .lanes import step_along
 from .simd import Assignment, Texts
-from .strips import STRIP, StripWriter, assignments
+from .strips import assignments
 
 MACHINE = Machine(
     tasks=32,
@@ -27,12 +26,9 @@ MACHINE = Machine(
 _THREADED_WORK = 300_000  # operations; less is done before a second thread has started
 _TILE = 512  # elements that a row reduction takes at a time, in L1
 _BLOCK = 4096  # elements of a pointwise task
-_PANEL_HEIGHT, _PANEL_WIDTH, _LEAST_SIDE = 64, 256, 8  # of a tile that is transposed
-_LINES = 16  # columns of a panel that are filled at a time
-_BEYOND_CACHE, _SHORT_RUN = 1 << 20, 1024  # bytes
-_STREAMED = 4 << 20  # bytes of an operand whose rows are prefetched
+_PANEL_HEIGHT, _PANEL_WIDTH = 64, 256  # of the part of a transposed operand that a pointwise task takes
+_ROWS_IN_PANEL, _LONGEST_PANEL = 16, 4096  # the same for a task that takes whole rows
 _AHEAD = 1024  # elements by which a long loop prefetches
-_LONGEST_PREFETCH = 1 << 18  # elements of a row
 _KEPT_ELEMENTS = 32768  # costly results that a row keeps on the stack for its later passes
 
 
@@ -42,20 +38,21 @@ def render(kernel: Kernel) -> Rendered:
     return Rendered(kernel, name, body, bytes_moved(kernel))
 
 
-class _CpuWriter(StripWriter):
+class _CpuWriter(FetchingWriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.roots = [root for store in self.kernel.stores for root in store.roots]
         self.shared: Texts = {}
 
     def function(self) -> tuple[str, str]:
+        kernel = self.kernel
         for slot, (type, name) in enumerate(self.slots):
             self.line(f"{type} const {name} = tf::bit_cast<{type}>(slots[{slot}]);")
         self.line("int fault = 0;")
         with self._shared_totals():
-            if self.kernel.rows:
+            if kernel.rows:
                 self._rows()
-            elif self.vector and not self.kernel.serial and (crossing := _crossing(self.kernel)):
+            elif self.vector and not kernel.serial and (crossing := transposed(kernel, kernel.inner[:-1])):
                 self._panels(self.vector, *crossing)
             else:
                 self._columns()
@@ -76,6 +73,9 @@ class _CpuWriter(StripWriter):
     def _tile_header(self, size: int) -> str:
         assert self.vector is not None
         return f"for (i64 start = 0; start < {self._end(self.vector)}; start += {size})"
+
+    def _panel_header(self, axis: Axis, height: int) -> str:
+        return f"for (i64 top = 0; top < {self._end(axis)}; top += {height})"
 
     @contextmanager
     def _nested(self, headers: Sequence[str], parallel: bool = False) -> Iterator[None]:
@@ -150,97 +150,44 @@ class _CpuWriter(StripWriter):
             entries = self._accumulators(width, f"{self.names[axis]}{' - start' * tiled}" if axis else "0")
             self.hoist(self.roots, [*kernel.serial, *kernel.inner[-1:]])
             if axis and parallel and not kernel.serial and not tiled:
-                self._prefetch_short_runs(parallel, axis)
+                self.prefetch_short_runs(parallel, axis)
             with self._nested([self._header(a) for a in kernel.serial]):
                 scans = {node: total for node, total in _totals(entries).items() if node.op == "scan"}
                 stores = kernel.stores_over(serial=True, inner=True)
-                hints = self._prefetches({axis: _AHEAD}) if axis and tiled and not kernel.serial else []
+                hints = self.prefetches({axis: _AHEAD}) if axis and tiled and not kernel.serial else []
                 self.simd(first, end, stores, _updates(entries), scans, hints)
             self._end_columns(entries, [], first, end)
 
     def _panels(self, axis: Axis, crossing: Axis, loads: list[Node]) -> None:
-        """Pointwise work with transposed operands. Each is read along its own lines, and turned into a panel.
-
-        A panel is wide, so that all other operands are still read and written in long runs.
-        """
-        fast, slow = self.names[axis], self.names[crossing]
+        """Pointwise work with transposed operands. A panel is wide, so that the others go in long runs."""
         width = _PANEL_WIDTH if len(loads) <= 2 else _PANEL_WIDTH // 4
         headers = [self._header(a) for a in self.kernel.axes if a not in (axis, crossing)]
-        headers.append(f"for (i64 top = 0; top < {self._end(crossing)}; top += {_PANEL_HEIGHT})")
-        with self._nested([*headers, self._tile_header(width)], parallel=True):
-            self.line(f"const i64 bottom = tf::minimum<i64>(top + {_PANEL_HEIGHT}, {self._end(crossing)});")
+        headers += [self._panel_header(crossing, _PANEL_HEIGHT), self._tile_header(width)]
+        with self._nested(headers, parallel=True):
             self.line(f"const i64 stop = tf::minimum<i64>(start + {width}, {self._end(axis)});")
-            down, places = f"for (i64 {slow} = top; {slow} < bottom; ++{slow})", {}
-            for node in loads:
-                panel, type = self.fresh("panel"), C_TYPES[node.dtype]
-                # The padding keeps the rows of a panel from competing for one set of the cache.
-                self.line(f"alignas(64) {type} {panel}[{_PANEL_HEIGHT}][{width + _LINES}];")
-                with self.block(f"for (i64 left = start; left < stop; left += {_LINES})"):
-                    self.line(f"alignas(64) {type} lines[{_LINES}][{_PANEL_HEIGHT}];")
-                    self.line(f"const i64 right = tf::minimum<i64>(left + {_LINES}, stop);")
-                    with self.block(f"for (i64 {fast} = left; {fast} < right; ++{fast})"):
-                        if node.attr.type.nbytes >= _STREAMED and not gathers(node.index):
-                            ahead = {axis: axis.expr + _LINES, crossing: 0}
-                            self.line(self._prefetch(node.attr, node.index, ahead, _PANEL_HEIGHT, "top"))
-                        self.line("#pragma omp simd")
-                        with self.block(down):
-                            self.line(f"lines[{fast} - left][{slow} - top] = {self.value(node)};")
-                    self.line(f"tf::transpose(lines, bottom - top, {panel}, left - start);")
-                places[node] = f"{panel}[{slow} - top][{fast} - start]"
-            with self.block(down):
-                hints = self._prefetches({axis: 0, crossing: crossing.expr + 1})
+            size, ends = (_PANEL_HEIGHT, width), ("start", "stop", self._end(crossing))
+            with self.in_panels(loads, crossing, size, *ends) as places:
+                hints = self.prefetches({axis: 0, crossing: crossing.expr + 1})
                 self.simd("start", "stop", self.kernel.stores, kept=places, hints=hints)
 
-    # Prefetches
-
-    def _prefetch(
-        self, buffer: Value, index: Size, at: dict[Axis, Size], length: int, skip: str = "0"
-    ) -> str:
-        """A request for `length` elements, which begin `skip` after where `index` is at the point `at`."""
-        start = f"{self.index(expr.substitute(index, at))} + {skip}"
-        return f"tf::prefetch({self.names[buffer]} + ({start}), {length * buffer.dtype.itemsize});"
-
-    def _prefetches(self, ahead: dict[Axis, Size], parts: int = 1) -> list[str]:
-        """For a strip, requests for one of `parts` of what large operands hold at the point `ahead`."""
-        kernel, axis, lines = self.kernel, self.kernel.inner[-1], {}
-        for buffer, index in (access for access in kernel.accesses if access[0].type.nbytes >= _STREAMED):
-            step = step_along(index, axis)
-            moves = step in (1, 2) and all(step_along(index, a) for a in ahead)
-            if moves and not gathers(index) and buffer not in self.uncached:
-                skip = "strip" + " * 2" * (step == 2) + f" / {parts}" * (parts > 1)
-                length = -(-STRIP * hint(step or 0) // parts)
-                lines[self.names[buffer]] = self._prefetch(buffer, index, ahead, length, skip)
-        return list(lines.values())
-
-    def _next_row(self, part: int, parts: int) -> list[str]:
-        """Each pass asks for a part of the next row, so that memory stays busy while this one is folded."""
-        loops, (axis, *others) = (*self.kernel.outer, *self.kernel.serial), self.kernel.inner
-        if not loops or others or not STRIP <= (length := hint(axis.extent)) <= _LONGEST_PREFETCH:
-            return []
-        return self._prefetches({axis: part * length // parts, loops[-1]: loops[-1].expr + 1}, parts)
-
-    def _prefetch_short_runs(self, loops: list[Axis], axis: Axis) -> None:
-        """The hardware cannot guess the next of an operand's short runs that lie far apart: ask for it."""
-        asked = set()
-        for node in self.kernel.nodes:
-            if node.op != "load" or node.attr.type.nbytes < _BEYOND_CACHE or gathers(node.index):
-                continue
-            steps = expr.terms(node.index)
-            run = hint(axis.extent) * steps.get((axis,), 0)
-            size = run * node.attr.dtype.itemsize
-            scattered = (
-                steps.get((axis,)) in (1, 2) and steps.get((loops[-1],), 0) > run and size <= _SHORT_RUN
-            )
-            if scattered and node.attr not in asked:
-                asked.add(node.attr)
-                # Each run is followed by a neighbour in memory, but many runs later it has left the cache.
-                onward = (
-                    (a, 1)
-                    for at, a in enumerate(loops)
-                    if steps.get((a,)) == run and hint(count(loops[at + 1 :])) <= 64
-                )
-                loop, turns = next(onward, (loops[-1], 2 * _SHORT_RUN // size))
-                self.line(self._prefetch(node.attr, node.index, {axis: 0, loop: loop.expr + turns}, run))
+    @contextmanager
+    def _each_row(self, axes: Sequence[Axis], parallel: bool = False) -> Iterator[Texts]:
+        """Loops over `axes`. If an operand is transposed, they go a panel at a time; yields its places."""
+        length = count(self.kernel.inner)
+        found = transposed(self.kernel, axes if parallel else axes[-1:])
+        fits = found and isinstance(length, int) and length * len(found[1]) <= _LONGEST_PANEL
+        if not (found and fits and len(self.kernel.inner) == 1):
+            with self._nested([self._header(axis) for axis in axes], parallel):
+                yield {}
+            return
+        crossing, loads = found
+        headers = [self._header(axis) for axis in axes if axis is not crossing]
+        ends = "0", self._end(self.kernel.inner[0]), self._end(crossing)
+        with (
+            self._nested([*headers, self._panel_header(crossing, _ROWS_IN_PANEL)], parallel),
+            self.in_panels(loads, crossing, (_ROWS_IN_PANEL, hint(length)), *ends) as places,
+        ):
+            yield places
 
     def _rows(self) -> None:
         """A task takes whole rows, and passes over each as often as reductions feed one another, in cache."""
@@ -248,14 +195,14 @@ class _CpuWriter(StripWriter):
         assert self.vector is not None
         length, position = hint(count(kernel.inner)), self.index(linear(kernel.inner))
         slow = [self._header(axis) for axis in kernel.inner[:-1]]
-        with self._nested([self._header(axis) for axis in kernel.outer], parallel=True):
+        tasks, each = (kernel.outer, kernel.serial) if kernel.serial else ((), kernel.outer)
+        with self._nested([self._header(axis) for axis in tasks], parallel=True):
             entries = self._accumulators(length, position)
-            with self._nested([self._header(axis) for axis in kernel.serial]):
+            with self._each_row(each, parallel=not kernel.serial) as kept:
                 passes = kernel.passes()
                 arrays = {node: self.fresh("kept") for node in _worth_keeping(kernel, passes)}
                 for node, name in arrays.items():
                     self.line(f"alignas(64) {C_TYPES[node.dtype]} {name}[{length}];")
-                kept: Texts = {}
                 looping = [
                     number
                     for number, (folds, stores) in enumerate(passes)
@@ -272,7 +219,7 @@ class _CpuWriter(StripWriter):
                     }
                     others = _updates({n: entries[n] for n in folds if n in entries})
                     others += assignments(fresh)
-                    hints = self._next_row(looping.index(number), len(looping)) if number in looping else []
+                    hints = self.next_row(looping.index(number), len(looping)) if number in looping else []
                     rows = [node for node in folds if node not in entries]
                     ready = {
                         n: f"&{arrays[n]}[{self.index(linear(kernel.inner) - self.vector.expr)}]"
@@ -348,17 +295,6 @@ def _updates(entries: Texts) -> list[Assignment]:
         )
         for node, entry in entries.items()
     ]
-
-
-def _crossing(kernel: Kernel) -> tuple[Axis, list[Node]] | None:
-    """An axis other than the innermost along which some operands are contiguous, and their loads."""
-    *slow, fast = kernel.inner
-    loads = [n for n in kernel.nodes if n.op == "load" and step_along(n.index, fast) not in (0, 1)]
-    for axis in reversed(slow if hint(fast.extent) >= _LEAST_SIDE else ()):
-        found = [n for n in loads if step_along(n.index, axis) == 1 and n.dtype != torch.bool]
-        if found and hint(axis.extent) >= _LEAST_SIDE and not (kernel.limit or kernel.is_scatter):
-            return axis, found[:8]
-    return None
 
 
 def _worth_keeping(kernel: Kernel, passes: list[tuple[list[Node], list[Store]]]) -> list[Node]:

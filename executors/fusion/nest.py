@@ -73,12 +73,12 @@ class LoopNest:
         added = self.add(first)
         assert added, "a single op always makes a loop nest"
 
-    def add(self, op: Op) -> bool:
-        """Compute `op` in this nest as well, if that is possible."""
+    def add(self, op: Op, may_cut: bool = True) -> bool:
+        """Compute `op` in this nest as well, if that is possible. For that it `may_cut` axes in pieces."""
         if len(self.roots) >= _MAX_ROOTS:
             return False
         for domain, axes in self._placements(op):
-            if (spread := _spread(domain, axes)) is not None:
+            if (spread := _spread(domain, axes)) is not None and (may_cut or not spread[1]):
                 state = self.axes, self.roots, self.folds, self._lowering
                 try:
                     self._place(op, domain, *spread)

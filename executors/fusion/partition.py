@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ...tracer.expr import hint
 from ...tracer.trace import Kind, Op, Trace, Value, leaves
 from .loops import Kernel, Store
 from .lowering import offset
@@ -14,6 +15,7 @@ from .schedule import schedule, schedule_alone
 
 _MAX_BUFFERS = 40
 _MAX_UNRELATED_BUFFERS = 12  # roots that share no data are joined only to save a launch
+_SMALL = 1 << 16  # elements; for more, a saved launch is not worth shorter loops
 _NEARBY = 16  # steps; a root moves no further to share a read, or it would hold memory for long
 
 
@@ -97,7 +99,8 @@ def _group(ops: Sequence[Op], claimed: Container[Op], roots: Roots, machine: Mac
             fits = len(step.reads.keys() | reads) <= _MAX_BUFFERS and step.nest is not None
             if fits and (in_time or not step.consumed) and step.ops[0].result.device == op.result.device:
                 assert step.nest is not None
-                if step.nest.add(op):
+                is_related = any(v in step.reads or maker.get(v) is step for v in reads)
+                if step.nest.add(op, may_cut=is_related or hint(op.result.numel) <= _SMALL):
                     home = step
                     home.ops.append(op)
                     if not in_time:

@@ -33,6 +33,7 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
     users: dict[Value, list[Op]] = {}
     paths: dict[Value, dict[Op, set[int]]] = {}  # the loop nests that want a value, and their ways to it
     stretched: dict[Value, int] = {}  # how often broadcasts would have each element computed
+    in_every_row: set[Value] = set()  # those that cannot be computed outside the innermost loop
     for op in reversed(ops):
         kind, result = op.symbol.kind, op.result
         if op not in claimed or (kind is Kind.VIEW and result in stored):
@@ -58,6 +59,8 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
             if op.symbol is prims.broadcast:
                 repeats *= hint(result.numel) // max(hint(value.numel), 1)
             stretched[value] = max(repeats, stretched.get(value, 1))
+            if kind is Kind.VIEW and (result in in_every_row or _repeats_rows(op)):
+                in_every_row.add(value)
 
     inlined: dict[Value, Op] = {}
     reads: dict[Op, dict[Value, None]] = {}
@@ -77,12 +80,17 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
             if (
                 len(behind) > _MAX_OPS
                 or (shared and (traffic > 1.4 * value.type.nbytes or len(behind) > _MAX_SHARED_OPS))
+                or (op.symbol is prims.take and value in in_every_row and stretched[value] >= 16)
                 or (costly and stretched.get(value, 1) >= 4)
                 or (not reads[op] and len(behind) > _MAX_TABLE_OPS and stretched.get(value, 1) >= 64)
             ):
                 continue
         inlined[value], work[value] = op, behind
     return Roots(inlined, stored, reads)
+
+
+def _repeats_rows(op: Op) -> bool:
+    return op.symbol is prims.broadcast and op.inputs[0].shape[-1:] == op.result.shape[-1:] != (1,)
 
 
 def _too_many_points(paths: dict[Op, set[int]]) -> bool:

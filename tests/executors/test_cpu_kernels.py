@@ -99,3 +99,22 @@ def test_disjoint_slices_of_a_value_compute_it_in_place(fusing):
 
     compiled = fusing.check(halves, *(torch.randn(9, 64) for _ in range(3)))
     assert sum(kernel.bytes for kernel in tracefuse.explain(compiled).kernels) == 4 * 9 * 64 * 4
+
+
+def test_a_gathered_table_that_every_batch_repeats_is_made_once(fusing):
+    def fn(scores, table, index):
+        return (scores + table[index]).softmax(-1)
+
+    compiled = fusing.check(fn, torch.randn(16, 7, 7), torch.randn(13), torch.randint(13, (7, 7)))
+    assert [kernel.name.split("_")[0] for kernel in tracefuse.explain(compiled).kernels] == [
+        "pointwise",
+        "row",
+    ]
+
+
+def test_unrelated_results_do_not_shorten_each_others_loops(cpu):
+    def fn(x, y, row):
+        return x.sum(0), y * row
+
+    compiled = cpu.check(fn, torch.randn(8, 16384), torch.randn(16384, 8), torch.randn(8))
+    assert len(tracefuse.explain(compiled).kernels) == 2

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from fuzzer.sweep import sweep
 
 import tracefuse
-from tracefuse.executors.cpu import lanes, render, strips
+from tracefuse.executors.cpu import fetching, lanes, render, strips
 from tracefuse.executors.cpu.executor import CpuExecutor
 
 BF16 = torch.bfloat16
@@ -34,6 +34,13 @@ FORMS = {
     "groups": (lambda x, y: x * y[:, :4].repeat_interleave(16, 1), (600, 64), None, "< 16;"),
     "transposed": (lambda x, y: x + y.t(), (203, 203), None, "panel0["),
     "transposed halves": (lambda x, y: (x * y).permute(2, 0, 1).contiguous(), (3, 70, 45), BF16, "panel1["),
+    "transposed rows": (lambda x, y: F.layer_norm(x + y.t(), (203,), y[0]), (203, 203), None, "panel0[16]"),
+    "three sums": (
+        lambda x, y: (x[:, None] * (x[:, None] - y).norm(dim=2, keepdim=True)).sum(1),
+        (150, 3),
+        None,
+        "tile2[",
+    ),
     "pairs": (lambda x, y: (x * y).softmax(-1), (100, 334), BF16, "tf::store_pair"),
     "pairs across an odd edge": (rotated, (500, 66), BF16, "tf::store_pair"),
     "pairs under a mask": (lambda x, y: torch.cat([x, y]) * 3, (300, 66), BF16, "tf::first_bf16"),
@@ -107,9 +114,8 @@ def at_any_size():
     machine = replace(render.MACHINE, task_elements=4, longest_column=4, turn_elements=0)
     with (
         mock.patch.multiple(lanes, WORTH_UNROLLING=0, _LANES=3),
-        mock.patch.multiple(
-            render, _STREAMED=0, _PANEL_HEIGHT=4, _PANEL_WIDTH=16, _LINES=4, _LEAST_SIDE=2, _TILE=6, _BLOCK=10
-        ),
+        mock.patch.multiple(render, _PANEL_HEIGHT=4, _PANEL_WIDTH=16, _ROWS_IN_PANEL=4, _TILE=6, _BLOCK=10),
+        mock.patch.multiple(fetching, _STREAMED=0, _LINES=4, _LEAST_SIDE=2),
         mock.patch.multiple(strips, _UNCACHED=0, _LINE=1, _SHORTEST_RUN=2),
         mock.patch.object(CpuExecutor, "machine", machine),
     ):
