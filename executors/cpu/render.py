@@ -27,7 +27,7 @@ _THREADED_WORK = 300_000  # operations; less is done before a second thread has 
 _TILE = 512  # elements that a row reduction takes at a time, in L1
 _BLOCK = 4096  # elements of a pointwise task
 _PANEL_HEIGHT, _PANEL_WIDTH = 64, 256  # of the part of a transposed operand that a pointwise task takes
-_ROWS_IN_PANEL, _LONGEST_PANEL = 16, 4096  # the same for a task that takes whole rows
+_ROWS_IN_PANEL = 16  # the same for a task that takes whole rows
 _AHEAD = 1024  # elements by which a long loop prefetches
 _KEPT_ELEMENTS = 32768  # costly results that a row keeps on the stack for its later passes
 
@@ -151,11 +151,11 @@ class _CpuWriter(FetchingWriter):
             self.hoist(self.roots, [*kernel.serial, *kernel.inner[-1:]])
             if axis and parallel and not kernel.serial and not tiled:
                 self.prefetch_short_runs(parallel, axis)
-            with self._nested([self._header(a) for a in kernel.serial]):
+            with self._each_row(kernel.serial) as places:
                 scans = {node: total for node, total in _totals(entries).items() if node.op == "scan"}
                 stores = kernel.stores_over(serial=True, inner=True)
                 hints = self.prefetches({axis: _AHEAD}) if axis and tiled and not kernel.serial else []
-                self.simd(first, end, stores, _updates(entries), scans, hints)
+                self.simd(first, end, stores, _updates(entries), scans | places, hints)
             self._end_columns(entries, [], first, end)
 
     def _panels(self, axis: Axis, crossing: Axis, loads: list[Node]) -> None:
@@ -174,9 +174,9 @@ class _CpuWriter(FetchingWriter):
     def _each_row(self, axes: Sequence[Axis], parallel: bool = False) -> Iterator[Texts]:
         """Loops over `axes`. If an operand is transposed, they go a panel at a time; yields its places."""
         length = count(self.kernel.inner)
-        found = transposed(self.kernel, axes if parallel else axes[-1:])
-        fits = found and isinstance(length, int) and length * len(found[1]) <= _LONGEST_PANEL
-        if not (found and fits and len(self.kernel.inner) == 1):
+        is_plain = len(self.kernel.inner) == 1 and isinstance(length, int)
+        found = transposed(self.kernel, axes if parallel else axes[-1:]) if is_plain else None
+        if found is None or hint(length) * len(found[1]) > MACHINE.columns_per_task:
             with self._nested([self._header(axis) for axis in axes], parallel):
                 yield {}
             return

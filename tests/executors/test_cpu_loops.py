@@ -35,6 +35,7 @@ FORMS = {
     "transposed": (lambda x, y: x + y.t(), (203, 203), None, "panel0["),
     "transposed halves": (lambda x, y: (x * y).permute(2, 0, 1).contiguous(), (3, 70, 45), BF16, "panel1["),
     "transposed rows": (lambda x, y: F.layer_norm(x + y.t(), (203,), y[0]), (203, 203), None, "panel0[16]"),
+    "transposed columns": (lambda x, y: (x * y.t()).sum(0), (203, 203), None, "panel0[16]"),
     "three sums": (
         lambda x, y: (x[:, None] * (x[:, None] - y).norm(dim=2, keepdim=True)).sum(1),
         (150, 3),
