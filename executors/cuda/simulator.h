@@ -246,6 +246,9 @@ void check_beyond_stack(word address, word bytes, word alignment, bool write, wo
   const Range *begin = launch->readable, *end = begin + launch->readable_count, *range = begin;
   while (range < end && !holds(*range, address, bytes)) range++;
   if (range == end) {
+    const Index* const constants[] = {&threadIdx, &blockIdx, &blockDim, &gridDim};  // Clang reports their reads
+    for (const Index* constant : constants)
+      if (!write && holds({word(constant), sizeof(Index)}, address, bytes)) return;
     auto distance = [=](const Range* r) {
       return address < r->start ? r->start - address : llabs(address - r->start - r->bytes);
     };

@@ -29,6 +29,7 @@ _KERNEL_FLAGS = (
     "-fno-exceptions",
     "-fsanitize=thread,alignment,bounds,integer-divide-by-zero",
 )
+_CLANG_FLAGS = ("-mllvm", "-tsan-instrument-read-before-write")  # or such a read is not reported
 _FAULT = 2
 _LOCK = threading.Lock()  # the runtime keeps one launch in its globals
 
@@ -145,7 +146,7 @@ def load(kernels: Sequence[tuple[str, str]]) -> list[Kernel]:
     bodies, runtime = dict(kernels), _runtime()
     libraries = toolchain.load_libraries(
         [_unit(name, body) for name, body in bodies.items()],
-        _KERNEL_FLAGS,
+        _KERNEL_FLAGS + _CLANG_FLAGS * toolchain.is_clang(),
         prelude=_HEADER + PRELUDE,
         link_flags=(runtime._name, "-lm"),
     )
