@@ -43,12 +43,10 @@ def peak_bytes(step):
 
 
 def steps(contestants, *names):
-    started, table = [], {}
-    sys.addaudithook(lambda event, args: started.append(args) if event == "subprocess.Popen" else None)
+    table = {}
     for name in names:
         cases, table[name] = {}, {}
         for contestant in contestants.split(","):
-            started.clear()
             try:
                 case = cases[contestant] = timing.Case(name, contestant, "cpu", "cpu")
             except Exception as error:
@@ -56,11 +54,22 @@ def steps(contestants, *names):
                     raise
                 print(f"{name}: torch.compile does not count: {error!s:.100}", file=sys.stderr)
                 continue
-            table[name][contestant] = {"first": case.first_seconds, "processes": len(started)}
+            table[name][contestant] = {"first": case.first_seconds}
             table[name][contestant]["peak"] = peak_bytes(case.step) if case.work.trains else None
         for contestant, seconds in medians({key: case.step for key, case in cases.items()}).items():
             table[name][contestant]["step"] = seconds
     return table
+
+
+def warm_start(name, _sample, contestants):
+    """The first step of a process that finds the disk caches filled, and the programs that it starts."""
+    started, row = [], {}
+    sys.addaudithook(lambda event, args: started.append(args) if event == "subprocess.Popen" else None)
+    for contestant in contestants.split(",")[1:]:
+        started.clear()
+        first = timing.Case(name, contestant, "cpu", "cpu").first_seconds
+        row[contestant] = {"first": first, "processes": len(started)}
+    return row
 
 
 def bandwidth():
@@ -80,6 +89,7 @@ def bandwidth():
         "`layer_norm_backward_large`, full size": (norm_backward.fn, *norm_backward.args),
         "`rms_norm` forward in bfloat16": (workloads.rms_norm, *halves, row.bfloat16()),
         "`rope_backward`, 4096 tokens": (rope.fn, *rope.args),
+        "`x.t().contiguous()`": (lambda x: x.t().contiguous(), x),
         "`x + y.t()`": (lambda x, y: x + y.t(), x, y.view(4096, 8192)),
     }
     target, table = torch.zeros_like(x), {}
@@ -136,6 +146,5 @@ if __name__ == "__main__":
     if heap == "warm":
         keep_freed_memory()
     with open(output, "w") as file:
-        json.dump(
-            {"steps": steps, "bandwidth": bandwidth, "calls": calls, "growth": growth}[what](*arguments), file
-        )
+        measurements = {f.__name__: f for f in (steps, warm_start, bandwidth, calls, growth)}
+        json.dump(measurements[what](*arguments), file)

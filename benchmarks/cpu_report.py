@@ -15,7 +15,7 @@ import sys
 import tempfile
 from operator import truediv
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import torch
 import workloads
@@ -48,7 +48,11 @@ def measure(folder, contestants):
             for names, cache in groups
             for name, row in run(heap, "steps", contestants, *names, cache=cache).items()
         }
-        for heap in ("default", "warm")  # the second finds the disk caches that the first has filled
+        for heap in ("default", "warm")
+    }
+    figures["warm start"] = {
+        name: [run("default", "warm_start", name, sample, contestants, cache=name) for sample in "123"]
+        for name in MODELS
     }
     figures["growth"] = {
         title: [
@@ -119,16 +123,16 @@ def sections(figures):
                 "First step, s",
                 *names[1:],
                 *(f"{name}, disk cache warm" for name in names[1:]),
-                "Compilers run then",
+                "C++ compiler runs, cache warm",
             ],
             [
                 [
                     f"`{n}`",
                     *each(default[n], "first", 1, 1)[1:],
-                    *each(warm[n], "first", 1, 1)[1:],
-                    str(warm[n]["tracefuse"]["processes"]),
+                    *(f"{median(row[name]['first'] for row in rows):.2f}" for name in names[1:]),
+                    str(max(row["tracefuse"]["processes"] for row in rows)),
                 ]
-                for n in MODELS
+                for n, rows in figures["warm start"].items()
             ],
         ),
         "calls": table(
