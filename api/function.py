@@ -20,6 +20,7 @@ from tracefuse.tracer.collectives import awaited, communicates
 from tracefuse.tracer.errors import (
     CompileError,
     ExtensionError,
+    FailedAssertion,
     GraphBreakError,
     Unsupported,
     UnsupportedContext,
@@ -162,7 +163,7 @@ class JitFunction:
         with ErrorListener() as listener, recording():
             result = self.__wrapped__(*args, **kwargs)
         self._require_no_transform("its trace raised an error", failure)
-        if failure is not None and not listener.heard:
+        if not (failure is None or listener.heard or isinstance(failure, FailedAssertion)):
             self._failed(entry.capture, failure, entry.recorded[0])
         return result
 

@@ -88,7 +88,9 @@ class Lessons:
                 shapes = [(item.path, item.shape, getattr(now, "shape", ())) for item, now in given]
             reasons.append([*map(str, misses)] or _broken_assumption(shapes))
             same_ranks = all(len(old) == len(new) for _, old, new in shapes)
-            if same_ranks and all(miss.kind != "other" for miss in misses):
+            # What the function itself set on its first call says nothing against the sizes' varying.
+            own = entry.capture.epilogue.written
+            if same_ranks and all(miss.kind != "other" or miss.path in own for miss in misses):
                 self._generalize(misses, shapes)
                 reasons = reasons[-1:]
                 break
@@ -109,7 +111,9 @@ class Lessons:
 
     def _generalize(self, misses: list[Miss], shapes: list[tuple[str, Any, Any]]) -> None:
         numbers = (miss for miss in misses if miss.kind == "number")
-        self.varying.numbers.update(m.path for m in numbers if self._sizes_may_vary or type(m.new) is float)
+        self.varying.numbers.update(
+            m.path for m in numbers if self._sizes_may_vary or isinstance(m.new, float)
+        )
         for path, old, new in shapes if self._sizes_may_vary else ():
             if changed := {dim for dim in range(len(old)) if old[dim] != new[dim]}:
                 self.varying.dims.setdefault(path, set()).update(changed)

@@ -28,6 +28,7 @@ class Storage:
     tracked: bool = False  # autograd saw a write
     historian: Alias | None = None  # the base through which it saw the last one
     sealed: str | None = None  # why it may not be written
+    is_view_in_eager: bool = False  # and a copy here, so it must not outlive the call
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torch import Tensor
 from . import custom_functions, function_transforms, prims, torch_calls
 from .aliasing import Alias, Storage
 from .autograd import with_freed_graph
+from .collectives import communicates
 from .decompositions.driver import without_hidden_values
 from .errors import Unsupported
 from .numbers import SYMBOLIC, passing_for_plain
@@ -161,6 +162,8 @@ class _Ending:
     def _result(self, fake: Tensor, siblings: list[Tensor]) -> Value:
         if self.recorder.autograd.has_grad(fake):
             raise Unsupported("a tensor that the function made outlives it with a `grad`")
+        if self.operators.alias(fake).storage.is_view_in_eager:
+            raise Unsupported("a view at a position that is a tensor outlives the call")
         value = self._tensor(fake, siblings)
         return (
             self.effects.add(with_freed_graph, (value,), {}, Value(value.type))
@@ -193,6 +196,8 @@ class _Ending:
         recorder, operators = self.recorder, self.operators
         for refusal in recorder.autograd.frozen.values():
             raise refusal
+        if recorder.assumption is not None and communicates(Trace(name, (), tuple(recorder.builder.ops), ())):
+            raise recorder.assumption  # if it failed, one rank alone could not run the call again
         tensors = {
             operators.inputs[id(i.fake)]: i for i in recorder.inputs.values() if isinstance(i.fake, Tensor)
         }

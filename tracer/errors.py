@@ -34,11 +34,13 @@ def _cell(file: str) -> str | None:
     return label[1] if label else None
 
 
+STDLIB = sysconfig.get_path("stdlib") + os.sep
+
+
 @cache
 def is_user_file(file: str) -> bool:
     """Whether `file` lies outside tracefuse, torch and the standard library."""
-    stdlib = sysconfig.get_path("stdlib") + os.sep
-    if file.startswith(("<frozen", "<tracefuse")) or (file.startswith(stdlib) and "-packages" not in file):
+    if file.startswith(("<frozen", "<tracefuse")) or (file.startswith(STDLIB) and "-packages" not in file):
         return False
     here = os.path.dirname(os.path.dirname(__file__))
     ours = [os.path.join(here, folder) for folder in ("tracer", "transforms", "executors")]
@@ -98,6 +100,10 @@ class GraphBreakError(TracefuseError):
 
 class KernelFault(TracefuseError):
     """A kernel met an index out of range or an integer division by zero."""
+
+
+class FailedAssertion(TracefuseError):
+    """A condition on tensors under which the program raises was met by its trace."""
 
 
 class Unsupported(BaseException):

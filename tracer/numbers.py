@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import math
 import operator
@@ -10,10 +11,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from torch import SymBool, SymFloat, SymInt
 
 from .state.stores import namespace
 from .state.values import MISSING, Origin, file_origin
+from .torch_private import FakeTensor
 
 if TYPE_CHECKING:
     from .symbolic import Symbols
@@ -38,7 +41,7 @@ class Number(SymFloat):
 
     def __float__(self) -> float:
         self.symbols.derive(float.hex, self)
-        return self.value
+        return float(self.value)
 
     def __repr__(self) -> str:
         return self.name
@@ -64,28 +67,47 @@ for _function in (bool, int, round, math.floor, math.ceil, math.trunc):
     setattr(Number, f"__{_function.__name__}__", _derived(_function))
 
 
+def _plain_type(number: Any) -> type:
+    return type(number.value) if type(number) is Number else _PLAIN[type(number)]
+
+
+def _plain(item: Any) -> Any:
+    """Its value, which is fixed from now on."""
+    return _plain_type(item)(_PLAIN.get(type(item), float)(item)) if isinstance(item, SYMBOLIC) else item
+
+
 def _asked_by_program() -> bool:
     return file_origin(sys._getframe(2).f_code.co_filename) is Origin.USER
 
 
-def _disguises(cls: type, plain: type) -> dict[str, Any]:
+def _length(sized: Any, /, builtin: Any = len) -> Any:
+    """`len` must give an int, which would fix the size."""
+    return (
+        sized.shape[0] if type(sized) is FakeTensor and _asked_by_program() and sized.ndim else builtin(sized)
+    )
+
+
+def _disguises(cls: type) -> dict[str, Any]:
     own_repr = cls.__repr__
 
     def kind(self: Any) -> type:
-        return plain if _asked_by_program() else type(self)
+        return _plain_type(self) if _asked_by_program() else type(self)
 
     def text(self: Any) -> str:
-        return repr(plain(self)) if _asked_by_program() else own_repr(self)  # type: ignore[call-arg]
+        return repr(_plain(self)) if _asked_by_program() else own_repr(self)  # type: ignore[call-arg]
 
     def formatted(self: Any, spec: str) -> str:
-        return format(plain(self), spec) if _asked_by_program() else own_repr(self)  # type: ignore[call-arg]
+        return format(_plain(self), spec) if _asked_by_program() else own_repr(self)  # type: ignore[call-arg]
 
-    return {"__class__": property(kind), "__repr__": text, "__str__": text, "__format__": formatted}
+    def shown(self: Any) -> str:
+        return str(_plain(self)) if _asked_by_program() else own_repr(self)  # type: ignore[call-arg]
+
+    return {"__class__": property(kind), "__repr__": text, "__str__": shown, "__format__": formatted}
 
 
 @contextmanager
 def passing_for_plain(symbols: Symbols) -> Iterator[None]:
-    """Let symbols answer `isinstance`, formatting and the `math` module as numbers would."""
+    """Let symbols answer `isinstance`, formatting, `math` and NumPy as numbers would, and `len` give one."""
 
     def generic(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
@@ -93,8 +115,15 @@ def passing_for_plain(symbols: Symbols) -> Iterator[None]:
 
         return call
 
+    def ufunc(self: Any, function: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        args = tuple(x[()] if type(x) is np.ndarray and not x.ndim else x for x in args)
+        if method == "__call__" and not kwargs and all(isinstance(x, (int, float, *SYMBOLIC)) for x in args):
+            return symbols.derive(function, *args)
+        return getattr(function, method)(*map(_plain, args), **kwargs)
+
     patches: dict[Any, dict[str, Any]] = {math: {name: generic(getattr(math, name)) for name in _MATH}}
-    patches |= {cls: _disguises(cls, plain) for cls, plain in (*_PLAIN.items(), (Number, float))}
+    patches |= {cls: _disguises(cls) | {"__array_ufunc__": ufunc} for cls in (*_PLAIN, Number)}
+    patches[builtins] = {"len": _length}
     old = {owner: {name: vars(owner).get(name, MISSING) for name in new} for owner, new in patches.items()}
     try:
         _apply(patches)

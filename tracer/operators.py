@@ -247,12 +247,14 @@ class OperatorRecorder(TorchDispatchMode):
         targets = tuple(args[slot] if isinstance(slot, int) else kwargs[slot] for slot in slots)
         written = list(leaves(targets, Tensor))
         self.refuse_partial_overlap(written, leaves((args, kwargs), Tensor))
-        result = func(*args, **kwargs)
+        result = real_layouts.fake_result(func, args, kwargs)
         for fake in written:
             if self.symbols.type_of(fake).shape != self.symbols.settled(self.alias(fake).type.shape):
                 raise Unsupported(f"{func} resizes its output")
         pure = torch_calls.out_of_place(func)
         if pure is None or len(written) != len(slots):
+            if len(slots) > 1 and any(fake.shape == (0,) for fake in written):
+                raise Unsupported(f"{func} may resize the empty tensor that it writes to")
             fresh = torch_calls.fresh_results(func, result)
             new, others = self._add(
                 torch_calls.on_copies(func, slots), operands, options, (self._dense(targets), fresh)

@@ -20,6 +20,21 @@ def _as_a_clone(op: OpOverload, x: Tensor, *args: Any) -> Tensor:
     return torch.empty_like(x)
 
 
+def _padded(op: OpOverload, x: Tensor, pad: Sequence[Any], *value: Any) -> Tensor:
+    """Where nothing is added, eager clones what is left of `x`."""
+    result = op(x, pad, *value)
+    if any(amount > 0 for amount in pad):
+        return result
+    return torch.empty_like(x[tuple(map(slice, result.shape))])
+
+
+def _filled(op: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
+    """The fake kernel would fix a float that varies. A narrow type may overflow, so there it has to."""
+    result = op(*args[:-1], 0.0, **kwargs) if isinstance(args[-1], torch.SymFloat) else None
+    is_wide = result is not None and result.dtype in (torch.float32, torch.float64)
+    return result if is_wide else op(*args, **kwargs)  # type: ignore[return-value]
+
+
 def _loop_order(shape: Sequence[Any], operands: Sequence[Sequence[Any]]) -> list[int]:
     """Dims from slowest to fastest, as eager's pointwise loops sort them by the strides of `operands`."""
 
@@ -42,19 +57,22 @@ def _loop_order(shape: Sequence[Any], operands: Sequence[Sequence[Any]]) -> list
 
 
 def _index(op: OpOverload, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    """The fake kernel forgets that the strides of the indices count too."""
+    """The fake kernel forgets that the strides of the indices, and of dims of size 1, count too."""
     result = op(x, indices)
     found = {dim: index for dim, index in enumerate(indices) if index is not None}
-    if all(index.is_contiguous() for index in found.values()) or result.numel() == 0:
+    has_ones = result.ndim > 2 and any(type(size) is int and size == 1 for size in result.shape)
+    if result.numel() == 0 or (not has_ones and all(index.is_contiguous() for index in found.values())):
         return result
     rank = result.ndim - x.ndim + len(found)
     before = min(found) if max(found) - min(found) == len(found) - 1 else 0
     others = [x.stride(dim) for dim in range(x.ndim) if dim not in found]
-    strides = [index.expand(result.shape[before : before + rank]).stride() for index in found.values()]
+    common = result.shape[before : before + rank]
+    padded = (*[1] * before, *common, *[1] * (len(others) - before))
+    spread = [index if index.shape == common else index.expand(common) for index in found.values()]
+    strides = [index.reshape(padded).expand(result.shape).stride() for index in spread]
     if x.device.type != "cpu" and strides.count(strides[0]) != len(strides):
         return result  # eager makes them contiguous
-    operands = [[*others[:before], *[0] * rank, *others[before:]]]
-    operands += [[*[0] * before, *own, *[0] * (len(others) - before)] for own in strides]
+    operands = [[*others[:before], *[0] * rank, *others[before:]], *strides]
     order = _loop_order(result.shape, operands)
     return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
 
@@ -95,6 +113,8 @@ _EVERYWHERE: dict[Any, Callable[..., Any]] = {
     aten.index_fill.int_Scalar: _as_a_clone,
     aten.index_fill.int_Tensor: _as_a_clone,
     aten._grouped_mm.default: _grouped_mm,
+    aten.constant_pad_nd.default: _padded,
+    **{op.default: _filled for op in (aten.full, aten.new_full, aten.full_like)},
     **{op.default: _recurrent for op in (aten.mkldnn_rnn_layer, aten._cudnn_rnn, aten.miopen_rnn)},
 }
 _ON_THE_CPU: dict[Any, Callable[..., Any]] = dict.fromkeys(
@@ -106,7 +126,7 @@ _ON_THE_CPU: dict[Any, Callable[..., Any]] = dict.fromkeys(
         aten.reflection_pad3d.default,
     ),
     _in_the_format_of_its_input,
-)
+) | {aten.rrelu_with_noise.default: lambda op, *args, **kwargs: op(*args, **kwargs).contiguous()}
 
 
 def fake_result(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

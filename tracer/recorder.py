@@ -1,5 +1,6 @@
 """Listens above autograd: sees torch calls as the user wrote them, and swaps real tensors for fakes."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import aliasing, counters, prims, torch_calls
+from . import aliasing, counters, on_device, prims, torch_calls
 from .autograd import Autograd, DifferentiatingRecorder, Saved
 from .errors import SourceLine, Unsupported, user_line
 from .factors import multiplied_out
@@ -17,6 +18,7 @@ from .fused_optimizers import unfused
 from .numbers import Number
 from .printing import is_printable
 from .state import Watcher
+from .state.bytecode import passing_answer
 from .symbolic import Symbols, Varying
 from .torch_private import HigherOrderOperator, _disable_current_modes, pytree, saved_tensor_hooks
 from .trace import Value, leaves, map_leaves, substituted
@@ -32,6 +34,7 @@ _REFUSED = {
 }
 _REFUSED_CALLS = {name: reason for reason, names in _REFUSED.items() for name in names}
 _NO_HOOKS = ("_backward_hooks", None)
+_FROM_DATA = ("tensor", "as_tensor", "new_tensor")
 _RECURRENT = ("gru", "rnn_tanh", "rnn_relu")
 # The fake of an input cannot answer these as the real tensor would, and no guard covers them.
 _UNGUARDED = {"is_leaf", "_base", "_is_view", "_version", "storage_offset", "retains_grad"}
@@ -71,6 +74,7 @@ class Recorder(TorchFunctionMode):
         self._swaps: dict[int, Tensor] = {}  # by the id of the real tensor
         self.checkpoints: list[Any] = []  # something that stands for each checkpointed call
         self.checkpoint: Any = None  # the reentrant one that is running
+        self.assumption: Unsupported | None = None  # the break that an `assert` would have been
 
     def stand_in(self, real: Any, path: str, is_argument: bool = True) -> Any:
         """The fake that takes the place of an input."""
@@ -195,13 +199,48 @@ class Recorder(TorchFunctionMode):
             return self._detached(args[0], func)
         if name == "item" and (count := self._count(args[0])) is not None:
             return count
+        if name == "__bool__" or (name == "item" and args[0].dtype is torch.bool):
+            caller = sys._getframe(2)
+            answer = passing_answer(caller.f_code, caller.f_lasti)
+            if answer is not None and self._assume(args[0], answer):
+                return answer
+        if name in ("quantile", "nanquantile") and len(args) > 1 and isinstance(q := args[1], Tensor):
+            self._assume(((q >= 0) & (q <= 1)).all(), True)  # torch does not check a fake
         args, kwargs = multiplied_out(name, args, kwargs)
-        if name == "__setitem__" and _is_plain_assignment(*args):
-            return self._setitem(*args)
+        if name in ("__getitem__", "__setitem__"):
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            at_positions = on_device.has_only_positions(index)
+            if name == "__getitem__" and at_positions:
+                return self._picked(args[0], index)
+            if name == "__setitem__" and _is_plain_assignment(args[0], index, args[2], at_positions):
+                return self._setitem(args[0], index, args[2])
+        if name in _FROM_DATA and args and not kwargs.get("requires_grad"):
+            *owner, data = args
+            if on_device.has_few_varying_numbers(data):
+                return on_device.spelled_out(lambda plain: func(*owner, plain, **kwargs), data)
         result = self._grouped(unfused(func), args, kwargs)
         # A checkpoint makes an empty token in this way.
         if kwargs.get("requires_grad") is True and isinstance(result, Tensor) and result.shape != (0,):
             self.autograd.add_leaf(result)
+        return result
+
+    def _assume(self, condition: Any, answer: bool) -> bool:
+        """Have the trace check that `condition` is `answer`, if it can. Otherwise the program would raise."""
+        is_nested = self.functions_running or self.autograd.transforms_running
+        if is_nested or not self.operators.follows_autograd or condition.numel() != 1:
+            return False
+        if condition.constant is not None or condition.is_meta:
+            return False
+        value = self.operators.read(condition, with_gradient=False)
+        self.builder.add(torch_calls.require, (value, answer), {}, None)
+        self.assumption = Unsupported("the program depends on the values in a tensor")
+        return True
+
+    def _picked(self, source: Tensor, index: tuple[Any, ...]) -> Tensor:
+        result = on_device.picked(source, index)
+        whole, part = (self.operators.alias(fake).storage for fake in (source, result))
+        whole.sealed = part.sealed = "memory is written that a view at a position that is a tensor shows"
+        part.is_view_in_eager = True
         return result
 
     def _set(self, fake: Tensor, attribute: str, value: Any) -> None:
@@ -315,9 +354,9 @@ class Recorder(TorchFunctionMode):
         ):
             return self._grouped(Tensor.__setitem__, (target, index, value), {})
         self.operators.refuse_partial_overlap([target], leaves(index, Tensor))
-        operands = self.operators.operands((target, index if isinstance(index, tuple) else (index,), value))
+        operands = self.operators.operands((target, index, value))
         with self.operators.muting():
-            target[index] = value
+            target[tuple(0 if on_device.is_position(item) else item for item in index)] = value
         with self.builder:
             new = aliasing.assign(*operands)
         self.operators.propagate(operands, new)
@@ -329,16 +368,16 @@ def is_inside_a_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def _is_plain_assignment(target: Tensor, index: Any, value: Any) -> bool:
+def _is_plain_assignment(target: Tensor, index: tuple[Any, ...], value: Any, at_positions: bool) -> bool:
     """Whether `copy_with_setitem` can take this as written. Torch takes the other forms apart first."""
 
     def is_plain(item: Any) -> bool:
         if isinstance(item, Tensor):
-            return item.ndim > 0 and item.device == target.device
+            return (item.ndim > 0 or at_positions) and item.device == target.device
         parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
         return all(type(part) in (int, torch.SymInt, type(None), type(...)) for part in parts)
 
     plain_value = (
         value.device == target.device if isinstance(value, Tensor) else type(value) in (bool, int, float)
     )
-    return plain_value and all(map(is_plain, index if isinstance(index, tuple) else (index,)))
+    return plain_value and all(map(is_plain, index))

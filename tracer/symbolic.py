@@ -21,6 +21,7 @@ from .fakes import FakeMode
 from .layout import memory_order
 from .numbers import SYMBOLIC, Number
 from .printing import define
+from .state.values import FLOATS
 from .torch_private import (
     ConstantSource,
     DimDynamic,
@@ -94,7 +95,7 @@ class Symbols:
         return known[-1]
 
     def number(self, value: float) -> Any:
-        symbolic = self._unspecified(value)
+        symbolic = self._unspecified(value if isinstance(value, int) else float(value))
         if isinstance(value, int):
             return symbolic
         number = Number(self, str(symbolic.node.expr), value)
@@ -109,7 +110,7 @@ class Symbols:
         return create(symbol, hint=value)
 
     def float_node(self, number: Number) -> Any:
-        node = self._unspecified(number.value).node
+        node = self._unspecified(float(number.value)).node
         self._steps.append(f"{node.expr} = {number.name}")
         return node
 
@@ -123,10 +124,10 @@ class Symbols:
         texts, values = zip(*map(self._spelled, operands))
         value, name = function(*values), f"n{len(self._steps)}"
         call = f"{self._bound(function)}({', '.join(texts)})"
-        if type(value) is not float:
+        if type(value) not in FLOATS:
             self._steps.append(f"if {call} != {self._bound(value)}: return None")
             return value
-        self._steps.append(f"if type({name} := {call}) is not float: return None")
+        self._steps.append(f"if type({name} := {call}) is not {self._bound(type(value))}: return None")
         return Number(self, name, value)
 
     def _spelled(self, operand: Any) -> tuple[str, Any]:

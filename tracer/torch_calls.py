@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .errors import FailedAssertion
 from .printing import identifier
 from .torch_private import OpOverload
 from .trace import Kind, Symbol, map_leaves
@@ -38,6 +39,15 @@ def _update(target: Tensor, value: Tensor, tracked: bool, counted: bool) -> None
 
 # Writes an input's final value into it: `tracked` if autograd saw the writes, `counted` if its version did.
 update = Symbol("torch_calls.update", Kind.OPAQUE, _update)
+
+
+def _require(condition: Tensor, answer: bool) -> None:
+    if bool(condition) is not answer:
+        raise FailedAssertion("a check that the program makes on its tensors has failed")
+
+
+# An `assert`, or an `if` that only raises. The recording goes on as if it passed.
+require = Symbol("torch_calls.require", Kind.OPAQUE, _require)
 
 
 def _printable(name: str) -> str:

@@ -17,6 +17,16 @@ def _is_fused(verdict):
     return not (verdict.left or verdict.unrecorded or verdict.faults)
 
 
+def _general(reason: str) -> str:
+    for pattern, words in (
+        (r" \(aten\.\S+", ""),
+        (r"aten\.\S+", "an op"),
+        (r"arguments\[\S+", "an argument"),
+    ):
+        reason = re.sub(pattern, words, reason)
+    return reason
+
+
 def _grouped(verdicts, key):
     groups = defaultdict(list)
     for verdict in verdicts:
@@ -47,9 +57,7 @@ def write(page, verdicts, options):
     faults = [
         f"| `{v.operator}` | {v.dtype} | {v.faults[0].replace('|', '/')} |" for v in verdicts if v.faults
     ]
-    reasons = _grouped(
-        [v for v in fp32 if v.unrecorded], lambda v: re.sub(r"\(?aten\.\S+", "an op", v.unrecorded)
-    )
+    reasons = _grouped([v for v in fp32 if v.unrecorded], lambda v: _general(v.unrecorded))
     sections = [
         "## Coverage",
         f"torch {torch.__version__} on {platform.machine()}, executor `{options.executor}`, "

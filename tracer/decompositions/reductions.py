@@ -67,8 +67,8 @@ def _logical(primitive: Symbol) -> Any:
     return rule
 
 
-decomposes(aten.any)(_logical(prims.amax))
-decomposes(aten.all)(_logical(prims.amin))
+decomposes(aten.any, aten._is_any_true)(_logical(prims.amax))
+decomposes(aten.all, aten._is_all_true)(_logical(prims.amin))
 
 
 def _extreme(primitive: Symbol, x: Value, dim: int | None) -> tuple[Value, Value]:

@@ -20,7 +20,7 @@ from tracefuse.tracer.state.stores import (
     accesses,
     namespace,
 )
-from tracefuse.tracer.state.values import MISSING, describe, is_python_class, same
+from tracefuse.tracer.state.values import MISSING, NUMBERS, describe, is_python_class, same
 from tracefuse.tracer.torch_private import dict_version
 
 _IMMUTABLE = (property, staticmethod, classmethod, types.MethodType, types.BuiltinFunctionType)
@@ -38,7 +38,7 @@ class Miss:
 
     @classmethod
     def of(cls, path: str, old: Any, new: Any) -> "Miss":
-        is_number = type(old) is type(new) and type(old) in (int, float)
+        is_number = type(old) is type(new) and type(old) in NUMBERS
         return cls(path, "number" if is_number else "other", old, new)
 
     def __str__(self) -> str:

@@ -3,12 +3,16 @@
 import dis
 import functools
 import itertools
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 
 _GLOBAL_OPS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _TEXT_AS_NAME = {"attrgetter", "methodcaller", "__getattribute__", "__setattr__", "__dict__"}
 _NAME_OPS = frozenset(dis.hasname)
+_MATCH_CLASS = dis.opmap["MATCH_CLASS"]
+_JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,22 @@ def names_in(code: CodeType) -> Names:
             found["attributes"][name] = None
             if opname in ("STORE_ATTR", "DELETE_ATTR"):
                 found["stored"][name] = None
-    if _TEXT_AS_NAME.intersection(code.co_names) - ({"__setattr__"} if code.co_name == "__init__" else set()):
-        texts = [constant for constant in code.co_consts if isinstance(constant, str)]
-        found["attributes"].update(dict.fromkeys(part for text in texts for part in text.split(".")))
+    found["attributes"].update(dict.fromkeys(_names_in_constants(code)))
     return Names(**{use: tuple(names) for use, names in found.items()})
+
+
+def _names_in_constants(code: CodeType) -> Iterator[str]:
+    """As in `attrgetter("a.b")`, `"{0.a}".format(x)` and `case Point(a=0)`."""
+    texts = (constant for constant in code.co_consts if isinstance(constant, str))
+    if _TEXT_AS_NAME.intersection(code.co_names) - ({"__setattr__"} if code.co_name == "__init__" else set()):
+        yield from (part for text in texts for part in re.split(r"[.{}!:\[]", text))
+    elif "format" in code.co_names or "format_map" in code.co_names:
+        yield from (name for text in texts for name in re.findall(r"\.(\w+)(?=[^{}]*})", text))
+    if _MATCH_CLASS in code.co_code[::2]:
+        yield "__match_args__"
+        yield from (
+            name for names in code.co_consts if type(names) is tuple for name in names if type(name) is str
+        )
 
 
 def _flag_bits(opname: str) -> int:
@@ -93,6 +109,24 @@ def variable_of(instruction: dis.Instruction | None) -> str | None:
 def assigned_variables(code: CodeType) -> set[str]:
     stores = [i.argval for i in _instructions(code) if i.opname.startswith(("STORE_FAST", "STORE_DEREF"))]
     return {name for names in stores for name in ([names] if isinstance(names, str) else names)}
+
+
+def passing_answer(code: CodeType, offset: int) -> bool | None:
+    """If the instruction at `offset` tests a condition that leads straight to a `raise`, the other answer."""
+    instructions = [i for i in _instructions(code) if i.opname not in ("EXTENDED_ARG", "PRECALL", "TO_BOOL")]
+    test, *rest = [i for i in instructions if i.offset >= offset]
+    if test.opname == "CALL":  # of `item` or `bool`
+        test, *rest = rest
+    if not re.fullmatch(r"POP_JUMP_\w*IF_(TRUE|FALSE)", test.opname):
+        return None
+
+    def raises(start: int) -> bool:
+        later = (i for i in instructions if i.offset >= start)
+        ends = (i for i in later if i.opcode in _JUMPS or i.opname.startswith(("RAISE", "RETURN", "RERAISE")))
+        return next(ends).opname == "RAISE_VARARGS"
+
+    jumps_if = test.opname.endswith("TRUE")
+    return jumps_if if raises(rest[0].offset) else not jumps_if if raises(test.argval) else None
 
 
 def writes_nonlocal(code: CodeType) -> bool:

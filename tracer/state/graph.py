@@ -32,6 +32,7 @@ from tracefuse.tracer.state.stores import (
 from tracefuse.tracer.state.torch_state import require_plain_tensor
 from tracefuse.tracer.state.values import (
     MISSING,
+    NUMBERS,
     LruCache,
     Origin,
     Sort,
@@ -346,7 +347,12 @@ class Graph:
         elif isinstance(store.owner.value, set):
             self._pin_key(value, store)
             swap = False
+        if key == "__match_args__" and type(value) is tuple:
+            self.name(name for name in value if type(name) is str)
         child = self._child(store, key, is_global, swap)
+        if store.owner.sort is Sort.TENSOR and store.owner.stand_in is not MISSING and swap:
+            is_plain = child is None or child.stand_in is MISSING
+            vars(store.owner.stand_in).setdefault(key, value if is_plain else child.stand_in)  # type: ignore[union-attr]
         if child is None:
             return
         store.watched[key] = child
@@ -360,14 +366,12 @@ class Graph:
                 self._place(store, key)
         if isinstance(store.owner.value, _METHOD_HOLDERS):
             self._methods.add(child)
-        if store.owner.sort is Sort.TENSOR and store.owner.stand_in is not MISSING and swap:
-            vars(store.owner.stand_in).setdefault(key, store.swapped.get(key, value))
 
     def _child(self, store: Store, key: Any, is_global: bool, swap: bool) -> Node | None:
         """The node for an entry, or None if comparing the value is guard enough."""
         value = store.before[key]
         if sort_of(value) is Sort.ATOM:
-            if type(value) not in (int, float) or not swap or self.path(store, key) not in self._symbolic:
+            if type(value) not in NUMBERS or not swap or self.path(store, key) not in self._symbolic:
                 return None
             node = self._register(Node(value, self.path(store, key), Sort.ATOM))
             node.stand_in = self._stand_in(value, node.path)

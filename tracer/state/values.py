@@ -7,7 +7,6 @@ import functools
 import math
 import os
 import sys
-import sysconfig
 import threading
 import types
 import weakref
@@ -16,10 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracefuse.tracer.errors import is_user_file
+from tracefuse.tracer.errors import STDLIB, is_user_file
 
 MISSING: Any = enum.Enum("Absent", "MISSING").MISSING  # type: ignore[attr-defined]
 TENSOR_TYPES = {"Tensor", "Parameter"}
+FLOATS = (float, np.float64)
+NUMBERS = (int, *FLOATS)  # the types of those that may vary between calls
 LruCache: Any = type(functools.cache(len))
 
 
@@ -39,7 +40,7 @@ def file_origin(file: str) -> Origin:
     torch_folder = torch.__path__[0] + os.sep
     if file.startswith(torch_folder):
         part = file.removeprefix(torch_folder).split(os.sep)[0]
-        if part in ("fx", "_subclasses"):
+        if part in ("fx", "_subclasses") and not file.endswith("graph_module.py"):
             return Origin.TRACING
         return Origin.LAYERS if part in ("nn", "optim") else Origin.LIBRARY
     if file.startswith(np.__path__[0] + os.sep):
@@ -47,9 +48,7 @@ def file_origin(file: str) -> Origin:
     if is_user_file(file):
         return Origin.USER
     return (
-        Origin.STDLIB
-        if file.startswith(("<frozen", sysconfig.get_path("stdlib"))) and ("-packages" not in file)
-        else Origin.OURS
+        Origin.STDLIB if file.startswith(("<frozen", STDLIB)) and ("-packages" not in file) else Origin.OURS
     )
 
 

@@ -1,0 +1,56 @@
+"""Calls for which torch reads a tensor's value, or fixes a number, though the trace need not."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .numbers import SYMBOLIC
+from .torch_calls import aten
+from .trace import leaves, map_leaves
+
+_MOST_NUMBERS = 256
+
+
+def is_position(item: Any) -> bool:
+    """Whether this is a 0-d index whose value is not known."""
+    is_index = isinstance(item, Tensor) and item.ndim == 0 and item.dtype in (torch.int32, torch.int64)
+    return is_index and getattr(item, "constant", None) is None
+
+
+def has_only_positions(index: tuple[Any, ...]) -> bool:
+    """Whether `index` has a position, and would have no tensor, list or bool if that were an int."""
+    others = [item for item in index if not is_position(item)]
+    parts = [p for i in others for p in ((i.start, i.stop, i.step) if type(i) is slice else (i,))]
+    return len(others) < len(index) and all(
+        type(p) in (int, torch.SymInt, type(None), type(...)) for p in parts
+    )
+
+
+def picked(x: Tensor, index: tuple[Any, ...]) -> Tensor:
+    """A copy of `x[index]`, if the index `has_only_positions`."""
+    view = x[tuple(slice(None) if is_position(item) else item for item in index)]
+    made = [item for item in index if not isinstance(item, int | torch.SymInt)]
+    at = next((i for i, item in enumerate(made) if item is ...), len(made))
+    dims = [*made[:at], *[None] * (view.ndim - len(made) + 1), *made[at + 1 :]][: view.ndim]
+    return aten.index(view, [item if is_position(item) else None for item in dims])
+
+
+def has_few_varying_numbers(data: Any) -> bool:
+    """Whether `spelled_out` is for this. Each number costs it an op."""
+    numbers = list(leaves(data, (int, float, Tensor, *SYMBOLIC)))
+    is_few = len(numbers) <= _MOST_NUMBERS and not any(isinstance(item, Tensor) for item in numbers)
+    return is_few and any(isinstance(item, SYMBOLIC) for item in numbers)
+
+
+def spelled_out(make: Callable[[Any], Tensor], data: Any) -> Tensor:
+    """`make(data)`, as in `torch.tensor([step, 1])`, for numbers that vary."""
+    like = make(map_leaves(data, SYMBOLIC, lambda number: number.node.pytype(0)))
+
+    def build(item: Any) -> Tensor:
+        if isinstance(item, list | tuple):
+            return torch.stack([*map(build, item)])
+        return like.new_full((), item)
+
+    return build(data)
