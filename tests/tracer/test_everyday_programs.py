@@ -147,7 +147,10 @@ def test_a_number_kept_on_an_argument():
 
 
 def test_a_graph_module_is_one_graph():
-    module, x = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(3, 3), nn.ReLU())), torch.randn(2, 3)
+    module, x = (
+        torch.fx.symbolic_trace(nn.Sequential(nn.Linear(3, 3), nn.ReLU())),
+        torch.randn(2, 3, requires_grad=True),
+    )
     agree(compiled(module), module, x)
 
 
