@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...tracer import expr
-from ...tracer.expr import Quotient, Size, hint
+from ...tracer.expr import Quotient, Size, exact_quotient, hint
 from ..fusion.loops import Axis, Kernel, Node, Rewriter, axes_of, const, count, linear, make
 
 WORTH_UNROLLING = 1 << 15  # elements; a smaller kernel would not earn back the time to compile its copies
@@ -47,19 +47,16 @@ def step_along(index: Size, axis: Axis) -> Size | None:
 # Unrolling
 
 
-def _fixed_axis(kernel: Kernel) -> tuple[Axis, int] | None:
-    """The innermost axis and its length, if it may be cut up."""
+def _free_axis(kernel: Kernel) -> Axis | None:
+    """The innermost axis, if it may be cut up."""
     axis = kernel.inner[-1] if kernel.inner and not kernel.is_scatter else None
-    if axis is None or not isinstance(axis.extent, int) or (kernel.limit and kernel.limit[0] is axis):
-        return None
-    return axis, axis.extent
+    return None if kernel.limit and kernel.limit[0] is axis else axis
 
 
 def _without_short_loop(kernel: Kernel) -> Kernel | None:
     """Write out a loop that is too short for vectors, so that the next one is vectorised."""
-    if (found := _fixed_axis(kernel)) is None:
+    if (axis := _free_axis(kernel)) is None or not isinstance(length := axis.extent, int):
         return None
-    axis, length = found
     outer, inner = (kernel.outer, kernel.inner[:-1])
     if kernel.serial:  # its columns become rows
         if inner or kernel.family == "scan":
@@ -78,12 +75,11 @@ def _without_short_loop(kernel: Kernel) -> Kernel | None:
 
 def _without_division(kernel: Kernel) -> Kernel | None:
     """Take apart an axis that is indexed by `i // 2` or `i % 2`, as after strided slices and interleaving."""
-    if (found := _fixed_axis(kernel)) is None:
+    if (axis := _free_axis(kernel)) is None:
         return None
-    axis, length = found
-    divisors = [
-        d for index in kernel.indices for d in _divisors(index, axis) if length % d == 0 and d < length
-    ]
+    length = axis.extent
+    found = (d for index in kernel.indices for d in _divisors(index, axis))
+    divisors = [d for d in found if d != length and exact_quotient(length, d) is not None]
     if not divisors:
         return None
     period = min(divisors)
@@ -99,11 +95,11 @@ def _without_division(kernel: Kernel) -> Kernel | None:
 
 def _in_pairs(kernel: Kernel) -> Kernel | None:
     """Where most operands are bfloat16, a lane takes two neighbours: widening them then needs no shuffle."""
-    if (found := _fixed_axis(kernel)) is None or found[1] % 2 or found[1] < 2 * _LANES:
+    axis = _free_axis(kernel)
+    if axis is None or exact_quotient(axis.extent, 2) is None or hint(axis.extent) < 2 * _LANES:
         return None
     if all(buffer.dtype != torch.bfloat16 for buffer, _ in kernel.accesses):
         return None
-    axis, length = found
     moving = [
         (buffer, step_along(index, axis)) for buffer, index in kernel.accesses if axis in axes_of(index)
     ]
@@ -111,7 +107,7 @@ def _in_pairs(kernel: Kernel) -> Kernel | None:
         return None
     if 2 * sum(buffer.dtype == torch.bfloat16 for buffer, _ in moving) <= len(moving):
         return None
-    half = Axis(length // 2)
+    half = Axis(axis.extent // 2)
     return _unrolled(
         replace(kernel, inner=(*kernel.inner[:-1], half)), axis, [half.expr * 2, half.expr * 2 + 1]
     )

@@ -9,7 +9,7 @@ import torch
 from ...tracer import expr
 from ...tracer.expr import Size, hint
 from ...tracer.trace import Value
-from ..fusion.loops import FALSE, TRUE, Axis, Kernel, Node, Rewriter, Store, gathers, ordered
+from ..fusion.loops import FALSE, TRUE, Axis, Kernel, Node, Rewriter, Store, axes_of, gathers, ordered
 from ..fusion.writer import C_TYPES, stored_type
 from .lanes import step_along
 from .simd import Assignment, SimdWriter, Texts, roots_of
@@ -54,12 +54,12 @@ class StripWriter(SimdWriter):
             return
         pending = ordered(roots_of(stores, others), {*self.names, *kept})
         edges = {node: edge for node in pending if (edge := _edge(node, axis)) is not None}
-        cuts = sorted({position for position, _ in edges.values()})
-        edges, cuts = (edges, cuts) if len(cuts) <= 8 else ({}, [])
-        for low, high in pairwise([None, *cuts, None]):
+        cuts = sorted(dict.fromkeys(position for position, _ in edges.values()), key=hint)
+        if len(cuts) > 8 or not all(expr.is_nonnegative(high - low) for low, high in pairwise(cuts)):
+            edges, cuts = {}, []
+        for passed, (low, high) in enumerate(pairwise([None, *map(self.index, cuts), None])):
             settled = {
-                n: TRUE if (low is not None and low >= at) == rising else FALSE
-                for n, (at, rising) in edges.items()
+                n: TRUE if (at in cuts[:passed]) == rising else FALSE for n, (at, rising) in edges.items()
             }
             rewriter = Rewriter({}, {n: n for n in (*self.names, *kept) if isinstance(n, Node)} | settled)
             part = [rewriter.store(store) for store in stores] if cuts else stores
@@ -186,10 +186,10 @@ def _random_step(node: Node, axis: Axis) -> Size | None:
     return step_along(node.args[2].index, axis)
 
 
-def _edge(node: Node, axis: Axis) -> tuple[int, bool] | None:
+def _edge(node: Node, axis: Axis) -> tuple[Size, bool] | None:
     """For a condition on `axis` alone: where it changes, and whether it holds from there on."""
     if node.op == "holds":
         for rising, offset in ((True, axis.expr - node.index), (False, axis.expr + node.index + 1)):
-            if isinstance(offset, int):
+            if not axes_of(offset) and not gathers(offset):
                 return offset, rising
     return None

@@ -61,6 +61,25 @@ def test_form(cpu, name):
     assert any(text in kernel.body for kernel in tracefuse.explain(compiled).kernels)
 
 
+# The same for sizes that vary.
+VARYING = {
+    "cuts": (lambda x: torch.cat([x * 2, x[:, 1:].exp(), -x], 1), torch.float32, "tf::maximum<i64>(start, n"),
+    "interleaved": (lambda x: torch.stack([x, -x], -1).flatten(1) * 3, torch.float32, "* 2 + 1] ="),
+    "pairs": (lambda x: torch.stack([x, -x], -1).flatten(1) * 3, BF16, "tf::store_pair"),
+}
+
+
+@pytest.mark.parametrize("name", VARYING)
+def test_form_for_varying_sizes(cpu, name):
+    fn, dtype, text = VARYING[name]
+    compiled = cpu.jit(fn, dynamic=True)
+    for shape in ((300, 200), (7, 3), (2, 4099)):
+        x = torch.randn(shape, dtype=dtype)
+        torch.testing.assert_close(compiled(x), fn(x))
+    assert tracefuse.cache_misses(compiled) == 1
+    assert any(text in kernel.body for kernel in tracefuse.explain(compiled).kernels)
+
+
 UNCACHED = {
     "plain": (lambda x, y: x * y, (50, 320), None),
     "a ragged end": (lambda x, y: x * y, (9001,), None),
