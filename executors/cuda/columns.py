@@ -6,7 +6,7 @@ from ...tracer.expr import hint
 from ..fusion.loops import Kernel, count
 from ..fusion.writer import C_TYPES, identity
 from .choices import WARP, Choices, power_of_two
-from .lanes import vectorise
+from .lanes import run_beside, vectorise
 from .vectors import COMBINERS, VectorWriter
 
 
@@ -21,19 +21,29 @@ class _Columns(VectorWriter):
 
     streams = True
 
-    def _layers(self, points: int) -> int:
-        if self.kernel.family == "scan":
-            return 1
+    def _block(self, points: int) -> tuple[int, int]:
+        """The threads in a layer, and the layers."""
+        kernel, choices = self.kernel, self.choices
+        if kernel.family == "scan":
+            return WARP if self._is_thin(points) else self.threads, 1
+        most = hint(count(kernel.serial)) // choices.vectors
+        if run := run_beside(kernel, kernel.serial):
+            return run, max(WARP // run, power_of_two(most, self.threads // run))
         # Few columns make narrow blocks, and more of them. Four vectors still fill two sectors.
         width = power_of_two(points, WARP)
-        while width > 4 and points // width * self.threads < self.choices.busy_threads:
+        while width > 4 and points // width * self.threads < choices.busy_threads:
             width //= 2
-        return power_of_two(hint(count(self.kernel.serial)) // self.choices.vectors, self.threads // width)
+        layers = power_of_two(most, self.threads // width)
+        return self.threads // layers, layers
+
+    def _is_thin(self, points: int) -> bool:
+        """A scan of few lines, which needs many small blocks, each with many loads in flight."""
+        return self.kernel.family == "scan" and points < self.choices.busy_threads // 4
 
     def write(self) -> None:
         kernel, axes = self.kernel, [*self.kernel.outer, *self.across]
-        layers = self._layers(hint(count(axes)))
-        width = self.threads // layers
+        width, layers = self._block(points := hint(count(axes)))
+        self.threads = width * layers
         self.widen(kernel.columns, count(kernel.serial) // layers)
         self.let(layer=f"thread / {width}")
         self.take(f"block * {width} + thread % {width}", axes, width)
@@ -42,18 +52,15 @@ class _Columns(VectorWriter):
         totals = {node: f"{C_TYPES[node.dtype]}({entry})" for node, entry in entries.items()}
         self.hoist(self.roots, [*kernel.serial, self.lane])
         stores = kernel.stores_over(serial=True, inner=True)
-        unroll = max(1, self.choices.vectors // (2 if stores else 1))
+        unroll = (
+            4 * self.choices.vectors
+            if self._is_thin(points)
+            else max(1, self.choices.vectors // (2 if stores else 1))
+        )
         with self.where(self.active), self.strided("row", kernel.serial, "layer", layers, unroll):
             self.vector(stores, self.updates(entries), totals if kernel.family == "scan" else None)
         if layers > 1:
-            self.features.append("layered")
-            itemsize = max(self.total_dtype(node).itemsize for node in arrays)
-            shared = self.shared(
-                f"u{8 * itemsize}", itemsize, self.threads // max(1, WARP // width) * self.lanes
-            )
-            for node, array in arrays.items():
-                combiner = COMBINERS[node.attr.combine]
-                self.line(f"tf::reduce_layers<{width}, {self.threads}, {combiner}>({array}, {shared});")
+            self.reduce_layers(arrays, width)
         if stores := kernel.stores_over(serial=False, inner=True):
             with self.where(self.active, "layer == 0"):
                 self.vector(stores, known=totals)

@@ -7,7 +7,7 @@ from functools import cached_property
 from ...tracer import expr
 from ...tracer.expr import Size, ceil_divide, exact_quotient, hint
 from ...tracer.trace import Value
-from ..fusion.loops import Axis, Kernel, Rewriter, axes_of, count, gathers, linear
+from ..fusion.loops import Axis, Kernel, Node, Rewriter, axes_of, count, gathers, linear, span
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,42 @@ def vectorise(kernel: Kernel, least_peeled: int | None = None) -> Vectorised:
     if peel is None:
         return Vectorised(Kernel(kernel.outer, kernel.serial, inner, stores, limit), lane)
     return Vectorised(_Peeled(kernel.outer, kernel.serial, inner, stores, limit, peel), lane, peel)
+
+
+def covering(load: Node, lane: Axis) -> tuple[Size, int, list[int]] | None:
+    """For lanes that lie close together but not in one vector, as in a shifted, strided or flipped view:
+    an aligned start, the width of the vectors that cover them, and each lane's distance from the start."""
+    if any(lane in node.axes for node in gathers(load.index)):
+        return None
+    places = [expr.substitute(load.index, {lane: at}) for at in range(hint(lane.extent))]
+    start = places[0] - expr.terms(places[0]).get((), 0)
+    distances = [distance for place in places if isinstance(distance := place - start, int)]
+    width = min(8, 16 // load.attr.dtype.itemsize)
+    while any(exact_quotient(size, width) is None for size in (start, span(load.attr))):
+        width //= 2
+    is_close = len(distances) == len(places) and 0 < max(distances) - min(distances) < len(places) * width
+    return (start, width, distances) if is_close and width > 1 else None
+
+
+def loads_along(kernel: Kernel, axis: Axis) -> list[Node]:
+    """The loads that are contiguous along `axis`, and stride through memory along the innermost one."""
+    vector, lane = kernel.inner[-2:]
+
+    def crosses(node: Node) -> bool:
+        steps = expr.terms(node.index)
+        plain = axis not in expr.variables(node.index - axis.expr) and not node.operands
+        return plain and steps.get((axis,)) == 1 and steps.get((lane,)) != 1 and vector in node.axes
+
+    return [node for node in kernel.nodes if node.op == "load" and crosses(node)]
+
+
+def run_beside(kernel: Kernel, axes: tuple[Axis, ...]) -> int | None:
+    """If an operand lies along the last of `axes`, how many threads of a warp should stay in one row.
+
+    The others take the next rows, so that the warp fills a sector of that operand too.
+    """
+    loads = loads_along(kernel, axes[-1]) if axes and kernel.inner and hint(axes[-1].extent) >= 8 else []
+    return min((max(2, node.attr.dtype.itemsize) for node in loads), default=None)
 
 
 def _contiguous(kernel: Kernel) -> list[tuple[Value, Size]]:

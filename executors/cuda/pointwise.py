@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...tracer import expr
 from ...tracer.expr import ceil_divide, exact_quotient, hint
 from ..fusion.loops import Axis, Kernel, Node, count
 from ..fusion.writer import stored_type
 from .choices import Choices
-from .lanes import vectorise
+from .lanes import loads_along, vectorise
 from .vectors import VectorWriter, element
 
 _TILE_BYTES = 40 * 1024  # of all tiles together; static shared memory ends at 48 KB
@@ -18,7 +17,7 @@ def pointwise(kernel: Kernel, choices: Choices) -> VectorWriter:
     if not kernel.is_scatter and kernel.inner and hint(kernel.inner[-1].extent) >= choices.least_tiled:
         vectorised = vectorise(kernel)
         for axis in kernel.axes[:-1]:
-            loads = _loads_along(vectorised.kernel, axis)
+            loads = loads_along(vectorised.kernel, axis)
             if loads and hint(axis.extent) >= choices.least_tiled:
                 writer = _Tiled(vectorised, choices)
                 writer.down, writer.crossing = axis, loads
@@ -30,18 +29,6 @@ def pointwise(kernel: Kernel, choices: Choices) -> VectorWriter:
         if kernel.inner and not kernel.is_scatter and unrolled.steps() > 1
         else _Flat(vectorised, choices)
     )
-
-
-def _loads_along(kernel: Kernel, axis: Axis) -> list[Node]:
-    """The loads that are contiguous along `axis`, and stride through memory along the innermost one."""
-    vector, lane = kernel.inner[-2:]
-
-    def crosses(node: Node) -> bool:
-        steps = expr.terms(node.index)
-        plain = axis not in expr.variables(node.index - axis.expr) and not node.operands
-        return plain and steps.get((axis,)) == 1 and steps.get((lane,)) != 1 and vector in node.axes
-
-    return [node for node in kernel.nodes if node.op == "load" and crosses(node)]
 
 
 class _Flat(VectorWriter):

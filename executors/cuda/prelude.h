@@ -181,6 +181,19 @@ template <int THREADS, class Op, class T> TF_FN T reduce_row(T value, T* shared)
   return value;
 }
 
+// The same where a row has RUN neighbouring threads in each warp of the block. `shared` has a slot for each run.
+template <int RUN, int THREADS, class Op, class T> TF_FN T reduce_runs(T value, T* shared) {
+  value = reduce_lanes<RUN, Op>(value);
+  if (threadIdx.x % RUN == 0) shared[threadIdx.x / RUN] = value;
+  __syncthreads();
+  shared += threadIdx.x % 32 / RUN;
+  value = shared[0];
+#pragma unroll
+  for (int warp = 1; warp < THREADS / 32; warp++) value = Op()(value, shared[warp * (32 / RUN)]);
+  __syncthreads();
+  return value;
+}
+
 // A block of THREADS threads is layers of WIDTH. Leaves each column's total in the first layer.
 // `scratch` has N slots for each column of each warp or layer, whichever is wider, and is free again on return.
 template <int WIDTH, int THREADS, class Op, class T, int N>

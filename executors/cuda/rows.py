@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 from ...tracer.expr import ceil_divide, hint
 from ..fusion.loops import Kernel, Node, Store, count, ordered
 from ..fusion.roots import COSTLY
 from ..fusion.writer import C_TYPES, identity
 from .choices import WARP, Choices, power_of_two
-from .lanes import vectorise
+from .lanes import run_beside, vectorise
 from .online import SUM_EXP, online, peak_of
 from .vectors import COMBINERS, Assignment, VectorWriter, element
 
@@ -22,7 +23,10 @@ def rows(kernel: Kernel, choices: Choices) -> VectorWriter:
     def planned(kernel: Kernel) -> _Rows:
         # A column's accumulator belongs to one lane, so rows must not shift.
         may_peel = len(kernel.inner) == 1 and not kernel.columns
-        return _Rows(vectorise(kernel, choices.least_peeled if may_peel else None), choices)
+        writer = _Rows(vectorise(kernel, choices.least_peeled if may_peel else None), choices)
+        if not kernel.columns and hint(count(writer.across)) > WARP // 2:
+            writer.run = run_beside(vectorise(kernel).kernel if writer.peel else writer.kernel, kernel.outer)
+        return writer
 
     plain, streamed = planned(kernel), online(kernel)
     # A store over its own input must stay in the last pass.
@@ -49,6 +53,14 @@ class _Plan:
 
 
 class _Rows(VectorWriter):
+    run: int | None = None  # a row's threads in each warp, if rows are interleaved for a transposed operand
+
+    @cached_property
+    def is_layered(self) -> bool:
+        """Whether rows with column sums are so short that a block takes several at a time."""
+        vectors = count(self.across)
+        return bool(self.kernel.columns) and isinstance(vectors, int) and vectors <= WARP
+
     def _is_per_row(self, node: Node) -> bool:
         """Whether each element of each row has its own value. Others, such as a weight, stay in the cache."""
         slow = {*self.kernel.outer, *self.kernel.serial}
@@ -76,7 +88,11 @@ class _Rows(VectorWriter):
         while each > 1 and tasks * hint(vectors) < each * choices.busy_threads:
             each //= 2
         wanted = max(-(-hint(vectors) // each), min(hint(vectors), 16))
-        if kernel.columns:
+        if self.is_layered:
+            group = power_of_two(hint(vectors), WARP)
+        elif self.run:
+            group = self.run * power_of_two(-(-wanted // self.run), choices.row_threads // WARP)
+        elif kernel.columns:
             group = min(choices.row_threads, -(-wanted // WARP) * WARP)
         else:
             group = power_of_two(wanted, choices.row_threads)
@@ -88,13 +104,13 @@ class _Rows(VectorWriter):
             for held in (loads, again):
                 if held and steps <= most_steps and steps * (size(held) + sums) <= room:
                     return _Plan(group, steps, held)
-            if again and vectors * size(again) * self._per_block(group) <= choices.shared_bytes:
+            fits = vectors * size(again) * self._per_block(group) <= choices.shared_bytes
+            if again and fits and not self.run:
                 return _Plan(group, steps if kernel.columns else None, again, in_shared=True)
         if kernel.columns:
             return _Plan(group, hint(steps))
-        return _Plan(
-            min(group, self.threads) if tasks * self.threads >= 2 * choices.busy_threads else group, None
-        )
+        is_busy = tasks * self.threads >= 2 * choices.busy_threads
+        return _Plan(min(group, self.threads) if is_busy else group, None)
 
     def _worth_keeping(self, plan: _Plan) -> list[list[Node]]:
         """For each pass, the results that stay in registers, so that later ones need not compute them."""
@@ -123,6 +139,10 @@ class _Rows(VectorWriter):
         return keeps if is_free or (fits and is_costly) else [[] for _ in passes]
 
     def _per_block(self, group: int) -> int:
+        if self.run:
+            return WARP // self.run
+        if self.is_layered:
+            return max(WARP // group, power_of_two(hint(count(self.kernel.serial)), self.threads // group))
         return 1 if self.kernel.columns else max(1, self.threads // group)
 
     def write(self) -> None:
@@ -139,13 +159,20 @@ class _Rows(VectorWriter):
         for node in (n for used in self._loads_by_pass() for n in used if n not in plan.held):
             self.passes[node] = self.passes.get(node, 0) + 1
 
-        self.let(member=f"thread % {self.group}")
-        self.take(f"block * {per_block} + thread / {self.group}", kernel.outer, per_block)
+        if run := self.run:
+            self.features.append("interleaved")
+            self.let(member=f"thread / {WARP} * {run} + thread % {run}", layer=f"thread % {WARP} / {run}")
+        else:
+            self.let(member=f"thread % {self.group}", layer=f"thread / {self.group}")
+        if self.is_layered:
+            self.take("block", kernel.outer, 1)
+        else:
+            self.take(f"block * {per_block} + layer", kernel.outer, per_block)
         if self.peel:
             self.bound_row()
         arrays = self.accumulators((plan.steps or 1) * self.lanes)
         entries = {node: f"{array}[step * {self.lanes} + lane]" for node, array in arrays.items()}
-        with self.strided("row", kernel.serial, "0", 1, unroll=1) if kernel.serial else self.block():
+        with self._each_row(per_block):
             self.hoist(self.roots, kernel.inner)
             packs = self._hold(plan, per_block)
             kept: Texts = {}
@@ -155,9 +182,32 @@ class _Rows(VectorWriter):
             if stores := kernel.stores_over(serial=True, inner=False):
                 with self.where(self.active, "member == 0"):
                     self.scalar(stores)
+        if self.is_layered:
+            self.reduce_layers(arrays, self.group)
         if stores := kernel.stores_over(serial=False, inner=True):
-            with self._along_row():
+            with self.where("layer == 0" if self.is_layered else "true"), self._along_row():
                 self.vector(stores, known={n: f"{C_TYPES[n.dtype]}({entry})" for n, entry in entries.items()})
+
+    @contextmanager
+    def _each_row(self, layers: int) -> Iterator[None]:
+        serial = self.kernel.serial
+        if not self.is_layered:
+            with self.strided("row", serial, "0", 1, unroll=1) if serial else self.block():
+                yield
+            return
+        # Shuffles need whole warps, so a layer that has no row left goes through the first again.
+        with self.loop("start", "0", self.index(count(serial)), layers, unroll=1):
+            self.let(turn="start + layer")
+            self.line(f"bool active = turn < {self.index(count(serial))};")
+            if (limit := self.within_limit(serial)) != "true":
+                with self.block():
+                    self.unflatten("turn", serial)
+                    self.line(f"active = active && {limit};")
+            self.let(row="active ? turn : 0")
+            self.unflatten("row", serial)
+            self.active = "active"
+            yield
+            self.active = "true"
 
     @contextmanager
     def _along_row(self) -> Iterator[None]:
@@ -188,7 +238,7 @@ class _Rows(VectorWriter):
         for node in sorted(plan.held, key=lambda node: -node.attr.dtype.itemsize):
             name, type = self.fresh("row"), self.pack(node.attr)
             if plan.in_shared:
-                own = f" + thread / {self.group} * {vectors}" if per_block > 1 else ""
+                own = f" + layer * {vectors}" if per_block > 1 else ""
                 self.line(f"auto* {name} = ({type}*)(on_chip + {self.dynamic_bytes}){own};")
                 self.dynamic_bytes += per_block * vectors * self.lanes * node.attr.dtype.itemsize
             else:
@@ -199,6 +249,9 @@ class _Rows(VectorWriter):
                 for node, pack in packs.items():
                     if self.is_vector_load(node):
                         self.line(f"{pack} = {self.load_vector(node)};")
+                        continue
+                    if picked := self.load_covered(node):
+                        self.line(f"{pack} = {picked};")
                         continue
                     with self.unrolled("lane", self.lanes):
                         for operand in node.operands:
@@ -226,9 +279,8 @@ class _Rows(VectorWriter):
             array = self.fresh("kept")
             self.line(f"{C_TYPES[node.dtype]} {array}[{self.steps} * {self.lanes}];")
             places[node] = f"{array}[step * {self.lanes} + lane]"
-        plain = self.updates(
-            {n: entries.get(n) or totals[n] for n in folds if n not in (*peaks, *peaks.values())}
-        )
+        plain = self.updates({n: totals[n] for n in totals if n not in (*peaks, *peaks.values())})
+        plain += self.updates({n: entries[n] for n in folds if n in entries}, self.active)
 
         @contextmanager
         def assignments(lanes: int) -> Iterator[list[Assignment]]:
@@ -263,8 +315,9 @@ class _Rows(VectorWriter):
     def _reduce(self, node: Node, total: str, combiner: str) -> None:
         type = self.register(node)
         shared = f"({type}*)0"
-        if self.group > WARP:
-            shared = self.shared(type, self.total_dtype(node).itemsize, self.threads // WARP)
+        if self.group > WARP or self.run:
+            shared = self.shared(type, self.total_dtype(node).itemsize, self.threads // (self.run or WARP))
         self.names[node] = self.fresh("t")
-        reduced = f"tf::reduce_row<{self.group}, {combiner}>({total}, {shared})"
+        function = f"reduce_runs<{self.run}, {self.threads}" if self.run else f"reduce_row<{self.group}"
+        reduced = f"tf::{function}, {combiner}>({total}, {shared})"
         self.line(f"const {C_TYPES[node.dtype]} {self.names[node]} = {reduced};")

@@ -9,10 +9,10 @@ import torch
 from ...tracer import expr
 from ...tracer.expr import Size, exact_quotient, hint
 from ...tracer.trace import Value
-from ..fusion.loops import Axis, Kernel, Node, Store, axes_of, count, ordered
+from ..fusion.loops import Axis, Kernel, Node, Store, axes_of, count, gathers, ordered, span
 from ..fusion.writer import C_TYPES, Writer, from_memory, identity, stored_type
-from .choices import Choices
-from .lanes import Vectorised
+from .choices import WARP, Choices
+from .lanes import Vectorised, covering
 
 COMBINERS = {"sum": "tf::Sum", "prod": "tf::Prod", "amax": "tf::Max", "amin": "tf::Min"}
 
@@ -93,9 +93,13 @@ class VectorWriter(Writer):
     def register(self, node: Node) -> str:
         return C_TYPES[self.total_dtype(node)]
 
-    def updates(self, totals: Mapping[Node, str]) -> list[Assignment]:
+    def updates(self, totals: Mapping[Node, str], guard: str = "true") -> list[Assignment]:
+        text = "" if guard == "true" else f"if ({guard}) "
         return [
-            (f"{total} = {COMBINERS[n.attr.combine]}()({total}, {self.register(n)}({{}}));".format, n.args[0])
+            (
+                f"{text}{total} = {COMBINERS[n.attr.combine]}()({total}, {self.register(n)}({{}}));".format,
+                n.args[0],
+            )
             for n, total in totals.items()
         ]
 
@@ -197,6 +201,28 @@ class VectorWriter(Writer):
         loaded = f"tf::load<{self.lanes}>({self._address(node.attr, node.index)})"
         return f"{self.value(node.args[0])} ? {loaded} : {self.pack(node.attr)}{{}}" if node.args else loaded
 
+    def load_covered(self, node: Node) -> str | None:
+        """An array of each lane's element, picked from whole vectors, if a few of those hold them all."""
+        if node.op != "load" or self.is_vector_load(node) or not (cover := covering(node, self.lane)):
+            return None
+        (start, width, distances), buffer = cover, node.attr
+        if not all(operand in self.names for operand in gathers(node.index)):
+            return None
+        self.aligned[buffer], elements = None, []
+        for distance in distances:
+            first = start + distance // width * width
+            if (key := (buffer, first, width)) not in self.names:
+                at, self.names[key] = self.index(first), self.fresh("v")
+                loaded = f"tf::load<{width}>({self.names[buffer]} + ({at}))"
+                if node.args:  # any element will do for a masked lane, but none outside of the buffer
+                    nothing = f"tf::Pack<{stored_type(buffer.dtype)}, {width}>{{}}"
+                    loaded = f"u64({at}) < u64({self.index(span(buffer))}) ? {loaded} : {nothing}"
+                self.line(f"const auto {self.names[key]} = {loaded};")
+            elements.append(f"{self.names[key]}.v[{distance % width}]")
+        picked = self.fresh("v")
+        self.line(f"const {self.pack(buffer)} {picked} = {{{{{', '.join(elements)}}}}};")
+        return picked
+
     def vector(
         self,
         stores: Sequence[Store],
@@ -211,9 +237,11 @@ class VectorWriter(Writer):
         roots = [*(root for store in stores for root in store.roots), *(node for _, node in others)]
         known = dict(known or {})
         self.hoist(roots, [self.lane], known)
-        for node in filter(self.is_vector_load, ordered(roots, {*self.names, *known})):
+        for node in ordered(roots, {*self.names, *known}):
+            if picked := self.load_covered(node):
+                known[node] = element(f"{picked}.v[lane]", node)
             # An address or mask that comes from `known` is at hand only inside the loop over the lanes.
-            if all(operand in self.names for operand in node.operands):
+            elif self.is_vector_load(node) and all(operand in self.names for operand in node.operands):
                 pack = self.fresh("v")
                 self.line(f"const auto {pack} = {self.load_vector(node)};")
                 known[node] = element(f"{pack}.v[lane]", node)
@@ -240,6 +268,15 @@ class VectorWriter(Writer):
                 self.line(f"{prefix}tf::atomic<{COMBINERS[store.combine]}>({buffer} + ({offset}), {value});")
             else:
                 self.line(f"{prefix}{buffer}[{offset}] = {value};")
+
+    def reduce_layers(self, arrays: Mapping[Node, str], width: int) -> None:
+        """Leave the totals of the block's layers, each of `width` threads, in the first one's `arrays`."""
+        self.features.append("layered")
+        itemsize = max(self.total_dtype(node).itemsize for node in arrays)
+        shared = self.shared(f"u{8 * itemsize}", itemsize, self.threads // max(1, WARP // width) * self.lanes)
+        for node, array in arrays.items():
+            combiner = COMBINERS[node.attr.combine]
+            self.line(f"tf::reduce_layers<{width}, {self.threads}, {combiner}>({array}, {shared});")
 
     def accumulators(self, length: int) -> dict[Node, str]:
         """An array for each column reduction or scan."""

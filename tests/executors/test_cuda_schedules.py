@@ -108,6 +108,26 @@ CASES = {
         lambda: (randn(70, 384, grad=True), randn(384, grad=True)),
         "row_column registers",
     ),
+    "short rows and columns": (
+        norm,
+        lambda: (randn(1001, 24, grad=True), randn(24, grad=True)),
+        "row_column layered",
+    ),
+    "rows with a transposed operand": (
+        lambda x, y: (x * y.t()).softmax(-1),
+        lambda: (randn(21, 260), randn(260, 21)),
+        "row interleaved",
+    ),
+    "odd rows with a transposed operand": (
+        lambda x, y: (x.float() + y.t()).amax(-1),
+        lambda: (randn(19, 2001, dtype=BF16), randn(2001, 19, dtype=BF16)),
+        "row interleaved peeled",
+    ),
+    "shifted, strided and flipped views": (
+        lambda x: F.pad(x, (1, -1)) + x.flip(-1) + x[:, 1::2].repeat_interleave(2, -1),
+        lambda: (randn(5, 48, grad=True),),
+        "pointwise",
+    ),
     "scan of long rows": (lambda x: x.cumsum(-1), lambda: (integers(3, 2500).float(),), "scan cooperative"),
     "scan of short rows": (lambda x: (x * 0.1 + 1).cumprod(-1), lambda: (randn(21, 7),), "scan cooperative"),
     "scan of integers": (lambda x: x.flip(-1).cumsum(-1), lambda: (integers(5, 131),), "scan cooperative"),

@@ -101,11 +101,38 @@ def test_a_second_pass_over_memory_counts_again(fn, shape, passes):
         (lambda x: x.softmax(-1), (256, 32), torch.bfloat16),
         (lambda x: x.cumsum(-1), (8, 2048), torch.float32),
         (lambda x: x.float(), (64, 256), torch.bfloat16),
+        (lambda x: x.flip(-1), (64, 256), torch.bfloat16),
+        (lambda x: (x * x.t()).sum(1), (256, 256), torch.float32),
+        (lambda x: (x * x.t()).sum(1), (256, 256), torch.bfloat16),
+        (lambda x: (x * x.t()).sum(0), (256, 256), torch.float32),
     ],
 )
 def test_schedules_use_the_sectors_that_they_fetch(fn, shape, dtype):
     for kernel, seen in counted(lambda jit: jit(fn)(torch.randn(shape).to(dtype))):
         assert seen.sector_bytes_used >= 0.9 * 32 * seen.sectors, kernel.name
+
+
+def test_interleaved_pairs_are_loaded_in_whole_vectors():
+    x = torch.randn(64, 256).bfloat16()
+    ((_, seen),) = counted(lambda jit: jit(lambda x: x[:, ::2] * x[:, 1::2])(x))
+    assert seen.bytes_read == x.nbytes and seen.sector_bytes_used >= 0.5 * 32 * seen.sectors
+
+
+def planned(fn, *shapes):
+    args = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
+    executor = traffic._Keeping()
+    tracefuse.explain(tracefuse.jit(fn, executors=[executor], on_error="raise"), *args)
+    return executor.kernels
+
+
+def test_the_backward_of_a_norm_over_heads_fills_the_machine():
+    kernels = planned(lambda x, weight: F.rms_norm(x, (64,), weight), (8, 2048, 32, 64), (64,))
+    (kernel,) = (k for k in kernels if k.kernel.family == "row_column")
+    assert kernel.blocks * kernel.threads >= 132 * 2048
+
+
+def test_a_scan_of_few_columns_is_spread_over_blocks():
+    assert all(kernel.blocks >= 16 for kernel in planned(lambda x: x.cumsum(1), (8, 2048, 256)))
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta", "cuda"])
