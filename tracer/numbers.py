@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import SymBool, SymFloat, SymInt
 
+from .state.effects import asked_by_user
 from .state.stores import namespace
-from .state.values import MISSING, Origin, file_origin
+from .state.values import MISSING
 from .torch_private import FakeTensor
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ def _plain(item: Any) -> Any:
 
 
 def _asked_by_program() -> bool:
-    return file_origin(sys._getframe(2).f_code.co_filename) is Origin.USER
+    return asked_by_user(sys._getframe(2))  # perhaps through `abc` or `singledispatch`
 
 
 def _length(sized: Any, /, builtin: Any = len) -> Any:

@@ -1,6 +1,9 @@
 """Idioms of real programs that need no graph break, no recompilation, and must not go stale."""
 
 import dataclasses
+import functools
+import numbers
+import operator
 import types
 
 import numpy as np
@@ -89,6 +92,7 @@ def test_the_view_at_such_a_position_still_shares_memory(f):
         lambda x, step, rate: (x * torch.tensor([step, 1, step / 2]), torch.tensor(step), x.new_tensor(rate)),
         lambda x, step, rate: x * rate + np.exp(-step / 10) / np.sqrt(x.shape[0]),
         lambda x, step, rate: x + torch.full((3,), step / 7),
+        lambda x, step, rate: x * isinstance(step, numbers.Integral) * isinstance(rate, numbers.Real),
     ],
 )
 def test_numbers_stay_generic(f):
@@ -128,16 +132,28 @@ def by_keyword(x, options):
             return x * value
 
 
-def by_format(x, options):
-    return x * int("{0.scale}".format(options))  # noqa: UP030, UP032
+FIELD, TEMPLATE = "scale", "{0.scale}"
+LOOKUPS = [
+    lambda x, options: x * int(TEMPLATE.format(options)),
+    lambda x, options: x * functools.reduce(getattr, f"{FIELD}.real".split("."), options),
+    lambda x, options: x * operator.attrgetter(FIELD)(options),
+    lambda x, options: x * options.__getattribute__(FIELD),
+]
 
 
-@pytest.mark.parametrize("f", [by_position, by_keyword, by_format])
+@pytest.mark.parametrize("f", [by_position, by_keyword, *LOOKUPS])
 def test_an_attribute_that_no_instruction_names_is_guarded(f):
     options = Options(2)
     g = compiled(lambda x: f(x, options))
     for options.scale in (2, 3):
         assert g(torch.ones(1)).item() == options.scale
+
+
+def test_a_computed_name_of_a_computed_object_is_guarded():
+    layers = [types.SimpleNamespace()]
+    g = compiled(lambda x, i: x * getattr(layers[0], f"scale{i}"))
+    for layers[0].scale1 in (2, 3):
+        assert g(torch.ones(1), 1).item() == layers[0].scale1
 
 
 def test_a_number_kept_on_an_argument():

@@ -10,6 +10,7 @@ from types import CodeType
 
 _GLOBAL_OPS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _TEXT_AS_NAME = {"attrgetter", "methodcaller", "__getattribute__", "__setattr__", "__dict__"}
+_NATIVE_LOOKUPS = {"attrgetter", "methodcaller", "__getattribute__", "getmembers", "getattr_static"}
 _NAME_OPS = frozenset(dis.hasname)
 _MATCH_CLASS = dis.opmap["MATCH_CLASS"]
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
@@ -21,13 +22,14 @@ class Names:
     attributes: tuple[str, ...]
     stored: tuple[str, ...]  # the attributes that it assigns or deletes
     imports: tuple[str, ...]
+    reflects: bool  # it has native code look up attributes, as `reduce(getattr, ...)` and `attrgetter` do
 
 
 @functools.lru_cache(maxsize=8192)
 def names_in(code: CodeType) -> Names:
     """Sort `co_names` by use. This reads the raw bytes because `dis` would double the time of a recording."""
     found: dict[str, dict[str, None]] = {"globals": {}, "attributes": {}, "stored": {}, "imports": {}}
-    raw, extended = code.co_code, 0
+    raw, extended, reflects = code.co_code, 0, not _NATIVE_LOOKUPS.isdisjoint(code.co_names)
     for op, byte in zip(raw[::2], raw[1::2]):
         argument, extended = extended | byte, (extended | byte) << 8 if op == dis.EXTENDED_ARG else 0
         if op not in _NAME_OPS:
@@ -36,6 +38,7 @@ def names_in(code: CodeType) -> Names:
         name = code.co_names[argument >> _flag_bits(opname)]
         if opname in _GLOBAL_OPS:
             found["globals"][name] = None
+            reflects |= name == "getattr" and not argument & 1  # the flag says that it is about to be called
         elif opname == "IMPORT_NAME":
             found["imports"][name] = None
             found["attributes"].update(dict.fromkeys(name.split(".")))
@@ -44,16 +47,17 @@ def names_in(code: CodeType) -> Names:
             if opname in ("STORE_ATTR", "DELETE_ATTR"):
                 found["stored"][name] = None
     found["attributes"].update(dict.fromkeys(_names_in_constants(code)))
-    return Names(**{use: tuple(names) for use, names in found.items()})
+    return Names(
+        **{use: tuple(names) for use, names in found.items()},
+        reflects=reflects and code.co_name != "__getattribute__",
+    )
 
 
 def _names_in_constants(code: CodeType) -> Iterator[str]:
-    """As in `attrgetter("a.b")`, `"{0.a}".format(x)` and `case Point(a=0)`."""
+    """As in `attrgetter("a.b")` and `case Point(a=0)`."""
     texts = (constant for constant in code.co_consts if isinstance(constant, str))
     if _TEXT_AS_NAME.intersection(code.co_names) - ({"__setattr__"} if code.co_name == "__init__" else set()):
-        yield from (part for text in texts for part in re.split(r"[.{}!:\[]", text))
-    elif "format" in code.co_names or "format_map" in code.co_names:
-        yield from (name for text in texts for name in re.findall(r"\.(\w+)(?=[^{}]*})", text))
+        yield from (part for text in texts for part in text.split("."))
     if _MATCH_CLASS in code.co_code[::2]:
         yield "__match_args__"
         yield from (

@@ -6,6 +6,7 @@ function's closure once its code runs. So every object is snapshotted before the
 
 import functools
 import logging
+import re
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable
@@ -49,6 +50,7 @@ _IMPLICIT_NAMES = {
     *("__call__", "__getattr__", "__enter__", "__exit__", "__next__", "__missing__", "__set_name__"),
     *("__matmul__", "__rmatmul__", "__imatmul__", "__itruediv__", "__instancecheck__"),
 } - {"__doc__", "__class__", "__name__"}
+_LONGEST_PATH = 256  # of attributes, as text
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _METHOD_HOLDERS = (type, property, staticmethod, classmethod)
 _CODE = (type, types.ModuleType, types.FunctionType, staticmethod, classmethod, LruCache)
@@ -94,6 +96,8 @@ class Graph:
         self._argument_data: set[int] = set()
         self._methods: set[Node] = set()
         self._placing = False
+        self._texts: set[str] = set()  # the guarded strings that have not been taken for names
+        self.reflects = False  # whether the run looks up attributes by names that cannot be seen
         self.has_symbolic_numbers = bool(symbolic)
 
     def add_arguments(self, arguments: dict[str, Any]) -> Store:
@@ -129,6 +133,15 @@ class Graph:
                 for store in self._waiting.pop(name, ()):
                     self._follow(store, name)
         self._drain()
+
+    def name_texts(self, texts: Iterable[str], fragments: Iterable[str] = ()) -> None:
+        """From now on any guarded string may be a name. So may `texts`, and what is made of `fragments`."""
+        texts, self._texts, self.reflects = [*texts, *sorted(self._texts)], set(), True
+        ends = tuple(filter(None, fragments))
+        made = [
+            key for key in self._waiting if type(key) is str and (key.startswith(ends) or key.endswith(ends))
+        ]
+        self.name([*made, *(word for text in texts for word in re.findall(r"\w+", text[:_LONGEST_PATH]))])
 
     def name_globals(self, globals_: dict[str, Any], names: Iterable[str]) -> None:
         store = self._globals_store(globals_)
@@ -349,6 +362,10 @@ class Graph:
             swap = False
         if key == "__match_args__" and type(value) is tuple:
             self.name(name for name in value if type(name) is str)
+        if type(value) is str and not store.library and not (type(key) is str and key.startswith("__")):
+            self._texts.add(value)
+            if self.reflects:
+                self.name_texts(())
         child = self._child(store, key, is_global, swap)
         if store.owner.sort is Sort.TENSOR and store.owner.stand_in is not MISSING and swap:
             is_plain = child is None or child.stand_in is MISSING

@@ -4,6 +4,7 @@ import dis
 import gc
 import logging
 import os
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -30,6 +31,7 @@ from tracefuse.tracer.torch_private import FakeTensor
 
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
 _WHOLESALE = {"vars", "dir", "__reduce_ex__", "__getstate__"}
+_NAMED_LOADS = ("LOAD_ATTR", "LOAD_GLOBAL")
 _TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _DEPRECATIONS = {"DeprecationWarning", "FutureWarning", "PendingDeprecationWarning"}
 # Dynamo's graphs call these with no `finally`, so a later refusal would leave torch inside the transform.
@@ -129,7 +131,7 @@ class Listener:
         self.stored.update(names.stored)
         self._find_function(code)
         self._note_imports(names.imports, frame.f_globals.get("__package__") or "")
-        return self._open_dicts if "__dict__" in names.attributes else None
+        return self._look_up if names.reflects or "__dict__" in names.attributes else None
 
     def _find_function(self, code: types.CodeType) -> None:
         """Watch a closure that was called from somewhere unwatched, such as a library's registry."""
@@ -186,12 +188,20 @@ class Listener:
         """Watch every attribute of the object that `source` loads, or else of all that the frame can name."""
         if variable := variable_of(source):
             self._graph.open([frame.f_locals.get(variable)], ())
-        elif source is not None and source.opname in ("LOAD_ATTR", "LOAD_GLOBAL"):
+        elif source is not None and source.opname in _NAMED_LOADS:
             self._graph.open((), [source.argval])
         else:
             self._graph.open(list(frame.f_locals.values()), frame.f_code.co_names)
 
-    def _open_dicts(self, frame: Frame) -> None:
+    def _name_texts(self, frame: Frame) -> None:
+        constants = [text for text in frame.f_code.co_consts if type(text) is str]
+        self._graph.name_texts(
+            [*constants, *(v for v in frame.f_locals.values() if type(v) is str)], constants
+        )
+
+    def _look_up(self, frame: Frame) -> None:
+        if names_in(frame.f_code).reflects:
+            self._name_texts(frame)
         for source in dict_owners(frame.f_code):
             # The frame is only starting, so a variable that it assigns does not have its value yet.
             self._open(frame, None if variable_of(source) in assigned_variables(frame.f_code) else source)
@@ -227,6 +237,11 @@ class Listener:
         if name in _BY_NAME or name in _WHOLESALE:
             if origin is not Origin.STDLIB or package_of(frame.f_globals.get("__name__")) in PLAIN_MODULES:
                 self._reflect(frame, name)
+        elif name in ("split", "format") and type(function.__self__) is str and origin is Origin.USER:
+            if name == "format":
+                self._graph.name(re.findall(r"\.(\w+)(?=[^{}]*})", function.__self__))
+            elif names_in(frame.f_code).reflects:
+                self._graph.name_texts([function.__self__])
         elif name in ("globals", "eval", "exec") and origin is Origin.USER:
             self._graph.open_globals(frame.f_globals)
         elif name == "warn" and _warns_of_deprecation(frame.f_code):
@@ -264,7 +279,11 @@ class Listener:
         elif variable := variable_of(argument):
             names = [frame.f_locals.get(variable)]
         else:
-            self._open(frame, None if function.startswith("__") else call_argument(code, offset, 0))
+            owner = None if function.startswith("__") else call_argument(code, offset, 0)
+            self._open(frame, owner)
+            is_unknown = not variable_of(owner) and (owner is None or owner.opname not in _NAMED_LOADS)
+            if is_unknown and function in _BY_NAME and file_origin(code.co_filename) is Origin.USER:
+                self._name_texts(frame)
             return
         names = [name for name in names if isinstance(name, str)]
         self._graph.name(names)
