@@ -60,7 +60,8 @@ def is_view(op: OpOverload) -> bool:
 
 
 def _is_random(op: OpOverload) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
+    """The backward kernels of attention on CUDA have the tag too, but only repeat their forward's draw."""
+    return torch.Tag.nondeterministic_seeded in op.tags and "_backward" not in op.__name__
 
 
 @cache

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from ..torch_calls import aten
 from ..torch_private import decomposition_table
-from .table import decomposes_in_torch
+from .table import decomposes, decomposes_in_torch
 
 _NAMES = """
     celu elu elu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
     hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward mish mish_backward
     softplus softplus_backward softshrink threshold threshold_backward sigmoid_backward tanh_backward
     gelu_backward silu_backward _softmax_backward_data _log_softmax_backward_data log_sigmoid_forward
-    log_sigmoid_backward _prelu_kernel _prelu_kernel_backward logit logit_backward native_dropout_backward
+    _prelu_kernel _prelu_kernel_backward logit logit_backward native_dropout_backward
 
     mse_loss mse_loss_backward huber_loss huber_loss_backward smooth_l1_loss smooth_l1_loss_backward
     binary_cross_entropy_backward binary_cross_entropy_with_logits soft_margin_loss
@@ -63,6 +63,14 @@ def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
 @decomposes_in_torch(aten.hardshrink_backward, aten.softshrink_backward)
 def shrink_backward(g: Tensor, x: Tensor, width: float) -> Tensor:
     return torch.where((x >= -width) & (x <= width), 0, g)
+
+
+@decomposes(aten.log_sigmoid_backward.default, in_torch=True, torch_gradient=True, any_tensor=True)
+def log_sigmoid_backward(g: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
+    """On CUDA `buffer` is empty."""
+    return decomposition_table[aten.log_sigmoid_backward.default](
+        g, x, buffer if buffer.numel() else (-x.abs()).exp()
+    )
 
 
 @decomposes_in_torch(aten.multi_margin_loss.default)

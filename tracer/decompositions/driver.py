@@ -27,6 +27,7 @@ from ..trace import (
     map_leaves,
     substituted,
 )
+from .constants import made_on
 from .table import FUSIBLE_DTYPES, Decomposition, rule_for
 from .trial import eager_refuses
 
@@ -87,6 +88,8 @@ def _expand(op: Op, values: dict[Value, Value]) -> None:
     elif op.symbol.infer or op.symbol.decompose:
         result = op.symbol(*map_leaves(args, Trace, decompose))
     else:
+        if op.outputs and rule_for(op.symbol):
+            args, kwargs = made_on(op.outputs[0].device, (args, kwargs))
         result = _apply_rule(Op(op.symbol, args, kwargs, recorded, op.line))
     values.update(zip(op.outputs, leaves(result, Value), strict=True))
 
