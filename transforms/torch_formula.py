@@ -15,6 +15,7 @@ from ..tracer.operators import OperatorRecorder
 from ..tracer.printing import identifier
 from ..tracer.symbolic import active_symbols
 from ..tracer.torch_calls import aten
+from ..tracer.torch_private import TorchDispatchMode
 from ..tracer.trace import Kind, Op, Symbol, Trace, Value, builder, inline, leaves, map_leaves
 from .simplify import dce
 
@@ -61,7 +62,7 @@ def recorded(
     def call(recorder: OperatorRecorder, *fakes: Tensor) -> list[Tensor]:
         remaining, recorder.follows_autograd = iter(fakes), as_autograd_would
         given, options = symbols.for_torch(map_leaves(arguments, Value, lambda _: next(remaining)))
-        with torch.enable_grad():
+        with torch.enable_grad(), _AddingToZero(recorder):
             return list(leaves(function(*given, **options), Tensor))
 
     if key not in symbols.recorded:
@@ -69,6 +70,26 @@ def recorded(
         trace = record_call(call, [x.type for x in values], flags)
         symbols.recorded[key] = decompose(dce(trace.after("formula", map(_with_memory, trace.ops))))
     return inline(symbols.recorded[key], values)
+
+
+class _AddingToZero(TorchDispatchMode):
+    """Torch adds to an absent tangent below autograd, in steps whose results seem to need no gradient."""
+
+    steps = (aten.expand.default, aten._to_copy.default, aten.mul.Scalar)
+
+    def __init__(self, recorder: OperatorRecorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, passing = func(*args, **(kwargs or {})), self.recorder.resolved
+        if (
+            func in self.steps
+            and torch.is_grad_enabled()
+            and (args[0].requires_grad or id(args[0]) in passing)
+        ):
+            passing.add(id(result))
+        return result
 
 
 def require_logical(op: Op) -> None:

@@ -4,6 +4,7 @@
 An op without a rule gets torch's, recorded, or else runs once for each example.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -183,6 +184,8 @@ def _by_torch(whole: _Batch, op: Op) -> Sequence[Value]:
             op.symbol.run, *map_leaves((op.args, op.kwargs), Value, lambda x: _merged(whole(x), 0))
         )
         return [ops.reshape(new, (whole.size, *y.shape)) for new, y in zip(found, op.outputs)]
+    if op.symbol.run is aten.linalg_lu_solve.default:
+        return _solved(whole, op)
     if op.symbol.run is aten.convolution.default:
         if whole.values.keys().isdisjoint(op.inputs[1:]):
             return _parted(whole, op, (_merged(whole(op.args[0]), 0), *op.args[1:]), [(op.result, 0)])
@@ -232,6 +235,18 @@ def _folded(whole: _Batch, op: Op) -> list[Value]:
 
     found = recorded(op.symbol.run, *map_leaves((op.args, op.kwargs), Value, merged))
     return [ops.reshape(new, (whole.size, *y.shape)) for new, y in zip(found, op.outputs)]
+
+
+def _solved(whole: _Batch, op: Op) -> list[Value]:
+    """With one batch dim. Torch's kernel steps by the stride of the last one, even if its size is 1."""
+    shape = (whole.size, *op.result.shape)
+
+    def flat(x: Value, rank: int) -> Value:
+        x = ops.unsqueeze(whole(x), range(1, 1 + len(shape) - 3 + rank - x.rank))
+        own = x.shape[-rank:]
+        return ops.reshape(ops.expand(x, (*shape[:-2], *own)), (math.prod(shape[:-2]), *own))
+
+    return [ops.reshape(recorded(op.symbol.run, [*map(flat, op.args, (2, 1, 2))], op.kwargs)[0], shape)]
 
 
 def _grouped(whole: _Batch, op: Op, args: Any, dims: list[int], results: list[tuple[Any, int]]) -> Any:

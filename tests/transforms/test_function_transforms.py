@@ -512,3 +512,25 @@ def test_vmap_under_autocast_has_torchs_dtypes(cpu):
 
     with torch.autocast("cpu"):
         assert_same(cpu.jit(tracefuse.vmap(f))(x), torch.func.vmap(f)(x))
+
+
+@pytest.mark.parametrize("op", [F.binary_cross_entropy_with_logits, torch.fmax, torch.addcmul])
+def test_the_gradient_of_a_tangent_where_another_argument_has_none(cpu, op):
+    def build(t):
+        def tangent(w, x):
+            others = [x] * (1 + (op is torch.addcmul))
+            return t.jvp(lambda w: op(*others, w.sigmoid()).sum(), (w,), (w.cos(),))[1]
+
+        return t.grad(tangent)
+
+    agree(cpu, build, randn(4), randn(4), fused=False)
+
+
+def test_per_sample_hessians_of_a_linear_solve(cpu):
+    def f(b, a):
+        return torch.linalg.solve(a, b).square().sum()
+
+    a, b = randn(2, 3, 3) + 3 * torch.eye(3), randn(2, 3)
+    for outer in (torch.func.jacrev, torch.func.jacfwd):
+        got = cpu.jit(torch.func.vmap(outer(torch.func.jacrev(f))))(b, a)
+        torch.testing.assert_close(got, 2 * (a @ a.mT).inverse())
