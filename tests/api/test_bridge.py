@@ -244,7 +244,8 @@ def with_backward(backward):
         return x.sin()
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type("Custom", (torch.autograd.Function,), methods).apply
+    custom = type("Custom", (torch.autograd.Function,), methods)
+    return lambda x: custom.apply(x)  # from torch 2.14 on, an alias of `apply` breaks the graph
 
 
 def in_a_no_grad_block(ctx, g):
