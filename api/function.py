@@ -31,10 +31,11 @@ from tracefuse.tracer.errors import (
     user_line,
 )
 from tracefuse.tracer.symbolic import Varying
-from tracefuse.tracer.torch_private import _StopRecomputationError, saved_tensor_hooks
+from tracefuse.tracer.torch_private import _StopRecomputationError, hide_from_dynamo, saved_tensor_hooks
 from tracefuse.tracer.trace import Trace
 from tracefuse.transforms.interface import inexact, name_of
 
+from . import bridge, links
 from .entry import Entry
 from .misses import Lessons, Recompilation
 from .parts import TOTAL_LIMIT, Parts, SplitCall
@@ -364,6 +365,9 @@ class _WithTransforms(JitFunction):
 
 
 _call_untraced = torch.compiler.disable(_WithTransforms.__call__)
+# A function under `torch.compile` may call `backward()`, and Dynamo is then still watching for new frames.
+hide_from_dynamo(bridge.CompiledFunction.backward.__code__)
+hide_from_dynamo(links.Link.backward.__code__)
 
 
 class _OptionalPiece(JitFunction):

@@ -1,13 +1,16 @@
 """Every private torch module that tracefuse imports, so that a new torch release is checked in one place."""
 
+from types import CodeType
+
 from torch._C._autograd import (  # type: ignore[attr-defined]
     _top_saved_tensors_default_hooks as saved_tensor_hooks,
 )
 from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards, dict_version
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.eval_frame import set_code_exec_strategy, skip_code
 from torch._dynamo.source import ConstantSource
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch import eager_transforms
 from torch._functorch import vmap as functorch_vmap
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -53,9 +56,15 @@ __all__ = [
     "eager_transforms",
     "enable_python_dispatcher",
     "functorch_vmap",
+    "hide_from_dynamo",
     "in_kernel_invocation_manager",
     "pytree",
     "saved_tensor_hooks",
     "skip_code",
     "suggest_memory_format",
 ]
+
+
+def hide_from_dynamo(code: CodeType) -> None:
+    """Dynamo is to compile neither this nor what it calls. Unlike `disable`, this costs a call nothing."""
+    set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))

@@ -88,3 +88,15 @@ def test_a_repro_holds_the_graphs_of_the_last_call_and_check_takes_the_original(
     with pytest.raises(TypeError, match="give export the arguments"):
         tracefuse.export(model, tmp_path)
     assert tracefuse.check(model, x, torch.tensor(0.0))
+
+
+def test_dynamo_leaves_our_backward_alone(compile):
+    def penalty(x):
+        y = (x * 2).tanh().sum()
+        (gradient,) = torch.autograd.grad(y, x, create_graph=True)
+        gradient.square().sum().backward()
+
+    mine, eagers = (torch.linspace(-1, 1, 4).requires_grad_() for _ in range(2))
+    compile(penalty)(mine)
+    penalty(eagers)
+    torch.testing.assert_close(mine.grad, eagers.grad)

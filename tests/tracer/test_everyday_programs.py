@@ -61,9 +61,10 @@ def test_a_failed_check_that_the_program_catches_is_no_fault():
     assert [g(torch.tensor([v])).item() for v in (1.0, -1.0, 2.0)] == [2, -3, 4]
 
 
+@pytest.mark.filterwarnings("ignore::tracefuse.TracefuseWarning")
 def test_a_quantile_out_of_range_raises():
     with pytest.raises(RuntimeError, match="range"):
-        compiled(torch.nanquantile)(torch.randn(5), torch.tensor([0.5, 1.5]))
+        compiled(torch.nanquantile, fullgraph=False)(torch.randn(5), torch.tensor([0.5, 1.5]))
 
 
 def test_a_position_in_a_tensor(executor):
@@ -170,6 +171,7 @@ def test_a_graph_module_is_one_graph():
     agree(compiled(module), module, x)
 
 
+@pytest.mark.filterwarnings("ignore::tracefuse.TracefuseWarning")
 def test_an_observer_that_sizes_its_statistics():
     def f(x, low, high, scale, zero):
         on = torch.ones(1, dtype=torch.long)

@@ -119,7 +119,7 @@ def passing_answer(code: CodeType, offset: int) -> bool | None:
     """If the instruction at `offset` tests a condition that leads straight to a `raise`, the other answer."""
     instructions = [i for i in _instructions(code) if i.opname not in ("EXTENDED_ARG", "PRECALL", "TO_BOOL")]
     test, *rest = [i for i in instructions if i.offset >= offset]
-    if test.opname == "CALL":  # of `item` or `bool`
+    if test.opname in ("CALL", "COMPARE_OP"):  # `item`, `bool`, and from Python 3.13 on a comparison
         test, *rest = rest
     if not re.fullmatch(r"POP_JUMP_\w*IF_(TRUE|FALSE)", test.opname):
         return None
