@@ -65,6 +65,7 @@ class CompiledFunction(torch.autograd.Function):
         else:  # checkpointing or offloading: keep nothing that the hooks do not see, and check versions
             ctx.held, ctx.originals = None, _watching(held)
             ctx.borrowed = _watching(saved[position] for position in program.borrowed)
+            ctx.devices = [x.device for x in (*saved, *held)]  # attention has seeds where its fake has not
             ctx.save_for_backward(*saved, *held)
         ctx.rest, ctx.unpacked, ctx.bypassed = None, None, []
         ctx.set_materialize_grads(False)
@@ -115,7 +116,8 @@ def _saved(ctx: Any, wanted: Sequence[bool] | None = None) -> list[Tensor]:
         ) from None
     for position in range(len(saved)) if ctx.hooked else program.exposed:
         if saved[position] is not None:
-            saved[position] = _laid_out(ctx, saved[position], program.saved[position])
+            device = ctx.devices[position] if ctx.hooked else None
+            saved[position] = _laid_out(ctx, saved[position], program.saved[position], device)
     ctx.unpacked = (task, tuple(saved)) if ctx.hooked else None
     return saved
 
@@ -136,8 +138,9 @@ def _sizes(ctx: Any, shape: Shape) -> tuple[int, ...]:
     return tuple(expr.evaluate(size, values.__getitem__) for size in shape)
 
 
-def _laid_out(ctx: Any, x: Tensor, type: TensorType) -> Tensor:
-    x = x if x.device == type.device else x.to(type.device)
+def _laid_out(ctx: Any, x: Tensor, type: TensorType, device: torch.device | None = None) -> Tensor:
+    device = device or type.device
+    x = x if x.device == device else x.to(device)
     return meanings.conform(x, _sizes(ctx, type.shape), _sizes(ctx, type.strides), type.dtype)
 
 

@@ -20,7 +20,8 @@ class Executor(ExecutorUnderTest):
 
     def jit(self, fn, **options):
         """Compile strictly: a fault of ours or a graph break raises."""
-        return super().jit(fn, **{"fullgraph": True, **options})
+        executors = [self.executor, "cpu"] if self.device == "cuda" else [self.executor]  # for step counts
+        return super().jit(fn, **{"fullgraph": True, "executors": executors, **options})
 
     def check(self, fn, *args, fused=True, **options):
         """Compare values, strides, changed inputs and gradients with eager's; return the compiled function.

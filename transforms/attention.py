@@ -112,6 +112,7 @@ def _causal_masks(trace: Trace, everything: list[Op], masks: list[Value]) -> set
             args, kwargs = map_leaves(
                 substituted((op.args, op.kwargs), computed), torch.device, lambda _: torch.device("cpu")
             )
+            args = map_leaves(args, Tensor, Tensor.cpu)  # a constant that the program spelled out
             computed.update(zip(op.outputs, leaves(op.symbol.run(*args, **kwargs), Tensor)))
         verdicts = {value: _is_causal(computed[value]) for value in set(program.outputs)}
     return {mask for mask, value in zip(masks, program.outputs) if verdicts[value]}

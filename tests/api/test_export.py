@@ -87,7 +87,7 @@ def busy(x, batch, *more, scale):
     batch["total"].add_(x.detach().sum(0))
     y = torch.softmax(x[batch["rows"]] * scale, -1) @ more[0]
     y[0, 1:] = 2.0
-    z = torch.linalg.inv(y.T @ y + torch.tensor([[9.0, 0.0], [0.0, 9.0]])).cummax(0)[0]
+    z = torch.linalg.inv(y.T @ y + torch.tensor([[9.0, 0.0], [0.0, 9.0]], device=x.device)).cummax(0)[0]
     return {"pair": Pair(y, [z, None]), "view": batch["total"][1:], "rows": len(y)}
 
 

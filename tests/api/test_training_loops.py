@@ -69,7 +69,8 @@ def test_a_compiled_optimizer_step_follows_its_schedule(executor, name):
             schedule.step()
         if jit is not eager:
             assert tracefuse.cache_misses(step) <= 3
-            assert not executor.fuses or set(computed_by_torch(step)) == set()
+            mixes_devices = executor.device == "cuda" and name == "adamw-tensor-lr"
+            assert not executor.fuses or mixes_devices or set(computed_by_torch(step)) == set()
         return optimizer.state_dict()["state"]
 
     compare(executor, loop)

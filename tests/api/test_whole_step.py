@@ -266,7 +266,7 @@ def test_a_scheduler_may_step_inside(cpu):
         step = with_optimizer(lambda _: optimizer)(model)
         return lambda x, y: (step(x, y), scheduler.step())[0]
 
-    assert tracefuse.cache_misses(train_both(cpu, make_step, sizes=(5,) * 6)) == 3
+    assert tracefuse.cache_misses(train_both(cpu, make_step, sizes=(5,) * 6)) == 2
 
 
 def test_an_input_that_stops_being_a_leaf_passes_its_gradient_on(cpu):

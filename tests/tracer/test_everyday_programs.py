@@ -26,7 +26,8 @@ def agree(g, f, *args):
 
 def test_a_distribution_is_one_graph_and_still_checks_its_arguments(executor):
     def f(mean, scale):
-        return torch.distributions.Normal(mean, scale).log_prob(mean * 2)
+        # Using torch.compile turns the default off for the whole process.
+        return torch.distributions.Normal(mean, scale, validate_args=True).log_prob(mean * 2)
 
     g = executor.check(f, torch.randn(3, requires_grad=True), torch.rand(3) + 1, fused=False)
     with pytest.raises(ValueError, match="Expected parameter scale"):

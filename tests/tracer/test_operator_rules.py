@@ -142,6 +142,8 @@ def test_foreach_gradients(cpu):
     ],
 )
 def test_errors_that_only_real_kernels_raise(executor, fn, x):
+    if executor.device == "cuda" and x.is_floating_point():
+        pytest.skip("a device-side assert would end the process's use of the GPU")
     with pytest.raises(RuntimeError) as eager:
         fn(x)
     with pytest.raises(type(eager.value)) as compiled:

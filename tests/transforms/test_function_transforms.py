@@ -273,7 +273,7 @@ STEPS = [
     lambda x: x @ x.T @ x,
     lambda x: x.flip(0).cumsum(1),
     lambda x: x[[2, 0, 0]] * x,
-    lambda x: x.index_add(1, torch.tensor([3, 3, 0, 1]), x.sin()),
+    lambda x: x.index_add(1, torch.tensor([3, 3, 0, 1], device=x.device), x.sin()),
     lambda x: torch.cat([x[:, 1:], x.amax(1, keepdim=True)], 1),
     lambda x: F.gelu(x) / (1 + x.var(0)),
     lambda x: x.log_softmax(0).clamp(min=-1.2),

@@ -187,7 +187,9 @@ decomposes(aten.cummin.default, torch_gradient=True)(_running_extreme("amin"))
 
 
 def _normalizing(function: Any) -> Any:
-    def rule(out: TensorType, x: Value, dim: int, _: Any = None) -> Value:
+    def rule(out: TensorType, x: Value, dim: int, _: Any = None) -> Any:
+        if not out.dtype.is_floating_point:
+            return NotImplemented
         x = _accumulated(x, out)
         return function(ops.reshape(x, x.shape or (1,)), dim % max(x.rank, 1))
 
