@@ -198,3 +198,17 @@ def test_strides_that_fake_kernels_get_wrong():
         return F.pad(x[0].mT, (-1, 0)), F.rrelu(x.permute(0, 3, 1, 2)), x[0, 0].T[None][:, index, ::2]
 
     agree(compiled(f), f, torch.randn(2, 3, 6, 5), torch.tensor([[1], [0], [2]]))
+
+
+@pytest.mark.parametrize("by_keyword", [True, False])
+def test_a_default_that_keeps_changing_is_followed(cpu, by_keyword):
+    def scale(a=1.0, *, b=1.0):
+        return a * b
+
+    g = cpu.jit(lambda x: x * scale())
+    for n in (1.0, 2.0, 3.0, 4.0):
+        if by_keyword:
+            scale.__kwdefaults__["b"] = n
+        else:
+            scale.__defaults__ = (n,)
+        assert g(torch.ones(2)).tolist() == [n, n]

@@ -390,6 +390,8 @@ class Graph:
         if sort_of(value) is Sort.ATOM:
             if type(value) not in NUMBERS or not swap or self.path(store, key) not in self._symbolic:
                 return None
+            if "defaults__" in store.owner.path:  # a call has bound its defaults before we hear of it
+                return None
             node = self._register(Node(value, self.path(store, key), Sort.ATOM))
             node.stand_in = self._stand_in(value, node.path)
             return node
