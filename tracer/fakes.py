@@ -1,4 +1,4 @@
-"""Torch's fake tensors, with one correction and one shortcut."""
+"""Torch's fake tensors, with two corrections and one shortcut."""
 
 from typing import Any
 
@@ -22,6 +22,9 @@ class FakeMode(FakeTensorMode):
             if left.dtype == right.dtype and not kwargs and all(x is None for x in args[3:]):
                 with self:
                     return left.new_empty(_grouped_shape(left, right, offsets))
+        if func is aten._local_scalar_dense.default and getattr(args[0], "constant", True) is None:
+            # Torch 2.14 remembers a constant's value until its version changes, and a collective leaves that.
+            args[0].item_memo = None
         if func in _VIEWS and self.shape_env is None and not kwargs and self._is_plain(args[0]):
             # Half of all calls are views, and their own kernels are faster than a look into torch's cache.
             with in_kernel_invocation_manager(self):

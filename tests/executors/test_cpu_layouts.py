@@ -35,7 +35,7 @@ def test_an_image_that_is_channels_last_stays_so(cpu):
 def test_a_turned_pool_follows_changing_sizes(cpu):
     fn = lambda x: F.max_pool2d(x.relu(), 2)  # noqa: E731
     compiled = cpu.jit(fn, dynamic=True)
-    for shape in ((5, 32, 27, 26), (2, 9, 4, 7)):
+    for shape in ((5, 32, 27, 26), (4, 19, 41, 36)):
         x = torch.randn(shape)
         torch.testing.assert_close(compiled(x), fn(x), check_stride=True)
     assert turns(tracefuse.last_traces(compiled))
