@@ -176,7 +176,10 @@ class Rehearsal:
     def is_writable(self, name: str) -> bool:
         """Whether eager defines a write to it, and jit records one: it leaves expanded inputs to eager."""
         tensor = self.tensors[name]
-        fixed = tensor.is_leaf and tensor.requires_grad
+        try:
+            fixed = tensor.is_leaf and tensor.requires_grad
+        except RuntimeError:  # a view that autograd gave up on when its base was written to
+            return False
         return not (fixed or overlaps_itself(tensor) or storage(tensor) in self.expanded)
 
     def is_exact(self, name: str) -> bool:
