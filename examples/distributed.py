@@ -6,6 +6,7 @@ It uses gloo on the CPU. On GPUs, use "nccl" and move the model and the data to 
 """
 
 import copy
+import os
 import sys
 
 import torch
@@ -103,4 +104,7 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    status = main()
+    sys.stdout.flush()
+    # After FSDP2, compiled or not, gloo's threads outlive the group and can abort Python's shutdown.
+    os._exit(status)

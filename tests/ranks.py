@@ -7,6 +7,7 @@ import contextlib
 import copy
 import datetime
 import json
+import os
 import sys
 import traceback
 import warnings
@@ -448,3 +449,5 @@ def main(rank, folder, *executors):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    # After FSDP2, compiled or not, gloo's threads outlive the group and can abort Python's shutdown.
+    os._exit(0)
