@@ -1,7 +1,12 @@
+import os
+
 import hypothesis
 import pytest
 import torch
 from harness import EXECUTORS, Executor
+
+# For the processes that tests run in and start. They share the cores, which idle threads would spin on.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 hypothesis.settings.register_profile(
     "seeded",
