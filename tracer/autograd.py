@@ -14,7 +14,6 @@ from torch.utils.hooks import RemovableHandle
 
 from . import prims
 from .aliasing import Alias, Step, Storage
-from .collectives import forget_constants
 from .errors import Unsupported, UnsupportedContext
 from .history import SHAPE_ONLY, ancestors, descendants
 from .operators import OperatorRecorder
@@ -81,10 +80,6 @@ class DifferentiatingRecorder(OperatorRecorder):
 
     def _passes_gradients(self, fake: Tensor, alias: Alias) -> bool:
         return (id(fake) in self.leaves and fake.requires_grad) or super()._passes_gradients(fake, alias)
-
-    def _collective(self, func: Any, args: Any, kwargs: Any) -> Any:
-        forget_constants(args)
-        return super()._collective(func, args, kwargs)
 
     def _stepped(self, parent: Alias, func: Any, args: Any, kwargs: Any, result: Tensor) -> Alias:
         alias = super()._stepped(parent, func, args, kwargs, result)

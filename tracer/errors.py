@@ -34,13 +34,17 @@ def _cell(file: str) -> str | None:
     return label[1] if label else None
 
 
-STDLIB = sysconfig.get_path("stdlib") + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+
+
+def is_stdlib_file(file: str) -> bool:
+    return file.startswith(("<frozen", _STDLIB)) and "-packages" not in file
 
 
 @cache
 def is_user_file(file: str) -> bool:
     """Whether `file` lies outside tracefuse, torch and the standard library."""
-    if file.startswith(("<frozen", "<tracefuse")) or (file.startswith(STDLIB) and "-packages" not in file):
+    if file.startswith("<tracefuse") or is_stdlib_file(file):
         return False
     here = os.path.dirname(os.path.dirname(__file__))
     ours = [os.path.join(here, folder) for folder in ("tracer", "transforms", "executors")]

@@ -19,13 +19,16 @@ def is_position(item: Any) -> bool:
     return is_index and getattr(item, "constant", None) is None
 
 
+def is_basic(item: Any) -> bool:
+    """Whether this item of an index is an int, None, an ellipsis or a slice of those."""
+    parts = (item.start, item.stop, item.step) if type(item) is slice else (item,)
+    return all(type(part) in (int, torch.SymInt, type(None), type(...)) for part in parts)
+
+
 def has_only_positions(index: tuple[Any, ...]) -> bool:
     """Whether `index` has a position, and would have no tensor, list or bool if that were an int."""
     others = [item for item in index if not is_position(item)]
-    parts = [p for i in others for p in ((i.start, i.stop, i.step) if type(i) is slice else (i,))]
-    return len(others) < len(index) and all(
-        type(p) in (int, torch.SymInt, type(None), type(...)) for p in parts
-    )
+    return len(others) < len(index) and all(map(is_basic, others))
 
 
 def picked(x: Tensor, index: tuple[Any, ...]) -> Tensor:

@@ -209,6 +209,7 @@ class OperatorRecorder(TorchDispatchMode):
         return result
 
     def _collective(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        collectives.forget_constants(args)
         operands, options = self.operands((args, kwargs))
         has_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in leaves(args, Tensor))
         if func.namespace == "c10d":

@@ -374,8 +374,7 @@ def _is_plain_assignment(target: Tensor, index: tuple[Any, ...], value: Any, at_
     def is_plain(item: Any) -> bool:
         if isinstance(item, Tensor):
             return (item.ndim > 0 or at_positions) and item.device == target.device
-        parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
-        return all(type(part) in (int, torch.SymInt, type(None), type(...)) for part in parts)
+        return on_device.is_basic(item)
 
     plain_value = (
         value.device == target.device if isinstance(value, Tensor) else type(value) in (bool, int, float)

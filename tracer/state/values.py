@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracefuse.tracer.errors import STDLIB, is_user_file
+from tracefuse.tracer.errors import is_stdlib_file, is_user_file
 
 MISSING: Any = enum.Enum("Absent", "MISSING").MISSING  # type: ignore[attr-defined]
 TENSOR_TYPES = {"Tensor", "Parameter"}
@@ -47,9 +47,7 @@ def file_origin(file: str) -> Origin:
         return Origin.LIBRARY
     if is_user_file(file):
         return Origin.USER
-    return (
-        Origin.STDLIB if file.startswith(("<frozen", STDLIB)) and ("-packages" not in file) else Origin.OURS
-    )
+    return Origin.STDLIB if is_stdlib_file(file) else Origin.OURS
 
 
 def package_of(module_name: object) -> str:
