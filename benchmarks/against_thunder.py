@@ -17,7 +17,6 @@ from pathlib import Path
 import timing
 import torch
 import workloads
-from torch.utils._pytree import tree_leaves
 
 import tracefuse
 
@@ -43,17 +42,16 @@ def contestants():
 def cell(name, label, compile, options):
     """The median step in milliseconds, and the first in seconds; `jit` may find its kernels cached."""
     work, results = timing.build(name, options.device, options.size), []
-    want = [x.detach() for x in tree_leaves(work.stepper(work.fn)())]
+    wanted = timing.expected(name, options.device, options.size)
+    work.cotangents = wanted.cotangents
     step = work.stepper(compile(work.fn))
     try:
-        first = timing.seconds(lambda: results.extend(tree_leaves(step())), options.device)
+        first = timing.seconds(lambda: results.append(step()), options.device)
     except Exception as error:
         return f"fails: {type(error).__name__}"
-    try:
-        timing.check(results, want, work.precision)
-    except AssertionError:
+    if wanted.mismatch(results):
         return "differs from eager"
-    del results[:], want
+    results.clear()
     median = statistics.median([timing.seconds(step, options.device) for _ in range(8)][1:])
     return f"{median * 1e3:.1f}" + f" ({first:.1f})" * label.startswith("Thunder")
 

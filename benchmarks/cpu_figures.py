@@ -48,12 +48,14 @@ def steps(contestants, *names):
         cases, table[name] = {}, {}
         for contestant in contestants.split(","):
             try:
-                case = cases[contestant] = timing.Case(name, contestant, "cpu", "cpu")
+                case = timing.Case(name, contestant, "cpu", "cpu")
+                assert case.mismatch is None, case.mismatch
             except Exception as error:
                 if contestant != "torch.compile":
                     raise
                 print(f"{name}: torch.compile does not count: {error!s:.100}", file=sys.stderr)
                 continue
+            cases[contestant] = case
             table[name][contestant] = {"first": case.first_seconds}
             table[name][contestant]["peak"] = peak_bytes(case.step) if case.work.trains else None
         for contestant, seconds in medians({key: case.step for key, case in cases.items()}).items():

@@ -1,218 +1,197 @@
 """Everything that needs a GPU, in one run: the tests, a sample under compute-sanitizer, then the benchmark.
 
-It works from a bare checkout with torch, CuPy, pytest, hypothesis and transformers, and uses no network.
-It carries on past failures, stops at its time limit, and writes gpu.json and gpu.md.
+It works from a fresh clone in which tracefuse is not installed, and uses no network. It carries on past
+failures, stops at its time limit, and writes gpu.json and gpu.md.
 """
 
 import argparse
-import gc
 import json
+import math
 import os
 import shutil
-import signal
-import statistics
-import subprocess
 import sys
 import tempfile
 import time
 import tomllib
-import traceback
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from journal import Journal, leave_if_cuda_is_broken
+import gpu_report
+from journal import Journal, persist
 
 ROOT = Path(__file__).resolve().parents[1]
+SECONDS = 540  # the time limit on a GPU
 TESTS_SHARE = 0.3  # of the time limit; the benchmark has the rest
-SANITIZED = ("tests/executors/test_cuda_schedules.py", "-k", "test_schedule_matches_eager or misaligned")
+SANITIZED = ("tests/executors/cuda/test_schedules.py", "-k", "test_schedule_matches_eager or misaligned")
 
 
-def environment(scratch):
-    """For processes that import this checkout, laid out as it would be installed."""
-    packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
-    for package, folder in packages.items():
-        shutil.copytree(ROOT / folder, scratch.joinpath("site", *package.split(".")), dirs_exist_ok=True)
-    path = [scratch / "site", ROOT / "benchmarks", *filter(None, [os.environ.get("PYTHONPATH")])]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path)), "HF_HUB_OFFLINE": "1"}
+@dataclass(frozen=True)
+class Target:
+    """What runs the kernels."""
+
+    name: str
+    python: tuple[str, ...]  # the command that runs a script or `-m module`
+    tests: tuple[str, ...]  # pytest's arguments that select the tests
+    benchmark: tuple[str, ...]  # the arguments of gpu_benchmark.py
 
 
-def persist(command, journal, env, deadline):
-    """Run `command`, and again after each crash for as long as it gets further. Return how that went."""
-    codes, log = [], journal.path.with_suffix(".log")
-    caches = ("TRACEFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-    env = env | {name: str(journal.path.with_suffix(".cache") / name) for name in caches}
-    with log.open("w") as output:
-        while time.monotonic() < deadline:
-            before = journal.read()
-            process = subprocess.Popen(
-                command, cwd=ROOT, env=env, stdout=output, stderr=output, start_new_session=True
-            )
-            try:
-                codes.append(process.wait(deadline - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                codes.append("out of time")
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)  # compilers leave worker processes behind
-                process.wait()
-            if not journal.is_unfinished() or journal.read() == before:
-                break
-    return {"exits": codes, "log": log.read_text(errors="replace")[-3000:], "results": journal.read()}
+GPU = Target("a GPU", (sys.executable,), ("-m", "cuda"), ())
+# Without a card Inductor's CUDA code cannot run, so in a dry run torch.compile only traces.
+STAND_IN = Target(
+    "the stand-in for a GPU",
+    (sys.executable, "-m", "tests.support.hostgpu"),
+    ("-m", "cuda"),
+    ("--size=tiny", "--backend=aot_eager"),
+)
+SIMULATOR = Target(
+    "the simulator",
+    (sys.executable,),
+    ("--under=cuda-sim",),
+    ("--size=tiny", "--backend=aot_eager", "--device=cpu", "--executor=cuda-sim"),
+)
 
 
-def run_tests(options, scratch, env, deadline):
-    executor = "cuda-sim" if options.dry_run else "cuda"
-    env = env | {"OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+def dry_run_target():
+    """The stand-in takes the place of torch's CUDA back end, so it needs a build that has none."""
+    import torch
 
-    def run(name, selection, prefix=(), **variables):
-        journal = Journal(scratch / f"{name}.jsonl")
-        pytest = [sys.executable, "-m", "pytest", "-q", "-p", "journal", "-p", "no:cacheprovider"]
-        flags = ["--continue-on-collection-errors", f"--journal={journal.path}", f"--under={executor}"]
-        return persist([*prefix, *pytest, *flags, *selection], journal, env | variables, deadline)
+    return SIMULATOR if torch.backends.cuda.is_built() else STAND_IN
 
+
+def install(site):
+    """Lay this clone out in `site` as pip would, entry points included. It needs no build tools."""
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    for package, folder in settings["tool"]["setuptools"]["package-dir"].items():
+        shutil.copytree(ROOT / folder, site.joinpath(*package.split(".")), dirs_exist_ok=True)
+    project = settings["project"]
+    metadata = site / f"{project['name']}-{project['version']}.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text(f"Name: {project['name']}\nVersion: {project['version']}\n")
+    with (metadata / "entry_points.txt").open("w") as file:
+        for group, points in project["entry-points"].items():
+            print(f"[{group}]", *(f"{name} = {value}" for name, value in points.items()), sep="\n", file=file)
+
+
+def environment(site, caches):
+    """For processes that import tracefuse from `site`, and compile into the folder `caches`."""
+    path = [site, ROOT / "benchmarks", *filter(None, [os.environ.get("PYTHONPATH")])]
+    names = ("TRACEFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+    variables = {"PYTHONPATH": os.pathsep.join(map(str, path)), "HF_HUB_OFFLINE": "1"}
+    return os.environ | variables | {name: str(caches / name) for name in names}
+
+
+def sanitizers(options):
+    """The command that goes before the sanitized tests, for each tool."""
+    if options.dry_run and not options.sanitizer:
+        return {"left out": []}  # its tests still run, which shows that they are found
+    name = options.sanitizer or "compute-sanitizer"
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-    sanitizer = shutil.which(options.sanitizer) or shutil.which(options.sanitizer, path=toolkit)
+    program = shutil.which(name) or shutil.which(name, path=toolkit)
+    flags = ["--report-api-errors=no", "--error-exitcode=86"]
+    tools = ("memcheck", "racecheck") if program else ()
+    return {tool: [program, f"--tool={tool}", *flags] for tool in tools}
+
+
+def run_tests(options, target, scratch, deadline):
+    """The runs of the tests' shards, and that of each sanitizer."""
+    env = environment(scratch / "site", scratch / "tests.cache")
+    env |= {"OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    plugins = ["-p", "tracefuse", "-p", "journal", "-p", "no:cacheprovider"]
+    pytest = [
+        *target.python,
+        "-m",
+        "pytest",
+        "-q",
+        "--continue-on-collection-errors",
+        *plugins,
+        *target.tests,
+    ]
+
+    def run(name, selection, sample, prefix=(), **variables):
+        journal = Journal(scratch / f"{name}.jsonl")
+        command = [*prefix, *pytest, f"--journal={journal.path}", *selection]
+        if sample:
+            command.append(f"--sample={sample}")
+        return persist(command, journal, deadline, cwd=ROOT, env=env | variables)
+
     with ThreadPoolExecutor(options.jobs + 2) as pool:
         shards = [
-            pool.submit(run, f"tests{shard}", [*options.tests, f"--shard={shard}/{options.jobs}"])
-            for shard in range(options.jobs)
+            pool.submit(run, f"tests{n}", [*options.tests, f"--shard={n}/{options.jobs}"], options.sample)
+            for n in range(options.jobs)
         ]
         # With torch's pool of memory, an access just past a tensor would go unnoticed.
         tools = {
             tool: pool.submit(
                 run,
                 tool,
-                options.tests if options.dry_run else SANITIZED,
-                [sanitizer, f"--tool={tool}", "--report-api-errors=no", "--error-exitcode=86"],
+                SANITIZED,
+                options.sample if prefix else 1,
+                prefix,
                 PYTORCH_NO_CUDA_MEMORY_CACHING="1",
             )
-            for tool in (("memcheck", "racecheck") if sanitizer else ())
+            for tool, prefix in sanitizers(options).items()
         }
     return [shard.result() for shard in shards], {tool: future.result() for tool, future in tools.items()}
 
 
-def run_benchmark(options):
-    """In a process of its own, which may die."""
-    import timing
-    import torch
-    import workloads
-
-    import tracefuse
-
-    journal = Journal(options.journal)
-    device, size, executors = ("cpu", "tiny", ("cuda-sim",)) if options.dry_run else ("cuda", "full", None)
-    card = "the simulator" if options.dry_run else torch.cuda.get_device_name()
-    missing = tracefuse.executors.BUILT_IN["cuda-sim" if options.dry_run else "cuda"].missing()
-    outcome = "failed" if missing else "passed"
-    journal.note("machine", outcome=outcome, error=missing, device=card, torch=torch.__version__)
-    contestants = list(filter(timing.is_installed, options.contestants or timing.CONTESTANTS))
-    for entry in journal.plan(
-        [f"{w} {c}" for w in options.workloads or workloads.WORKLOADS for c in contestants]
-    ):
-        journal.begin(entry)
-        try:
-            figures = timing.Case(*entry.split(), device, size, executors).measure(options.rounds)
-            journal.note(entry, outcome="passed", is_model=entry.split()[0] in workloads.MODELS, **figures)
-        except Exception:
-            journal.note(entry, outcome="failed", error=traceback.format_exc()[-2000:])
-        leave_if_cuda_is_broken()
-        gc.collect()
+def run_benchmark(options, target, scratch, deadline):
+    journal = Journal(scratch / "benchmark.jsonl")
+    command = [*target.python, str(ROOT / "benchmarks" / "gpu_benchmark.py"), str(journal.path)]
+    command += [*target.benchmark, f"--rounds={options.rounds}", "--contestants", *options.contestants]
+    if options.workloads:
+        command += ["--workloads", *options.workloads]
+    env = environment(scratch / "site", scratch / "benchmark.cache")
+    return persist(command, journal, deadline, cwd=ROOT, env=env)
 
 
-def tally(runs):
-    results = {name: facts for run in runs for name, facts in run["results"].items()}
-    counts = Counter(facts["outcome"] for facts in results.values())
-    return ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())) or "nothing ran"
-
-
-def is_clean(run):
-    outcomes = {facts["outcome"] for facts in run["results"].values()}
-    return outcomes <= {"passed", "skipped"} and run["exits"] in ([0], [5])  # 5: a shard had no tests
-
-
-def table(report):
-    results = dict(report["benchmark"]["results"])
-    machine = results.pop("machine", {})
-    columns = {
-        "step_seconds": ("Step, ms", lambda x: f"{x * 1e3:.3f}"),
-        "forward_seconds": ("Forward, ms", lambda x: f"{x * 1e3:.3f}"),
-        "backward_seconds": ("Backward, ms", lambda x: f"{x * 1e3:.3f}"),
-        "share_of_copy": ("Share of copy bandwidth", "{:.0%}".format),
-        "peak_bytes": ("Peak, MB", lambda x: f"{x / 1e6:.0f}"),
-        "first_seconds": ("First step, s", "{:.1f}".format),
-    }
-    lines = ["A dry run: these times mean nothing.", ""] if report["dry_run"] else []
-    lines += [
-        f"Run on {machine.get('device', 'no device')} with torch {machine.get('torch', 'unknown')}.",
-        "",
-    ]
-    lines.append(f"- Tests: {tally(report['tests'])}.")
-    for tool, run in report["sanitizer"].items():
-        lines.append(f"- compute-sanitizer {tool}: {tally([run])}; exit statuses {run['exits']}.")
-    if not report["sanitizer"]:
-        lines.append("- compute-sanitizer was not found.")
-    for label, models in (("reported and layers", False), ("models", True)):
-        ratios = [
-            other["step_seconds"] / facts["step_seconds"]
-            for name, facts in results.items()
-            if name.endswith(" tracefuse") and facts.get("is_model") is models
-            if "step_seconds" in (other := results.get(f"{name.split()[0]} torch.compile", {}))
-        ]
-        if ratios:
-            mean = statistics.geometric_mean(ratios)
-            lines.append(
-                f"- Speed over torch.compile, {label}: {mean:.2f}x (geometric mean of {len(ratios)}), "
-                f"at least {min(ratios):.2f}x."
-            )
-    lines += ["", f"| Workload | Contestant | {' | '.join(title for title, _ in columns.values())} |"]
-    lines.append("|---|---|" + "--:|" * len(columns))
-    for name, facts in results.items():
-        cells = [show(facts[key]) if key in facts else "" for key, (_, show) in columns.items()]
-        lines.append(f"| {' | '.join([*name.split(), cells[0] or facts['outcome'], *cells[1:]])} |")
-    return "\n".join(lines) + "\n"
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is less than 1")
+    return int(text)
 
 
 def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", "build")), help="a folder")
-    parser.add_argument("--seconds", type=float, default=460, help="the time limit")
-    parser.add_argument(
-        "--tests", nargs="*", default=["tests"], help="files or folders; none skips the tests"
-    )
-    parser.add_argument("--workloads", nargs="+", help="default: all")
-    parser.add_argument("--contestants", nargs="+", help="default: all that are installed")
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument(
-        "--jobs", type=int, default=max(1, min(8, os.cpu_count() // 2)), help="test processes"
-    )
-    parser.add_argument("--sanitizer", default="compute-sanitizer")
-    parser.add_argument("--dry-run", action="store_true", help="in the simulator, at tiny sizes")
-    parser.add_argument("--journal", help=argparse.SUPPRESS)
-    return parser.parse_args(arguments)
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("build"), help="the folder for the report (default: build)")
+    add("--seconds", type=positive, help=f"the time limit (default: {SECONDS}; none in a dry run)")
+    add("--tests", nargs="*", default=["tests"], help="files or folders in the clone; none skips the tests")
+    add("--sample", type=positive, metavar="N", help="run only N tests, spread evenly over those selected")
+    add("--workloads", nargs="+", help="default: all")
+    add("--contestants", nargs="+", default=["eager", "torch.compile", "tracefuse"], help="or thunder")
+    add("--rounds", type=positive, help="timed runs of each phase (default: 15; 1 in a dry run)")
+    add("--jobs", type=positive, default=min(8, os.cpu_count() or 1), help="test processes")
+    add("--sanitizer", help="the path of compute-sanitizer, if it is not on PATH or in CUDA_HOME")
+    add("--dry-run", action="store_true", help="without a GPU, and with the workloads at tiny sizes")
+    options = parser.parse_args(arguments)
+    options.seconds = options.seconds or (math.inf if options.dry_run else SECONDS)
+    options.rounds = options.rounds or (1 if options.dry_run else 15)
+    if options.sanitizer and not shutil.which(options.sanitizer):
+        parser.error(f"--sanitizer: {options.sanitizer} is not a program")
+    for name in options.tests:
+        if not (ROOT / name.partition("::")[0]).exists():
+            parser.error(f"--tests: {ROOT} has no {name}")
+    return options
 
 
 def main(arguments):
     options, start = parse(arguments), time.monotonic()
-    if options.journal:
-        return run_benchmark(options)
+    target = dry_run_target() if options.dry_run else GPU
+    options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        env, journal = environment(scratch), Journal(scratch / "benchmark.jsonl")
+        install(scratch / "site")
         deadline = start + options.seconds * TESTS_SHARE
-        tests, sanitizer = run_tests(options, scratch, env, deadline) if options.tests else ([], {})
-        command = [sys.executable, str(Path(__file__).resolve()), *arguments, f"--journal={journal.path}"]
-        benchmark = persist(command, journal, env, start + options.seconds)
-    report = {"dry_run": options.dry_run, "seconds": time.monotonic() - start}
+        tests, sanitizer = run_tests(options, target, scratch, deadline) if options.tests else ([], {})
+        benchmark = run_benchmark(options, target, scratch, start + options.seconds)
+    report = {"dry_run": options.dry_run, "target": target.name, "seconds": time.monotonic() - start}
     report |= {"tests": tests, "sanitizer": sanitizer, "benchmark": benchmark}
-    options.out.mkdir(parents=True, exist_ok=True)
+    page = gpu_report.markdown(report)
     (options.out / "gpu.json").write_text(json.dumps(report, indent=1))
-    (options.out / "gpu.md").write_text(table(report))
-    print(table(report))
-    if not benchmark["results"]:
-        print(f"The benchmark did not start:\n{benchmark['log']}")
-    return int(not all(map(is_clean, [*tests, *sanitizer.values(), benchmark])))
+    (options.out / "gpu.md").write_text(page)
+    print(page)
+    return 1 if gpu_report.problems(report) else 0
 
 
 if __name__ == "__main__":

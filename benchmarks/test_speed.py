@@ -6,10 +6,9 @@ import statistics
 import pytest
 import timing
 import torch
-import workloads
 
 ROUNDS = 15
-CASES = list(itertools.product(("cpu", "cuda"), workloads.WORKLOADS, timing.CONTESTANTS))
+CASES = list(itertools.product(("cpu", "cuda"), timing.WORKLOADS, timing.CONTESTANTS))
 
 
 class Clock:
@@ -51,3 +50,4 @@ def test_speed(benchmark, case, phase):
     benchmark.pedantic(advance, rounds=ROUNDS, warmup_rounds=2)
     if phase == "step":
         benchmark.extra_info.update(case.facts(statistics.median(spans[-ROUNDS:])))
+        assert case.mismatch is None or case.contestant != "tracefuse", case.mismatch

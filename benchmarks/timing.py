@@ -1,33 +1,40 @@
-"""Builds a workload for one contestant, checks it against eager, and times it."""
+"""Builds a workload for one contestant, judges its results, and times it."""
 
 import statistics
 import time
-from functools import cache, partial
+from contextlib import nullcontext
+from functools import cache, lru_cache, partial
 from importlib.util import find_spec
 
 import torch
 import traffic
 import workloads
+from accuracy import Expected
+from generation import generation
 from torch.utils._pytree import tree_leaves
 
 import tracefuse
 
 CONTESTANTS = ("eager", "torch.compile", "tracefuse", "thunder")
-TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 5e-3, torch.float32: 2e-4, torch.float64: 1e-9}
+WORKLOADS = workloads.REPORTED | workloads.LAYERS | {"generation": generation} | workloads.MODELS
 
 
 def is_installed(contestant):
     return contestant != "thunder" or find_spec("thunder") is not None
 
 
-def compiled(contestant, fn, executors=None):
+def compiled(contestant, fn, executors=None, graphs=False, backend="inductor"):
+    """`executors` is for tracefuse and `backend` for torch.compile. `graphs` asks both for CUDA graphs."""
     if contestant == "tracefuse":
-        return tracefuse.jit(fn, executors=executors, on_error="raise")
+        return tracefuse.jit(fn, executors=["cuda-graphs"] if graphs else executors, on_error="raise")
+    if contestant == "torch.compile":
+        mode = "reduce-overhead" if graphs and backend == "inductor" else None
+        return torch.compile(fn, dynamic=False, backend=backend, mode=mode)
     if contestant == "thunder":
         import thunder
 
         return thunder.jit(fn)
-    return torch.compile(fn, dynamic=False) if contestant == "torch.compile" else fn
+    return fn
 
 
 @cache
@@ -58,64 +65,57 @@ def copy_seconds(nbytes, device):
     return statistics.median(seconds(copy, device) for _ in range(15))
 
 
-def check(got, want, precision):
-    for at, (a, b) in enumerate(zip(got, want, strict=True)):
-        assert (a.dtype, a.shape) == (b.dtype, b.shape), f"result {at} has the wrong type"
-        errors, sizes = (a.detach().float() - b.float()).abs(), b.float().abs()
-        tolerance = TOLERANCE.get(precision or b.dtype, 0.0)
-        if errors.norm() <= 1e-7:
-            continue
-        # The mean notices when many small entries are wrong beside a few large ones.
-        for statistic, slack in ((torch.norm, 1), (torch.mean, 2), (torch.max, 4)):
-            error, size = float(statistic(errors)), float(statistic(sizes))
-            message = f"result {at} is off by {error:.2g} in a {statistic.__name__} of {size:.2g}"
-            assert error <= slack * tolerance * size, message
-
-
 def build(name, device, size):
     torch.manual_seed(0)
-    if name not in workloads.MODELS:
-        return workloads.WORKLOADS[name](device, size)
-    with torch.device(device):  # initialising the weights on the CPU would take longer than the benchmark
-        return workloads.WORKLOADS[name](device, size)
+    is_model = name not in workloads.REPORTED | workloads.LAYERS
+    # Initialising a model's weights on the CPU would take longer than the benchmark.
+    with torch.device(device) if is_model else nullcontext():
+        return WORKLOADS[name](device, size)
+
+
+@lru_cache(maxsize=1)  # the contestants of a workload come one after another
+def expected(name, device, size):
+    return Expected(partial(build, name, device, size))
 
 
 @cache
-def _start(contestant, device, executors):
+def _start(contestant, device, **options):
     """A compiler's start-up is not charged to the first workload."""
     x = torch.ones(64, device=device, requires_grad=True)
-    compiled(contestant, lambda x: x.sin() + 1, executors)(x).sum().backward()
+    compiled(contestant, lambda x: x.sin() + 1, **options)(x).sum().backward()
 
 
 class Case:
-    """A compiled workload whose first step gave eager's results. `first_seconds` includes compilation."""
+    """A compiled workload after its first step, whose `first_seconds` include compilation.
 
-    def __init__(self, name, contestant, device, size, executors=None):
-        self.name, self.device, self.size = name, device, size
-        _start(contestant, device, executors)
+    `mismatch` says how that step's results were wrong, or is None. `options` go to `compiled`.
+    """
+
+    def __init__(self, name, contestant, device, size, **options):
+        self.name, self.contestant, self.device, self.size = name, contestant, device, size
+        _start(contestant, device, **options)
         torch.compiler.reset()
-        eager = build(name, device, size)
-        want = [x.detach() for x in tree_leaves(eager.stepper(eager.fn)())]
-        del eager
+        wanted = expected(name, device, size)
         self.work = work = build(name, device, size)
-        self.fn = compiled(contestant, work.fn, executors)
+        work.cotangents = wanted.cotangents
+        self.fn = compiled(contestant, work.fn, graphs=work.graphs and device == "cuda", **options)
         self.step, results = work.stepper(self.fn), []
         start = time.perf_counter()
-        seconds(lambda: results.extend(tree_leaves(self.step())), device)
+        seconds(lambda: results.append(self.step()), device)
         self.first_seconds = time.perf_counter() - start
-        check(results, want, work.precision)
+        self.mismatch = wanted.mismatch(results)
         self.phases = ("step", "forward", "backward") if work.trains else ("step",)
 
     def time(self, phase):
         if phase != "backward":
             return seconds(self.step if phase == "step" else partial(self.fn, *self.work.args), self.device)
         outputs = [x for x in tree_leaves(self.fn(*self.work.args)) if x.requires_grad]
-        cotangents = [torch.ones_like(x) for x in outputs]
-        return seconds(partial(torch.autograd.grad, outputs, self.work.leaves(), cotangents), self.device)
+        backward = partial(torch.autograd.grad, outputs, self.work.leaves(), self.work.cotangents)
+        return seconds(backward, self.device)
 
     def facts(self, step_seconds):
         """All that is reported beside times. Peak memory is what a step adds to its inputs and weights."""
-        facts = {"first_seconds": self.first_seconds}
+        facts = {"first_seconds": self.first_seconds, "mismatch": self.mismatch}
         if self.name in traffic.BACKWARD_ARRAYS:
             least = traffic.least_bytes(self.name, workloads.WORKLOADS[self.name]("meta", self.size))
             facts["share_of_copy"] = copy_seconds(sum(least.values()), self.device) / step_seconds
