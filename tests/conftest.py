@@ -5,6 +5,9 @@ import pytest
 import torch
 from harness import EXECUTORS, Executor
 
+from tracefuse.program import Program
+from tracefuse.transforms import check
+
 # For the processes that tests run in and start. They share the cores, which idle threads would spin on.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
@@ -57,3 +60,10 @@ def cpu():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _verified(monkeypatch):
+    """The verifier runs after every built-in pass."""
+    then = Program._then
+    monkeypatch.setattr(Program, "_then", lambda self, trace, **k: check(trace) or then(self, trace, **k))

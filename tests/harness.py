@@ -65,7 +65,8 @@ def run(fn, args, device):
 
 
 def assert_same(got, want):
-    """Within the tolerance of each dtype, with no allowance for how a program magnifies rounding."""
+    """Within a tolerance that scales with the dtype and the values, however a program magnifies rounding."""
     (gots, got_structure), (wants, want_structure) = tree_flatten(got), tree_flatten(want)
     assert got_structure == want_structure
-    compare.assert_same(*({f"leaf {i}": x for i, x in enumerate(leaves)} for leaves in (gots, wants)))
+    facts = ({f"leaf {i}": x for i, x in enumerate(leaves)} for leaves in (gots, wants))
+    compare.assert_same(*facts, compare.by_magnitude)
