@@ -3,16 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import import_hooks
+from .integrations import import_hooks
 
 if TYPE_CHECKING:
     from .compile import *  # noqa: F403
-    from .display import dataflow, diff  # noqa: F401
     from .exporting import export  # noqa: F401
     from .functional import grad, jvp, value_and_grad, vjp, vmap  # noqa: F401
-    from .report import explain  # noqa: F401
+    from .inspect.comparison import diff  # noqa: F401
+    from .inspect.explaining import explain  # noqa: F401
+    from .inspect.picture import dataflow  # noqa: F401
+    from .integrations.thunder import thunder_executor  # noqa: F401
     from .reproduce import CheckError, check, save_repro  # noqa: F401
-    from .thunder_adapter import thunder_executor  # noqa: F401
     from .tracer.errors import *  # noqa: F403
 
 __version__ = "0.1.0"
@@ -20,15 +21,16 @@ __version__ = "0.1.0"
 _NAMES = {
     ".compile": "jit last_traces last_backward_traces last_prologue_traces cache_hits cache_misses",
     ".functional": "grad value_and_grad vjp jvp vmap",
-    ".report": "explain",
-    ".display": "diff dataflow",
+    ".inspect.explaining": "explain",
+    ".inspect.comparison": "diff",
+    ".inspect.picture": "dataflow",
     ".reproduce": "save_repro check CheckError",
     ".exporting": "export",
-    ".thunder_adapter": "thunder_executor",
+    ".integrations.thunder": "thunder_executor",
     ".tracer.errors": "TracefuseError CompileError GraphBreakError ExtensionError NonFiniteError "
     "TracefuseWarning",
 }
-_PACKAGES = ("executors", "report", "reproduce", "testing", "tracer", "transforms")
+_PACKAGES = ("executors", "reproduce", "testing", "tracer", "transforms")
 _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_HOMES)
 import_hooks.install()

@@ -10,14 +10,15 @@ from torch import nn
 
 from tracefuse.executors import Executor, resolve
 from tracefuse.tracer.state import Prologue
-from tracefuse.tracer.trace import Stages, Trace
+from tracefuse.tracer.trace import Trace
 from tracefuse.transforms.interface import Transform, blaming, having, name_of
 
-from . import dynamo
-from .entry import Entry
 from .function import JitFunction
+from .inspect.listings import Stages
+from .integrations import dynamo
 from .module import JitForward, JitModule
-from .refusals import Split
+from .runtime.entry import Entry
+from .runtime.fallback import Split
 from .settings import Settings
 
 

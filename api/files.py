@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from tracefuse.executors import cache
+from tracefuse.executors.build import cache
 
 
 def place(path: str | os.PathLike[str]) -> Path:

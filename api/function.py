@@ -15,8 +15,6 @@ from typing import Any
 import torch
 
 from tracefuse.executors import Options
-from tracefuse.tracer.capture import Capture, capture, recording_lock
-from tracefuse.tracer.collectives import awaited, communicates
 from tracefuse.tracer.errors import (
     CompileError,
     ExtensionError,
@@ -30,19 +28,21 @@ from tracefuse.tracer.errors import (
     located,
     user_line,
 )
-from tracefuse.tracer.symbolic import Varying
+from tracefuse.tracer.lazy.mode import Splitter, current
+from tracefuse.tracer.record.capture import Capture, capture, recording_lock
+from tracefuse.tracer.record.collectives import awaited, communicates
+from tracefuse.tracer.record.symbolic import Varying
 from tracefuse.tracer.torch_private import _StopRecomputationError, hide_from_dynamo, saved_tensor_hooks
 from tracefuse.tracer.trace import Trace
 from tracefuse.transforms.interface import inexact, name_of
 
-from . import bridge, links
-from .entry import Entry
-from .misses import Lessons, Recompilation
-from .parts import TOTAL_LIMIT, Parts, SplitCall
-from .progress import progress
-from .refusals import ErrorListener, Failure, LimitReached, Raised, Split, kind_of_call
+from .runtime import autograd, output_edges
+from .runtime.entry import Entry
+from .runtime.fallback import ErrorListener, Failure, LimitReached, Raised, Split, kind_of_call
+from .runtime.graph_breaks import TOTAL_LIMIT, Parts, SplitCall
+from .runtime.progress import progress
+from .runtime.recompiles import Lessons, Recompilation
 from .settings import Settings, warn
-from .splitting import Splitter, current
 
 RECOMPILE_LIMIT = 16
 is_dynamo_tracing = torch.compiler.is_dynamo_compiling
@@ -366,8 +366,8 @@ class _WithTransforms(JitFunction):
 
 _call_untraced = torch.compiler.disable(_WithTransforms.__call__)
 # A function under `torch.compile` may call `backward()`, and Dynamo is then still watching for new frames.
-hide_from_dynamo(bridge.CompiledFunction.backward.__code__)
-hide_from_dynamo(links.Link.backward.__code__)
+hide_from_dynamo(autograd.CompiledFunction.backward.__code__)
+hide_from_dynamo(output_edges.Link.backward.__code__)
 
 
 class _OptionalPiece(JitFunction):

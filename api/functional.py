@@ -1,7 +1,7 @@
 """`grad`, `value_and_grad`, `vjp`, `jvp` and `vmap`: `torch.func`'s transforms, compiled.
 
 Each is `torch.func`'s own function under `jit`. A recording turns that into transforms of the trace
-(`tracer/function_transforms.py`), and what cannot be recorded is thereby run by `torch.func`.
+(`tracer/record/function_transforms.py`), and what cannot be recorded is thereby run by `torch.func`.
 """
 
 import functools
@@ -15,9 +15,9 @@ from torch import Tensor
 from tracefuse.executors import resolve
 from tracefuse.tracer.torch_private import functorch_vmap, pytree
 
-from .closures import Closure
 from .compile import function_of
 from .function import JitFunction, is_dynamo_tracing, this_thread
+from .runtime.closures import Closure
 from .settings import Settings
 
 Function = Callable[..., Any]

@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .barriers import has_distributed_hooks
+from tracefuse.tracer.lazy.barriers import has_distributed_hooks
+
 from .function import JitFunction
 from .settings import Settings
 

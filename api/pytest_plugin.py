@@ -25,7 +25,7 @@ def _names(config: pytest.Config) -> list[str]:
     given = config.getoption("tracefuse_executors") or config.getini("tracefuse_executors")
     if names := [name.strip() for text in given for name in text.split(",") if name.strip()]:
         return list(dict.fromkeys(names))
-    from .executors import BUILT_IN, known
+    from tracefuse.executors import BUILT_IN, known
 
     return [*_USUAL, *(name for name in known() if name not in BUILT_IN)]
 

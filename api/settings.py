@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from tracefuse.executors import BUILT_IN, Executor, Options
-from tracefuse.executors.supervision import Supervised
+from tracefuse.executors.custom.supervision import Supervised
 from tracefuse.tracer import prims
-from tracefuse.tracer.capture import Capture, capture, recording_lock
 from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.errors import TracefuseWarning, Unsupported, user_line
-from tracefuse.tracer.symbolic import Varying
+from tracefuse.tracer.record.capture import Capture, capture, recording_lock
+from tracefuse.tracer.record.symbolic import Varying
 from tracefuse.tracer.trace import Trace
+from tracefuse.transforms.autodiff.expand import has_markers, with_watched_sources
 from tracefuse.transforms.interface import checked, having, inexact, name_of
-from tracefuse.transforms.nested import has_markers, with_watched_sources
 
-from .entry import Entry
-from .program import Compiler
+from .runtime.entry import Entry
+from .runtime.program import Compiler
 
 _missing_warned: set[Executor] = set()
 

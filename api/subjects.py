@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
 from tracefuse.executors import Options, resolve
-from tracefuse.executors.fusion.region import is_region
+from tracefuse.executors.fusion.executor import is_region
 from tracefuse.tracer.errors import TracefuseError
 from tracefuse.tracer.trace import Op, Trace, flatten
 
-from . import dynamo
 from .compile import function_of, last_entries
-from .entry import Entry
+from .integrations import dynamo
+from .runtime.entry import Entry
 from .settings import Settings
 
 _Parameters = ParamSpec("_Parameters")

@@ -26,7 +26,7 @@ from journal import Journal, leave_if_cuda_is_broken
 
 ROOT = Path(__file__).resolve().parents[1]
 TESTS_SHARE = 0.3  # of the time limit; the benchmark has the rest
-SANITIZED = ("tests/executors/test_cuda_schedules.py", "-k", "test_schedule_matches_eager or misaligned")
+SANITIZED = ("tests/executors/cuda/test_schedules.py", "-k", "test_schedule_matches_eager or misaligned")
 
 
 def environment(scratch):

@@ -16,8 +16,9 @@ import workloads
 from torch.utils._pytree import tree_leaves
 
 import tracefuse
-from tracefuse.executors.cuda import nvrtc, simulator
+from tracefuse.executors.cuda import nvrtc
 from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
+from tracefuse.executors.cuda.simulator import simulator
 from tracefuse.executors.fusion.loops import axes_of, count, span
 
 # The arrays as large as the first argument that a backward must read or write.

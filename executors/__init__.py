@@ -1,9 +1,9 @@
 """Executors claim the ops of a trace and run them."""
 
 from .base import Executor, Options, claim, claimant, execute
-from .cuda.raw import launcher
-from .operators import OperatorExecutor
-from .regions import RegionExecutor
+from .custom.operators import OperatorExecutor
+from .custom.raw import launcher
+from .custom.regions import RegionExecutor
 from .registry import BUILT_IN, DEFAULT, known, resolve
 
 __all__ = [

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..tracer import prims
-from ..tracer.collectives import overlapped
-from ..tracer.trace import Op, Trace, Value, flatten, producers, viewed
+from tracefuse.tracer import prims
+from tracefuse.tracer.record.collectives import overlapped
+from tracefuse.tracer.trace import Op, Trace, Value, flatten, producers, viewed
 
 _LIBRARY = re.compile(r"aten\.((add|badd)?b?mm_?|(add)?mv|dot|_?convolution\w*|_scaled_dot_product\w*)\.")
 

@@ -1,10 +1,11 @@
 """The last resort: torch runs whatever is left, library calls such as matrix products among it."""
 
-from ..tracer import prims, torch_calls
-from ..tracer.torch_private import OpOverload
-from ..tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, leaves, substituted
+from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer.torch_private import OpOverload
+from tracefuse.tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, leaves, substituted
+
 from .base import Executor, Options
-from .fusion.region import is_region
+from .fusion.executor import is_region
 
 aten = torch_calls.aten
 _AS_ANNOUNCED = {aten.mm.default, aten.addmm.default, aten.bmm.default}  # their results are always contiguous

@@ -3,9 +3,9 @@ import os
 import hypothesis
 import pytest
 import torch
-from harness import EXECUTORS, Executor
 
-from tracefuse.program import Program
+from tests.support.harness import EXECUTORS, Executor
+from tracefuse.runtime.program import Program
 from tracefuse.transforms import check
 
 # For the processes that tests run in and start. They share the cores, which idle threads would spin on.

@@ -9,7 +9,7 @@ import torch
 from . import prims
 from .expr import Size, same
 from .layout import Shape, dense_strides, replaced, same_layout, view_strides
-from .trace import Operand, Scalar, Symbol, Value
+from .trace import OPERATORS, Operand, Scalar, Symbol, Value
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -168,3 +168,7 @@ def sum_to(x: Value, shape: Sequence[Size]) -> Value:
     """Undo broadcasting from `shape` by adding up."""
     padded = ((1,) * x.rank + tuple(shape))[len(shape) :]
     return reshape(sum(x, [dim for dim in range(x.rank) if not same(x.shape[dim], padded[dim])]), shape)
+
+
+OPERATORS.update(add=add, sub=sub, mul=mul, div=div, neg=neg, lt=lt, le=le)
+OPERATORS.update(bitwise_and=bitwise_and, bitwise_or=bitwise_or, bitwise_not=bitwise_not)

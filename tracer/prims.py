@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from . import meanings
+from . import reference
 from .expr import Size, same
 from .layout import Shape, dense_strides, replaced, view_strides
 from .trace import Kind, Operand, Scalar, Symbol, TensorType, Value
@@ -58,7 +58,7 @@ def _elementwise(
         common = _common_dtype(operands)
         return _like(operands, dtype or common)
 
-    return Symbol(f"prims.{name}", Kind.ELEMENTWISE, meanings.on_tensors(run or getattr(torch, name)), infer)
+    return Symbol(f"prims.{name}", Kind.ELEMENTWISE, reference.on_tensors(run or getattr(torch, name)), infer)
 
 
 exp, exp2, expm1, log, log2, log10, log1p = map(
@@ -81,7 +81,7 @@ shift_right = _elementwise("shift_right", torch.bitwise_right_shift)
 eq, ne, lt, le, signbit = (_elementwise(n, dtype=torch.bool) for n in ["eq", "ne", "lt", "le", "signbit"])
 
 
-@primitive(Kind.ELEMENTWISE, meanings.where)
+@primitive(Kind.ELEMENTWISE, reference.where)
 def where(condition: Value, a: Operand, b: Operand) -> TensorType:
     _require(condition.dtype == torch.bool, "the condition must be bool", condition)
     return _like((a, b, condition), _common_dtype((a, b)))
@@ -92,12 +92,12 @@ def convert(x: Value, dtype: torch.dtype) -> TensorType:
     return x.type.dense(dtype=dtype)
 
 
-@primitive(Kind.ELEMENTWISE, meanings.copy)
+@primitive(Kind.ELEMENTWISE, reference.copy)
 def copy(x: Value, strides: Shape) -> TensorType:
     return replace(x.type, strides=strides)
 
 
-@primitive(Kind.ELEMENTWISE, meanings.check)
+@primitive(Kind.ELEMENTWISE, reference.check)
 def check(x: Value, ok: Value) -> TensorType:
     """`x`, and a fault unless `ok` holds everywhere."""
     return _like((x, ok), x.dtype)
@@ -129,7 +129,7 @@ def custom_gradient(
 
 
 def _unexpanded(*_: Any) -> Any:
-    raise NotImplementedError("this marker stands for other ops: see tracefuse.transforms.nested")
+    raise NotImplementedError("this marker stands for other ops: see tracefuse.transforms.autodiff.expand")
 
 
 @primitive(Kind.VIEW, lambda x: x)
@@ -198,14 +198,14 @@ def permute(x: Value, dims: Dims) -> TensorType:
     return replace(x.type, shape=shape, strides=strides)
 
 
-@primitive(Kind.VIEW, meanings.narrow)
+@primitive(Kind.VIEW, reference.narrow)
 def narrow(x: Value, dim: int, start: Size, length: Size, step: Size) -> TensorType:
     """The elements `start + i * step` of `dim`, for `i` below `length`."""
     strides = replaced(x.type.strides, dim, x.type.strides[dim] * step)
     return replace(x.type, shape=replaced(x.shape, dim, length), strides=strides)
 
 
-@primitive(Kind.VIEW, meanings.conform)
+@primitive(Kind.VIEW, reference.conform)
 def conform(x: Value, shape: Shape, strides: Shape, dtype: torch.dtype) -> TensorType:
     """`x` with exactly this type. It copies only if torch made `x` otherwise than its fake said."""
     return TensorType(shape, dtype, x.device, strides)
@@ -214,7 +214,7 @@ def conform(x: Value, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tenso
 # Making and moving elements
 
 
-@primitive(Kind.MOVEMENT, meanings.full)
+@primitive(Kind.MOVEMENT, reference.full)
 def full(shape: Shape, fill: Scalar, dtype: torch.dtype, device: torch.device) -> TensorType:
     return TensorType(shape, dtype, device, dense_strides(shape))
 
@@ -235,7 +235,7 @@ def cat(parts: tuple[Value, ...], dim: int) -> TensorType:
     return parts[0].type.dense(replaced(parts[0].shape, dim, builtins.sum(x.shape[dim] for x in parts)))
 
 
-@primitive(Kind.MOVEMENT, meanings.overlay)
+@primitive(Kind.MOVEMENT, reference.overlay)
 def overlay(x: Value, patch: Value, dim: int, start: Size, step: Size) -> TensorType:
     """`x` with `patch` in place of the elements that `narrow` would pick."""
     _common_dtype((x, patch))
@@ -243,14 +243,14 @@ def overlay(x: Value, patch: Value, dim: int, start: Size, step: Size) -> Tensor
     return x.type.dense()
 
 
-@primitive(Kind.MOVEMENT, meanings.take)
+@primitive(Kind.MOVEMENT, reference.take)
 def take(x: Value, indices: tuple[Value, ...]) -> TensorType:
     """`x[indices]`, for int64 indices of one shape into the first dims. A negative index is a fault."""
     shape = (*_like(indices).shape, *x.shape[len(indices) :])
     return TensorType(shape, x.dtype, x.device, dense_strides(shape))
 
 
-@primitive(Kind.SCATTER, meanings.put)
+@primitive(Kind.SCATTER, reference.put)
 def put(x: Value, indices: tuple[Value, ...], updates: Value, combine: str) -> TensorType:
     """Combine `updates` into `x` where `take` would read them, by "sum", "prod", "amax" or "amin"."""
     _common_dtype((x, updates))
@@ -269,13 +269,13 @@ def _reduction(name: str) -> Symbol:
         order = tuple(kept.index(dim) for dim in x.type.order if dim in kept)
         return TensorType(shape, x.dtype, x.device, dense_strides(shape, order))
 
-    return Symbol(f"prims.{name}", Kind.REDUCTION, partial(meanings.reduce, name), infer)
+    return Symbol(f"prims.{name}", Kind.REDUCTION, partial(reference.reduce, name), infer)
 
 
 sum, prod, amax, amin = map(_reduction, ["sum", "prod", "amax", "amin"])
 
 
-@primitive(Kind.SCAN, meanings.scan)
+@primitive(Kind.SCAN, reference.scan)
 def scan(x: Value, dim: int, combine: str) -> TensorType:
     """Running "sum", "prod", "amax" or "amin" along `dim`."""
     return x.type.dense()
@@ -296,7 +296,7 @@ def seed(device: torch.device) -> TensorType:
     return TensorType((), torch.int64, device, ())
 
 
-@primitive(Kind.ELEMENTWISE, meanings.philox)
+@primitive(Kind.ELEMENTWISE, reference.philox)
 def philox(seed: Value, stream: int, position: Value) -> TensorType:
     """The number in [0, 1) at `position` of a random stream: a pure function, so it can be recomputed."""
     return _like((position, seed), torch.float32)

@@ -19,7 +19,7 @@ from .trace import Float, Op, Symbol, TensorType, Trace, Value
 _IMPORTS = {
     "torch": "import torch",
     "aten": "aten = torch.ops.aten",
-    "checks": "from tracefuse.transforms import checks",
+    "bounds_checks": "from tracefuse.transforms.passes import bounds_checks",
     **{
         name: f"from tracefuse.tracer import {name}"
         for name in ("composites", "indexing", "prims", "torch_calls")

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from html import escape
 from typing import Any, TypeAlias
 
 import torch
@@ -49,13 +48,11 @@ class TensorType:
         return TensorType(shape, dtype or self.dtype, self.device, dense_strides(shape, order))
 
 
+OPERATORS: dict[str, Callable[..., Value]] = {}  # filled by `ops`
+
+
 def _operator(name: str, reflected: bool = False) -> Callable[..., Value]:
-    def method(*operands: Any) -> Value:
-        from . import ops
-
-        return getattr(ops, name)(*(operands[::-1] if reflected else operands))
-
-    return method
+    return lambda *operands: OPERATORS[name](*(operands[::-1] if reflected else operands))
 
 
 class Value:
@@ -89,13 +86,6 @@ class Value:
 
     def __repr__(self) -> str:
         return f"<{self.name or 'value'}: {self.dtype} {list(self.shape)}>"
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """In a transform, `torch.cos(value)` adds that call to the trace."""
-        from .emitting import call
-
-        return call(function, *args, **(kwargs or {}))
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -254,34 +244,6 @@ class Trace:
 
     def __repr__(self) -> str:
         return self.python()
-
-    def _repr_html_(self) -> str:
-        from . import markup
-
-        return markup.styled(markup.listing(self.python()))
-
-
-class Stages(list[Trace]):
-    """A list of traces, which a notebook shows folded, each under the name of its stage."""
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(
-            "\n".join([f"# stages: {', '.join(trace.stage for trace in self)}", *map(str, self[-1:])])
-        )
-
-    def _repr_html_(self) -> str:
-        from . import markup
-
-        most = max(20, markup.MOST_LINES // max(1, len(self)))
-        parts = (
-            markup.folded(
-                markup.dim(f"[{at}] ") + escape(trace.stage) + markup.dim(f", {len(trace.ops):,} ops"),
-                markup.listing(trace.python(), most=most),
-                is_open=at == len(self) - 1,
-            )
-            for at, trace in enumerate(self)
-        )
-        return markup.styled("".join(parts) or "no traces")
 
 
 @dataclass

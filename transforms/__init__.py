@@ -1,15 +1,16 @@
 """Passes from trace to trace. These are the ones for `jit(fn, transforms=[...])`, and tools to write more."""
 
-from ..tracer.emitting import call
-from ..tracer.trace import Op, Trace, Value
-from .checker import InvalidTrace, check
-from .editing import edit, watch, watch_gradient
+from tracefuse.tracer.trace import Op, Trace, Value
+
+from .authoring.aliases import calls
+from .authoring.editing import edit, watch, watch_gradient
+from .authoring.emitting import call
+from .authoring.patterns import replace
+from .authoring.validation import InvalidTrace, check
 from .interface import Transform, autocast
 from .layers import int8_weights, lora
 from .observers import find_nans, profiler_ranges
-from .patterns import replace
 from .recomputation import recompute
-from .spellings import calls
 
 __all__ = [
     "InvalidTrace",

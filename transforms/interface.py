@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..tracer.decompositions.driver import without_hidden_values
-from ..tracer.errors import ExtensionError, line_of, located
-from ..tracer.trace import Trace, flatten
-from .checker import check, check_rewrite, opened_where_stale
+from tracefuse.tracer.decompositions.driver import without_hidden_values
+from tracefuse.tracer.errors import ExtensionError, line_of, located
+from tracefuse.tracer.trace import Trace, flatten
+
+from .authoring.validation import check, check_rewrite, opened_where_stale
 
 
 class Transform:

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..tracer.ops import compute_dtype
+from tracefuse.tracer.ops import compute_dtype
+
 from .interface import Transform
 
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tracer import prims
-from ..tracer.errors import NonFiniteError, located
-from ..tracer.printing import type_text
-from ..tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, flatten, leaves, substituted
-from .editing import watch, watch_gradient
+from tracefuse.tracer import prims
+from tracefuse.tracer.errors import NonFiniteError, located
+from tracefuse.tracer.printing import type_text
+from tracefuse.tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, flatten, leaves, substituted
+
+from .authoring.editing import watch, watch_gradient
 from .interface import Transform
 
 

@@ -6,12 +6,13 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 
-from ..tracer.errors import TracefuseWarning
-from ..tracer.expr import Expr, Size, hint
-from ..tracer.trace import Kind, Op, Trace, Value, producers
+from tracefuse.tracer.errors import TracefuseWarning
+from tracefuse.tracer.expr import Expr, Size, hint
+from tracefuse.tracer.trace import Kind, Op, Trace, Value, producers
+
+from .autodiff.min_cut import in_order_of_need, outliving
 from .interface import Transform
-from .simplify import has_effect, needed_ops
-from .split import in_order_of_need, outliving
+from .passes.simplify import has_effect, needed_ops
 
 _PRODUCTS_PER_ELEMENT = 16  # multiplications that take as long as one element of elementwise work
 _NEGLIGIBLE = 8  # bytes, such as a random seed

@@ -5,7 +5,7 @@ import sys
 
 from humanize import naturalsize
 
-from tracefuse.executors import cache
+from tracefuse.executors.build import cache
 
 
 def _entries(count: int) -> str:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tracefuse.compile import jit, last_traces
-from tracefuse.report import explain
+from tracefuse.inspect.explaining import explain
 
 WIDTH, HEADS, LAYERS, VOCABULARY = 128, 4, 2, 8192
 TOLERANCE = 1e-4

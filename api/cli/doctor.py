@@ -14,9 +14,10 @@ from humanize import naturalsize
 
 from tracefuse import __version__
 from tracefuse.compile import jit
-from tracefuse.executors import Executor, known, toolchain
+from tracefuse.executors import Executor, known
+from tracefuse.executors.build import toolchain
 from tracefuse.executors.cuda import nvrtc
-from tracefuse.report import explain
+from tracefuse.inspect.explaining import explain
 
 from . import cache
 

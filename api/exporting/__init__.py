@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from tracefuse import dynamo
 from tracefuse.compile import function_of, last_entries
 from tracefuse.executors.cpu.executor import CpuExecutor
 from tracefuse.executors.cuda.executor import CudaExecutor
 from tracefuse.executors.torch_executor import TorchExecutor
 from tracefuse.files import place, write_files
 from tracefuse.function import JitFunction
-from tracefuse.refusals import Split
+from tracefuse.integrations import dynamo
 from tracefuse.reproduce.trial import Trial
+from tracefuse.runtime.fallback import Split
 from tracefuse.subjects import as_last_run, compiled_again, passes_arguments_on
 from tracefuse.tracer.errors import TracefuseError, TracefuseWarning
 

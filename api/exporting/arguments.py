@@ -6,8 +6,8 @@ import keyword
 import re
 
 from tracefuse.reproduce.bundle import Bundle, NoSource
-from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.errors import TracefuseError
+from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.state.values import Sort, sort_of
 
 from . import standalone

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from tracefuse.executors import cache, toolchain
+from tracefuse.executors.build import cache, toolchain
 from tracefuse.executors.cpu import build
 from tracefuse.executors.cpu.executor import CpuExecutor, bind, slots_of
-from tracefuse.executors.cuda import launch, nvrtc, simulator
+from tracefuse.executors.cuda import launch, nvrtc
 from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
-from tracefuse.executors.fusion.region import is_region
+from tracefuse.executors.cuda.simulator import simulator
+from tracefuse.executors.fusion.executor import is_region
 from tracefuse.reproduce.bundle import Bundle
 from tracefuse.tracer.trace import Op
 

@@ -8,9 +8,9 @@ import torch
 
 from tracefuse.reproduce.bundle import Bundle
 from tracefuse.reproduce.snapshot import Snapshot
-from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.errors import TracefuseError
 from tracefuse.tracer.expr import hint
+from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.state.prologue import Given
 from tracefuse.tracer.state.stores import ELEMENTS, ITEMS, Access, Contents
 from tracefuse.tracer.state.values import MISSING, Sort, sort_of

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracefuse.executors import cache, toolchain
+from tracefuse.executors.build import cache, toolchain
 from tracefuse.tracer.layout import dense_strides
-from tracefuse.tracer.meanings import conform, memory_of, overlap
+from tracefuse.tracer.reference import conform, memory_of, overlap
 
 HERE = Path(__file__).resolve().parent
 

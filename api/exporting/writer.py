@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from tracefuse.entry import Entry
-from tracefuse.program import Program
 from tracefuse.reproduce.bundle import Bundle, BundledPrinter
 from tracefuse.reproduce.case import Case, number_of
 from tracefuse.reproduce.made_up import example
 from tracefuse.reproduce.script import comments, custom_operator_notes, versions
+from tracefuse.runtime.entry import Entry
+from tracefuse.runtime.program import Program
 from tracefuse.subjects import without_graphs
 from tracefuse.tracer.expr import Expr
 from tracefuse.tracer.trace import Trace

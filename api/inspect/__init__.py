@@ -1,8 +1,1 @@
-"""`explain`, and the report that it returns."""
-
-from tracefuse.misses import Recompilation
-
-from .explaining import explain
-from .findings import Fallback, Kernel, Report, Saved
-
-__all__ = ["Fallback", "Kernel", "Recompilation", "Report", "Saved", "explain"]
+"""`explain`, `diff` and `dataflow`: what a call compiled to, as text and as HTML."""

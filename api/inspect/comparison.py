@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
-from tracefuse.tracer import markup
 from tracefuse.tracer.printing import Printer
 from tracefuse.tracer.trace import Trace, flatten
 
+from . import markup
 from .stages import Stage, traces_at
 
 _CLASSES = {"+": "tf-added", "-": "tf-removed"}

@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
-from tracefuse import dynamo
 from tracefuse.compile import function_of, last_entries
-from tracefuse.entry import Entry
 from tracefuse.executors import BUILT_IN
 from tracefuse.executors.cuda.executor import CudaExecutor
 from tracefuse.function import JitFunction, recording
-from tracefuse.misses import Recompilation
-from tracefuse.progress import progress
-from tracefuse.refusals import Split
+from tracefuse.integrations import dynamo
+from tracefuse.runtime.entry import Entry
+from tracefuse.runtime.fallback import Split
+from tracefuse.runtime.progress import progress
+from tracefuse.runtime.recompiles import Recompilation
 from tracefuse.settings import Settings
 from tracefuse.subjects import compiled_again, original_of, passes_arguments_on, strict_options
-from tracefuse.tracer.capture import capture
 from tracefuse.tracer.errors import Unsupported
-from tracefuse.tracer.symbolic import Varying
+from tracefuse.tracer.record.capture import capture
+from tracefuse.tracer.record.symbolic import Varying
 
 from .findings import GRAPH_BREAK, WHOLE_FUNCTION, Fallback, Report
 from .reading import add_entry

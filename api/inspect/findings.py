@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from tracefuse.misses import Recompilation
+from tracefuse.runtime.recompiles import Recompilation
 from tracefuse.tracer.errors import SourceLine
 
 GRAPH_BREAK, WHOLE_FUNCTION = "graph break", "the function"  # as the `op` of a fallback

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from textwrap import shorten
 
 from tracefuse.executors.cpu.products import allocation
-from tracefuse.executors.fusion.region import is_region
-from tracefuse.report.findings import stem
-from tracefuse.report.reading import lines_of, short_name, steps
-from tracefuse.report.tables import clipped, counted
+from tracefuse.executors.fusion.executor import is_region
 from tracefuse.tracer import prims
 from tracefuse.tracer.printing import type_text
 from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
+
+from .findings import stem
+from .reading import lines_of, short_name, steps
+from .tables import clipped, counted
 
 MOST_BOXES = 400  # after repeats are folded; the layout takes more than linear time
 _MOST_ARROW = 3000  # the rows that arrows cross, in all

@@ -2,8 +2,7 @@
 
 from html import escape
 
-from tracefuse.tracer import markup
-
+from . import markup
 from .findings import Kernel, Report
 from .tables import MOST_LINES, NUMBERS, Row, Table, counted, footer, headline, kernel_table, tables
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from tracefuse.compile import last_entries
 from tracefuse.files import place, write_files
-from tracefuse.tracer import markup
 from tracefuse.tracer.trace import Trace
 
+from . import markup
 from .flow import Box, Flow, Group, flow_of
 from .stages import Stage, traces_at
 

@@ -2,23 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 
-from tracefuse.entry import Entry
 from tracefuse.executors import Executor
 from tracefuse.executors.base import is_library_call
 from tracefuse.executors.cpu.products import allocation
-from tracefuse.executors.cuda.render import CudaKernel, Packed
+from tracefuse.executors.cuda.codegen.render import CudaKernel, Packed
+from tracefuse.executors.fusion.executor import Fusion, FusionExecutor, is_region
 from tracefuse.executors.fusion.loops import count
-from tracefuse.executors.fusion.region import Fusion, FusionExecutor, is_region
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.executors.torch_executor import free
+from tracefuse.runtime.entry import Entry
 from tracefuse.subjects import without_graphs
 from tracefuse.tracer import prims, torch_calls
-from tracefuse.tracer.capture import update_together
-from tracefuse.tracer.collectives import is_collective
 from tracefuse.tracer.decompositions.table import FUSIBLE_DTYPES
 from tracefuse.tracer.errors import SourceLine
 from tracefuse.tracer.expr import Variable
 from tracefuse.tracer.printing import type_text
+from tracefuse.tracer.record.capture import update_together
+from tracefuse.tracer.record.collectives import is_collective
 from tracefuse.tracer.trace import Kind, Op, Trace, Value, flatten, leaves, producers, viewed
 
 from .findings import Fallback, Kernel, Report, Saved

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
 from tracefuse.executors.cuda.tuning import gpu_seconds
+from tracefuse.executors.fusion.executor import FusionExecutor
 from tracefuse.executors.fusion.loops import span
-from tracefuse.executors.fusion.region import FusionExecutor
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.tracer.errors import KernelFault
 from tracefuse.tracer.expr import Expr, hint

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from .compile import jit
+from tracefuse.compile import jit
+
 from .dynamo import observed
 
 

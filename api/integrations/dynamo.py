@@ -11,12 +11,11 @@ from weakref import WeakKeyDictionary
 
 from torch.fx import GraphModule, Node
 
+from tracefuse.function import JitFunction
+from tracefuse.runtime.entry import Entry
+from tracefuse.runtime.fallback import Split
+from tracefuse.settings import Settings
 from tracefuse.tracer.errors import ORIGINAL_LINES, SourceLine, Unsupported, is_user_file
-
-from .entry import Entry
-from .function import JitFunction
-from .refusals import Split
-from .settings import Settings
 
 _WRAPPER = "compile_wrapper"  # the function that `torch.compile` puts around the user's
 

@@ -28,7 +28,7 @@ def _load_backends(execute: Callable[[ModuleType], None], module: ModuleType) ->
 
 
 def _load_thunder(execute: Callable[[ModuleType], None], module: ModuleType) -> None:
-    from .thunder_adapter.shim import as_older_torch
+    from .thunder.shim import as_older_torch
 
     with as_older_torch():
         execute(module)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tracefuse.compile import last_entries
-from tracefuse.entry import Entry
-from tracefuse.executors.fusion.region import is_region
+from tracefuse.executors.fusion.executor import is_region
 from tracefuse.function import JitFunction
+from tracefuse.runtime.entry import Entry
 from tracefuse.settings import Settings
 from tracefuse.tracer.errors import SourceLine
 from tracefuse.tracer.trace import flatten

@@ -13,15 +13,15 @@ from tracefuse.executors import resolve
 from tracefuse.function import JitFunction
 from tracefuse.settings import Settings
 from tracefuse.tracer import expr, prims
-from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.errors import CompileError, Unsupported
 from tracefuse.tracer.expr import Expr, Variable, hint
-from tracefuse.tracer.meanings import memory_of
-from tracefuse.tracer.numbers import Number
 from tracefuse.tracer.printing import define
+from tracefuse.tracer.record.capture import Capture
+from tracefuse.tracer.record.numbers import Number
+from tracefuse.tracer.reference import memory_of
 from tracefuse.tracer.torch_private import pytree
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
-from tracefuse.transforms.nested import expand_markers, has_markers
+from tracefuse.transforms.autodiff.expand import expand_markers, has_markers
 
 from .bundle import Bundle, BundledPrinter
 from .made_up import Fill, default_fill, example, fills

@@ -10,7 +10,7 @@ from tracefuse.compile import function_of, last_entries
 from tracefuse.executors import Executor, resolve
 from tracefuse.files import place
 from tracefuse.function import JitFunction
-from tracefuse.progress import progress
+from tracefuse.runtime.progress import progress
 from tracefuse.settings import Settings
 from tracefuse.subjects import as_last_run, passes_arguments_on
 from tracefuse.tracer.errors import SourceLine, TracefuseError

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracefuse.entry import Entry
 from tracefuse.function import JitFunction
-from tracefuse.refusals import Split
-from tracefuse.tracer import meanings, prims
-from tracefuse.tracer.capture import Capture
+from tracefuse.runtime.entry import Entry
+from tracefuse.runtime.fallback import Split
+from tracefuse.tracer import prims, reference
 from tracefuse.tracer.decompositions import rule_for
+from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.torch_private import TorchDispatchMode
 from tracefuse.tracer.trace import Kind, Op, Symbol, flatten
@@ -66,7 +66,7 @@ class KernelMasks(TorchDispatchMode):
         if like.device not in self._seeds:
             self._seeds[like.device] = prims.seed.run(like.device)
         positions = torch.arange(like.numel(), device=like.device)
-        noise = meanings.philox(self._seeds[like.device], stream, positions)
+        noise = reference.philox(self._seeds[like.device], stream, positions)
         dims = dims if len(dims) == like.ndim else range(like.ndim)
         shape = [size for _, size in sorted(zip(dims, like.shape))]
         return noise.view(shape).permute(tuple(dims)) < probability

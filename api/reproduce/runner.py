@@ -14,7 +14,7 @@ from tracefuse.compile import jit
 from tracefuse.executors import known
 from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
 from tracefuse.subjects import original_of
-from tracefuse.tracer.meanings import memory_of
+from tracefuse.tracer.reference import memory_of
 
 from .compare import listed
 from .script import versions

@@ -14,15 +14,16 @@ from typing import Any
 import torch
 
 import tracefuse
-from tracefuse import dynamo
 from tracefuse.compile import function_of, last_entries
-from tracefuse.executors import BUILT_IN, cache, known, toolchain
+from tracefuse.executors import BUILT_IN, known
+from tracefuse.executors.build import cache, toolchain
 from tracefuse.files import place, write_files
 from tracefuse.function import JitFunction
+from tracefuse.integrations import dynamo
 from tracefuse.settings import Settings
 from tracefuse.subjects import as_last_run, passes_arguments_on
-from tracefuse.tracer.capture import Capture
-from tracefuse.tracer.meanings import memory_of
+from tracefuse.tracer.record.capture import Capture
+from tracefuse.tracer.reference import memory_of
 from tracefuse.tracer.trace import Op
 from tracefuse.transforms.interface import having, name_of
 

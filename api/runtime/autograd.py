@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracefuse.tracer import expr, meanings, prims
+from tracefuse.tracer import expr, prims, reference
 from tracefuse.tracer.errors import TracefuseError
 from tracefuse.tracer.layout import Shape
 from tracefuse.tracer.tensors import is_wrapped, versions_of
 from tracefuse.tracer.torch_private import saved_tensor_hooks
 from tracefuse.tracer.trace import TensorType, Trace, flatten
 
-from .links import linked
+from .output_edges import linked
 from .program import Program
 
 _MAX_BACKWARDS = 8  # specialised on the cotangents' strides; further ones are copied into the usual layout
@@ -141,7 +141,7 @@ def _sizes(ctx: Any, shape: Shape) -> tuple[int, ...]:
 def _laid_out(ctx: Any, x: Tensor, type: TensorType, device: torch.device | None = None) -> Tensor:
     device = device or type.device
     x = x if x.device == device else x.to(device)
-    return meanings.conform(x, _sizes(ctx, type.shape), _sizes(ctx, type.strides), type.dtype)
+    return reference.conform(x, _sizes(ctx, type.shape), _sizes(ctx, type.strides), type.dtype)
 
 
 def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> Sequence[Tensor | None]:
@@ -189,7 +189,7 @@ def _watching(tensors: Iterable[Tensor]) -> list[tuple[Any, int]]:
 
 
 def _has_changed(watched: list[tuple[Any, int]]) -> bool:
-    return any((x := reference()) is not None and x._version != version for reference, version in watched)
+    return any((x := ref()) is not None and x._version != version for ref, version in watched)
 
 
 def _waiting(ctx: Any, present: tuple[bool, ...]) -> tuple[bool, ...]:

@@ -13,13 +13,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+from tracefuse.function import JitFunction
+from tracefuse.settings import Settings
 from tracefuse.tracer.errors import Unsupported, is_user_file
+from tracefuse.tracer.record.symbolic import is_compiling
 from tracefuse.tracer.state.bytecode import writes_nonlocal
-from tracefuse.tracer.symbolic import is_compiling
 from tracefuse.tracer.torch_private import pytree
-
-from .function import JitFunction
-from .settings import Settings
 
 MOST_SHARED = 128  # the least recently used is dropped, with the modules that its recordings keep alive
 

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from tracefuse.executors.base import adopt, adopts
 from tracefuse.tracer import prims
-from tracefuse.tracer.capture import Capture
 from tracefuse.tracer.decompositions import decompose
-from tracefuse.tracer.meanings import overlap
+from tracefuse.tracer.record.capture import Capture
+from tracefuse.tracer.reference import overlap
 from tracefuse.tracer.trace import Trace, flatten
-from tracefuse.transforms.nested import expand_markers, has_markers
+from tracefuse.transforms.autodiff.expand import expand_markers, has_markers
 
-from . import bridge
+from . import autograd
 from .program import Compiler, Program, Signature
 
 Transform = Callable[[Trace], Trace]
@@ -81,9 +81,9 @@ class Entry:
         if self._unrelated:
             tensors = [x.detach() if i in self._unrelated else x for i, x in enumerate(tensors)]
         if not (self._autocast or self._needs_grad_mode):
-            return bridge.run(self.program, tensors, scalars)
+            return autograd.run(self.program, tensors, scalars)
         with torch._C._DisableAutocast(), torch.set_grad_enabled(self.program.trains):
-            return bridge.run(self.program, tensors, scalars)
+            return autograd.run(self.program, tensors, scalars)
 
     def finish(
         self, inputs: list[Any], scalars: tuple[Any, ...], outputs: tuple[Tensor, ...], context: Any

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from tracefuse.tracer.errors import Unsupported, located, user_line
+from tracefuse.tracer.lazy.mode import diverted_part
+from tracefuse.tracer.lazy.queue import Piece
 from tracefuse.tracer.trace import leaves
 
 from .entry import Entry
-from .pieces import Piece
-from .refusals import Split, kind_of_call
-from .splitting import diverted_part
+from .fallback import Split, kind_of_call
 
 if TYPE_CHECKING:
-    from .function import JitFunction
+    from tracefuse.function import JitFunction
 
 TOTAL_LIMIT = 256  # of a function's recordings, and of its pieces
 _SUBMODULES = 4  # that a module must have for a recording of its own

@@ -13,28 +13,28 @@ from typing import Any
 
 from tracefuse.executors import Executor, Options, claim, claimant, execute
 from tracefuse.executors.base import adopt, kept_by_custom_ops
+from tracefuse.executors.fusion.executor import Fusion, is_region
 from tracefuse.executors.fusion.loops import span
-from tracefuse.executors.fusion.region import Fusion, is_region
 from tracefuse.tracer import prims
-from tracefuse.tracer.capture import recording_lock
 from tracefuse.tracer.decompositions.driver import has_empty, without_hidden_values
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.layout import Shape, same_layout
-from tracefuse.tracer.symbolic import Symbols
+from tracefuse.tracer.record.capture import recording_lock
+from tracefuse.tracer.record.symbolic import Symbols
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.trace import Builder, Op, Trace, Value, flatten, producers, viewed
-from tracefuse.transforms.attention import fold_attention
-from tracefuse.transforms.checks import keep_checks
-from tracefuse.transforms.chunked_loss import chunk_linear_cross_entropy
-from tracefuse.transforms.cotangents import specialize
-from tracefuse.transforms.gradients import feeding_outputs, gradient_trace, independent_groups
-from tracefuse.transforms.idle_draws import without_idle_draws
+from tracefuse.transforms.autodiff.backward import feeding_outputs, gradient_trace, independent_groups
+from tracefuse.transforms.autodiff.cotangents import specialize
+from tracefuse.transforms.autodiff.min_cut import split
+from tracefuse.transforms.autodiff.vjp import vjp
 from tracefuse.transforms.interface import apply_executed, apply_split
-from tracefuse.transforms.ownership import own_outputs
-from tracefuse.transforms.randomness import seed_once
-from tracefuse.transforms.simplify import dce, has_effect, needed_ops, simplify
-from tracefuse.transforms.split import split
-from tracefuse.transforms.vjp import vjp
+from tracefuse.transforms.passes.attention import fold_attention
+from tracefuse.transforms.passes.bounds_checks import keep_checks
+from tracefuse.transforms.passes.chunked_loss import chunk_linear_cross_entropy
+from tracefuse.transforms.passes.idle_draws import without_idle_draws
+from tracefuse.transforms.passes.outputs import own_outputs
+from tracefuse.transforms.passes.rng import seed_once
+from tracefuse.transforms.passes.simplify import dce, has_effect, needed_ops, simplify
 
 from .progress import progress
 

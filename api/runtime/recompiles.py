@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tracefuse.tracer.errors import SourceLine, Unsupported, UnsupportedContext, user_line
+from tracefuse.tracer.record.symbolic import Varying
 from tracefuse.tracer.state import Miss
-from tracefuse.tracer.symbolic import Varying
 from tracefuse.tracer.torch_private import saved_tensor_hooks
 
 from .entry import Entry

@@ -14,9 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import tracefuse
-from tracefuse.testing import ExecutorUnderTest, assert_matches_eager
-from tracefuse.testing.fuzzing import fair_program
-from tracefuse.testing.program import joined
+
+from . import ExecutorUnderTest, assert_matches_eager
+from .fuzzing import fair_program
+from .program import joined
 
 _UNARY = "neg abs exp expm1 sin cos tanh sigmoid relu erf floor round sign reciprocal square".split()
 _BINARY = "add sub mul div maximum minimum atan2 lt eq".split()

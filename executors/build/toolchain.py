@@ -17,8 +17,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from tracefuse.executors import cache
 from tracefuse.tracer.errors import CompileError
+
+from . import cache
 
 # Libraries by cache entry. Those that share a file share one mapping, since dlopen counts references.
 _loaded: dict[str, ctypes.CDLL] = {}

@@ -5,7 +5,7 @@ import platform
 from collections.abc import Sequence
 from importlib import resources
 
-from tracefuse.executors import toolchain
+from tracefuse.executors.build import toolchain
 
 PRELUDE: str = "".join(
     resources.files(f"tracefuse.executors.{package}").joinpath(header).read_text("utf-8")

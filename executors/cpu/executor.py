@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
-from ...tracer.errors import KernelFault
-from ...tracer.torch_calls import aten
-from ...tracer.trace import Float, Op, Trace
-from .. import toolchain
-from ..fusion.loops import Kernel
-from ..fusion.region import FusionExecutor
-from ..fusion.writer import Rendered
-from . import build, render
+from tracefuse.executors.build import toolchain
+from tracefuse.executors.fusion.executor import FusionExecutor
+from tracefuse.executors.fusion.loops import Kernel
+from tracefuse.executors.fusion.writer import Rendered
+from tracefuse.tracer.errors import KernelFault
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.trace import Float, Op, Trace
+
+from . import build
+from .codegen import render
 from .layouts import images_channels_last
 from .memory import allocate_large
 from .products import products_on_huge_pages, widen_products

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ...tracer import ops, prims
-from ...tracer.expr import hint
-from ...tracer.layout import dense_strides
-from ...tracer.torch_calls import aten
-from ...tracer.trace import Builder, Op, TensorType, Trace, Value, substituted
+from tracefuse.tracer import ops, prims
+from tracefuse.tracer.expr import hint
+from tracefuse.tracer.layout import dense_strides
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.trace import Builder, Op, TensorType, Trace, Value, substituted
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 _LANES = 8

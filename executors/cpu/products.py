@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from ...tracer import ops
-from ...tracer.expr import hint
-from ...tracer.torch_calls import aten, operator
-from ...tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, substituted
+from tracefuse.tracer import ops
+from tracefuse.tracer.expr import hint
+from tracefuse.tracer.torch_calls import aten, operator
+from tracefuse.tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, substituted
+
 from .memory import allocate_large
 
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}

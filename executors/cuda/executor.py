@@ -8,18 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...tracer import prims
-from ...tracer.expr import hint
-from ...tracer.meanings import memory_of
-from ...tracer.trace import Op, Trace, Value
-from .. import toolchain
-from ..fusion.loops import Kernel
-from ..fusion.partition import Region
-from ..fusion.region import FusionExecutor
-from . import launch, nvrtc, simulator
-from .choices import MACHINE, Choices
+from tracefuse.executors.build import toolchain
+from tracefuse.executors.fusion.executor import FusionExecutor
+from tracefuse.executors.fusion.loops import Kernel
+from tracefuse.executors.fusion.partition import Region
+from tracefuse.tracer import prims
+from tracefuse.tracer.expr import hint
+from tracefuse.tracer.reference import memory_of
+from tracefuse.tracer.trace import Op, Trace, Value
+
+from . import launch, nvrtc
+from .codegen.choices import MACHINE, Choices
+from .codegen.render import CudaKernel, render
 from .packing import pack
-from .render import CudaKernel, render
+from .simulator import simulator
 
 _LONGEST_THREAD_SCAN = 64  # of few columns, which take one thread each
 _LONGEST_BLOCK_SCAN = 2**15  # of few rows, which take one block each

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...tracer.meanings import memory_of
-from ...tracer.trace import Kind, Op, Trace, Value, leaves, producers, viewed
-from ..base import Options, is_library_call
-from ..fusion.region import Fusion
-from ..torch_executor import TorchExecutor
+from tracefuse.executors.base import Options, is_library_call
+from tracefuse.executors.fusion.executor import Fusion
+from tracefuse.executors.torch_executor import TorchExecutor
+from tracefuse.tracer.reference import memory_of
+from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves, producers, viewed
+
 from .executor import CudaExecutor, copied
 
 Recording = tuple[Callable[[], Any], Sequence[Tensor]]  # what replays a graph, and where its results appear

@@ -9,8 +9,9 @@ from types import SimpleNamespace
 
 import torch
 
-from tracefuse.executors.cuda import nvrtc
 from tracefuse.tracer.errors import TracefuseError
+
+from . import nvrtc
 
 # (blocks, threads, shared_bytes, args), with a number for each of the kernel's parameters.
 Launch = Callable[[int, int, int, tuple[int | float, ...]], None]

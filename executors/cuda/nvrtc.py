@@ -12,7 +12,7 @@ from functools import cache
 from itertools import chain
 from pathlib import Path
 
-from tracefuse.executors import cache as disk
+from tracefuse.executors.build import cache as disk
 from tracefuse.tracer.errors import CompileError
 
 _HERE = Path(__file__).parent

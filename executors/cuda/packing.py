@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ...tracer.trace import Kind, Op, Trace, Value, producers, viewed
-from ..fusion.loops import Kernel
-from ..fusion.partition import Region
-from ..fusion.writer import bytes_moved
-from .choices import Choices
-from .render import Packed, written
-from .vectors import VectorWriter
+from tracefuse.executors.fusion.loops import Kernel
+from tracefuse.executors.fusion.partition import Region
+from tracefuse.executors.fusion.writer import bytes_moved
+from tracefuse.tracer.trace import Kind, Op, Trace, Value, producers, viewed
+
+from .codegen.choices import Choices
+from .codegen.render import Packed, written
+from .codegen.vectors import VectorWriter
 
 _SMALL_BYTES = 2**25  # moved in about the time that a launch takes
 _DELAYED_BYTES = 2**25  # of buffers that joining keeps alive for longer

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from ...tracer.expr import hint
-from ...tracer.printing import define
-from ...tracer.trace import Float
-from .. import cache
-from ..fusion.loops import Kernel, span
+from tracefuse.executors.build import cache
+from tracefuse.executors.fusion.loops import Kernel, span
+from tracefuse.tracer.expr import hint
+from tracefuse.tracer.printing import define
+from tracefuse.tracer.trace import Float
+
+from .codegen.render import CudaKernel, Packed, render
 from .executor import CudaExecutor
-from .render import CudaKernel, Packed, render
 
 CANDIDATES: tuple[dict[str, int], ...] = (
     {},

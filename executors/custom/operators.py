@@ -6,14 +6,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..tracer import expr, prims
-from ..tracer.expr import Expr
-from ..tracer.trace import Builder, Float, Op, Trace, Value, builder, flatten, leaves, map_leaves, substituted
-from ..transforms.editing import edited
-from ..transforms.idle_draws import is_idle_draw
-from ..transforms.interface import name_of
-from ..transforms.simplify import has_effect
-from ..transforms.spellings import (
+from tracefuse.executors.base import Executor, Options
+from tracefuse.tracer import expr, prims
+from tracefuse.tracer.expr import Expr
+from tracefuse.tracer.trace import (
+    Builder,
+    Float,
+    Op,
+    Trace,
+    Value,
+    builder,
+    flatten,
+    leaves,
+    map_leaves,
+    substituted,
+)
+from tracefuse.transforms.authoring.aliases import (
     Arguments,
     arguments_for,
     calls,
@@ -22,8 +30,12 @@ from ..transforms.spellings import (
     is_torch_function,
     plain_name,
 )
-from ..transforms.torch_formula import at_run_time
-from .base import Executor, Options
+from tracefuse.transforms.authoring.editing import edited
+from tracefuse.transforms.autodiff.torch_formula import at_run_time
+from tracefuse.transforms.interface import name_of
+from tracefuse.transforms.passes.idle_draws import is_idle_draw
+from tracefuse.transforms.passes.simplify import has_effect
+
 from .supervision import region_of, supervised_op
 
 

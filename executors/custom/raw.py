@@ -11,8 +11,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from ...tracer.layout import span
-from . import launch, simulator
+from tracefuse.executors.cuda import launch
+from tracefuse.executors.cuda.simulator import simulator
+from tracefuse.tracer.layout import span
 
 Dims = int | Sequence[int]
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..tracer.trace import Kind, Op, Trace, Value, leaves
-from ..transforms.simplify import has_effect
-from ..transforms.spellings import plain_name
-from .base import Executor, Options
+from tracefuse.executors.base import Executor, Options
+from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
+from tracefuse.transforms.authoring.aliases import plain_name
+from tracefuse.transforms.passes.simplify import has_effect
+
 from .supervision import failure, region_of, supervised_op
 
 

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tracer import expr, meanings
-from ..tracer.errors import ExtensionError, SourceLine, deliberate, is_deliberate, located
-from ..tracer.expr import Expr, Variable
-from ..tracer.printing import identifier
-from ..tracer.tensors import is_wrapped, versions_of
-from ..tracer.trace import Float, Kind, Op, Trace, Value, leaves, map_leaves
-from ..transforms.checker import check
-from .base import Executor, Options
-from .fusion.region import Fusion
+from tracefuse.executors.base import Executor, Options
+from tracefuse.executors.fusion.executor import Fusion
+from tracefuse.tracer import expr, reference
+from tracefuse.tracer.errors import ExtensionError, SourceLine, deliberate, is_deliberate, located
+from tracefuse.tracer.expr import Expr, Variable
+from tracefuse.tracer.printing import identifier
+from tracefuse.tracer.tensors import is_wrapped, versions_of
+from tracefuse.tracer.trace import Float, Kind, Op, Trace, Value, leaves, map_leaves
+from tracefuse.transforms.authoring.validation import check
 
 
 def failure(executor: Executor, doing: str, error: Exception, at: SourceLine | None) -> ExtensionError:
@@ -195,7 +195,7 @@ def _fitted(result: Any, types: Sequence[Any]) -> list[Tensor]:
     for x, (shape, dtype, strides, device) in zip(_tensors(result, types), types):
         if x.device != device:
             raise TypeError(f"it returned a tensor on {x.device}, where the op gives one on {device}")
-        fitted.append(meanings.conform(x, shape, strides, dtype).detach())
+        fitted.append(reference.conform(x, shape, strides, dtype).detach())
     return fitted
 
 
@@ -205,4 +205,4 @@ def _unshared(x: Tensor) -> Tensor:
     # The two users are `x` and `storage`. Torch cannot count those of NumPy's or CuPy's memory.
     if torch._C._storage_Use_Count(storage._cdata) <= 2 and storage.resizable():
         return x
-    return meanings.conform(x.clone(), x.shape, x.stride(), x.dtype)
+    return reference.conform(x.clone(), x.shape, x.stride(), x.dtype)

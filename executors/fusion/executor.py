@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 
-from ...tracer import expr, prims
-from ...tracer.decompositions.table import FUSIBLE_DTYPES
-from ...tracer.expr import Expr, Variable
-from ...tracer.printing import define
-from ...tracer.trace import Float, Kind, Op, Symbol, Trace, Value, leaves
-from ..base import Executor, Options
+from tracefuse.executors.base import Executor, Options
+from tracefuse.tracer import expr, prims
+from tracefuse.tracer.decompositions.table import FUSIBLE_DTYPES
+from tracefuse.tracer.expr import Expr, Variable
+from tracefuse.tracer.printing import define
+from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, leaves
+
 from .loops import Kernel, Setting
 from .machine import Machine
+from .memory import order_library_calls, reuse_buffers
 from .partition import Region, partition
-from .reuse import order_library_calls, reuse_buffers
 from .writer import Rendered
 
 _LARGE_BYTES = 4 << 20

@@ -15,10 +15,10 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from ...tracer import expr, layout
-from ...tracer.expr import Index, Size, Variable
-from ...tracer.ops import compute_dtype
-from ...tracer.trace import Float, Value
+from tracefuse.tracer import expr, layout
+from tracefuse.tracer.expr import Index, Size, Variable
+from tracefuse.tracer.ops import compute_dtype
+from tracefuse.tracer.trace import Float, Value
 
 
 class Axis(Index):

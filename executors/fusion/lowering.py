@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from ...tracer import expr, meanings, prims
-from ...tracer.expr import Expr, Size
-from ...tracer.layout import Shape, dense_strides, inverse, replaced
-from ...tracer.ops import HALVES, compute_dtype
-from ...tracer.trace import Float, Op, Operand, Symbol, Value
+from tracefuse.tracer import expr, prims, reference
+from tracefuse.tracer.expr import Expr, Size
+from tracefuse.tracer.layout import Shape, dense_strides, inverse, replaced
+from tracefuse.tracer.ops import HALVES, compute_dtype
+from tracefuse.tracer.trace import Float, Op, Operand, Symbol, Value
+
 from .loops import FALSE, TRUE, Node, as_index, both, const, holds, load, make, setting, size
 
 Point = tuple[Size, ...]  # an element's coordinates
@@ -94,7 +95,7 @@ def converted(node: Node, dtype: torch.dtype) -> Node:
 
 @lru_cache(maxsize=1024)
 def _rounded(number: Any, text: str, dtype: torch.dtype) -> Any:
-    return meanings.full((), number, dtype, torch.device("cpu")).item()
+    return reference.full((), number, dtype, torch.device("cpu")).item()
 
 
 def scalar(number: Operand, dtype: torch.dtype) -> Node:

@@ -3,10 +3,11 @@
 import math
 from dataclasses import replace
 
-from ...tracer.torch_calls import aten, operator
-from ...tracer.trace import Kind, Op, Producers, Trace, Value, leaves, producers, viewed
-from ...transforms.simplify import has_effect
-from ..base import Options, is_library_call, kept_by_custom_ops
+from tracefuse.executors.base import Options, is_library_call, kept_by_custom_ops
+from tracefuse.tracer.torch_calls import aten, operator
+from tracefuse.tracer.trace import Kind, Op, Producers, Trace, Value, leaves, producers, viewed
+from tracefuse.transforms.passes.simplify import has_effect
+
 from .loops import Kernel, Store, axes_of, ordered
 from .partition import Region
 

@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...tracer.expr import Size, exact_quotient, hint
-from ...tracer.layout import Shape
-from ...tracer.trace import Kind, Op, Value
+from tracefuse.tracer.expr import Size, exact_quotient, hint
+from tracefuse.tracer.layout import Shape
+from tracefuse.tracer.trace import Kind, Op, Value
+
 from .loops import Axis, Fold, Node, Rewriter, count, linear, make
 from .lowering import CannotFuse, Lowering, Point
 from .machine import Machine

@@ -4,13 +4,14 @@ import itertools
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ...tracer.expr import hint
-from ...tracer.trace import Kind, Op, Trace, Value, leaves
+from tracefuse.tracer.expr import hint
+from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
+
 from .loops import Kernel, Store
 from .lowering import offset
 from .machine import Machine
 from .nest import LoopNest
-from .roots import Roots, choose_roots
+from .realize import Roots, choose_roots
 from .schedule import schedule, schedule_alone
 
 _MAX_BUFFERS = 40

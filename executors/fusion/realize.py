@@ -4,9 +4,9 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from ...tracer import prims
-from ...tracer.expr import hint
-from ...tracer.trace import Kind, Op, Value
+from tracefuse.tracer import prims
+from tracefuse.tracer.expr import hint
+from tracefuse.tracer.trace import Kind, Op, Value
 
 _LOOPS = (Kind.REDUCTION, Kind.SCAN, Kind.SCATTER)
 _SAME_POINT = {prims.permute, prims.reshape, prims.broadcast}

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from ...tracer import expr
-from ...tracer.expr import Size, ceil_divide, hint
-from ...tracer.trace import Kind, Op, TensorType, Value
+from tracefuse.tracer import expr
+from tracefuse.tracer.expr import Size, ceil_divide, hint
+from tracefuse.tracer.trace import Kind, Op, TensorType, Value
+
 from .loops import Axis, Fold, Kernel, Node, Rewriter, Store, axes_of, count, linear, load, make, ordered
 from .lowering import TRUE, Lowering, indexed, offset
 from .machine import Machine

@@ -11,11 +11,12 @@ from typing import Any
 import numpy
 import torch
 
-from ...tracer import expr
-from ...tracer.expr import Quotient, Size, hint
-from ...tracer.trace import Float, Value
+from tracefuse.tracer import expr
+from tracefuse.tracer.expr import Quotient, Size, hint
+from tracefuse.tracer.trace import Float, Value
+
 from .loops import Axis, Gathered, Kernel, Node, axes_of, count, ordered
-from .roots import COSTLY
+from .realize import COSTLY
 
 C_TYPES = {
     torch.bool: "bool",

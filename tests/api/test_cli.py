@@ -3,7 +3,8 @@ import re
 import pytest
 
 from tracefuse.cli import doctor, main
-from tracefuse.executors import BUILT_IN, cache, toolchain
+from tracefuse.executors import BUILT_IN
+from tracefuse.executors.build import cache, toolchain
 
 
 @pytest.fixture(autouse=True)

@@ -3,10 +3,10 @@ import sys
 
 import pytest
 import torch
-from harness import assert_same
 from torch import nn
 
 import tracefuse
+from tests.support.harness import assert_same
 from tracefuse.cli import main
 
 

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import EXECUTORS, Executor
+
+from tests.support.harness import EXECUTORS, Executor
 
 if not torch.distributed.is_available():
     pytest.skip("this torch has no distributed package", allow_module_level=True)
 
-import ranks
+from tests.support import ranks
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "OMP_NUM_THREADS": "1"}
@@ -23,8 +24,8 @@ ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "
 def test_every_check_passes_on_both_ranks(cpu, tmp_path):
     """One test, since each start of the two processes costs more than all of the checks."""
     executors = [name for name in EXECUTORS if name != "cuda" and not Executor(name).unavailable()]
-    commands = [[sys.executable, ranks.__file__, str(rank), tmp_path, *executors] for rank in range(2)]
-    processes = [subprocess.Popen(command, env=ENVIRONMENT) for command in commands]
+    commands = [[sys.executable, "-m", ranks.__name__, str(rank), tmp_path, *executors] for rank in range(2)]
+    processes = [subprocess.Popen(command, cwd=ROOT, env=ENVIRONMENT) for command in commands]
     try:
         codes = [process.wait(timeout=900) for process in processes]
     finally:

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, run
 from torch import nn
 
 import tracefuse
+from tests.support.harness import assert_same, run
 
 
 def compiled(fn, **options):

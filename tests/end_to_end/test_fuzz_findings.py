@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from harness import assert_same
 
 import tracefuse
+from tests.support.harness import assert_same
 
 
 def write_below_an_expand(x, y):

@@ -3,11 +3,11 @@
 import random
 
 import pytest
-from fuzzer.judge import Judge, Setup
-from fuzzer.sweep import sweep
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.fuzzer.judge import Judge, Setup
+from tests.support.fuzzer.sweep import sweep
 from tracefuse.executors.fusion import writer
 from tracefuse.testing import programs
 from tracefuse.testing.fuzzing import fair_program
@@ -24,7 +24,7 @@ def test_seeded_programs_match_eager_and_reach_every_schedule(executor):
     assert not tally.failures, "\n".join(tally.failures.values())
     assert "not one graph" not in tally.kernels
     assert tally.programs["skipped"] < 3 and tally.programs["with gradients"] > 40
-    # On CUDA few of these sizes split a column; tests/executors/test_cuda_fuzz.py forces that.
+    # On CUDA few of these sizes split a column; tests/executors/cuda/test_fuzz.py forces that.
     wanted = {name for name in SCHEDULES if executor.name == "cpu" or not name.startswith("column in two")}
     assert not executor.fuses or tally.kernels.keys() >= wanted
 

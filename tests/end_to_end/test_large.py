@@ -1,6 +1,6 @@
 """Tensors past 2**31 elements, and traces of many ops.
 
-`PYTHONPATH=tests python tests/api/test_large.py` times traces of 20,000 ops.
+`PYTHONPATH=tests python tests/end_to_end/test_large.py` times traces of 20,000 ops.
 """
 
 import cProfile
@@ -10,9 +10,9 @@ import sys
 
 import pytest
 import torch
-from harness import assert_same, run
 
 import tracefuse
+from tests.support.harness import assert_same, run
 
 FAR = 2**32 + 2**20
 

@@ -1,4 +1,4 @@
-"""Unmodified Hugging Face models. `python tests/models.py` runs more families."""
+"""Unmodified Hugging Face models. `python -m tests.support.models` runs more families."""
 
 import copy
 
@@ -8,7 +8,7 @@ import torch
 import tracefuse
 
 transformers = pytest.importorskip("transformers")
-models = pytest.importorskip("models")
+models = pytest.importorskip("tests.support.models")
 pytestmark = pytest.mark.filterwarnings("error::tracefuse.TracefuseWarning")
 
 

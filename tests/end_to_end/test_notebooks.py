@@ -8,7 +8,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-RUNNER = runpy.run_path(str(Path(__file__).parents[1] / "notebooks" / "run.py"))
+RUNNER = runpy.run_path(str(Path(__file__).parents[2] / "notebooks" / "run.py"))
 each_notebook = pytest.mark.parametrize("path", RUNNER["NOTEBOOKS"], ids=lambda path: path.stem)
 
 
@@ -34,12 +34,12 @@ def test_is_stored_with_modest_outputs(path):
 
 def test_cells_may_redefine_what_a_compiled_function_calls(cpu):
     cells = [
-        "import torch, tracefuse, tracefuse.progress\ndef helper(x):\n    return x.sin()",
+        "import torch, tracefuse\nfrom tracefuse.runtime import progress\ndef helper(x):\n    return x.sin()",
         "@tracefuse.jit(on_error='raise', fullgraph=True)\ndef f(x):\n    return helper(x) + 1",
         "x = torch.ones(4)\nassert torch.allclose(f(x), x.sin() + 1)",
         "def helper(x):\n    return x.cos()",
-        "tracefuse.progress.DELAY = 0\nassert torch.allclose(f(x), x.cos() + 1)\nprint(tracefuse.explain(f))",
-        "import time\nwith tracefuse.progress.progress('compiling'):\n    time.sleep(1)",
+        "progress.DELAY = 0\nassert torch.allclose(f(x), x.cos() + 1)\nprint(tracefuse.explain(f))",
+        "import time\nwith progress.progress('compiling'):\n    time.sleep(1)",
     ]
     notebook = RUNNER["execute"](nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)]))
     (report,) = (output.text for output in notebook.cells[4].outputs if output.name == "stdout")

@@ -1,11 +1,11 @@
-"""A seeded slice of the OpInfo sweep. `python -m tests.opinfo` runs all of it."""
+"""A seeded slice of the OpInfo sweep. `python -m tests.support.opinfo` runs all of it."""
 
 import random
 
 import pytest
 
-from .cases import DTYPES, OPERATORS
-from .compare import check
+from tests.support.opinfo.cases import DTYPES, OPERATORS
+from tests.support.opinfo.compare import check
 
 # One operator of each family must be generated in full; the others are drawn from all that the dtype has.
 FUSED = ["div.no_rounding_mode", "std", "argmax", "cummin", "scatter_reduce.amax", "nn.functional.huber_loss"]

@@ -1,11 +1,11 @@
 """Patterns that users have reported against other compilers."""
 
 import pytest
-import reported
 import torch
-from harness import assert_same
 
 import tracefuse
+from tests.support import reported
+from tests.support.harness import assert_same
 
 CASES = {
     name.removeprefix("case_"): case for name, case in vars(reported).items() if name.startswith("case_")

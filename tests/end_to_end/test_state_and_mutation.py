@@ -7,13 +7,13 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, computed_by_torch, run
 from torch import nn
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 import tracefuse
+from tests.support.harness import assert_same, computed_by_torch, run
 
 pytestmark = pytest.mark.filterwarnings("error::tracefuse.TracefuseWarning")
 

@@ -8,10 +8,10 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, computed_by_torch
 from torch import nn
 
 import tracefuse
+from tests.support.harness import assert_same, computed_by_torch
 
 pytestmark = pytest.mark.filterwarnings("error::tracefuse.TracefuseWarning")
 
@@ -255,7 +255,9 @@ def test_the_hugging_face_trainer(fusing, tmp_path, monkeypatch):
 
     graphs = []
     torch.compiler.reset()
-    monkeypatch.setattr("tracefuse.backend.jit", lambda fn: graphs.append(fusing.jit(fn)) or graphs[-1])
+    monkeypatch.setattr(
+        "tracefuse.integrations.backend.jit", lambda fn: graphs.append(fusing.jit(fn)) or graphs[-1]
+    )
     assert_same(train(copy.deepcopy(original), "backend", torch_compile_backend="tracefuse"), want)
     assert any(tracefuse.explain(graph).kernels for graph in graphs)
 

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import workloads
-from harness import TOLERANCE, computed_by_torch
 from torch.utils._pytree import tree_leaves
 
 import tracefuse
-from tracefuse.executors.fusion.region import is_region
+from tests.support.harness import TOLERANCE, computed_by_torch
+from tracefuse.executors.fusion.executor import is_region
 
 LOSSES = [name for name in workloads.REPORTED if name.startswith("loss_")]
 

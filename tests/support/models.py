@@ -1,6 +1,6 @@
 """Tiny random Hugging Face models, trained compiled and eagerly side by side.
 
-`python tests/models.py [FAMILY ...]` runs every family; `tests/api/test_models.py` runs a few.
+`python -m tests.support.models [FAMILY ...]` runs every family; `tests/end_to_end/test_models.py` runs a few.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""What each of two gloo processes checks. `python ranks.py RANK FOLDER EXECUTOR...` writes the verdicts.
+"""What each of two gloo processes checks. Run with RANK FOLDER EXECUTOR..., it writes the verdicts.
 
 Both ranks draw the same models and data from one seed, so each can work out a single process's result.
 """
@@ -18,7 +18,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
-from harness import Executor, assert_same, computed_by_torch, run
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -26,6 +25,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 import tracefuse
+from tests.support.harness import Executor, assert_same, computed_by_torch, run
 
 all_gather = getattr(collectives, "all_gather_single", collectives.all_gather_tensor)
 reduce_scatter = getattr(collectives, "reduce_scatter_single", collectives.reduce_scatter_tensor)

@@ -19,8 +19,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tracefuse.executors import toolchain
-from tracefuse.executors.cuda import nvrtc, simulator
+from tracefuse.executors.build import toolchain
+from tracefuse.executors.cuda import nvrtc
+from tracefuse.executors.cuda.simulator import simulator
 
 SOURCE = r"""
 struct Request {
@@ -216,7 +217,7 @@ def run(scenario):
             pytest.skip(f"needs {what}")
     if torch.cuda.is_available():
         pytest.skip("the real CUDA driver would be loaded in place of the stub")
-    start = f"import sys; sys.path[:] = {sys.path!r}; import stub_driver; stub_driver.main(*sys.argv[1:])"
+    start = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import main; main(*sys.argv[1:])"
     command = [sys.executable, "-c", start, scenario.__code__.co_filename, scenario.__name__]
     result = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr

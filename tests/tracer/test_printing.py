@@ -6,9 +6,9 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, like
 
 import tracefuse
+from tests.support.harness import assert_same, like
 from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.trace import Builder, TensorType, Trace, Value
 

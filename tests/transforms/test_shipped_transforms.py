@@ -10,10 +10,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cpu_figures import peak_bytes
-from harness import assert_same, computed_by_torch, run
 from torch import nn
 
 import tracefuse
+from tests.support.harness import assert_same, computed_by_torch, run
 from tracefuse.tracer.errors import ExtensionError, NonFiniteError
 from tracefuse.transforms import autocast, find_nans, int8_weights, lora, profiler_ranges, recompute
 

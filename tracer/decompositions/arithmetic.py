@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from .. import composites, ops, prims
-from ..expr import Expr
-from ..torch_calls import aten
-from ..trace import Float, Operand, TensorType, Value
+from tracefuse.tracer import composites, ops, prims
+from tracefuse.tracer.expr import Expr
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.trace import Float, Operand, TensorType, Value
+
 from .table import decomposes
 
 

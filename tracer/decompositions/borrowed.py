@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_calls import aten
-from ..torch_private import decomposition_table
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.torch_private import decomposition_table
+
 from .table import decomposes, decomposes_in_torch
 
 _NAMES = """

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .. import prims
-from ..trace import Kind, Op, Value, builder, map_leaves, substituted
+from tracefuse.tracer import prims
+from tracefuse.tracer.trace import Kind, Op, Value, builder, map_leaves, substituted
 
 _MOST_OPS = 64  # behind one constant
 _PLAIN_VIEWS = (prims.broadcast, prims.reshape, prims.permute, prims.narrow)

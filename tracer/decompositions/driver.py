@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import indexing, ops, prims
-from ..errors import Unsupported
-from ..expr import same
-from ..operators import OperatorRecorder
-from ..symbolic import active_symbols
-from ..trace import (
+from tracefuse.tracer import indexing, ops, prims
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.expr import same
+from tracefuse.tracer.record.dispatch_mode import OperatorRecorder
+from tracefuse.tracer.record.symbolic import active_symbols
+from tracefuse.tracer.trace import (
     Builder,
     Kind,
     Op,
@@ -27,6 +27,7 @@ from ..trace import (
     map_leaves,
     substituted,
 )
+
 from .constants import made_on
 from .table import FUSIBLE_DTYPES, Decomposition, rule_for
 from .trial import eager_refuses

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from .. import indexing, ops, prims
-from ..expr import Size, same
-from ..layout import replaced
-from ..torch_calls import aten
-from ..trace import Operand, Scalar, TensorType, Value
+from tracefuse.tracer import indexing, ops, prims
+from tracefuse.tracer.expr import Size, same
+from tracefuse.tracer.layout import replaced
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.trace import Operand, Scalar, TensorType, Value
+
 from .arithmetic import fits, promoted
 from .table import decomposes
 

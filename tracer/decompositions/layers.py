@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from .. import composites, ops, prims
-from ..expr import Size
-from ..torch_calls import aten
-from ..trace import Operand, Scalar, TensorType, Value
+from tracefuse.tracer import composites, ops, prims
+from tracefuse.tracer.expr import Size
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.trace import Operand, Scalar, TensorType, Value
+
 from .table import decomposes, on_copies
 
 Types = Sequence[TensorType]

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from .. import composites, ops, prims
-from ..torch_calls import aten
-from ..trace import Symbol, TensorType, Value
+from tracefuse.tracer import composites, ops, prims
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.trace import Symbol, TensorType, Value
+
 from .table import decomposes
 
 Dims = Sequence[int] | int | None

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from .. import indexing, ops, prims
-from ..torch_calls import aten
-from ..trace import Operand, TensorType, Value
+from tracefuse.tracer import indexing, ops, prims
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.trace import Operand, TensorType, Value
+
 from .arithmetic import promoted, result_type
 from .table import decomposes
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from .. import composites, indexing, ops, prims
-from ..expr import Size
-from ..layout import inverse, replaced
-from ..torch_calls import aten
-from ..trace import Operand, Scalar, TensorType, Value
+from tracefuse.tracer import composites, indexing, ops, prims
+from tracefuse.tracer.expr import Size
+from tracefuse.tracer.layout import inverse, replaced
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.trace import Operand, Scalar, TensorType, Value
+
 from .arithmetic import fits, promoted
 from .table import FUSIBLE_DTYPES, decomposes, decomposes_in_torch
 

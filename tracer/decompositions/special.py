@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from .. import ops, prims
-from ..torch_calls import aten
-from ..trace import TensorType, Value
+from tracefuse.tracer import ops, prims
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.trace import TensorType, Value
+
 from .table import decomposes
 
 _EULER = 0.5772156649015329

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..torch_private import OpOverloadPacket
-from ..trace import Symbol
+from tracefuse.tracer.torch_private import OpOverloadPacket
+from tracefuse.tracer.trace import Symbol
 
 FUSIBLE_DTYPES = frozenset(
     [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,

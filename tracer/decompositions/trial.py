@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ..expr import Expr, hint
-from ..torch_private import _disable_current_modes
-from ..trace import Float, Kind, Op, Value, map_leaves
+from tracefuse.tracer.expr import Expr, hint
+from tracefuse.tracer.torch_private import _disable_current_modes
+from tracefuse.tracer.trace import Float, Kind, Op, Value, map_leaves
 
 _MAX_ELEMENTS = 2**16
 

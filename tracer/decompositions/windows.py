@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from .. import indexing, ops, prims
-from ..expr import Size, ceil_divide, same
-from ..layout import replaced
-from ..torch_calls import aten
-from ..trace import Scalar, TensorType, Value
+from tracefuse.tracer import indexing, ops, prims
+from tracefuse.tracer.expr import Size, ceil_divide, same
+from tracefuse.tracer.layout import replaced
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.trace import Scalar, TensorType, Value
+
 from .table import decomposes
 
 _MAX_TAPS = 8  # in one dim; torch keeps wider windows

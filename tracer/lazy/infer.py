@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import collectives
-from .symbolic import Symbols
-from .torch_private import OpOverload, OpOverloadPacket
-from .trace import leaves
+from tracefuse.tracer.record import collectives
+from tracefuse.tracer.record.symbolic import Symbols
+from tracefuse.tracer.torch_private import OpOverload, OpOverloadPacket
+from tracefuse.tracer.trace import leaves
 
 # A call's form is its arguments with the tensors and numbers taken out: it is hashable.
 Form = Any

@@ -19,14 +19,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tracefuse.tracer.errors import SourceLine, user_line
-from tracefuse.tracer.prediction import Layout, NoForm, name_of, predict, take_apart
-from tracefuse.tracer.recorder import is_inside_a_function
+from tracefuse.tracer.record.function_mode import is_inside_a_function
 from tracefuse.tracer.state import torch_state
 from tracefuse.tracer.torch_private import saved_tensor_hooks, skip_code
 from tracefuse.tracer.trace import leaves
 
 from .barriers import Role, catching, code_facts, has_distributed_hooks, is_barrier
-from .pieces import Pending, Piece, Queue
+from .infer import Layout, NoForm, name_of, predict, take_apart
+from .queue import Pending, Piece, Queue
 
 _C: Any = torch._C
 # A pending tensor answers these as the real one will.

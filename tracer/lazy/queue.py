@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer.errors import SourceLine, TracefuseError, replayed_line, user_line
-from tracefuse.tracer.prediction import Form, Layout, Prediction, put_together
 from tracefuse.tracer.trace import leaves
+
+from .infer import Form, Layout, Prediction, put_together
 
 _DETACH = torch.ops.aten.detach.default
 

@@ -12,18 +12,19 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from . import prims
-from .aliasing import Alias, Step, Storage
-from .errors import Unsupported, UnsupportedContext
-from .history import SHAPE_ONLY, ancestors, descendants
-from .operators import OperatorRecorder
-from .state.stores import Fields
-from .torch_calls import aten
-from .torch_private import _disable_current_modes
-from .trace import Kind, Symbol, Value, flatten
+from tracefuse.tracer import prims
+from tracefuse.tracer.analysis import SHAPE_ONLY, ancestors, descendants
+from tracefuse.tracer.errors import Unsupported, UnsupportedContext
+from tracefuse.tracer.state.stores import Fields
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.torch_private import _disable_current_modes
+from tracefuse.tracer.trace import Kind, Symbol, Value, flatten
+
+from .dispatch_mode import OperatorRecorder
+from .functionalize import Alias, Step, Storage
 
 if TYPE_CHECKING:
-    from .recorder import Recorder
+    from .function_mode import Recorder
 
 Saved = tuple[Storage | None, int]  # a tensor's storage, and its `unnoticed` when it was saved
 _FREED = (

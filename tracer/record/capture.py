@@ -11,19 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import custom_functions, function_transforms, prims, torch_calls
-from .aliasing import Alias, Storage
+from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer.decompositions.driver import without_hidden_values
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.state import Epilogue, Prologue, Watcher
+from tracefuse.tracer.torch_calls import aten, operator
+from tracefuse.tracer.torch_private import FakeTensor
+from tracefuse.tracer.trace import Builder, Kind, Symbol, Trace, Value, leaves
+
+from . import custom_functions, function_transforms
 from .autograd import with_freed_graph
 from .collectives import communicates
-from .decompositions.driver import without_hidden_values
-from .errors import Unsupported
+from .function_mode import Input, NeedsSymbols, Recorder
+from .functionalize import Alias, Storage
 from .numbers import SYMBOLIC, passing_for_plain
-from .recorder import Input, NeedsSymbols, Recorder
-from .state import Epilogue, Prologue, Watcher
 from .symbolic import Symbols, Varying
-from .torch_calls import aten, operator
-from .torch_private import FakeTensor
-from .trace import Builder, Kind, Symbol, Trace, Value, leaves
 
 # A recording changes the user's objects and one class of torch's until it ends.
 recording_lock = threading.RLock()

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .errors import Unsupported
-from .torch_private import OpOverload, pytree
-from .trace import Builder, Kind, Op, Symbol, Trace, Value, flatten, leaves
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.torch_private import OpOverload, pytree
+from tracefuse.tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, flatten, leaves
 
 NAMESPACES = ("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _PREFIXES = tuple(f"torch.ops.{namespace}." for namespace in NAMESPACES)

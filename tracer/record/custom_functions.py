@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from . import prims
-from .aliasing import Alias, Step
+from tracefuse.tracer import prims
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.torch_private import _SingleLevelFunction, saved_tensor_hooks
+from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
+
 from .collectives import is_collective
-from .errors import Unsupported
-from .recorder import Recorder
-from .torch_private import _SingleLevelFunction, saved_tensor_hooks
-from .trace import Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
+from .function_mode import Recorder
+from .functionalize import Alias, Step
 
 _NO_RULE = torch.autograd.Function.vmap
 _ONCE = torch.autograd.function.once_differentiable(print).__code__

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import collectives, foreach, indexing, prims, real_layouts, torch_calls
-from .aliasing import Alias, Step
-from .errors import Unsupported
-from .expr import Size, same
-from .layout import may_overlap, span
-from .symbolic import Symbols
-from .torch_calls import aten, operator
-from .torch_private import (
+from tracefuse.tracer import indexing, prims, torch_calls
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.expr import Size, same
+from tracefuse.tracer.layout import may_overlap, span
+from tracefuse.tracer.torch_calls import aten, operator
+from tracefuse.tracer.torch_private import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
@@ -25,7 +23,12 @@ from .torch_private import (
     _disable_current_modes,
     enable_python_dispatcher,
 )
-from .trace import Builder, Value, leaves, map_leaves, running
+from tracefuse.tracer.trace import Builder, Value, leaves, map_leaves, running
+
+from . import collectives, real_layouts
+from .functionalize import Alias, Step
+from .optimizers import foreach
+from .symbolic import Symbols
 
 _UNRECORDED = {
     torch.ops.prim.device.default,

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .torch_calls import aten
-from .torch_private import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.torch_private import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 
 _VIEWS = {
     *(op.default for op in (aten.view, aten._unsafe_view, aten.t, aten.permute, aten.expand, aten.detach)),

@@ -10,18 +10,26 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import aliasing, counters, on_device, prims, torch_calls
+from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer.errors import SourceLine, Unsupported, user_line
+from tracefuse.tracer.printing import is_printable
+from tracefuse.tracer.state import Watcher
+from tracefuse.tracer.state.bytecode import passing_answer
+from tracefuse.tracer.torch_private import (
+    HigherOrderOperator,
+    _disable_current_modes,
+    pytree,
+    saved_tensor_hooks,
+)
+from tracefuse.tracer.trace import Value, leaves, map_leaves, substituted
+
+from . import functionalize, on_device
 from .autograd import Autograd, DifferentiatingRecorder, Saved
-from .errors import SourceLine, Unsupported, user_line
-from .factors import multiplied_out
-from .fused_optimizers import unfused
 from .numbers import Number
-from .printing import is_printable
-from .state import Watcher
-from .state.bytecode import passing_answer
+from .optimizers import counters
+from .optimizers.factors import multiplied_out
+from .optimizers.fused import unfused
 from .symbolic import Symbols, Varying
-from .torch_private import HigherOrderOperator, _disable_current_modes, pytree, saved_tensor_hooks
-from .trace import Value, leaves, map_leaves, substituted
 
 _REFUSED = {
     reason: names.split()
@@ -265,7 +273,7 @@ class Recorder(TorchFunctionMode):
         result = self._grouped(func, (fake,), {})
         if not self.operators.follows_autograd:
             alias = self.operators.alias(result)
-            alias.step, alias.version = aliasing.Step(prims.stop_gradient, (), False), -1
+            alias.step, alias.version = functionalize.Step(prims.stop_gradient, (), False), -1
         return result
 
     def _is_data_of(self, fake: Tensor, data: Tensor) -> bool:
@@ -358,7 +366,7 @@ class Recorder(TorchFunctionMode):
         with self.operators.muting():
             target[tuple(0 if on_device.is_position(item) else item for item in index)] = value
         with self.builder:
-            new = aliasing.assign(*operands)
+            new = functionalize.assign(*operands)
         self.operators.propagate(operands, new)
         self.operators.write(target, new)
 

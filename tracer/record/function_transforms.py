@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import ops, prims
-from .aliasing import Storage
-from .errors import Unsupported, user_line
-from .history import draws, has_gradient
-from .recorder import Recorder
-from .torch_private import eager_transforms, functorch_vmap, pytree
-from .trace import Value, flatten, leaves, map_leaves
+from tracefuse.tracer import ops, prims
+from tracefuse.tracer.analysis import draws, has_gradient
+from tracefuse.tracer.errors import Unsupported, user_line
+from tracefuse.tracer.torch_private import eager_transforms, functorch_vmap, pytree
+from tracefuse.tracer.trace import Value, flatten, leaves, map_leaves
+
+from .function_mode import Recorder
+from .functionalize import Storage
 
 MOST_CHUNKS = 32
 _SHARED = "a tensor that shares memory across a function transform is changed in place"

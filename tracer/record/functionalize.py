@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from . import indexing, ops, prims
-from .errors import Unsupported
-from .layout import dense_strides, inverse
-from .torch_calls import aten, operator
-from .trace import Symbol, TensorType, Value, builder
+from tracefuse.tracer import indexing, ops, prims
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.layout import dense_strides, inverse
+from tracefuse.tracer.torch_calls import aten, operator
+from tracefuse.tracer.trace import Symbol, TensorType, Value, builder
 
 
 @dataclass(eq=False)

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import SymBool, SymFloat, SymInt
 
-from .state.effects import asked_by_user
-from .state.stores import namespace
-from .state.values import MISSING
-from .torch_private import FakeTensor
+from tracefuse.tracer.state.effects import asked_by_user
+from tracefuse.tracer.state.stores import namespace
+from tracefuse.tracer.state.values import MISSING
+from tracefuse.tracer.torch_private import FakeTensor
 
 if TYPE_CHECKING:
     from .symbolic import Symbols

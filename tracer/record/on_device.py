@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.trace import leaves, map_leaves
+
 from .numbers import SYMBOLIC
-from .torch_calls import aten
-from .trace import leaves, map_leaves
 
 _MOST_NUMBERS = 256
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .errors import Unsupported
-from .torch_calls import aten
-from .torch_private import OpOverload, suggest_memory_format
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.torch_private import OpOverload, suggest_memory_format
 
 
 def _in_the_format_of_its_input(op: OpOverload, x: Tensor, *args: Any) -> Tensor:

@@ -16,13 +16,11 @@ import sympy
 import torch
 from torch import SymBool, SymInt, Tensor
 
-from .expr import Expr, Size, Variable, to_symint
-from .fakes import FakeMode
-from .layout import memory_order
-from .numbers import SYMBOLIC, Number
-from .printing import define
-from .state.values import FLOATS
-from .torch_private import (
+from tracefuse.tracer.expr import Expr, Size, Variable, to_symint
+from tracefuse.tracer.layout import memory_order
+from tracefuse.tracer.printing import define
+from tracefuse.tracer.state.values import FLOATS
+from tracefuse.tracer.torch_private import (
     ConstantSource,
     DimDynamic,
     FakeTensor,
@@ -31,7 +29,10 @@ from .torch_private import (
     PythonPrinter,
     ShapeEnv,
 )
-from .trace import Float, TensorType, Trace, map_leaves
+from tracefuse.tracer.trace import Float, TensorType, Trace, map_leaves
+
+from .fakes import FakeMode
+from .numbers import SYMBOLIC, Number
 
 
 @dataclass

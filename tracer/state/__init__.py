@@ -4,9 +4,9 @@
 (`values`) and their contents (`stores`) that it could reach. `effects` refuses what cannot be replayed.
 """
 
-from tracefuse.tracer.state.bulk import Miss
-from tracefuse.tracer.state.epilogue import Epilogue
-from tracefuse.tracer.state.prologue import Prologue
-from tracefuse.tracer.state.watcher import Watcher
+from .bulk import Miss
+from .epilogue import Epilogue
+from .prologue import Prologue
+from .watcher import Watcher
 
 __all__ = ["Epilogue", "Miss", "Prologue", "Watcher"]

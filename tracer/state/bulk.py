@@ -10,18 +10,10 @@ from dataclasses import dataclass
 from itertools import chain, compress, repeat
 from typing import Any
 
-from tracefuse.tracer.state.stores import (
-    ATTRIBUTES,
-    ELEMENTS,
-    ITEMS,
-    Access,
-    Contents,
-    Fields,
-    accesses,
-    namespace,
-)
-from tracefuse.tracer.state.values import MISSING, NUMBERS, describe, is_python_class, same
 from tracefuse.tracer.torch_private import dict_version
+
+from .stores import ATTRIBUTES, ELEMENTS, ITEMS, Access, Contents, Fields, accesses, namespace
+from .values import MISSING, NUMBERS, describe, is_python_class, same
 
 _IMMUTABLE = (property, staticmethod, classmethod, types.MethodType, types.BuiltinFunctionType)
 FETCHED: Any = object()  # an entry that the prologue fetches and guards by itself

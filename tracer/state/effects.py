@@ -4,8 +4,8 @@ import os
 import types
 from typing import Any
 
-from tracefuse.tracer.state.stores import builtin_base
-from tracefuse.tracer.state.values import Origin, file_origin, package_of
+from .stores import builtin_base
+from .values import Origin, file_origin, package_of
 
 # C functions from anywhere else are refused.
 _PURE_PACKAGES = {

@@ -8,22 +8,12 @@ from typing import Any
 import torch
 
 from tracefuse.tracer.errors import Unsupported
-from tracefuse.tracer.state.bytecode import writes_nonlocal
-from tracefuse.tracer.state.graph import Graph, make_tuple
-from tracefuse.tracer.state.source import Constants, comment
-from tracefuse.tracer.state.stores import (
-    ATTRIBUTES,
-    CELL,
-    ELEMENTS,
-    ITEMS,
-    MAXLEN,
-    Access,
-    Changes,
-    Node,
-    accesses,
-    builtin_base,
-)
-from tracefuse.tracer.state.values import MISSING, Origin, Sort, file_origin, sort_of
+
+from .bytecode import writes_nonlocal
+from .graph import Graph, make_tuple
+from .source import Constants, comment
+from .stores import ATTRIBUTES, CELL, ELEMENTS, ITEMS, MAXLEN, Access, Changes, Node, accesses, builtin_base
+from .values import MISSING, Origin, Sort, file_origin, sort_of
 
 _EMPTY_THEN_FILLED = {
     *(object, dict, list, set, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace),

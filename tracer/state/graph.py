@@ -15,8 +15,9 @@ from typing import Any
 import torch
 
 from tracefuse.tracer.errors import Unsupported
-from tracefuse.tracer.state.effects import effect_of
-from tracefuse.tracer.state.stores import (
+
+from .effects import effect_of
+from .stores import (
     ATTRIBUTES,
     CELL,
     ELEMENTS,
@@ -30,8 +31,8 @@ from tracefuse.tracer.state.stores import (
     held_by,
     reachable,
 )
-from tracefuse.tracer.state.torch_state import require_plain_tensor
-from tracefuse.tracer.state.values import (
+from .torch_state import require_plain_tensor
+from .values import (
     MISSING,
     NUMBERS,
     LruCache,

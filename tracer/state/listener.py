@@ -14,20 +14,14 @@ from typing import Any
 import torch
 
 from tracefuse.tracer.errors import Unsupported, UnsupportedContext, user_line
-from tracefuse.tracer.state.bytecode import (
-    assigned_variables,
-    call_argument,
-    dict_owners,
-    exact_type_tests,
-    names_in,
-    variable_of,
-)
-from tracefuse.tracer.state.effects import asked_by_user, effect_of, is_checkpointing, is_torch_effect
-from tracefuse.tracer.state.graph import Graph
-from tracefuse.tracer.state.stores import Store, identical, reachable
-from tracefuse.tracer.state.torch_state import Setting
-from tracefuse.tracer.state.values import PLAIN_MODULES, TENSOR_TYPES, Origin, file_origin, package_of
 from tracefuse.tracer.torch_private import FakeTensor
+
+from .bytecode import assigned_variables, call_argument, dict_owners, exact_type_tests, names_in, variable_of
+from .effects import asked_by_user, effect_of, is_checkpointing, is_torch_effect
+from .graph import Graph
+from .stores import Store, identical, reachable
+from .torch_state import Setting
+from .values import PLAIN_MODULES, TENSOR_TYPES, Origin, file_origin, package_of
 
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
 _WHOLESALE = {"vars", "dir", "__reduce_ex__", "__getstate__"}

@@ -10,23 +10,14 @@ from typing import Any
 
 import torch
 
-from tracefuse.tracer.state.bulk import FETCHED, Bulk, Expected, Miss
-from tracefuse.tracer.state.graph import Graph
-from tracefuse.tracer.state.source import Constants, comment
-from tracefuse.tracer.state.stores import (
-    ATTRIBUTES,
-    ELEMENTS,
-    ITEMS,
-    TARGET,
-    Access,
-    Fields,
-    Node,
-    Store,
-    namespace,
-)
-from tracefuse.tracer.state.torch_state import BASIC, Setting, metadata
-from tracefuse.tracer.state.values import MISSING, Sort, describe, is_python_class, same
 from tracefuse.tracer.torch_private import FakeTensor, GlobalStateGuard, TensorGuards
+
+from .bulk import FETCHED, Bulk, Expected, Miss
+from .graph import Graph
+from .source import Constants, comment
+from .stores import ATTRIBUTES, ELEMENTS, ITEMS, TARGET, Access, Fields, Node, Store, namespace
+from .torch_state import BASIC, Setting, metadata
+from .values import MISSING, Sort, describe, is_python_class, same
 
 
 @dataclass(frozen=True)
@@ -126,11 +117,6 @@ class Prologue:
                 if line.target:
                     found[line.path] = scope[line.target] = eval(line.code, scope)
         return found | {t.path: scope[t.variable] for t in self._tensors if t.variable in scope}
-
-    def _repr_html_(self) -> str:
-        from tracefuse.tracer import markup
-
-        return markup.styled(markup.listing(str(self)))
 
     def __repr__(self) -> str:
         notes = [

@@ -12,7 +12,7 @@ from collections.abc import Container, Iterable, Iterator, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracefuse.tracer.state.values import MISSING, Sort, is_python_class, same, sort_of
+from .values import MISSING, Sort, is_python_class, same, sort_of
 
 Contents = dict[Any, Any]
 Changes = list[tuple[Any, Any]]  # (key, new value), where MISSING deletes

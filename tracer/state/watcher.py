@@ -11,23 +11,15 @@ from typing import Any
 import torch
 
 from tracefuse.tracer.errors import Unsupported, user_line
-from tracefuse.tracer.state import torch_state
-from tracefuse.tracer.state.bytecode import writes_nonlocal
-from tracefuse.tracer.state.epilogue import Epilogue, EpilogueWriter
-from tracefuse.tracer.state.graph import Graph
-from tracefuse.tracer.state.listener import Listener
-from tracefuse.tracer.state.prologue import Prologue, PrologueWriter
-from tracefuse.tracer.state.stores import (
-    Access,
-    Contents,
-    Fields,
-    Node,
-    Store,
-    accesses,
-    identical,
-    reachable,
-)
-from tracefuse.tracer.state.values import MISSING, Sort, sort_of
+
+from . import torch_state
+from .bytecode import writes_nonlocal
+from .epilogue import Epilogue, EpilogueWriter
+from .graph import Graph
+from .listener import Listener
+from .prologue import Prologue, PrologueWriter
+from .stores import Access, Contents, Fields, Node, Store, accesses, identical, reachable
+from .values import MISSING, Sort, sort_of
 
 _FAKE_TENSOR_ATTRIBUTES = {"constant", "fake_device", "fake_mode", "real_tensor", "pytype", "dispatch_keys"}
 

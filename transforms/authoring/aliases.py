@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ..tracer import prims, torch_calls
-from ..tracer.symbolic import active_symbols
-from ..tracer.torch_private import OpOverload, OpOverloadPacket
-from ..tracer.trace import Op, Symbol, Value, flatten, map_leaves
+from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer.record.symbolic import active_symbols
+from tracefuse.tracer.torch_private import OpOverload, OpOverloadPacket
+from tracefuse.tracer.trace import Op, Symbol, Value, flatten, map_leaves
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -4,14 +4,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..tracer import ops, prims
-from ..tracer.errors import deliberate, located
-from ..tracer.layout import same_layout
-from ..tracer.printing import identifier, type_text
-from ..tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, builder, leaves, substituted
-from .checker import is_like
-from .interface import name_of
-from .spellings import detached
+from tracefuse.tracer import ops, prims
+from tracefuse.tracer.errors import deliberate, located
+from tracefuse.tracer.layout import same_layout
+from tracefuse.tracer.printing import identifier, type_text
+from tracefuse.tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, builder, leaves, substituted
+from tracefuse.transforms.interface import name_of
+
+from .aliases import detached
+from .validation import is_like
 
 
 def edit(rule: Callable[[Op], Any]) -> Callable[[Trace], Trace]:

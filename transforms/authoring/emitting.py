@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import custom_functions, torch_calls
-from .decompositions import decompose
-from .decompositions.driver import without_hidden_values
-from .errors import Unsupported
-from .recorder import Recorder
-from .symbolic import Varying, active_symbols
-from .trace import Op, Trace, Value, inline, leaves, map_leaves
+from tracefuse.tracer import torch_calls
+from tracefuse.tracer.decompositions import decompose
+from tracefuse.tracer.decompositions.driver import without_hidden_values
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.record import custom_functions
+from tracefuse.tracer.record.function_mode import Recorder
+from tracefuse.tracer.record.symbolic import Varying, active_symbols
+from tracefuse.tracer.trace import Op, Trace, Value, inline, leaves, map_leaves
 
 
 class _NoState:
@@ -77,3 +78,11 @@ def record(function: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run torch code on a trace's values, adding its ops to the trace. Its tensors come back as values."""
     return inline(record(function, args, kwargs), list(leaves((args, kwargs), Value)))[0]
+
+
+def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """In a transform, `torch.cos(value)` adds that call to the trace."""
+    return call(function, *args, **(kwargs or {}))
+
+
+Value.__torch_function__ = classmethod(_torch_function)  # type: ignore[attr-defined]

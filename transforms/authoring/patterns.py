@@ -12,15 +12,26 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from ..tracer import prims
-from ..tracer.decompositions import signature
-from ..tracer.emitting import call, record
-from ..tracer.symbolic import active_symbols
-from ..tracer.trace import Builder, Op, Trace, Value, flatten, leaves, map_leaves, producers, substituted
+from tracefuse.tracer import prims
+from tracefuse.tracer.decompositions import signature
+from tracefuse.tracer.record.symbolic import active_symbols
+from tracefuse.tracer.trace import (
+    Builder,
+    Op,
+    Trace,
+    Value,
+    flatten,
+    leaves,
+    map_leaves,
+    producers,
+    substituted,
+)
+from tracefuse.transforms.interface import Transform, name_of
+from tracefuse.transforms.passes.simplify import has_effect, needed_ops
+
+from .aliases import arguments_for, calls, detached, holds, is_torch_function, plain_name
 from .editing import edited, fitted
-from .interface import Transform, name_of
-from .simplify import has_effect, needed_ops
-from .spellings import arguments_for, calls, detached, holds, is_torch_function, plain_name
+from .emitting import call, record
 
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "to_copy"}
 _MAY_DO_NOTHING = {"to", "contiguous", "dropout"}

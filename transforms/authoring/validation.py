@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ..tracer import prims
-from ..tracer.decompositions import signature
-from ..tracer.errors import located
-from ..tracer.expr import same
-from ..tracer.layout import same_layout
-from ..tracer.printing import type_text
-from ..tracer.symbolic import active_symbols
-from ..tracer.torch_private import OpOverload
-from ..tracer.trace import Kind, Op, TensorType, Trace, Value, leaves, map_leaves
+from tracefuse.tracer import prims
+from tracefuse.tracer.decompositions import signature
+from tracefuse.tracer.errors import located
+from tracefuse.tracer.expr import same
+from tracefuse.tracer.layout import same_layout
+from tracefuse.tracer.printing import type_text
+from tracefuse.tracer.record.symbolic import active_symbols
+from tracefuse.tracer.torch_private import OpOverload
+from tracefuse.tracer.trace import Kind, Op, TensorType, Trace, Value, leaves, map_leaves
 
 
 class InvalidTrace(ValueError):

@@ -5,11 +5,12 @@ from typing import Any
 
 import networkx
 
-from ..tracer import prims
-from ..tracer.errors import TracefuseError, located
-from ..tracer.ops import full_like
-from ..tracer.trace import Builder, Kind, Trace, Value, flatten, leaves, substituted
-from .simplify import dce, has_effect
+from tracefuse.tracer import prims
+from tracefuse.tracer.errors import TracefuseError, located
+from tracefuse.tracer.ops import full_like
+from tracefuse.tracer.trace import Builder, Kind, Trace, Value, flatten, leaves, substituted
+from tracefuse.transforms.passes.simplify import dce, has_effect
+
 from .vjp import vjp
 
 # Torch's random operators whose results have a gradient, so that their draws cannot be held apart.

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..tracer import ops, prims
-from ..tracer.layout import Shape, same_layout
-from ..tracer.trace import Builder, Trace, Value
-from .simplify import dce
+from tracefuse.tracer import ops, prims
+from tracefuse.tracer.layout import Shape, same_layout
+from tracefuse.tracer.trace import Builder, Trace, Value
+from tracefuse.transforms.passes.simplify import dce
 
 
 def specialize(backward: Trace, strides: Sequence[Shape | None]) -> Trace:

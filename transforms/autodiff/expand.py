@@ -6,15 +6,16 @@ One pass in order meets the innermost first. Each becomes ordinary ops, which th
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ..tracer import ops, prims
-from ..tracer.collectives import is_collective
-from ..tracer.decompositions import decompose
-from ..tracer.decompositions.driver import without_hidden_values
-from ..tracer.errors import Unsupported
-from ..tracer.history import ancestors
-from ..tracer.trace import Builder, Op, Trace, Value, builder, flatten, leaves, substituted
-from .attention import fold_attention
-from .chunked_loss import chunk_linear_cross_entropy
+from tracefuse.tracer import ops, prims
+from tracefuse.tracer.analysis import ancestors
+from tracefuse.tracer.decompositions import decompose
+from tracefuse.tracer.decompositions.driver import without_hidden_values
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.record.collectives import is_collective
+from tracefuse.tracer.trace import Builder, Op, Trace, Value, builder, flatten, leaves, substituted
+from tracefuse.transforms.passes.attention import fold_attention
+from tracefuse.transforms.passes.chunked_loss import chunk_linear_cross_entropy
+
 from .jvp import push_forward
 from .vjp import pull_back
 from .vmap import batch

@@ -11,15 +11,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tracer import composites, indexing, ops, prims
-from ..tracer.decompositions.driver import without_hidden_values
-from ..tracer.errors import Unsupported
-from ..tracer.history import SHAPE_ONLY, draws, has_gradient
-from ..tracer.printing import identifier
-from ..tracer.torch_calls import aten, operator
-from ..tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, builder, flatten, leaves, map_leaves
+from tracefuse.tracer import composites, indexing, ops, prims
+from tracefuse.tracer.analysis import SHAPE_ONLY, draws, has_gradient
+from tracefuse.tracer.decompositions.driver import without_hidden_values
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.printing import identifier
+from tracefuse.tracer.torch_calls import aten, operator
+from tracefuse.tracer.trace import (
+    Builder,
+    Kind,
+    Op,
+    Symbol,
+    Trace,
+    Value,
+    builder,
+    flatten,
+    leaves,
+    map_leaves,
+)
+from tracefuse.transforms.passes.simplify import needed_ops
+
 from . import vjp_rules
-from .simplify import needed_ops
 from .torch_formula import differentiable, recorded, require_logical
 from .vjp import is_differentiated_whole, selected
 

@@ -6,8 +6,8 @@ from typing import Any
 import networkx
 import torch
 
-from ..tracer.trace import Kind, Op, Trace, Value, flatten, leaves, producers, viewed
-from .simplify import has_effect, needed_ops
+from tracefuse.tracer.trace import Kind, Op, Trace, Value, flatten, leaves, producers, viewed
+from tracefuse.transforms.passes.simplify import has_effect, needed_ops
 
 _RECOMPUTABLE = (Kind.ELEMENTWISE, Kind.VIEW, Kind.MOVEMENT)
 _TENSOR_OVERHEAD = 1024  # bytes that one more saved tensor is counted as, so that ties go to fewer

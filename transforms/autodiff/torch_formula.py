@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tracer import prims
-from ..tracer.decompositions import decompose, record_call, signature
-from ..tracer.errors import Unsupported
-from ..tracer.history import has_gradient
-from ..tracer.operators import OperatorRecorder
-from ..tracer.printing import identifier
-from ..tracer.symbolic import active_symbols
-from ..tracer.torch_calls import aten
-from ..tracer.torch_private import TorchDispatchMode
-from ..tracer.trace import Kind, Op, Symbol, Trace, Value, builder, inline, leaves, map_leaves
-from .simplify import dce
+from tracefuse.tracer import prims
+from tracefuse.tracer.analysis import has_gradient
+from tracefuse.tracer.decompositions import decompose, record_call, signature
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.printing import identifier
+from tracefuse.tracer.record.dispatch_mode import OperatorRecorder
+from tracefuse.tracer.record.symbolic import active_symbols
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.torch_private import TorchDispatchMode
+from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, builder, inline, leaves, map_leaves
+from tracefuse.transforms.passes.simplify import dce
 
 # Unable to look for zeros in a fake tensor, this formula takes time quadratic in the length of a row.
 _SLOW_ON_FAKES = {aten.cumprod.default}

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from ..tracer import ops, prims
-from ..tracer.collectives import held_back
-from ..tracer.decompositions import rule_for
-from ..tracer.decompositions.driver import has_empty, without_hidden_values
-from ..tracer.history import has_gradient
-from ..tracer.trace import (
+from tracefuse.tracer import ops, prims
+from tracefuse.tracer.analysis import has_gradient
+from tracefuse.tracer.decompositions import rule_for
+from tracefuse.tracer.decompositions.driver import has_empty, without_hidden_values
+from tracefuse.tracer.record.collectives import held_back
+from tracefuse.tracer.trace import (
     Builder,
     Kind,
     Op,
@@ -23,8 +23,9 @@ from ..tracer.trace import (
     map_leaves,
     substituted,
 )
-from .chunked_loss import after
-from .simplify import has_effect
+from tracefuse.transforms.passes.chunked_loss import after
+from tracefuse.transforms.passes.simplify import has_effect
+
 from .torch_formula import torch_formula
 from .vjp_rules import RULES
 

@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..tracer import composites, indexing, ops, prims
-from ..tracer.expr import Size
-from ..tracer.layout import Shape, inverse
-from ..tracer.trace import Operand, Scalar, Symbol, Trace, Value, inline
+from tracefuse.tracer import composites, indexing, ops, prims
+from tracefuse.tracer.expr import Size
+from tracefuse.tracer.layout import Shape, inverse
+from tracefuse.tracer.trace import Operand, Scalar, Symbol, Trace, Value, inline
 
 Gradients = Sequence[Any]
 RULES: dict[Symbol, Callable[..., Gradients]] = {}

@@ -14,16 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tracer import composites, ops, prims
-from ..tracer.decompositions import rule_for
-from ..tracer.decompositions.driver import has_empty, without_hidden_values
-from ..tracer.errors import Unsupported
-from ..tracer.expr import Size
-from ..tracer.history import draws
-from ..tracer.layout import Shape, dense_strides, replaced, span
-from ..tracer.printing import identifier
-from ..tracer.torch_calls import aten
-from ..tracer.trace import (
+from tracefuse.tracer import composites, ops, prims
+from tracefuse.tracer.analysis import draws
+from tracefuse.tracer.decompositions import rule_for
+from tracefuse.tracer.decompositions.driver import has_empty, without_hidden_values
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.expr import Size
+from tracefuse.tracer.layout import Shape, dense_strides, replaced, span
+from tracefuse.tracer.printing import identifier
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.trace import (
     Builder,
     Kind,
     Op,
@@ -36,6 +36,7 @@ from ..tracer.trace import (
     leaves,
     map_leaves,
 )
+
 from .jvp import POINTWISE_COMPOSITES
 from .torch_formula import differentiable, recorded, require_logical
 

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..tracer import ops, prims
-from ..tracer.decompositions import decompose, record_call, signature
-from ..tracer.decompositions.driver import without_hidden_values
-from ..tracer.expr import Expr
-from ..tracer.symbolic import active_symbols
-from ..tracer.torch_calls import aten
-from ..tracer.trace import (
+from tracefuse.tracer import ops, prims
+from tracefuse.tracer.decompositions import decompose, record_call, signature
+from tracefuse.tracer.decompositions.driver import without_hidden_values
+from tracefuse.tracer.expr import Expr
+from tracefuse.tracer.record.symbolic import active_symbols
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.trace import (
     Builder,
     Float,
     Op,
@@ -28,6 +28,7 @@ from ..tracer.trace import (
     substituted,
     viewed,
 )
+
 from .simplify import has_effect, needed_ops, simplify
 
 _FUSED = {

@@ -6,12 +6,12 @@ Such a result is computed in full, as in eager.
 
 from collections.abc import Iterator, Sequence
 
-from ..tracer import prims
-from ..tracer.layout import inverse
-from ..tracer.trace import Kind, Op, Symbol, Trace, Value, flatten, leaves
+from tracefuse.tracer import prims
+from tracefuse.tracer.layout import inverse
+from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, flatten, leaves
 
 # Does nothing, but needs its arguments in memory.
-keep = Symbol("checks.keep", Kind.VIEW, lambda *values: None)
+keep = Symbol("bounds_checks.keep", Kind.VIEW, lambda *values: None)
 
 Dims = frozenset[int]
 _LOOPS = (Kind.REDUCTION, Kind.SCAN, Kind.SCATTER)

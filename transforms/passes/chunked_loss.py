@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from ..tracer import composites, ops, prims
-from ..tracer.expr import hint
-from ..tracer.layout import dense_strides
-from ..tracer.torch_calls import aten, operator
-from ..tracer.torch_private import OpOverload
-from ..tracer.trace import (
+from tracefuse.tracer import composites, ops, prims
+from tracefuse.tracer.expr import hint
+from tracefuse.tracer.layout import dense_strides
+from tracefuse.tracer.torch_calls import aten, operator
+from tracefuse.tracer.torch_private import OpOverload
+from tracefuse.tracer.trace import (
     Builder,
     Kind,
     Op,
@@ -30,8 +30,9 @@ from ..tracer.trace import (
     producers,
     substituted,
 )
+from tracefuse.transforms.autodiff.vjp_rules import RULES
+
 from .simplify import needed_ops
-from .vjp_rules import RULES
 
 SMALLEST_LOGITS = 2**26  # bytes; below this the memory does not matter
 _MOST_CHUNKS = 16

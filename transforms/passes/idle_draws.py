@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
-from ..tracer.trace import Op, Symbol, Trace, flatten
+from tracefuse.tracer.trace import Op, Symbol, Trace, flatten
 
 
 def is_idle_draw(op: Op) -> bool:

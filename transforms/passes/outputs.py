@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
-from ..tracer import prims, torch_calls
-from ..tracer.trace import Builder, Trace, Value, producers, viewed
+from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer.trace import Builder, Trace, Value, producers, viewed
 
 
 def own_outputs(trace: Trace, owners: Sequence[Hashable | None], foreign: Sequence[Value]) -> Trace:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ..tracer import ops, prims
-from ..tracer.expr import Size
-from ..tracer.layout import Shape, replaced, same_layout, view_strides
-from ..tracer.trace import Operand, Symbol, Value, builder
+from tracefuse.tracer import ops, prims
+from tracefuse.tracer.expr import Size
+from tracefuse.tracer.layout import Shape, replaced, same_layout, view_strides
+from tracefuse.tracer.trace import Operand, Symbol, Value, builder
 
 REWRITES: dict[Symbol, list[Callable[..., Any]]] = {}
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from ..tracer import ops, prims
-from ..tracer.trace import Builder, Op, Trace, Value, flatten, substituted
+from tracefuse.tracer import ops, prims
+from tracefuse.tracer.trace import Builder, Op, Trace, Value, flatten, substituted
 
 
 def seed_once(trace: Trace, is_fused: Callable[[Op], bool]) -> Trace:

@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..tracer import ops, prims
-from ..tracer.collectives import is_collective
-from ..tracer.layout import same_layout
-from ..tracer.trace import Builder, Kind, Op, Trace, Value, flatten, leaves, substituted
+from tracefuse.tracer import ops, prims
+from tracefuse.tracer.layout import same_layout
+from tracefuse.tracer.record.collectives import is_collective
+from tracefuse.tracer.trace import Builder, Kind, Op, Trace, Value, flatten, leaves, substituted
+
 from .rewrites import REWRITES
 
 # Torch takes the views of a longer chain, which copies nothing; lowering them would recurse without bound.

@@ -5,11 +5,12 @@ from contextlib import contextmanager
 
 import torch
 
-from ...tracer import expr
-from ...tracer.expr import Size, hint
-from ...tracer.trace import Value
-from ..fusion.loops import Axis, Kernel, Node, count, gathers
-from ..fusion.writer import C_TYPES
+from tracefuse.executors.fusion.loops import Axis, Kernel, Node, count, gathers
+from tracefuse.executors.fusion.writer import C_TYPES
+from tracefuse.tracer import expr
+from tracefuse.tracer.expr import Size, hint
+from tracefuse.tracer.trace import Value
+
 from .lanes import step_along
 from .simd import Texts
 from .strips import STRIP, StripWriter

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ...tracer import expr
-from ...tracer.expr import Quotient, Size, exact_quotient, hint
-from ..fusion.loops import Axis, Kernel, Node, Rewriter, axes_of, const, count, linear, make
+from tracefuse.executors.fusion.loops import Axis, Kernel, Node, Rewriter, axes_of, const, count, linear, make
+from tracefuse.tracer import expr
+from tracefuse.tracer.expr import Quotient, Size, exact_quotient, hint
 
 WORTH_UNROLLING = 1 << 15  # elements; a smaller kernel would not earn back the time to compile its copies
 _MOST_UNROLLED = 600  # nodes

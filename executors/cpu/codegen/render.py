@@ -5,11 +5,20 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from ...tracer.expr import hint
-from ..fusion.loops import Axis, Kernel, Node, Store, count, gathers, linear, ordered
-from ..fusion.machine import Machine
-from ..fusion.roots import COSTLY
-from ..fusion.writer import C_TYPES, NAME, Rendered, bytes_moved, combined, identity, stored_type
+from tracefuse.executors.fusion.loops import Axis, Kernel, Node, Store, count, gathers, linear, ordered
+from tracefuse.executors.fusion.machine import Machine
+from tracefuse.executors.fusion.realize import COSTLY
+from tracefuse.executors.fusion.writer import (
+    C_TYPES,
+    NAME,
+    Rendered,
+    bytes_moved,
+    combined,
+    identity,
+    stored_type,
+)
+from tracefuse.tracer.expr import hint
+
 from .fetching import FetchingWriter, transposed
 from .lanes import step_along
 from .simd import Assignment, Texts

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from ...tracer import expr
-from ...tracer.expr import Size
-from ...tracer.trace import Value
-from ..fusion.loops import Axis, Kernel, Node, Store, axes_of, gathers, ordered, span
-from ..fusion.writer import C_TYPES, Writer, combined
+from tracefuse.executors.fusion.loops import Axis, Kernel, Node, Store, axes_of, gathers, ordered, span
+from tracefuse.executors.fusion.writer import C_TYPES, Writer, combined
+from tracefuse.tracer import expr
+from tracefuse.tracer.expr import Size
+from tracefuse.tracer.trace import Value
+
 from .lanes import for_vectors, is_small, step_along
 
 _SHUFFLED_STEPS = (-1, 0, 1, 2, 3, 4, 8)

@@ -6,11 +6,23 @@ from itertools import pairwise
 
 import torch
 
-from ...tracer import expr
-from ...tracer.expr import Size, hint
-from ...tracer.trace import Value
-from ..fusion.loops import FALSE, TRUE, Axis, Kernel, Node, Rewriter, Store, axes_of, gathers, ordered
-from ..fusion.writer import C_TYPES, stored_type
+from tracefuse.executors.fusion.loops import (
+    FALSE,
+    TRUE,
+    Axis,
+    Kernel,
+    Node,
+    Rewriter,
+    Store,
+    axes_of,
+    gathers,
+    ordered,
+)
+from tracefuse.executors.fusion.writer import C_TYPES, stored_type
+from tracefuse.tracer import expr
+from tracefuse.tracer.expr import Size, hint
+from tracefuse.tracer.trace import Value
+
 from .lanes import step_along
 from .simd import Assignment, SimdWriter, Texts, roots_of
 

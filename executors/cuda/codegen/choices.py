@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..fusion.machine import Machine
+from tracefuse.executors.fusion.machine import Machine
 
 WARP = 32
 

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from ...tracer.expr import hint
-from ..fusion.loops import Kernel, count
-from ..fusion.writer import C_TYPES, identity
+from tracefuse.executors.fusion.loops import Kernel, count
+from tracefuse.executors.fusion.writer import C_TYPES, identity
+from tracefuse.tracer.expr import hint
+
 from .choices import WARP, Choices, power_of_two
 from .lanes import run_beside, vectorise
 from .vectors import COMBINERS, VectorWriter

@@ -4,10 +4,20 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...tracer import expr
-from ...tracer.expr import Size, ceil_divide, exact_quotient, hint
-from ...tracer.trace import Value
-from ..fusion.loops import Axis, Kernel, Node, Rewriter, axes_of, count, gathers, linear, span
+from tracefuse.executors.fusion.loops import (
+    Axis,
+    Kernel,
+    Node,
+    Rewriter,
+    axes_of,
+    count,
+    gathers,
+    linear,
+    span,
+)
+from tracefuse.tracer import expr
+from tracefuse.tracer.expr import Size, ceil_divide, exact_quotient, hint
+from tracefuse.tracer.trace import Value
 
 
 @dataclass(frozen=True)

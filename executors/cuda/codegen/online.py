@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..fusion.loops import Kernel, Node, Rewriter, make
+from tracefuse.executors.fusion.loops import Kernel, Node, Rewriter, make
 
 # The fold of exp(x - max(x)), with 0 in place of an infinite maximum. It needs no pass to end before it.
 SUM_EXP = "sum_exp"

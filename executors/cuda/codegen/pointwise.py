@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...tracer.expr import ceil_divide, exact_quotient, hint
-from ..fusion.loops import Axis, Kernel, Node, count
-from ..fusion.writer import stored_type
+from tracefuse.executors.fusion.loops import Axis, Kernel, Node, count
+from tracefuse.executors.fusion.writer import stored_type
+from tracefuse.tracer.expr import ceil_divide, exact_quotient, hint
+
 from .choices import Choices
 from .lanes import loads_along, vectorise
 from .vectors import VectorWriter, element

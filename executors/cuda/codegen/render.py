@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...tracer.expr import Size
-from ...tracer.trace import Value
-from ..fusion.loops import Kernel
-from ..fusion.writer import NAME, Rendered, Writer, bytes_moved
+from tracefuse.executors.fusion.loops import Kernel
+from tracefuse.executors.fusion.writer import NAME, Rendered, Writer, bytes_moved
+from tracefuse.tracer.expr import Size
+from tracefuse.tracer.trace import Value
+
 from .choices import Choices
 from .columns import columns
 from .pointwise import pointwise

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...tracer.expr import ceil_divide, hint
-from ..fusion.loops import Kernel, Node, Store, count, ordered
-from ..fusion.roots import COSTLY
-from ..fusion.writer import C_TYPES, identity
+from tracefuse.executors.fusion.loops import Kernel, Node, Store, count, ordered
+from tracefuse.executors.fusion.realize import COSTLY
+from tracefuse.executors.fusion.writer import C_TYPES, identity
+from tracefuse.tracer.expr import ceil_divide, hint
+
 from .choices import WARP, Choices, power_of_two
 from .lanes import run_beside, vectorise
 from .online import SUM_EXP, online, peak_of

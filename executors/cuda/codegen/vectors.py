@@ -6,11 +6,12 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from ...tracer import expr
-from ...tracer.expr import Size, exact_quotient, hint
-from ...tracer.trace import Value
-from ..fusion.loops import Axis, Kernel, Node, Store, axes_of, count, gathers, ordered, span
-from ..fusion.writer import C_TYPES, Writer, from_memory, identity, stored_type
+from tracefuse.executors.fusion.loops import Axis, Kernel, Node, Store, axes_of, count, gathers, ordered, span
+from tracefuse.executors.fusion.writer import C_TYPES, Writer, from_memory, identity, stored_type
+from tracefuse.tracer import expr
+from tracefuse.tracer.expr import Size, exact_quotient, hint
+from tracefuse.tracer.trace import Value
+
 from .choices import WARP, Choices
 from .lanes import Vectorised, covering
 

@@ -9,7 +9,7 @@ from ctypes import c_char, c_char_p, c_uint64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
-from tracefuse.executors import toolchain
+from tracefuse.executors.build import toolchain
 from tracefuse.executors.cuda.launch import MAX_BLOCKS, MAX_THREADS
 from tracefuse.executors.cuda.nvrtc import PRELUDE
 from tracefuse.tracer.errors import KernelFault, TracefuseError

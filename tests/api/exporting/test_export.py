@@ -11,15 +11,14 @@ import tempfile
 import types
 from pathlib import Path
 
-import models
 import pytest
-import stub_driver
 import torch
 import torch.nn.functional as F
-from harness import assert_same, run
 from torch import nn
 
 import tracefuse
+from tests.support import models, stub_driver
+from tests.support.harness import assert_same, run
 from tracefuse import TracefuseError, TracefuseWarning
 from tracefuse.executors import OperatorExecutor
 from tracefuse.executors.cuda import nvrtc

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 import tracefuse
-from tracefuse.display import flow
-from tracefuse.tracer import markup
+from tracefuse.inspect import flow, markup
 
 SVG = "{http://www.w3.org/2000/svg}"
 TAGS = set("div style pre span code b details summary table thead tbody tr th td".split())

@@ -4,8 +4,9 @@ from torch import nn
 
 import tracefuse
 from tracefuse import settings
-from tracefuse.executors import BUILT_IN, OperatorExecutor, toolchain
-from tracefuse.report import stopwatch
+from tracefuse.executors import BUILT_IN, OperatorExecutor
+from tracefuse.executors.build import toolchain
+from tracefuse.inspect import stopwatch
 
 
 def norm(x, weight):

@@ -1,16 +1,16 @@
 """Thunder with our kernels gives eager's results wherever Thunder alone does."""
 
 import pytest
-import reported
 import timing
 import torch
 import torch.nn.functional as F
-from harness import assert_same, computed_by_torch, run
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import tracefuse
-from tracefuse.thunder_adapter import shim
+from tests.support import reported
+from tests.support.harness import assert_same, computed_by_torch, run
+from tracefuse.integrations.thunder import shim
 
 thunder = pytest.importorskip("thunder")
 pytestmark = pytest.mark.filterwarnings("error::tracefuse.TracefuseWarning", "ignore:.*autocast.*deprecated")

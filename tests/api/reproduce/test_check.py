@@ -19,7 +19,9 @@ from tracefuse.executors.fusion import writer
 from tracefuse.reproduce import CheckError
 from tracefuse.tracer import ops, prims
 from tracefuse.tracer.decompositions import table
-from tracefuse.transforms import autocast, rewrites, vjp_rules
+from tracefuse.transforms import autocast
+from tracefuse.transforms.autodiff import vjp_rules
+from tracefuse.transforms.passes import rewrites
 
 pytestmark = pytest.mark.usefixtures("cpu")
 aten = torch.ops.aten

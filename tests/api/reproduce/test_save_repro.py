@@ -7,12 +7,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, run
 from torch import nn
 
 import tracefuse
+from tests.support.harness import assert_same, run
 from tracefuse.tracer import prims
-from tracefuse.transforms import vjp_rules
+from tracefuse.transforms.autodiff import vjp_rules
 
 ON_TORCH = {"executors": ["torch"], "on_error": "raise"}
 

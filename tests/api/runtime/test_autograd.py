@@ -6,8 +6,9 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same
 from torch.utils.checkpoint import checkpoint
+
+from tests.support.harness import assert_same
 
 
 def mixed(x):

@@ -19,10 +19,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import assert_same, run
 
 import tracefuse
-from tracefuse.executors import cache, toolchain
+from tests.support.harness import assert_same, run
+from tracefuse.executors.build import cache, toolchain
 from tracefuse.executors.cpu.executor import CpuExecutor
 from tracefuse.tracer.errors import CompileError, TracefuseWarning
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tracefuse
-from tracefuse import progress
+from tracefuse.runtime import progress
 
 
 class Stream(io.StringIO):

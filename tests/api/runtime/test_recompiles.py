@@ -6,10 +6,10 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, computed_by_torch, run
 from torch import nn
 
 import tracefuse
+from tests.support.harness import assert_same, computed_by_torch, run
 from tracefuse.function import RECOMPILE_LIMIT
 
 

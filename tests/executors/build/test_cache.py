@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tracefuse.executors import cache
+from tracefuse.executors.build import cache
 from tracefuse.tracer.errors import TracefuseWarning
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tracefuse.executors import cache, toolchain
+from tracefuse.executors.build import cache, toolchain
 from tracefuse.tracer.errors import CompileError
 
 pytestmark = pytest.mark.skipif(toolchain.compiler() is None, reason="needs a C++ compiler")

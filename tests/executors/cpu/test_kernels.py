@@ -8,7 +8,7 @@ import torch
 import workloads
 
 import tracefuse
-from tracefuse.executors import toolchain
+from tracefuse.executors.build import toolchain
 from tracefuse.executors.cpu import build, products
 
 

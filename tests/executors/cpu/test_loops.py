@@ -8,10 +8,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from fuzzer.sweep import sweep
 
 import tracefuse
-from tracefuse.executors.cpu import fetching, lanes, render, strips
+from tests.support.fuzzer.sweep import sweep
+from tracefuse.executors.cpu.codegen import fetching, lanes, render, strips
 from tracefuse.executors.cpu.executor import CpuExecutor
 
 BF16 = torch.bfloat16

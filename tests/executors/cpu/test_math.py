@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from tracefuse.executors import toolchain
+from tracefuse.executors.build import toolchain
 from tracefuse.executors.cpu import build
 
 pytestmark = pytest.mark.skipif(toolchain.compiler() is None, reason="needs a C++ compiler")

@@ -5,11 +5,11 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import stub_driver
 import torch
-from harness import assert_same, run
 
 import tracefuse
+from tests.support import stub_driver
+from tests.support.harness import assert_same, run
 from tracefuse.executors.cuda import launch
 from tracefuse.executors.cuda.executor import CudaExecutor, SimulatedCudaExecutor
 from tracefuse.executors.cuda.graphs import GraphedCudaExecutor

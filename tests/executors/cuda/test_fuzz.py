@@ -1,6 +1,6 @@
 """Random programs in the simulator, under choices so small that their sizes reach every CUDA schedule.
 
-`python tests/executors/test_cuda_fuzz.py FIRST_SEED COUNT` runs more of them.
+`python tests/executors/cuda/test_fuzz.py FIRST_SEED COUNT` runs more of them.
 """
 
 import random
@@ -8,20 +8,16 @@ import sys
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-from fuzzer.sweep import BATCH, sweep
-from harness import Executor
-
+from tests.support.fuzzer.sweep import BATCH, sweep
+from tests.support.harness import Executor
 from tracefuse.executors import BUILT_IN
-from tracefuse.executors.cuda.choices import Choices
+from tracefuse.executors.cuda.codegen.choices import Choices
 from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
 
 SMALL = Choices(32, 64, 2, 32, 4096, busy_threads=1, tile=16, least_tiled=2, least_peeled=2, least_online=2)

@@ -4,9 +4,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import stub_driver
 import torch
 
+from tests.support import stub_driver
 from tracefuse.executors.cuda import launch
 from tracefuse.tracer.errors import TracefuseError
 

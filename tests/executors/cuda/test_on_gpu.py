@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Executor, assert_same, run
 
 import tracefuse
+from tests.support.harness import Executor, assert_same, run
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU is present"),

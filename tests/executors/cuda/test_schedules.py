@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Executor
 
 import tracefuse
+from tests.support.harness import Executor
 from tracefuse.executors.cuda import nvrtc
 
 BF16, F16, F64 = torch.bfloat16, torch.float16, torch.float64

@@ -10,9 +10,9 @@ from functools import cache
 import pytest
 import torch
 
-from tracefuse.executors import toolchain
-from tracefuse.executors.cuda import simulator
-from tracefuse.executors.cuda.simulator import SimulatorError, Traffic
+from tracefuse.executors.build import toolchain
+from tracefuse.executors.cuda.simulator import simulator
+from tracefuse.executors.cuda.simulator.simulator import SimulatorError, Traffic
 from tracefuse.tracer.errors import KernelFault
 
 pytestmark = pytest.mark.skipif(toolchain.compiler() is None, reason="needs a C++ compiler")

@@ -4,15 +4,17 @@ import warnings
 
 import numpy
 import pytest
-import stub_driver
 import torch
 import torch.nn.functional as F
-from harness import assert_same, computed_by_torch, run
 
 import tracefuse
-from tracefuse.executors import Executor, OperatorExecutor, RegionExecutor, known, launcher, toolchain
-from tracefuse.executors.cuda import nvrtc, raw
-from tracefuse.executors.cuda.simulator import SimulatorError
+from tests.support import stub_driver
+from tests.support.harness import assert_same, computed_by_torch, run
+from tracefuse.executors import Executor, OperatorExecutor, RegionExecutor, known, launcher
+from tracefuse.executors.build import toolchain
+from tracefuse.executors.cuda import nvrtc
+from tracefuse.executors.cuda.simulator.simulator import SimulatorError
+from tracefuse.executors.custom import raw
 from tracefuse.tracer import prims
 from tracefuse.tracer.errors import ExtensionError
 from tracefuse.tracer.trace import Kind, Op, Symbol, Value

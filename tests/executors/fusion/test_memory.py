@@ -1,8 +1,8 @@
 import pytest
 import torch
-from harness import assert_same
 
 import tracefuse
+from tests.support.harness import assert_same
 
 
 def reused(trace):

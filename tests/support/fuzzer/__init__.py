@@ -1,1 +1,1 @@
-"""Random tensor programs, compared with eager. `python tests/fuzz.py --help` runs many."""
+"""Random tensor programs, compared with eager. `python -m tests.support.fuzzer --help` runs many."""

@@ -7,7 +7,7 @@ import sys
 import warnings
 from functools import partial
 
-from fuzzer.sweep import sweep
+from .sweep import sweep
 
 
 def main():

@@ -1,1 +1,1 @@
-"""PyTorch's OpInfo database, run under `jit`. `python -m tests.opinfo --help` lists the options."""
+"""PyTorch's OpInfo database, run under `jit`. `python -m tests.support.opinfo --help` lists the options."""

@@ -16,7 +16,7 @@ from .compare import Verdict, check
 
 
 def _options():
-    parser = argparse.ArgumentParser(prog="python -m tests.opinfo", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.support.opinfo", description=__doc__)
     add = parser.add_argument
     add("operators", nargs="*", default=["*"], help="OpInfo names, or patterns such as 'nn.*pool*'")
     add("--executor", default="cpu", choices=["cpu", "cuda-sim", "cuda", "torch"])
@@ -75,7 +75,7 @@ def main():
     verdicts = [known[job] for job in wanted]
     print(report.headline(verdicts))
     if options.write:
-        report.write(Path(__file__).parents[2] / "docs" / "operators.md", verdicts, options)
+        report.write(Path(__file__).parents[3] / "docs" / "operators.md", verdicts, options)
     return any(verdict.faults for verdict in verdicts)
 
 

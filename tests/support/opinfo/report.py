@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import torch
 
-_MARK = "<!-- Everything below is written by `python -m tests.opinfo --write`. -->"
+_MARK = "<!-- Everything below is written by `python -m tests.support.opinfo --write`. -->"
 
 
 def _share(some, verdicts):

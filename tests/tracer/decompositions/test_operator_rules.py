@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, computed_by_torch
 
 import tracefuse
+from tests.support.harness import assert_same, computed_by_torch
 
 INDEX = torch.tensor([0, 1, 1, 3, 0])
 

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, run
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tracefuse
+from tests.support.harness import assert_same, run
 
 pytestmark = pytest.mark.filterwarnings("error::tracefuse.TracefuseWarning")
 

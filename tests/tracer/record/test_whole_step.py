@@ -8,11 +8,11 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, computed_by_torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tracefuse
+from tests.support.harness import assert_same, computed_by_torch
 
 
 def network():

@@ -8,11 +8,11 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, computed_by_torch, run
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tracefuse
+from tests.support.harness import assert_same, computed_by_torch, run
 from tracefuse.tracer import prims, torch_calls
 from tracefuse.tracer.errors import ExtensionError
 from tracefuse.tracer.trace import flatten

@@ -7,14 +7,14 @@ import hypothesis
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, computed_by_torch
 from hypothesis import strategies as st
 from torch import nn
 from torch.func import functional_call
 
 import tracefuse
-from tracefuse.transforms.jvp import jvp
-from tracefuse.transforms.vmap import vmap
+from tests.support.harness import assert_same, computed_by_torch
+from tracefuse.transforms.autodiff.jvp import jvp
+from tracefuse.transforms.autodiff.vmap import vmap
 
 TORCH = SimpleNamespace(
     **{name: getattr(torch.func, name) for name in ("grad", "vjp", "jvp", "vmap")},

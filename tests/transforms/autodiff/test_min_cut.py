@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same
 
 import tracefuse
+from tests.support.harness import assert_same
 
 
 def saved_bytes(fn, *args):

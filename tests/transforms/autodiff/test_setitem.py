@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from harness import Executor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracefuse
+from tests.support.harness import Executor
 
 
 @st.composite

@@ -3,14 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Executor, assert_same
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracefuse
+from tests.support.harness import Executor, assert_same
 from tracefuse.tracer.trace import flatten
-from tracefuse.transforms.vjp import vjp
-from tracefuse.transforms.vjp_rules import RULES
+from tracefuse.transforms.autodiff.vjp import vjp
+from tracefuse.transforms.autodiff.vjp_rules import RULES
 
 UNARY = """neg abs exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh
     asinh atanh erf erfc sigmoid relu floor ceil trunc round""".split()

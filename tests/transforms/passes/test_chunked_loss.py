@@ -2,10 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cpu_figures import peak_bytes
-from harness import assert_same
 
 import tracefuse
-from tracefuse.transforms import chunked_loss
+from tests.support.harness import assert_same
+from tracefuse.transforms.passes import chunked_loss
 
 
 @pytest.fixture

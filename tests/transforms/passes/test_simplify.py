@@ -1,7 +1,7 @@
 import torch
 
 import tracefuse
-from tracefuse.transforms.simplify import cse, dce
+from tracefuse.transforms.passes.simplify import cse, dce
 
 
 def recorded(cpu, fn, *args):

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import prims
-from .torch_calls import aten
-from .trace import Op, Value
+from tracefuse.tracer import prims
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.trace import Op, Value
 
 _ADDITIONS = (aten.add.Tensor, aten.add.Scalar, aten._foreach_add.Scalar, aten._foreach_add.Tensor)
 _ROUNDINGS: dict[torch.dtype, Any] = {torch.float32: np.float32, torch.float64: np.float64}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .trace import leaves, map_leaves
+from tracefuse.tracer.trace import leaves, map_leaves
 
 # The keyword, which in each case scales the second argument.
 _FACTORS = {

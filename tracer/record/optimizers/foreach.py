@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .torch_private import OpOverload
+from tracefuse.tracer.torch_private import OpOverload
 
 _SAME_NAME = """abs acos add asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1 floor frac
     lerp lgamma log log10 log1p log2 mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan

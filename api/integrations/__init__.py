@@ -1,0 +1,1 @@
+"""Running under `torch.compile`, Accelerate and Thunder."""

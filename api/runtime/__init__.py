@@ -1,0 +1,1 @@
+"""What a compiled function does when it is called."""

@@ -1,0 +1,1 @@
+"""Writes the loop IR as C++ with SIMD and OpenMP."""

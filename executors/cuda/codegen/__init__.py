@@ -1,0 +1,1 @@
+"""Writes the loop IR as CUDA C++."""

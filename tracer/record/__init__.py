@@ -1,0 +1,1 @@
+"""Records a function by running it once on fake tensors. `capture` is the entry point."""

@@ -1,0 +1,1 @@
+"""What torch's optimizers need to be recorded as one graph."""

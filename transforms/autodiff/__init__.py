@@ -1,0 +1,1 @@
+"""Derivatives and batching, and the choice of what the forward saves for the backward."""

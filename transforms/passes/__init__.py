@@ -1,0 +1,1 @@
+"""The built-in passes from trace to trace. `api/pipeline.py` gives their order."""
