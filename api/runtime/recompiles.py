@@ -1,0 +1,134 @@
+"""What a function learns from the calls that none of its recordings fits."""
+
+import time
+from collections import Counter
+from collections.abc import Container, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tracefuse.tracer.errors import SourceLine, Unsupported, UnsupportedContext, user_line
+from tracefuse.tracer.record.symbolic import Varying
+from tracefuse.tracer.state import Miss
+from tracefuse.tracer.torch_private import saved_tensor_hooks
+
+from .entry import Entry
+
+_PATIENCE = 3  # how often to try again after a refusal, or after a miss that the function's own writes caused
+_MOST_REASONS = 3
+
+
+@dataclass(frozen=True)
+class Recompilation:
+    reason: str
+    line: SourceLine | None  # of the call
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+class Lessons:
+    def __init__(self, dynamic: bool | None) -> None:
+        self.varying = Varying(all_arguments=bool(dynamic))
+        self.failing_guard = "it is given other modules"
+        self.restless: str | None = None  # state that the function changes so that no recording lasts
+        self._sizes_may_vary = dynamic is not False
+        self._retries: Counter[Hashable] = Counter()
+        self._still_there: dict[Hashable, bool] = {}
+        self._self_inflicted: Counter[str] = Counter()
+        self._modules: list[int] | None = None  # that the last miss was given
+        self._began = time.monotonic(), user_line()
+        self._first_split_ended: float | None = None
+        self._recompilation: tuple[float, Recompilation] | None = None
+
+    def last_recompilation(self, parts: Sequence["Lessons"]) -> Recompilation | None:
+        """`parts` are those of the pieces and submodules, if the function is not one graph."""
+        events = [self._recompilation] if self._recompilation else []
+        events += [
+            (when, Recompilation(f"in a piece between graph breaks, {last.reason}", last.line))
+            for when, last in filter(None, (part._recompilation for part in parts))
+        ]
+        events += [
+            (when, Recompilation("the program took a new path, with a piece that had not run before", line))
+            for when, line in (part._began for part in parts)
+            if self._first_split_ended is not None and when > self._first_split_ended
+        ]
+        return max(events, key=lambda event: event[0])[1] if events else None
+
+    def note_stops(self, kind: Hashable, refusal: Unsupported, stops: Container[SourceLine | None]) -> None:
+        """`stops` are the lines at which a call in pieces could not go on queueing."""
+        self._first_split_ended = self._first_split_ended or time.monotonic()
+        if refusal.at in stops:
+            self._still_there[kind] = True
+        elif self._still_there.get(kind):
+            self._still_there[kind] = False
+
+    def deserves_retry(self, kind: Hashable, refusal: Unsupported) -> bool:
+        """What stood in the way may have been initialisation, or a message that is logged once."""
+        if saved_tensor_hooks(True) is not None:
+            return False  # a checkpoint's second run must be like its first
+        may_be_gone = type(refusal) is UnsupportedContext or self._still_there.get(kind) is False
+        if not may_be_gone or self._retries[kind] >= _PATIENCE:
+            return False
+        self._retries[kind] += 1
+        self._still_there.pop(kind, None)
+        return True
+
+    def learn(self, entries: Sequence[Entry], modules: list[int], args: Any, kwargs: Any) -> None:
+        """Where only sizes or numbers keep a recording from applying, the next is to be generic in them."""
+        self.restless = None
+        reasons = [] if entries or self._modules in (None, modules) else [["it was given another module"]]
+        self._modules = modules
+        for age, entry in enumerate(entries):
+            misses = entry.capture.prologue.misses(args, kwargs)
+            if age == 0:
+                self._note_failure(entry, misses)
+            shapes = [(miss.path, miss.old, miss.new) for miss in misses if miss.kind == "shape"]
+            if not misses and (found := entry.check(args, kwargs)) is not None:
+                given = zip(entry.capture.inputs, found[0])
+                shapes = [(item.path, item.shape, getattr(now, "shape", ())) for item, now in given]
+            reasons.append([*map(str, misses)] or _broken_assumption(shapes))
+            same_ranks = all(len(old) == len(new) for _, old, new in shapes)
+            # What the function itself set on its first call says nothing against the sizes' varying.
+            own = entry.capture.epilogue.written
+            if same_ranks and all(miss.kind != "other" or miss.path in own for miss in misses):
+                self._generalize(misses, shapes)
+                reasons = reasons[-1:]
+                break
+        if reasons:  # measured against the recording that came nearest to fitting
+            nearest = min(reasons, key=len)
+            more = [f"and {len(nearest) - _MOST_REASONS} more"] * (len(nearest) > _MOST_REASONS)
+            reason = "; ".join([*nearest[:_MOST_REASONS], *more])
+            self._recompilation = time.monotonic(), Recompilation(reason, user_line())
+
+    def _note_failure(self, entry: Entry, misses: list[Miss]) -> None:
+        self.failing_guard = str(misses[0]) if misses else "a size or number is not as the code assumes"
+        if misses:
+            own = {m.path for m in misses if m.kind == "other" and m.path in entry.capture.epilogue.written}
+        else:
+            own = {item.path for item in entry.capture.inputs if item.item_name}
+        self._self_inflicted.update(own)
+        self.restless = next((path for path in sorted(own) if self._self_inflicted[path] >= _PATIENCE), None)
+
+    def _generalize(self, misses: list[Miss], shapes: list[tuple[str, Any, Any]]) -> None:
+        numbers = (miss for miss in misses if miss.kind == "number")
+        self.varying.numbers.update(
+            m.path for m in numbers if self._sizes_may_vary or isinstance(m.new, float)
+        )
+        for path, old, new in shapes if self._sizes_may_vary else ():
+            if changed := {dim for dim in range(len(old)) if old[dim] != new[dim]}:
+                self.varying.dims.setdefault(path, set()).update(changed)
+
+    def attempts(self) -> Iterator[Varying]:
+        """Some code cannot take symbols where it takes numbers: all that varies, then less of it."""
+        varying = self.varying
+        if varying:
+            yield varying
+        if varying.numbers and (varying.dims or varying.all_arguments):
+            yield Varying(varying.dims, all_arguments=varying.all_arguments)
+            yield Varying(numbers=varying.numbers)
+
+
+def _broken_assumption(shapes: list[tuple[str, Any, Any]]) -> list[str]:
+    changed = [Miss(path, "shape", tuple(old), tuple(new)) for path, old, new in shapes if old != tuple(new)]
+    subject = f"{changed[0]}, and the new size" if changed else "a number changed, and its new value"
+    return [f"{subject} is not one that the generic code was made for"]

@@ -1,1 +1,0 @@
-"""PyTorch's OpInfo database, run under `jit`. `python -m tests.opinfo --help` lists the options."""

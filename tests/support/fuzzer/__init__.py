@@ -1,0 +1,1 @@
+"""Random tensor programs, compared with eager. `python -m tests.support.fuzzer --help` runs many."""

@@ -1,0 +1,339 @@
+"""Runs a program that is not one graph.
+
+Its Python runs on every call, so it needs no guards, and its side effects are its own. Its torch calls are
+queued, and run as one compiled piece whenever something needs a value or could notice the delay.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import FrameType, SimpleNamespace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from tracefuse.tracer.errors import SourceLine, user_line
+from tracefuse.tracer.record.function_mode import is_inside_a_function
+from tracefuse.tracer.state import torch_state
+from tracefuse.tracer.torch_private import saved_tensor_hooks, skip_code
+from tracefuse.tracer.trace import leaves
+
+from .barriers import Role, catching, code_facts, has_distributed_hooks, is_barrier
+from .infer import Layout, NoForm, name_of, predict, take_apart
+from .queue import Pending, Piece, Queue
+
+_C: Any = torch._C
+# A pending tensor answers these as the real one will.
+_METADATA = {
+    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride", "dtype"),
+    *("device", "layout", "requires_grad", "is_contiguous", "is_floating_point", "is_complex", "is_cuda"),
+    *("is_cpu", "is_meta", "is_mps", "is_xpu", "is_xla", "is_sparse", "is_nested", "is_quantized"),
+    *("element_size", "itemsize", "get_device", "__hash__", "_set_grad_enabled", "result_type"),
+    *("_record_function_enter_new", "_record_function_exit._RecordFunction", "promote_types"),
+}
+# These only read their arguments, so they may go ahead of queued calls that do not touch them.
+_READERS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "tensor", "as_tensor"}
+_COUNTERS = {"add_", "__iadd__", "_foreach_add_"}
+_GRAPH_QUERIES = {"backward", "grad", "register_hook", "retain_grad"}
+
+
+class _Thread(threading.local):
+    splitter: Splitter | None = None
+
+
+current = _Thread()
+
+
+class Host(Protocol):
+    """What compiles for a `Splitter`."""
+
+    def run_piece(
+        self, piece: Piece, lines: Sequence[SourceLine | None], arguments: list[Any]
+    ) -> list[Tensor]: ...
+
+    def run_call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Make a call at once that could be queued, but for its tensors or a `try` around it."""
+
+    def is_worth_recording(self, module: nn.Module) -> bool: ...
+
+    def run_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Its result, or `NotImplemented` if it is not one graph and has not run."""
+
+    def note_mode(self, func: Any, args: Any, kwargs: Any) -> None:
+        """This call is about to run as it comes, under a mode that the program has entered."""
+
+    def note(self, last: Any) -> None:
+        """What a compiled function that the program called has run."""
+
+
+class Splitter(TorchFunctionMode):
+    """One call. `keep_apart` is as for `Queue.run`."""
+
+    def __init__(self, host: Host, keep_apart: bool) -> None:
+        super().__init__()
+        self.host, self.keep_apart = host, keep_apart
+        self.breaks: dict[tuple[str, SourceLine | None], None] = {}
+        self.stops: set[SourceLine | None] = set()  # the breaks' lines, and those where nothing was queued
+        self._queue = self._new_queue()
+        self._context: Any = None  # torch's settings, which are the same for all queued calls
+        self._catchers: dict[FrameType, tuple[range, ...]] = {}
+        self._uncaught: Exception | None = None  # an error that would have ended the program in eager
+        self._has_exported = False  # whether the program has made a NumPy array of a tensor
+        self._ambient = self._modes()
+        _intercept_torchscript()
+
+    def run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        outer: Any = sys.getprofile()
+        try:
+            with self:
+                current.splitter = self
+                sys.setprofile(self._listen)
+                try:
+                    return fn(*args, **kwargs)
+                finally:
+                    sys.setprofile(None)
+                    current.splitter = None
+        finally:
+            outer.enable() if hasattr(outer, "enable") else sys.setprofile(outer)  # cProfile
+            self._flush(None)
+
+    @contextmanager
+    def aside(self, reason: str) -> Iterator[None]:
+        """Run the queue, and then the block as if the program were not being split."""
+        listener = sys.getprofile()
+        sys.setprofile(None)
+        modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+        position = modes.index(self) if self in modes else len(modes)
+        _push(modes[:position])
+        current.splitter = None
+        try:
+            self._flush(reason)
+            _push(modes[position + 1 :])
+            yield
+        finally:
+            current.splitter = self
+            for _ in range(_C._len_torch_function_stack()):
+                _C._pop_torch_function_stack()
+            _push(modes)
+            sys.setprofile(listener)
+
+    def _new_queue(self) -> Queue:
+        return Queue(functools.partial(self._barrier, "native code needs real tensors"))
+
+    def _flush(self, reason: str | None) -> None:
+        if self._uncaught is not None:  # it came late, and so met a handler that was not meant for it
+            raise self._uncaught
+        queue, self._queue = self._queue, self._new_queue()
+        if queue.steps:
+            if reason is not None:
+                self.breaks[reason, user_line()] = None
+            try:
+                queue.run(self.host.run_piece, self.keep_apart)
+            except Exception as error:
+                if queue.may_fail and not isinstance(error, torch.OutOfMemoryError):
+                    self._uncaught = error  # such calls are queued only where nothing would catch it
+                raise
+
+    # What the function mode sees
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        sys.setprofile(None)
+        current.splitter = None
+        try:
+            return self._call(func, args, kwargs or {})
+        finally:
+            current.splitter = self
+            sys.setprofile(self._listen)
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = name_of(func)
+        if self._uncaught is not None and name not in _METADATA:
+            raise self._uncaught
+        is_grad_field = name == "grad" and func.__name__ == "__get__"
+        if name in _METADATA or (is_grad_field and type(args[0]) is not Pending):
+            return func(*args, **kwargs)
+        if kwargs.get("requires_grad"):  # a new leaf, which no piece can make
+            self._flush(f"{name} makes a tensor that requires a gradient")
+            return func(*args, **kwargs)
+        tensors: list[Tensor] = []
+        numbers: list[Any] = []
+        form = result = layouts = None
+        try:
+            form = take_apart((args, kwargs), tensors, numbers)
+            layouts = tuple(map(self._layout, tensors))
+        except NoForm:
+            pass
+        else:
+            counts = name in _COUNTERS and all(not x.shape and x.device.type == "cpu" for x in layouts)
+            if (name in _READERS or counts) and not self._queue.touches(tensors):
+                self.stops.add(user_line())
+                return func(*args, **kwargs)
+            if not self._queue.steps:
+                self._context = self._settings()
+            context = self._context, torch.is_grad_enabled()
+            result = self._context and predict(func, form, layouts, numbers, context)
+            if result and not (result.may_fail and self._is_catching()):
+                value = self._queue.add(func, form, tensors, numbers, result)
+                if result.changes_requires_grad:
+                    self._flush(f"{name} gives a tensor a gradient history in place")
+                elif result.is_custom:
+                    self._flush(f"{name} may depend on Python's state")
+                return value
+        self.stops.add(user_line())
+        self.keep_apart |= name in _GRAPH_QUERIES
+        self._has_exported |= name in ("numpy", "__array__")
+        self._flush(f"{name} needs real tensors")
+        for tensor in leaves((args, kwargs), Pending):
+            raise tensor._promise.queue.error  # the call that was to make it failed
+        if result or (form is not None and layouts is None and name not in _GRAPH_QUERIES):
+            return self.host.run_call(func, args, kwargs)
+        if layouts is not None and self._context is None:
+            self.host.note_mode(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _layout(self, tensor: Tensor) -> Layout:
+        cls = type(tensor)
+        if cls is Pending and tensor._promise.queue is self._queue:  # type: ignore[attr-defined]
+            return tensor._promise.layout  # type: ignore[attr-defined]
+        if (cls is not Tensor and cls is not torch.nn.Parameter) or not _C._has_storage(tensor):
+            raise NoForm
+        layout = Layout.of(tensor)
+        # NumPy may read or write it unseen. A parameter's memory is more likely to be a checkpoint's file.
+        if (cls is Tensor or self._has_exported) and not tensor.untyped_storage().resizable():
+            raise NoForm
+        return layout
+
+    def _modes(self) -> tuple[Any, ...]:
+        hooks = saved_tensor_hooks(True)
+        return hooks, is_inside_a_function(), *(setting.get() for setting in torch_state.MODES)
+
+    def _settings(self) -> Any:
+        """None where the program has entered a mode, under which calls run as they come."""
+        if self._modes() != self._ambient:
+            return None
+        return *torch_state.read_settings().values(), *torch_state.default_devices()
+
+    def _is_catching(self) -> bool:
+        """Whether an error would be caught here, and perhaps not where the queue will run."""
+        return any(frame.f_lasti in offsets for frame, ranges in self._catchers.items() for offsets in ranges)
+
+    # What it does not see
+
+    def _listen(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "c_call":
+            if is_barrier(argument) and frame.f_globals is not globals():
+                self.stops.add(user_line(frame))
+                if self._queue.steps:
+                    sys.call_tracing(self._barrier, (f"{argument.__name__}() may have an effect",))
+        elif event == "call":
+            if (facts := code_facts(frame.f_code)) is not None:
+                self.keep_apart |= facts.uses_autograd
+                if facts.catching:
+                    self._catchers[frame] = facts.catching
+                if facts.enters and frame.f_back is not None:
+                    self._catchers[frame.f_back] = catching(frame.f_back.f_code, with_blocks=True)
+                if facts.role is Role.MODULE:
+                    self._divert(frame.f_locals)
+                elif facts.role is Role.SEALED or (
+                    facts.role is Role.SEALED_IN_INFERENCE and not frame.f_locals["self"].training
+                ):
+                    sys.call_tracing(self._stand_aside, (frame,))
+                elif facts.role is not None and self._queue.steps:
+                    sys.call_tracing(self._barrier, (f"{frame.f_code.co_qualname} is called",))
+        elif event == "return" and self._catchers:
+            self._catchers.pop(frame, None)
+
+    def _divert(self, variables: Any) -> None:
+        """Have a module that is about to be called run from a recording, which saves running its Python.
+
+        `Module.__call__` hands over to the `_compiled_call_impl` of what it finds in its variable `self`.
+        """
+        module = variables["self"]
+        if module._compiled_call_impl is None and self.host.is_worth_recording(module):
+            call = (
+                functools.partial(self._call_sharded, module)
+                if has_distributed_hooks(module)
+                else functools.partial(self._call_module, module, module._call_impl)
+            )
+            variables["self"] = SimpleNamespace(_compiled_call_impl=call)
+
+    def _call_sharded(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Its hooks run as they are, around a recording of `forward`, which `_call_impl` looks up first."""
+        fields, forward = vars(module), module.forward
+        before = {"forward": forward} if "forward" in fields else {}
+
+        def restore() -> None:
+            fields.pop("forward", None)
+            fields.update(before)
+
+        def diverted(*args: Any, **kwargs: Any) -> Any:
+            restore()
+            return self._call_module(module, forward, *args, **kwargs)
+
+        fields["forward"] = diverted
+        try:
+            return module._call_impl(*args, **kwargs)
+        finally:
+            restore()
+
+    def _call_module(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self.aside(f"{type(module).__name__} is tried as one graph"):
+            # A hook may keep a result from inside, to ask for its gradient.
+            is_watched = self.keep_apart and any(
+                (m._forward_hooks or m._forward_pre_hooks) and not has_distributed_hooks(m)
+                for m in module.modules()
+            )
+            if self._modes() == self._ambient and not is_watched:
+                result = self.host.run_module(module, args, kwargs)
+                if result is not NotImplemented:
+                    return result
+        return call(*args, **kwargs)
+
+    def _stand_aside(self, sealed: FrameType) -> None:
+        def wait(frame: FrameType, event: str, argument: Any) -> None:
+            if frame is sealed and event == "return":
+                stack.close()
+
+        stack = ExitStack()
+        stack.enter_context(self.aside(f"{sealed.f_code.co_qualname} is called"))
+        skip_code(wait.__code__)  # or Dynamo, called from there, would compile it
+        sys.setprofile(wait)
+
+    def _barrier(self, reason: str) -> None:
+        with self.aside(reason):
+            pass
+
+
+def diverted_part(module: nn.Module) -> Callable[..., Any]:
+    """What a `Host` is to run for a module. A `__call__` of the module's own has already begun."""
+    if has_distributed_hooks(module):
+        return module.forward
+    return module if type(module).__call__ is nn.Module.__call__ else module._call_impl
+
+
+def _push(modes: list[Any]) -> None:
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+@functools.cache
+def _intercept_torchscript() -> None:
+    """Neither a mode nor a profile function is told of a call into TorchScript."""
+
+    def intercepted(call: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if current.splitter is None:
+                return call(*args, **kwargs)
+            with current.splitter.aside("TorchScript is called"):
+                return call(*args, **kwargs)
+
+        return wrapper
+
+    for cls in (_C.ScriptFunction, _C.ScriptMethod):
+        cls.__call__ = intercepted(cls.__call__)

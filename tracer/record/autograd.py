@@ -1,0 +1,388 @@
+"""`backward`, `autograd.grad` and `.grad` inside a recording.
+
+Torch's engine never runs. A `prims.pull_back` asks for the gradients, and `transforms.nested` works them out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from tracefuse.tracer import prims
+from tracefuse.tracer.analysis import SHAPE_ONLY, ancestors, descendants
+from tracefuse.tracer.errors import Unsupported, UnsupportedContext
+from tracefuse.tracer.state.stores import Fields
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.torch_private import _disable_current_modes
+from tracefuse.tracer.trace import Kind, Symbol, Value, flatten
+
+from .dispatch_mode import OperatorRecorder
+from .functionalize import Alias, Step, Storage
+
+if TYPE_CHECKING:
+    from .function_mode import Recorder
+
+Saved = tuple[Storage | None, int]  # a tensor's storage, and its `unnoticed` when it was saved
+_FREED = (
+    "Trying to backward through the graph a second time: a backward inside the compiled function has freed "
+    "it. Specify retain_graph=True there."
+)
+
+
+def _with_freed_graph(x: Tensor) -> Tensor:
+    with torch.enable_grad():
+        return torch._C._functions.DelayedError(_FREED, 1)(x.detach().requires_grad_())  # type: ignore[attr-defined]
+
+
+# As eager leaves a loss: it still requires a gradient, and backward from it is an error.
+with_freed_graph = Symbol("with_freed_graph", Kind.OPAQUE, _with_freed_graph)
+
+
+class _Accumulator(Fields):
+    """Whether a leaf's accumulator node has hooks. Only the handle of a further hook shows those.
+
+    That is slow, so an answer of no is kept until some hook is registered anywhere.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("accumulator_has_hooks")
+        self._without: set[int] = set()
+        self._as_of = -1
+
+    def read(self, owner: Any) -> dict[str, bool]:
+        if self._as_of != RemovableHandle.next_id:
+            self._without.clear()
+        elif id(owner) in self._without:
+            return {"accumulator_has_hooks": False}
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            node: Any = torch.autograd.graph.get_gradient_edge(owner).node
+        with node.register_hook(print) as after, node.register_prehook(print) as before:
+            found = len(after.hooks_dict_ref()) + len(before.hooks_dict_ref()) > 2
+        self._as_of = RemovableHandle.next_id
+        self._without.update(() if found else (id(owner),))
+        return {"accumulator_has_hooks": found}
+
+
+_ACCUMULATOR = _Accumulator()
+
+
+class DifferentiatingRecorder(OperatorRecorder):
+    """For a run that takes derivatives itself."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.leaves: dict[int, Value] = {}  # by the id of each fake that the run made to require a gradient
+        self.forward_levels = 0  # calls of `jvp` that are running
+        self.creates_graph = False  # in the backward of a Function, which runs as for a second derivative
+
+    def _passes_gradients(self, fake: Tensor, alias: Alias) -> bool:
+        return (id(fake) in self.leaves and fake.requires_grad) or super()._passes_gradients(fake, alias)
+
+    def _stepped(self, parent: Alias, func: Any, args: Any, kwargs: Any, result: Tensor) -> Alias:
+        alias = super()._stepped(parent, func, args, kwargs, result)
+        if self.forward_levels and func is aten.detach.default:
+            maker = self.builder.producers.get(parent.storage.value)
+            # Torch itself detaches the result of a factory, which may be given a tangent later.
+            if maker is None or (maker.inputs and not SHAPE_ONLY.match(maker.symbol.name)):
+                alias.step = Step(prims.stop_tangent, (), False)
+        return alias
+
+
+class Autograd:
+    """What torch's autograd would know and do, had the run called its engine."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.operators, self.builder = recorder, recorder.operators, recorder.builder
+        self._saving: dict[Value, list[Saved]] = {}  # by the results of the calls that save for backward
+        self.transforms_running = 0
+        self.frozen: dict[Value, Unsupported] = {}  # inputs, and what to raise if they stay so
+        self._freed: set[Value] = set()  # those of `_saving` that a backward has been through
+        self._grads: dict[int, Tensor | None] = {}  # by the id of a fake, where the run has set `.grad`
+
+    # Tensors that enter and leave
+
+    def tensor(self, value: Value, requires_grad: bool = False) -> Tensor:
+        """A fake for `value`, with memory of its own."""
+        symbols, type = self.recorder.symbols, value.type
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            shape, strides = symbols.for_torch((type.shape, type.strides))
+            fake = symbols.fake_input(
+                shape, strides, type.dtype, type.device, requires_grad, not requires_grad
+            )
+        self.operators.bind(fake, Alias.fresh(value))
+        if requires_grad:
+            self.operators.varying.add(value)
+        return fake
+
+    def results(self, values: Sequence[Value], tracking: bool) -> list[Tensor]:
+        """Fakes that require a gradient if `tracking` and one can flow to a leaf."""
+        live = self.live() if tracking else set()
+        with self.builder:
+            values = [value if value in live else prims.stop_gradient(value) for value in values]
+        return [self.tensor(value, value in live) for value in values]
+
+    def live(self, own_leaves: bool = True) -> set[Value]:
+        """The values whose gradients reach an input, or a leaf that the run made."""
+        inputs = self.operators.varying.intersection(self.operators.inputs.values())
+        return descendants(
+            self.builder.ops, [*inputs, *(self.operators.leaves.values() if own_leaves else ())]
+        )
+
+    def note_saved(self, results: Iterable[Value], saved: list[Saved]) -> None:
+        self._saving.update(dict.fromkeys(results if saved else (), saved))
+
+    def require_saved_intact(self, roots: Iterable[Value]) -> None:
+        """Eager's backward reads what `.data` has put into a saved tensor. Ours would read the old values."""
+        changed = [y for y, saved in self._saving.items() if any(s and s.unnoticed > n for s, n in saved)]
+        if changed and not ancestors(self.builder.ops, roots).isdisjoint(changed):
+            # In pieces, the write and the call that saves might be compiled apart.
+            raise UnsupportedContext("a tensor that backward needs is changed through `data`")
+
+    def spent(self) -> set[Value]:
+        """The values from which backward would meet a graph that has been freed."""
+        return descendants(self.builder.ops, self._freed)
+
+    def require_main_line(self, what: str) -> None:
+        if self.recorder.functions_running or not self.operators.follows_autograd:
+            raise Unsupported(f"{what} is used inside an autograd.Function")
+        if torch.is_inference_mode_enabled() and what != "vmap":
+            raise Unsupported(f"{what} is used in inference mode")
+
+    def _require_no_transform(self, what: str) -> None:
+        self.require_main_line(what)
+        if self.transforms_running:
+            raise Unsupported(f"{what} is used inside a function transform")
+
+    def set_requires_grad(self, fake: Tensor, wanted: bool) -> None:
+        """An input may be frozen for a while, as one of two adversaries is."""
+        self._require_no_transform("requires_grad_")
+        given = self.operators.inputs.get(id(fake))
+        if given is not None and not (given in self.operators.varying and self.is_leaf(fake)):
+            raise Unsupported("the program sets `requires_grad` of an input")
+        fake.requires_grad_(wanted)
+        if given is None and wanted:
+            self.add_leaf(fake)
+        elif given is not None and wanted:
+            del self.frozen[given]
+        elif given is not None:
+            self.frozen[given] = Unsupported("the program leaves `requires_grad` of an input off")
+
+    def add_leaf(self, fake: Tensor) -> None:
+        alias, value = self.operators.alias(fake), self.operators.read(fake, with_gradient=False)
+        with self.builder:
+            value = prims.watch(value)
+        fresh = Alias.fresh(value)
+        if alias.parent is None:
+            alias.storage.value = value
+            alias.storage.version += 1
+        else:
+            fresh.storage.sealed = alias.storage.sealed = "a view that was made a leaf is changed later"
+            self.operators.bind(fake, fresh)
+        self.operators.leaves[id(fake)] = value
+        self.operators.varying.add(value)
+
+    # `.grad`
+
+    def grad_of(self, fake: Tensor) -> Tensor | None:
+        if id(fake) in self._grads:
+            return self._grads[id(fake)]
+        path = self.recorder.paths.get(id(fake))
+        if path is None:
+            if fake.requires_grad and fake.is_leaf and id(fake) not in self.operators.leaves:
+                raise Unsupported(
+                    "the program reads `grad` of a leaf that it made out of the recorder's sight"
+                )
+            return None
+        real, path = self.recorder.watcher.grad_of(path)
+        return None if real is None else self.recorder.stand_in(real, path, is_argument=False)
+
+    def set_grad(self, fake: Tensor, grad: Any) -> None:
+        self.require_main_line("an assignment to `grad`")
+        if grad is not None and (grad.shape, grad.dtype, grad.device) != (
+            fake.shape,
+            fake.dtype,
+            fake.device,
+        ):
+            raise Unsupported("the program assigns a `grad` of another type than its tensor's")
+        self._grads[id(fake)] = grad
+        if (path := self.recorder.paths.get(id(fake))) is not None:
+            self.recorder.watcher.set_grad(path, grad)
+
+    def has_grad(self, fake: Tensor) -> bool:
+        """Whether the run has given a `.grad` to a tensor that it made."""
+        return self._grads.get(id(fake)) is not None and id(fake) not in self.operators.inputs
+
+    # The engine's two entries
+
+    def backward(
+        self,
+        tensors: Any,
+        grad_tensors: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
+        gradient: Any = None,  # as the method calls `grad_tensors`
+    ) -> None:
+        self._require_no_transform("backward")
+        roots, cotangents = self._roots(tensors, grad_tensors if gradient is None else gradient, create_graph)
+        reached = ancestors(self.builder.ops, roots)
+        leaves = {**self.operators.inputs, **self.operators.leaves}
+        if inputs is None:
+            fakes = [self.operators.aliases[key][0] for key, value in leaves.items() if value in reached]
+            fakes = [fake for fake in fakes if fake.requires_grad]
+        else:
+            fakes = list({id(fake): fake for fake in _tensors(inputs)}.values())
+            if not fakes or any(id(fake) not in leaves or not fake.requires_grad for fake in fakes):
+                raise Unsupported("the `inputs` of backward are not leaves that require a gradient")
+            self._require_no_way_round(fakes, reached)
+            fakes = [fake for fake in fakes if leaves[id(fake)] in reached]
+        for fake in fakes:
+            if not self._field(fake, "is_leaf", True):
+                raise Unsupported(
+                    f"backward goes on through {self._path(fake)}, whose graph is outside the call"
+                )
+            if self._field(fake, "grad_dtype", fake.dtype) != fake.dtype:
+                raise Unsupported(f"{self._path(fake)} has a `grad_dtype` of its own")
+            self._require_no_hooks(fake, "_backward_hooks", "_post_accumulate_grad_hooks")
+            if self._field(fake, "accumulator_has_hooks", access=_ACCUMULATOR):
+                raise Unsupported(f"{self._path(fake)} has a hook on its gradient's accumulator")
+        olds = [self.grad_of(fake) for fake in fakes]
+        sources = [leaves[id(fake)] for fake in fakes]
+        keep = create_graph if retain_graph is None else retain_graph
+        found = self._gradients(roots, sources, cotangents, [old is None for old in olds], reached, keep)
+        with torch.set_grad_enabled(create_graph):
+            for fake, old, new in zip(fakes, olds, self.results(found, create_graph)):
+                if old is None:
+                    self.set_grad(fake, new if self.operators.alias(fake).type.is_dense else new.contiguous())
+                elif create_graph:
+                    self.set_grad(fake, old + new)
+                else:
+                    old.add_(new)
+
+    def grad(
+        self,
+        outputs: Any,
+        inputs: Any,
+        grad_outputs: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        only_inputs: bool = True,
+        allow_unused: bool | None = None,
+        is_grads_batched: bool = False,
+        materialize_grads: bool = False,
+    ) -> tuple[Tensor | None, ...]:
+        self._require_no_transform("autograd.grad")
+        if is_grads_batched or not only_inputs or (materialize_grads and create_graph):
+            raise Unsupported("autograd.grad is given an option that only torch's engine has")
+        roots, cotangents = self._roots(outputs, grad_outputs, create_graph)
+        fakes = _tensors(inputs)
+        sources = [self._source(fake) for fake in fakes]
+        reached = ancestors(self.builder.ops, roots)
+        self._require_no_way_round(fakes, reached)
+        wanted = [value for value in sources if value in reached or materialize_grads]
+        if not sources or (len(wanted) < len(sources) and not allow_unused):
+            raise RuntimeError("one of the differentiated tensors has not been used in the graph")
+        keep = create_graph if retain_graph is None else retain_graph
+        found = self._gradients(
+            roots, wanted, cotangents, [not materialize_grads] * len(wanted), reached, keep
+        )
+        gradients = dict(zip(wanted, self.results(found, create_graph)))
+        return tuple(gradients.get(value) for value in sources)
+
+    def _roots(self, outputs: Any, given: Any, create_graph: bool) -> tuple[list[Value], list[Value]]:
+        """The outputs and their cotangents. For a mistake, eager is run next and raises its own error."""
+        outputs = _tensors(outputs)
+        given = [None] * len(outputs) if given is None else [given] if isinstance(given, Tensor) else given
+        roots, cotangents = [], []
+        for y, g in zip(outputs, given, strict=True):
+            fits = y.numel() == 1 and y.is_floating_point() if g is None else g.shape == y.shape
+            if not (y.requires_grad and fits and (g is None or g.is_complex() == y.is_complex())):
+                raise RuntimeError("an output requires no gradient, or its gradient does not fit it")
+            roots.append(self.operators.read(y))
+            cotangents.append(self.operators.read(torch.ones_like(y) if g is None else g.to(y), create_graph))
+        return roots, cotangents
+
+    def _source(self, fake: Tensor) -> Value:
+        """The value whose gradient is that of `fake`."""
+        if not fake.requires_grad:
+            raise RuntimeError("one of the differentiated tensors does not require a gradient")
+        self._require_no_hooks(fake, "_backward_hooks", "retains_grad")
+        alias = self.operators.alias(fake)
+        leaf = self.operators.leaves.get(id(fake)) or self.operators.inputs.get(id(fake))
+        if leaf is not None and not alias.storage.tracked:
+            return leaf
+        value = self.operators.read(fake)
+        maker = self.builder.producers.get(value)
+        is_twin = alias.step is not None and alias.step.symbol.run is aten.alias.default
+        is_unseen = fake.is_leaf or (maker is not None and maker.symbol is prims.keep_gradient)
+        if is_twin or is_unseen or (alias.parent is not None and alias.storage.version):
+            raise Unsupported(
+                "the gradient of a tensor is asked for that has no value of its own in the trace"
+            )
+        return value
+
+    def _gradients(
+        self,
+        roots: list[Value],
+        sources: list[Value],
+        cotangents: list[Value],
+        required: list[bool],
+        reached: set[Value],
+        keep_graph: bool,
+    ) -> Sequence[Value]:
+        if self.recorder.watcher.setting("anomaly detection", torch.is_anomaly_enabled):
+            raise UnsupportedContext("anomaly detection needs torch's engine")
+        self.require_saved_intact(roots)
+        passed = reached & descendants(self.builder.ops, sources)
+        makers = [op for op in flatten(self.builder.ops) if not passed.isdisjoint(op.outputs)]
+        makers = [op for op in makers if not passed.isdisjoint(op.inputs)]
+        saving = {value for op in makers for value in op.outputs if value in self._saving}
+        if not self._freed.isdisjoint(saving):
+            raise RuntimeError(_FREED)
+        if not keep_graph:
+            self._freed |= saving
+        with self.builder:
+            return prims.pull_back(tuple(roots), tuple(sources), tuple(cotangents), tuple(required))
+
+    # What lies outside the call. Each look at it is guarded.
+
+    def is_leaf(self, fake: Tensor) -> bool:
+        return fake.is_leaf and self._field(fake, "is_leaf", True)
+
+    def _path(self, fake: Tensor) -> str:
+        return self.recorder.paths[id(fake)]
+
+    def _field(self, fake: Tensor, name: str, otherwise: Any = None, access: Fields | None = None) -> Any:
+        if id(fake) not in self.recorder.paths:
+            return otherwise
+        return self.recorder.watcher.field_of(self._path(fake), name, access)
+
+    def _require_no_hooks(self, fake: Tensor, *names: str) -> None:
+        if any(self._field(fake, name) for name in names):
+            raise Unsupported(f"{self._path(fake)} has a hook for its gradient")
+
+    def _require_no_way_round(self, wanted: Iterable[Tensor], reached: set[Value]) -> None:
+        """The graph behind one input may lead to another."""
+        inputs = {id(fake) for fake in wanted if id(fake) in self.operators.inputs}
+        for key, value in self.operators.inputs.items():
+            fake = self.operators.aliases[key][0]
+            if (
+                value in reached
+                and fake.requires_grad
+                and inputs - {key}
+                and not self._field(fake, "is_leaf")
+            ):
+                raise Unsupported(
+                    f"a gradient may go on through {self._path(fake)}, whose graph is outside the call"
+                )
+
+
+def _tensors(given: Any) -> list[Tensor]:
+    found = [given] if isinstance(given, Tensor) else given
+    if not isinstance(found, tuple | list) or not all(isinstance(x, Tensor) for x in found):
+        raise Unsupported("autograd is given something other than a sequence of tensors")
+    return list(found)

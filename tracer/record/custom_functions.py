@@ -1,0 +1,267 @@
+"""`torch.autograd.Function`: neither recorder sees `apply`, so we intercept it and record its backward."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from tracefuse.tracer import prims
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.torch_private import _SingleLevelFunction, saved_tensor_hooks
+from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
+
+from .collectives import is_collective
+from .function_mode import Recorder
+from .functionalize import Alias, Step
+
+_NO_RULE = torch.autograd.Function.vmap
+_ONCE = torch.autograd.function.once_differentiable(print).__code__
+
+
+@contextmanager
+def intercepted(recorder: Recorder) -> Iterator[None]:
+    """Up to torch 2.13 `Function.apply` ends in `super().apply`, so a method on its base sees every call.
+
+    Later it is native and is replaced itself. A call through an earlier alias then splits the program.
+    """
+    native = vars(torch._C._FunctionBase)["apply"]
+    is_native = vars(torch.autograd.Function)["apply"] is native
+    owner: Any = torch.autograd.Function if is_native else _SingleLevelFunction
+    thread = threading.get_ident()
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        original = native.__get__(None, cls)
+        if threading.get_ident() != thread:
+            return original(*args, **kwargs)
+        if recorder.operators.forward_levels:
+            raise Unsupported("jvp meets an autograd.Function")
+        if recorder.autograd.transforms_running and getattr(cls, "vmap", _NO_RULE) is not _NO_RULE:
+            raise Unsupported("a function transform meets an autograd.Function with a `vmap` of its own")
+        with recorder.quietly():
+            args = recorder.swapped(args)
+            tracking = torch.is_grad_enabled()
+            if tracking and recorder.operators.creates_graph:
+                args = tuple(_requiring_grad(recorder, x) if isinstance(x, Tensor) else x for x in args)
+            inputs = {
+                position: recorder.operators.read(arg)
+                for position, arg in enumerate(args)
+                if isinstance(arg, Tensor) and arg.requires_grad and tracking
+            }
+        if cls is CheckpointFunction and inputs:
+            return _checkpointed(recorder, args[0], args[2:])
+        packed = len(recorder.saved)
+        recorder.functions_running += 1
+        try:
+            with _saving_plainly(recorder):
+                result = original(*args, **kwargs)
+        finally:
+            recorder.functions_running -= 1
+        # In torch 2.11 a checkpoint saves its arguments through a Function whose backward never runs.
+        if inputs and cls.__name__ != "_NoopSaveInputs":
+            _attach_backward(recorder, inputs, result if isinstance(result, tuple) else (result,), packed)
+        return result
+
+    owner.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        if is_native:
+            owner.apply = native
+        else:
+            del owner.apply
+
+
+def _checkpointed(recorder: Recorder, function: Any, args: tuple[Any, ...]) -> Any:
+    """The backward of a reentrant checkpoint runs the engine, to the same end as our own recomputation."""
+    outer = recorder.checkpoint
+    recorder.checkpoint = outer or object()
+    try:
+        return function(*args)
+    finally:
+        recorder.checkpoint = outer
+
+
+@contextmanager
+def _saving_plainly(recorder: Recorder) -> Iterator[None]:
+    """Keep what a Function saves from a checkpoint, whose code would run again when backward is recorded."""
+    hooks, outer, packed = saved_tensor_hooks(True), recorder.checkpoint, len(recorder.saved)
+    if hooks is None or getattr(hooks[0], "__module__", None) != CheckpointFunction.__module__:
+        yield
+        return
+    recorder.checkpoint = outer or hooks[0]
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(recorder._pack, lambda fake: fake):
+            yield
+    finally:
+        recorder.checkpoint = outer
+        del recorder.saved[packed:]
+
+
+def _attach_backward(
+    recorder: Recorder, inputs: dict[int, Value], results: tuple[Any, ...], packed: int
+) -> None:
+    """`packed` is how many tensors had been saved before the call."""
+    operators, builder = recorder.operators, recorder.builder
+    with recorder.quietly():
+        outputs = [x for x in results if isinstance(x, Tensor) and x.requires_grad]
+        if not outputs:
+            return
+        node = outputs[0].grad_fn
+        if not isinstance(node, torch.autograd.function.BackwardCFunction):
+            raise Unsupported("an autograd.Function changes a view in place")
+        if len(outputs) > 1 and recorder.watcher.has_named("materialize_grads"):
+            raise Unsupported("an autograd.Function asks which of its outputs get a gradient")
+        raw = tuple(operators.read(fake, with_gradient=False) for fake in outputs)
+        linked = tuple(Value(value.type) for value in raw)
+        for fake, value in zip(outputs, linked):
+            _rebind(recorder, fake, value)
+        recorder.autograd.note_saved(linked, recorder.saved[packed:])
+        cotangents = [Value(value.type.dense(), "cotangent") for value in raw]
+
+    def backward(create_graph: bool) -> tuple[list[Op], tuple[Value | None, ...]]:
+        with builder.nested() as body, _ahead_of_time(recorder, create_graph):
+            with recorder.quietly():
+                given = iter(cotangents)
+                fakes = [torch.zeros_like(x) if isinstance(x, Tensor) else None for x in results]
+                for result, fake in zip(results, fakes):
+                    if fake is not None and result.requires_grad:
+                        operators.bind(fake, Alias.fresh(next(given)))
+            with torch.set_grad_enabled(create_graph), _Backward(recorder):
+                found = node.apply(*fakes)
+            with recorder.quietly():
+                found = recorder.swapped(found if isinstance(found, tuple) else (found,))
+                return body, tuple(None if found[i] is None else operators.read(found[i]) for i in inputs)
+
+    with builder.nested() as body:
+        once = getattr(node._forward_cls.backward, "__code__", None) is _ONCE  # type: ignore[attr-defined]
+        returned = _either_way(recorder, backward, cotangents, once)
+    defined = {*cotangents, *linked, *(value for op in flatten(body) for value in op.outputs)}
+    used = (*(value for op in flatten(body) for value in op.inputs), *filter(None, returned))
+    residuals = tuple(dict.fromkeys(value for value in used if value not in defined))
+    trace = Trace("backward", (*cotangents, *linked, *residuals), tuple(flatten(body)), returned)
+    builder.add(prims.custom_gradient, (raw, tuple(inputs.values()), residuals, trace), {}, linked)
+
+
+def _either_way(recorder: Recorder, backward: Any, cotangents: list[Value], once: bool) -> tuple[Any, ...]:
+    """Gradients with the values of a plain backward, and the derivatives of one with `create_graph=True`.
+
+    One run gives both, unless it asks which of the two it is.
+    """
+    builder, graphed, reason = recorder.builder, None, "it is marked with @once_differentiable"
+    # The backward of a Function that a backward calls is taken as it comes, as it may call itself forever.
+    is_outermost = recorder.operators.follows_autograd
+    if is_outermost and not once:
+        try:
+            body, graphed = backward(True)
+        except Exception as error:
+            reason = f"with create_graph=True its backward raises {error!r}"
+        else:
+            builder.ops += body
+            has_effect = any(op.symbol.random or is_collective(op) for op in flatten(body))
+            if has_effect or not recorder.watcher.has_named("is_grad_enabled"):
+                return graphed
+    body, plain = backward(False)
+    builder.ops += body
+    with recorder.quietly(), builder:
+        if graphed is not None:
+            return tuple(prims.keep_gradient(a, b) if a and b else a for a, b in zip(plain, graphed))
+        if once or is_outermost:  # the mark is an error only where a cotangent requires a gradient
+            return tuple(g and _not_again(g, cotangents if once else [g], reason) for g in plain)
+    return plain
+
+
+def _raise(cotangent: Tensor, reason: str) -> None:
+    raise RuntimeError(f"trying to differentiate twice an autograd.Function, but {reason}")
+
+
+_refuse = Symbol("refuse", Kind.OPAQUE, _raise)
+
+
+def _not_again(gradient: Value, sources: list[Value], reason: str) -> Value:
+    """`gradient`, whose own derivative is an error if one of `sources` wants it."""
+    cotangent, results = Value(gradient.type.dense()), tuple(Value(x.type.dense()) for x in sources)
+    refusal = Op(_refuse, (cotangent, reason), {}, results)
+    backward = Trace("backward", (cotangent, Value(gradient.type)), (refusal,), results)
+    return prims.custom_gradient((gradient,), tuple(sources), (), backward)[0]
+
+
+class _Backward(TorchFunctionMode):
+    """Runs each call of a backward without autograd, and marks where a second derivative would stop."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder, self.depth = recorder, torch._C._len_torch_dispatch_stack()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = args, kwargs or {}
+        field = func.__self__.__name__ if getattr(func, "__name__", "") == "__get__" else None
+        is_ours = (
+            torch._C._len_torch_dispatch_stack() < self.depth or not self.recorder.operators.creates_graph
+        )
+        if is_ours or func is torch._C._set_grad_enabled or field == "requires_grad":
+            return func(*given[0], **given[1])
+        tracking = torch.is_grad_enabled()
+        with torch.no_grad():
+            if func in (Tensor.detach, torch.detach) or field == "data":
+                return self._stopped(func(*given[0], **given[1]))
+            used = given if tracking else map_leaves(given, Tensor, lambda x: self._stopped(x.detach()))
+            result = func(*used[0], **used[1])
+        return next(
+            (x for x, twin in zip(leaves(given, Tensor), leaves(used, Tensor)) if twin is result), result
+        )
+
+    def _stopped(self, detached: Tensor) -> Tensor:
+        alias = self.recorder.operators.alias(detached)
+        alias.step, alias.version = Step(prims.stop_gradient, (), False), -1
+        return detached
+
+
+def _requiring_grad(recorder: Recorder, fake: Tensor) -> Tensor:
+    """The same tensor, for a Function that a backward calls: it must make a node, whose backward we want."""
+    if not (fake.is_floating_point() or fake.is_complex()):
+        return fake
+    alias = recorder.operators.alias(fake)
+    twin = recorder.autograd.tensor(Value(alias.type), requires_grad=True)
+    recorder.operators.bind(twin, alias)
+    return twin
+
+
+def _rebind(recorder: Recorder, fake: Tensor, value: Value) -> None:
+    alias = recorder.operators.alias(fake)
+    if alias.parent is None:
+        alias.storage.value = value
+        alias.storage.version += 1
+    else:
+        fresh = Alias.fresh(value)
+        fresh.storage.sealed = alias.storage.sealed = (
+            "a view that an autograd.Function returned is changed later"
+        )
+        recorder.operators.bind(fake, fresh)
+    recorder.operators.varying.add(value)
+
+
+@contextmanager
+def _ahead_of_time(recorder: Recorder, create_graph: bool) -> Iterator[None]:
+    """Record code that eager runs later, and only perhaps: it may change nothing that exists now."""
+    operators = recorder.operators
+    aliases = [alias for _, alias in operators.aliases.values()]
+    views = [(alias, alias.value, alias.version) for alias in aliases]
+    seals = {alias.storage: alias.storage.sealed for alias in aliases}
+    for storage in seals:
+        storage.sealed = "the backward of an autograd.Function changes a tensor in place"
+    before = operators.follows_autograd, operators.creates_graph
+    operators.follows_autograd, operators.creates_graph = False, create_graph
+    try:
+        with recorder.watcher.sealed(), torch.no_grad(), torch._C._DisableAutocast():
+            yield
+    finally:
+        operators.follows_autograd, operators.creates_graph = before
+        for storage, seal in seals.items():
+            storage.sealed = seal
+        for alias, value, version in views:
+            alias.value, alias.version = value, version

@@ -1,0 +1,390 @@
+"""Listens above autograd: sees torch calls as the user wrote them, and swaps real tensors for fakes."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer.errors import SourceLine, Unsupported, user_line
+from tracefuse.tracer.printing import is_printable
+from tracefuse.tracer.state import Watcher
+from tracefuse.tracer.state.bytecode import passing_answer
+from tracefuse.tracer.torch_private import (
+    HigherOrderOperator,
+    _disable_current_modes,
+    pytree,
+    saved_tensor_hooks,
+)
+from tracefuse.tracer.trace import Value, leaves, map_leaves, substituted
+
+from . import functionalize, on_device
+from .autograd import Autograd, DifferentiatingRecorder, Saved
+from .numbers import Number
+from .optimizers import counters
+from .optimizers.factors import multiplied_out
+from .optimizers.fused import unfused
+from .symbolic import Symbols, Varying
+
+_REFUSED = {
+    reason: names.split()
+    for reason, names in {
+        "reads the values in a tensor": "tolist numpy __array__ __dlpack__ __repr__ __format__ __deepcopy__",
+        "looks at a tensor's memory": "data_ptr untyped_storage storage _typed_storage is_set_to "
+        "share_memory_",
+        "changes what autograd does": "register_hook retain_grad register_post_accumulate_grad_hook",
+    }.items()
+}
+_REFUSED_CALLS = {name: reason for reason, names in _REFUSED.items() for name in names}
+_NO_HOOKS = ("_backward_hooks", None)
+_FROM_DATA = ("tensor", "as_tensor", "new_tensor")
+_RECURRENT = ("gru", "rnn_tanh", "rnn_relu")
+# The fake of an input cannot answer these as the real tensor would, and no guard covers them.
+_UNGUARDED = {"is_leaf", "_base", "_is_view", "_version", "storage_offset", "retains_grad"}
+
+
+@dataclass
+class Input:
+    path: str
+    fake: Any  # a tensor, or a number that varies
+    shape: tuple[int, ...]  # in the recorded call
+    is_leaf: bool
+    formulas: list[Any]  # its sizes and strides, or its value, in torch's symbols
+    is_argument: bool
+    item_name: str = ""  # what the symbols call its `item()`, if the program reads that
+
+
+class NeedsSymbols(Unsupported):
+    """A number varies, and the recording was begun without symbols."""
+
+
+class Recorder(TorchFunctionMode):
+    """Hands out the fakes for a run's inputs, and groups operators under the call that ran them."""
+
+    watcher: Watcher
+    meta_device = torch.device("meta")  # where tensors on the meta device are taken to be
+
+    def __init__(self, symbols: Symbols, varying: Varying) -> None:
+        super().__init__()
+        self.symbols, self.varying = symbols, varying
+        self.operators = DifferentiatingRecorder(symbols)
+        self.builder = self.operators.builder
+        self.inputs: dict[str, Input] = {}
+        self.paths: dict[int, str] = {}  # of the inputs, by the ids of their fakes
+        self.autograd = Autograd(self)
+        self.saved: list[Saved] = []  # what eager would keep for backward
+        self.functions_running = 0  # calls of an `autograd.Function`
+        self._swaps: dict[int, Tensor] = {}  # by the id of the real tensor
+        self.checkpoints: list[Any] = []  # something that stands for each checkpointed call
+        self.checkpoint: Any = None  # the reentrant one that is running
+        self.assumption: Unsupported | None = None  # the break that an `assert` would have been
+
+    def stand_in(self, real: Any, path: str, is_argument: bool = True) -> Any:
+        """The fake that takes the place of an input."""
+        if path in self.inputs:
+            return self.inputs[path].fake
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            fake = (
+                self._fake(real, path, is_argument) if isinstance(real, Tensor) else self.symbols.number(real)
+            )
+            shape, is_leaf = (tuple(real.shape), real.is_leaf) if isinstance(real, Tensor) else ((), False)
+            self.inputs[path] = Input(path, fake, shape, is_leaf, self.symbols.formulas(fake), is_argument)
+            self.paths[id(fake)] = path
+        return fake
+
+    def _fake(self, real: Tensor, path: str, is_argument: bool) -> Tensor:
+        if real.is_conj() or real.is_neg():
+            raise Unsupported(f"{path} is lazily conjugated or negated")
+        everywhere = self.varying.all_arguments and is_argument and not isinstance(real, torch.nn.Parameter)
+        geometry = self.symbols.geometry(
+            real, range(real.ndim) if everywhere else self.varying.dims.get(path, ())
+        )
+        no_gpu = real.is_cuda and self.meta_device.type != "meta" and not torch.cuda.is_available()
+        device = self.meta_device if real.is_meta or no_gpu else real.device
+        fake = self.symbols.fake_input(*geometry, real.dtype, device, real.requires_grad, real.is_leaf)
+        if isinstance(real, torch.nn.Parameter):
+            fake._is_param = True  # type: ignore[attr-defined]
+        self.operators.add_input(fake, Value(self.symbols.type_of(fake), path.removeprefix("self.")))
+        return fake
+
+    def swapped(self, tree: Any) -> Any:
+        def swap(tensor: Tensor) -> Tensor:
+            if id(tensor) in self.operators.aliases:
+                return tensor
+            fake = self._swaps[id(tensor)] = self.stand_in(
+                tensor, self.watcher.path_of(tensor), is_argument=False
+            )
+            return fake
+
+        if all(id(tensor) in self.operators.aliases for tensor in leaves(tree, Tensor)):
+            return tree
+        return pytree.tree_map_only(Tensor, swap, tree)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, lambda fake: fake)
+        with self.operators.listening(), hooks, self:
+            self._depth = torch._C._len_torch_dispatch_stack()
+            self._began_in_a_function = is_inside_a_function()
+            yield
+
+    @contextmanager
+    def quietly(self) -> Iterator[None]:
+        """For code of ours that the run calls."""
+        self.watcher.pause()
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        finally:
+            self.watcher.resume()
+
+    def _pack(self, fake: Tensor) -> Tensor:
+        if id(fake) not in self.operators.aliases:  # a Python number that torch wrapped
+            self.saved.append((None, 0))
+            return fake
+        storage = self.operators.alias(fake).storage
+        self.saved.append((storage, storage.unnoticed))
+        with torch._C.DisableTorchFunction():
+            return fake.detach()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch._C._len_torch_dispatch_stack() < self._depth:  # the operator recorder itself is calling
+            return func(*args, **(kwargs or {}))
+        self.watcher.pause()
+        try:
+            result = self._call(func, args, kwargs or {})
+            # As in `self.weight.contiguous() is self.weight`. A Function must not be handed a real tensor.
+            is_swapped = args and type(args[0]) in (Tensor, torch.nn.Parameter) and not self.functions_running
+            return args[0] if is_swapped and result is self._swaps.get(id(args[0]), self) else result
+        except Unsupported as failure:
+            self.operators.failure = failure
+            raise
+        finally:
+            self.watcher.resume()
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(func, "__name__", "")
+        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+            raise Unsupported("a torch.func transform or forward-mode AD is in use")
+        if is_inside_a_function() and not self.functions_running and not self._began_in_a_function:
+            raise Unsupported("an autograd.Function is called through an alias of `apply`, unseen")
+        if name in _REFUSED_CALLS or isinstance(func, HigherOrderOperator):
+            raise Unsupported(f"{name} {_REFUSED_CALLS.get(name, 'is a higher-order operator')}")
+        args, kwargs = self.swapped((args, kwargs))
+        if name == "lstm" or (name in _RECURRENT and not args[0].is_cpu):
+            raise Unsupported(f"{name} keeps a workspace whose size only its library knows")
+        self.builder.line = self._line()
+        if func in (Tensor.backward, torch.autograd.backward):
+            return self.autograd.backward(*args, **kwargs)
+        if func is torch.autograd.grad:
+            return self.autograd.grad(*args, **kwargs)
+        if name in ("__set__", "__delete__"):
+            return self._set(args[0], func.__self__.__name__, args[1] if len(args) > 1 else None)
+        if name == "requires_grad_":
+            self._set(
+                args[0], "requires_grad", args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+            )
+            return args[0]
+        if name == "__get__" or name in _UNGUARDED:
+            attribute = func.__self__.__name__ if name == "__get__" else name
+            if attribute in ("grad", "_grad"):
+                return self.autograd.grad_of(args[0])
+            if attribute == "data":
+                return self._data_of(args[0], func)
+            if attribute == "is_leaf" and id(args[0]) in self.paths:
+                return self.autograd.is_leaf(args[0])
+            # Hooks may be put on it, unseen. A checkpoint in torch 2.11 asks for that of an empty token.
+            if attribute == "grad_fn" and args[0].shape != (0,) and not self.autograd.is_leaf(args[0]):
+                raise Unsupported("the program uses the `grad_fn` of a tensor")
+            if attribute in _UNGUARDED and self.operators.alias(args[0]).storage.is_input:
+                raise Unsupported(f"the program reads `{attribute}` of an input")
+        if name == "detach":
+            return self._detached(args[0], func)
+        if name == "item" and (count := self._count(args[0])) is not None:
+            return count
+        if name == "__bool__" or (name == "item" and args[0].dtype is torch.bool):
+            caller = sys._getframe(2)
+            answer = passing_answer(caller.f_code, caller.f_lasti)
+            if answer is not None and self._assume(args[0], answer):
+                return answer
+        if name in ("quantile", "nanquantile") and len(args) > 1 and isinstance(q := args[1], Tensor):
+            self._assume(((q >= 0) & (q <= 1)).all(), True)  # torch does not check a fake
+        args, kwargs = multiplied_out(name, args, kwargs)
+        if name in ("__getitem__", "__setitem__"):
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            at_positions = on_device.has_only_positions(index)
+            if name == "__getitem__" and at_positions:
+                return self._picked(args[0], index)
+            if name == "__setitem__" and _is_plain_assignment(args[0], index, args[2], at_positions):
+                return self._setitem(args[0], index, args[2])
+        if name in _FROM_DATA and args and not kwargs.get("requires_grad"):
+            *owner, data = args
+            if on_device.has_few_varying_numbers(data):
+                return on_device.spelled_out(lambda plain: func(*owner, plain, **kwargs), data)
+        result = self._grouped(unfused(func), args, kwargs)
+        # A checkpoint makes an empty token in this way.
+        if kwargs.get("requires_grad") is True and isinstance(result, Tensor) and result.shape != (0,):
+            self.autograd.add_leaf(result)
+        return result
+
+    def _assume(self, condition: Any, answer: bool) -> bool:
+        """Have the trace check that `condition` is `answer`, if it can. Otherwise the program would raise."""
+        is_nested = self.functions_running or self.autograd.transforms_running
+        if is_nested or not self.operators.follows_autograd or condition.numel() != 1:
+            return False
+        if condition.constant is not None or condition.is_meta:
+            return False
+        value = self.operators.read(condition, with_gradient=False)
+        self.builder.add(torch_calls.require, (value, answer), {}, None)
+        self.assumption = Unsupported("the program depends on the values in a tensor")
+        return True
+
+    def _picked(self, source: Tensor, index: tuple[Any, ...]) -> Tensor:
+        result = on_device.picked(source, index)
+        whole, part = (self.operators.alias(fake).storage for fake in (source, result))
+        whole.sealed = part.sealed = "memory is written that a view at a position that is a tensor shows"
+        part.is_view_in_eager = True
+        return result
+
+    def _set(self, fake: Tensor, attribute: str, value: Any) -> None:
+        if attribute in ("grad", "_grad"):
+            self.autograd.set_grad(fake, value)
+        elif attribute == "requires_grad":
+            if value != fake.requires_grad:
+                self.autograd.set_requires_grad(fake, value)
+        # A needless `Module.to` and `x.data -= y` assign the same data, and `mark_dirty` assigns no hooks.
+        elif not (self._is_data_of(fake, value) if attribute == "data" else (attribute, value) == _NO_HOOKS):
+            raise Unsupported(f"the program sets `{attribute}` of a tensor")
+
+    def _data_of(self, fake: Tensor, getter: Any) -> Tensor:
+        if self.autograd.transforms_running > 1 and fake.requires_grad:
+            raise Unsupported("`data` stops only the innermost derivative; use `detach()`")
+        data = self._detached(fake, getter)
+        self.operators.alias(data).is_data = True
+        return data
+
+    def _detached(self, fake: Tensor, func: Any) -> Tensor:
+        """A custom backward is recorded without autograd, but a second derivative must stop here."""
+        result = self._grouped(func, (fake,), {})
+        if not self.operators.follows_autograd:
+            alias = self.operators.alias(result)
+            alias.step, alias.version = functionalize.Step(prims.stop_gradient, (), False), -1
+        return result
+
+    def _is_data_of(self, fake: Tensor, data: Tensor) -> bool:
+        alias = self.operators.alias(data)
+        is_detached = alias.step is not None and alias.step.symbol.run is torch_calls.aten.detach.default
+        return data is fake or (is_detached and alias.parent is self.operators.alias(fake))
+
+    def _line(self) -> SourceLine | None:
+        """The user's line, marked if what it computes is to be computed again in backward."""
+        line, checkpoint = user_line(), self.checkpoint
+        hooks = saved_tensor_hooks(True)
+        if hooks is not None and hooks[0] != self._pack:
+            if getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+                raise Unsupported("the program sets hooks for saved tensors")
+            checkpoint = checkpoint or hooks[0]
+        if checkpoint is None:
+            return line
+        if checkpoint not in self.checkpoints:
+            self.checkpoints.append(checkpoint)
+        return replace(line or SourceLine("", 0), checkpoint=self.checkpoints.index(checkpoint))
+
+    def _count(self, fake: Tensor) -> Number | None:
+        alias = self.operators.alias(fake)
+        found = None if alias.parent else counters.increments(alias.storage.value, self.builder.producers)
+        if found is None:
+            return None
+        values = self.operators.inputs
+        item = next((i for i in self.inputs.values() if values.get(id(i.fake)) is found[0]), None)
+        if item is None or item.is_argument or item.fake.requires_grad:
+            return None
+        if self.symbols.env is None:
+            raise NeedsSymbols(f"{item.path} is read")
+        item.item_name = f"item{list(self.inputs).index(item.path)}"
+        with _disable_current_modes():
+            count = Number(self.symbols, item.item_name, self.watcher.value_at(item.path).item())
+        for amount in found[1]:
+            count = self.symbols.derive(counters.add_rounded, count, amount, fake.dtype)
+        return count
+
+    def _grouped(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Make the call, and record it as one op over the operators that it ran."""
+        current = lambda fake: self.operators.alias(fake).read()  # noqa: E731
+        with self.builder:
+            operands, options = self.symbols.for_trace(map_leaves((args, kwargs), Tensor, current))
+        versions = [(a.storage, a.storage.version) for a in map(self.operators.alias, leaves(args, Tensor))]
+        children: list[Any] = []
+        packed = len(self.saved)
+        try:
+            with self.builder.nested() as children:
+                result = func(*args, **kwargs)
+                with self.builder:
+                    values = map_leaves(result, Tensor, current)
+        except Exception:  # the user's code may catch this and go on
+            self.builder.ops += children
+            raise
+        self.autograd.note_saved(leaves(values, Value), self.saved[packed:])
+        line = self.builder.line
+        if line and line.checkpoint is not None and any(s.is_input and s.version != v for s, v in versions):
+            raise Unsupported("a checkpointed call changes state, which eager's backward does a second time")
+        symbol = torch_calls.function(func) if children else None
+        pure = all(storage.version == version for storage, version in versions) and "out" not in kwargs
+        if symbol and pure and torch._C._is_any_autocast_enabled():
+            operands, options, pure = self._after_autocast(operands, options, values, children)
+        if symbol and pure and is_printable((operands, [*options.values()])):
+            self.builder.group(symbol, operands, options, values, children)
+        else:
+            self.builder.ops += children
+        return result
+
+    def _after_autocast(self, operands: Any, options: Any, values: Any, children: list[Any]) -> Any:
+        """Take the casts of the arguments out of a call, and say whether it then needs no autocast."""
+        origins = {value: value for value in leaves((operands, options), Value)}
+        casts = (prims.stop_gradient.run, torch_calls.aten._to_copy.default)
+        while children and children[0].symbol.run in casts and children[0].inputs[0] in origins:
+            origins[children[0].result] = origins[children[0].inputs[0]]
+            self.builder.ops.append(children.pop(0))
+        operands, options = substituted((operands, options), {old: new for new, old in origins.items()})
+        given = {value.dtype for value in leaves((operands, options), Value)}
+        is_plain = all(y.dtype in given for y in leaves(values, Value) if y.dtype.is_floating_point)
+        return operands, options, is_plain and all(op.symbol.run is not casts[1] for op in children)
+
+    def _setitem(self, target: Tensor, index: Any, value: Any) -> None:
+        if (
+            isinstance(value, Tensor)
+            and self.operators.alias(value).storage is self.operators.alias(target).storage
+        ):
+            return self._grouped(Tensor.__setitem__, (target, index, value), {})
+        self.operators.refuse_partial_overlap([target], leaves(index, Tensor))
+        operands = self.operators.operands((target, index, value))
+        with self.operators.muting():
+            target[tuple(0 if on_device.is_position(item) else item for item in index)] = value
+        with self.builder:
+            new = functionalize.assign(*operands)
+        self.operators.propagate(operands, new)
+        self.operators.write(target, new)
+
+
+def is_inside_a_function() -> bool:
+    """Torch switches forward gradients off while the `forward` of an `autograd.Function` runs."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _is_plain_assignment(target: Tensor, index: tuple[Any, ...], value: Any, at_positions: bool) -> bool:
+    """Whether `copy_with_setitem` can take this as written. Torch takes the other forms apart first."""
+
+    def is_plain(item: Any) -> bool:
+        if isinstance(item, Tensor):
+            return (item.ndim > 0 or at_positions) and item.device == target.device
+        return on_device.is_basic(item)
+
+    plain_value = (
+        value.device == target.device if isinstance(value, Tensor) else type(value) in (bool, int, float)
+    )
+    return plain_value and all(map(is_plain, index))

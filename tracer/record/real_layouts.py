@@ -1,0 +1,140 @@
+"""Where torch's fake kernel gives another result than its real kernel, a fake like the real result."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.torch_private import OpOverload, suggest_memory_format
+
+
+def _in_the_format_of_its_input(op: OpOverload, x: Tensor, *args: Any) -> Tensor:
+    return torch.empty_like(op(x, *args), memory_format=suggest_memory_format(x))
+
+
+def _as_a_clone(op: OpOverload, x: Tensor, *args: Any) -> Tensor:
+    op(x, *args)  # for its errors
+    return torch.empty_like(x)
+
+
+def _padded(op: OpOverload, x: Tensor, pad: Sequence[Any], *value: Any) -> Tensor:
+    """Where nothing is added, eager clones what is left of `x`."""
+    result = op(x, pad, *value)
+    if any(amount > 0 for amount in pad):
+        return result
+    return torch.empty_like(x[tuple(map(slice, result.shape))])
+
+
+def _filled(op: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
+    """The fake kernel would fix a float that varies. A narrow type may overflow, so there it has to."""
+    result = op(*args[:-1], 0.0, **kwargs) if isinstance(args[-1], torch.SymFloat) else None
+    is_wide = result is not None and result.dtype in (torch.float32, torch.float64)
+    return result if is_wide else op(*args, **kwargs)  # type: ignore[return-value]
+
+
+def _loop_order(shape: Sequence[Any], operands: Sequence[Sequence[Any]]) -> list[int]:
+    """Dims from slowest to fastest, as eager's pointwise loops sort them by the strides of `operands`."""
+
+    def compare(a: int, b: int) -> int:
+        for strides in (s for s in operands if s[a] != 0 and s[b] != 0):
+            if strides[a] != strides[b]:
+                return 1 if strides[a] > strides[b] else -1
+            if shape[a] > shape[b]:
+                return 1
+        return 0
+
+    order = list(reversed(range(len(shape))))
+    for moving in range(1, len(order)):
+        for other in reversed(range(moving)):
+            if (verdict := compare(order[other], order[moving])) < 0:
+                break
+            if verdict > 0:
+                order[other], order[moving], moving = order[moving], order[other], other
+    return order[::-1]
+
+
+def _index(op: OpOverload, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """The fake kernel forgets that the strides of the indices, and of dims of size 1, count too."""
+    result = op(x, indices)
+    found = {dim: index for dim, index in enumerate(indices) if index is not None}
+    has_ones = result.ndim > 2 and any(type(size) is int and size == 1 for size in result.shape)
+    if result.numel() == 0 or (not has_ones and all(index.is_contiguous() for index in found.values())):
+        return result
+    rank = result.ndim - x.ndim + len(found)
+    before = min(found) if max(found) - min(found) == len(found) - 1 else 0
+    others = [x.stride(dim) for dim in range(x.ndim) if dim not in found]
+    common = result.shape[before : before + rank]
+    padded = (*[1] * before, *common, *[1] * (len(others) - before))
+    spread = [index if index.shape == common else index.expand(common) for index in found.values()]
+    strides = [index.reshape(padded).expand(result.shape).stride() for index in spread]
+    if x.device.type != "cpu" and strides.count(strides[0]) != len(strides):
+        return result  # eager makes them contiguous
+    operands = [[*others[:before], *[0] * rank, *others[before:]], *strides]
+    order = _loop_order(result.shape, operands)
+    return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
+
+
+def _expanded_halves(op: OpOverload, args: tuple[Any, ...]) -> list[Tensor]:
+    """A half pointwise op's operands, if one is expanded: the fake kernel widens that one densely."""
+    if torch.Tag.pointwise not in op.tags or op._schema.is_mutable or len(op._schema.returns) != 1:
+        return []
+    if op is aten.clone.default:  # it widens nothing, and may be told a memory format
+        return []
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    is_half = {x.dtype for x in tensors} in ({torch.float16}, {torch.bfloat16})
+    return tensors if is_half and any(type(s) is int and s == 0 for x in tensors for s in x.stride()) else []
+
+
+def _grouped_mm(op: OpOverload, a: Tensor, b: Tensor, offsets: Any = None, *rest: Any) -> Tensor:
+    """The fake kernel takes only bfloat16. The real one takes more, and starts each row on 16 bytes."""
+    if (
+        a.dtype != b.dtype
+        or a.dtype not in (torch.float32, torch.float16)
+        or any(v is not None for v in rest)
+    ):
+        return op(a, b, offsets, *rest)
+    groups = [] if a.ndim != b.ndim else [a.shape[0] if a.ndim == 3 else offsets.shape[0]]
+    alignment, columns = 16 // a.dtype.itemsize, b.shape[-1]
+    padded = a.new_empty([*groups, a.shape[-2], (columns + alignment - 1) // alignment * alignment])
+    return a.new_empty_strided([*groups, a.shape[-2], columns], padded.stride())
+
+
+def _recurrent(op: OpOverload, *args: Any) -> Any:
+    if torch.is_grad_enabled() or op is not aten.mkldnn_rnn_layer.default:
+        raise Unsupported(f"{op} keeps a workspace whose size only its kernel knows")
+    return op(*args)
+
+
+_EVERYWHERE: dict[Any, Callable[..., Any]] = {
+    aten.index.Tensor: _index,
+    aten.index_fill.int_Scalar: _as_a_clone,
+    aten.index_fill.int_Tensor: _as_a_clone,
+    aten._grouped_mm.default: _grouped_mm,
+    aten.constant_pad_nd.default: _padded,
+    **{op.default: _filled for op in (aten.full, aten.new_full, aten.full_like)},
+    **{op.default: _recurrent for op in (aten.mkldnn_rnn_layer, aten._cudnn_rnn, aten.miopen_rnn)},
+}
+_ON_THE_CPU: dict[Any, Callable[..., Any]] = dict.fromkeys(
+    (
+        aten.max_unpool2d.default,
+        aten.replication_pad2d.default,
+        aten.reflection_pad2d.default,
+        aten.replication_pad3d.default,
+        aten.reflection_pad3d.default,
+    ),
+    _in_the_format_of_its_input,
+) | {aten.rrelu_with_noise.default: lambda op, *args, **kwargs: op(*args, **kwargs).contiguous()}
+
+
+def fake_result(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`op(*args, **kwargs)` on fake tensors."""
+    if op in _ON_THE_CPU and args[0].device.type == "cpu":
+        return _ON_THE_CPU[op](op, *args, **kwargs)
+    if operands := _expanded_halves(op, args):
+        result = op(*args, **kwargs)
+        order = _loop_order(result.shape, [x.expand(result.shape).stride() for x in operands])
+        return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
+    return _EVERYWHERE[op](op, *args, **kwargs) if op in _EVERYWHERE else op(*args, **kwargs)

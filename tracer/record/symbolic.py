@@ -1,0 +1,319 @@
+"""Sizes and scalars that vary between calls: torch's symbols while recording, ours in the trace."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import sympy
+import torch
+from torch import SymBool, SymInt, Tensor
+
+from tracefuse.tracer.expr import Expr, Size, Variable, to_symint
+from tracefuse.tracer.layout import memory_order
+from tracefuse.tracer.printing import define
+from tracefuse.tracer.state.values import FLOATS
+from tracefuse.tracer.torch_private import (
+    ConstantSource,
+    DimDynamic,
+    FakeTensor,
+    FakeTensorMode,
+    FloorDiv,
+    PythonPrinter,
+    ShapeEnv,
+)
+from tracefuse.tracer.trace import Float, TensorType, Trace, map_leaves
+
+from .fakes import FakeMode
+from .numbers import SYMBOLIC, Number
+
+
+@dataclass
+class Varying:
+    """The inputs that a recording is to be generic in, by their paths."""
+
+    dims: dict[str, set[int]] = field(default_factory=dict)
+    numbers: set[str] = field(default_factory=set)
+    all_arguments: bool = False  # every dim of every tensor among the arguments
+
+    def __bool__(self) -> bool:
+        return bool(self.dims or self.numbers or self.all_arguments)
+
+
+# A call that fails on fake tensors is made again on real ones, so torch's log of the failure is noise.
+logging.getLogger(FakeTensor.__module__).addFilter(lambda record: _active.get() is None)
+
+
+class Symbols:
+    """The fake tensors and symbols of one compilation. With `varying=False`, everything is constant."""
+
+    def __init__(self, varying: bool = False) -> None:
+        options: Any = {"allow_scalar_outputs": False, "allow_dynamic_output_shape_ops": False}
+        self.env = ShapeEnv(specialize_zero_one=True, duck_shape=False, **options) if varying else None
+        self.scalars: dict[Any, Variable | Float] = {}  # by sympy expression
+        # The same in order. The traces share this list, as a later stage may need one more.
+        self.parameters: Any = []
+        self.recorded: dict[Any, Trace] = {}  # what torch did for a call, so that equal layers record once
+        self._sizes: dict[int, list[Any]] = {}  # the inputs' symbols, by their values
+        self._steps: list[str] = []  # the statements that work out the derived numbers
+        self._scope: dict[str, Any] = {"math": math, "torch": torch}
+
+    @functools.cached_property
+    def mode(self) -> FakeTensorMode:
+        return FakeMode(shape_env=self.env, allow_fallback_kernels=False)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """The caller's hooks for saved tensors are set aside: a checkpoint would count our fakes."""
+        token, autograd, hooks = _active.set(self), cast(Any, torch._C._autograd), []
+        while (top := autograd._top_saved_tensors_default_hooks(True)) is not None:
+            hooks.append(top)
+            autograd._pop_saved_tensors_default_hooks()
+        try:
+            yield
+        finally:
+            for pack, unpack in reversed(hooks):
+                autograd._push_saved_tensors_default_hooks(pack, unpack)
+            _active.reset(token)
+
+    # From real things to fake ones
+
+    def size(self, value: int, shared: bool = True) -> Any:
+        """A symbol for a size or stride: if `shared`, the one that has this value already. 0 and 1 stay."""
+        assert self.env is not None
+        known = self._sizes.setdefault(value, [])
+        if not (shared and len(known) == 1):
+            source = ConstantSource(f"size{len(self.env.var_to_range)}")
+            symbol = self.env.create_symbol(value, source, DimDynamic.DYNAMIC)
+            known.append(self.env.create_symintnode(symbol, hint=value))
+        return known[-1]
+
+    def number(self, value: float) -> Any:
+        symbolic = self._unspecified(value if isinstance(value, int) else float(value))
+        if isinstance(value, int):
+            return symbolic
+        number = Number(self, str(symbolic.node.expr), value)
+        number.node = symbolic.node
+        return number
+
+    def _unspecified(self, value: float) -> Any:
+        assert self.env is not None
+        source = ConstantSource(f"number{len(self.env.var_to_range)}")
+        symbol = self.env.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
+        create = self.env.create_symintnode if isinstance(value, int) else self.env.create_symfloatnode
+        return create(symbol, hint=value)
+
+    def float_node(self, number: Number) -> Any:
+        node = self._unspecified(float(number.value)).node
+        self._steps.append(f"{node.expr} = {number.name}")
+        return node
+
+    def owns(self, item: Any) -> bool:
+        return isinstance(item, SYMBOLIC) and (
+            item.symbols is self if type(item) is Number else item.node.shape_env is self.env
+        )
+
+    def derive(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """`function(*operands)`, which each call repeats. A float may then differ; anything else may not."""
+        texts, values = zip(*map(self._spelled, operands))
+        value, name = function(*values), f"n{len(self._steps)}"
+        call = f"{self._bound(function)}({', '.join(texts)})"
+        if type(value) not in FLOATS:
+            self._steps.append(f"if {call} != {self._bound(value)}: return None")
+            return value
+        self._steps.append(f"if type({name} := {call}) is not {self._bound(type(value))}: return None")
+        return Number(self, name, value)
+
+    def _spelled(self, operand: Any) -> tuple[str, Any]:
+        if type(operand) is Number:
+            return operand.name, operand.value
+        if isinstance(operand, SYMBOLIC):
+            listener = sys.getprofile()
+            sys.setprofile(None)  # or it would take sympy for part of the program
+            try:
+                return python_text(operand.node.expr), operand.node.pytype(operand.node.hint)
+            finally:
+                sys.setprofile(listener)
+        return self._bound(operand), operand
+
+    def _bound(self, constant: Any) -> str:
+        name = f"constant{len(self._scope)}"
+        self._scope[name] = constant
+        return name
+
+    def geometry(self, real: Tensor, varying: Collection[int]) -> tuple[list[Any], list[Any]]:
+        """Sizes and strides like those of `real`, with a symbol for each dim in `varying`."""
+        shape = [
+            self.size(size, shared=real.shape.count(size) == 1) if dim in varying else size
+            for dim, size in enumerate(real.shape)
+        ]
+        strides: list[Any] = list(real.stride())
+        if not varying:
+            return shape, strides
+        packed, step = 1, 1  # the stride that would leave no gap: its value, and in symbols
+        for dim in reversed(memory_order(tuple(real.shape), real.stride())):
+            if real.stride(dim) == packed:
+                strides[dim] = step
+            elif real.stride(dim):
+                strides[dim] = self.size(real.stride(dim))
+            if real.stride(dim) and real.shape[dim] > 1:
+                packed, step = real.stride(dim) * real.shape[dim], strides[dim] * shape[dim]
+        return shape, strides
+
+    def fake(
+        self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        return FakeTensor(self.mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device)
+
+    def fake_input(
+        self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device, grad: bool, is_leaf: bool
+    ) -> Tensor:
+        fake = self.fake(shape, strides, dtype, device).requires_grad_(grad)
+        if is_leaf:
+            return fake
+        with torch.enable_grad():
+            return torch._C._functions.DelayedError("", 1)(fake)  # type: ignore[attr-defined]
+
+    def fake_of(self, type: TensorType) -> Tensor:
+        return self.fake(self.for_torch(type.shape), self.for_torch(type.strides), type.dtype, type.device)
+
+    def for_torch(self, tree: Any) -> Any:
+        return map_leaves(tree, Expr | Float, lambda x: x.symfloat if isinstance(x, Float) else to_symint(x))
+
+    def formulas(self, fake: Any) -> list[Any]:
+        """A fake tensor's sizes and strides, or a number, in sympy; nothing if all are constant."""
+        numbers = [*fake.shape, *fake.stride()] if isinstance(fake, Tensor) else [fake]
+        if all(isinstance(number, int) for number in numbers):
+            return []
+        return [sympy.Integer(n) if isinstance(n, int) else n.node._expr for n in numbers]
+
+    # From fake things to the trace
+
+    def type_of(self, fake: Tensor) -> TensorType:
+        shape, strides = tuple(fake.shape), fake.stride()
+        if self.env is not None:
+            shape, strides = self.for_trace((shape, strides))
+        return TensorType(shape, fake.dtype, fake.device, strides)
+
+    def for_trace(self, tree: Any) -> Any:
+        return map_leaves(tree, SYMBOLIC, self._scalar)
+
+    def _scalar(self, number: Any) -> Any:
+        expression = number.node.expr
+        if isinstance(number, SymBool):
+            return bool(number)
+        if isinstance(number, SymInt):
+            return self._size(expression)
+        if expression.is_number:
+            return float(expression)
+        if expression not in self.scalars:
+            self._add_scalar(expression, Float(f"f{len(self.scalars)}", number))
+        return self.scalars[expression]
+
+    def _add_scalar(self, expression: Any, scalar: Variable | Float) -> None:
+        self.scalars[expression] = scalar
+        self.parameters.append(scalar)
+
+    def _size(self, expression: Any) -> Size:
+        assert self.env is not None
+        if expression.is_Integer:
+            return int(expression)
+        if expression.is_Add or expression.is_Mul:
+            if all(part.is_integer for part in expression.args):
+                return (sum if expression.is_Add else math.prod)(map(self._size, expression.args))
+        elif expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
+            return math.prod([self._size(expression.base)] * int(expression.exp))
+        elif isinstance(expression, FloorDiv) and self.env.bound_sympy(expression.args[1]).lower > 0:
+            return self._size(expression.args[0]) // self._size(expression.args[1])
+        elif isinstance(expression, sympy.Max | sympy.Min) or expression.func.__name__ in ("Max", "Min"):
+            # Torch writes max(1, size) into strides. Choosing a side, under a guard, keeps them comparable.
+            return (max if expression.func.__name__ == "Max" else min)(map(self._size, expression.args))
+        if expression not in self.scalars:  # a symbol, or a formula that the prologue will work out
+            value = int(expression.xreplace(self._values()))
+            least = self.env.bound_sympy(expression).lower
+            symint = self.env.create_symintnode(expression, hint=value)
+            name = f"s{len(self.scalars)}"
+            self._add_scalar(expression, Variable(name, value, int(least) if least >= 0 else None, symint))
+        return self.scalars[expression].expr  # type: ignore[union-attr]
+
+    def _values(self) -> dict[Any, Any]:
+        return getattr(self.env, "backed_var_to_val", None) or self.env.var_to_val  # type: ignore[union-attr]
+
+    def settled(self, tree: Any) -> Any:
+        """`tree` in view of the equalities between symbols that have been found since it was recorded."""
+        return map_leaves(tree, Expr | Float, lambda x: self.for_trace(self.for_torch(x)))
+
+    def scalars_function(self, inputs: Sequence[tuple[Any, list[Any], str]]) -> Callable[..., Any]:
+        """From the inputs to the trace's scalars, or None if they break what was assumed of them.
+
+        It is given each input's fake, its `formulas`, and the name of its `item()` if that was read.
+        """
+        assert self.env is not None
+        parameters = ", ".join(f"input{position}" for position in range(len(inputs)))
+        # Backward is compiled later, and may assume more.
+        renewed = self._bound(functools.cache(lambda: self.scalars_function(inputs)))
+        stale = f"len({self._bound(self.env.guards)}) != {len(self.env.guards)}"
+        lines, bound = [f"if {stale}: return {renewed}()({parameters})"], set()
+        checks: list[str] = []
+        for position, (fake, formulas, item_name) in enumerate(inputs):
+            name = f"input{position}"
+            lines += [f"{item_name} = {name}.item()"] if item_name else []
+            texts = [name]
+            if isinstance(fake, Tensor):
+                texts = [f"{name}.{of}({dim})" for of in ("size", "stride") for dim in range(fake.ndim)]
+            for text, formula in zip(texts, formulas):
+                if formula.is_Symbol and formula not in bound:
+                    bound.add(formula)
+                    lines.append(f"{formula} = {text}")
+                else:
+                    checks.append(f"{text} == {python_text(formula)}")
+        lines += self._steps
+        lines += [f"if not ({check}): return None" for check in (*checks, *self.conditions())]
+        lines.append(f"return ({''.join(f'{python_text(formula)}, ' for formula in self.scalars)})")
+        body = "".join(f"        {line}\n" for line in lines)
+        handler = "    except (ArithmeticError, TypeError, ValueError):\n        return None\n"
+        return define(f"def scalars({parameters}):\n    try:\n{body}{handler}", "scalars", self._scope)
+
+    def conditions(self) -> list[str]:
+        """All that the compilation assumed about its symbols, as Python over torch's names for them."""
+        if self.env is None:
+            return []
+        relations = [guard.expr for guard in self.env.guards]
+        relations += [
+            sympy.Eq(symbol, value, evaluate=False) for symbol, value in self.env.replacements.items()
+        ]
+        ranges = [
+            f"{symbol} {relation} {bound}"
+            for symbol, known in self.env.var_to_range.items()
+            for relation, bound in ((">=", known.lower), ("<=", known.upper))
+            if isinstance(bound, sympy.Integer)
+        ]
+        return list(dict.fromkeys([*ranges, *map(python_text, relations)]))
+
+
+class _ExactPrinter(PythonPrinter):
+    def _print_Float(self, number: Any) -> str:
+        return repr(float(number))
+
+
+def python_text(expression: Any) -> str:
+    return _ExactPrinter().doprint(expression)
+
+
+_active: ContextVar[Symbols | None] = ContextVar("symbols", default=None)
+
+
+def active_symbols() -> Symbols:
+    return _active.get() or Symbols()
+
+
+def is_compiling() -> bool:
+    """Whether this thread is in a recording, or in a later stage of one."""
+    return _active.get() is not None

@@ -1,0 +1,172 @@
+"""Reverse-mode differentiation: from a trace to one joint trace of ordinary ops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tracefuse.tracer import ops, prims
+from tracefuse.tracer.analysis import has_gradient
+from tracefuse.tracer.decompositions import rule_for
+from tracefuse.tracer.decompositions.driver import has_empty, without_hidden_values
+from tracefuse.tracer.record.collectives import held_back
+from tracefuse.tracer.trace import (
+    Builder,
+    Kind,
+    Op,
+    Trace,
+    Value,
+    builder,
+    flatten,
+    inline,
+    leaves,
+    map_leaves,
+    substituted,
+)
+from tracefuse.transforms.passes.chunked_loss import after
+from tracefuse.transforms.passes.simplify import has_effect
+
+from .torch_formula import torch_formula
+from .vjp_rules import RULES
+
+
+def vjp(
+    trace: Trace,
+    inputs: Sequence[bool] | None = None,
+    outputs: Sequence[bool] | None = None,
+    create_graph: bool = True,
+) -> Trace:
+    """The trace `(*inputs, *cotangents) -> (*outputs, *gradients)`.
+
+    There is a cotangent for each output that `outputs` selects, and a gradient for each input that
+    `inputs` selects: None if no output depends on it. By default both select every float tensor.
+    Without `create_graph` the gradients may be cheaper, and must not be differentiated again.
+    """
+    sources = selected(trace.inputs, inputs)
+    results = selected(trace.outputs, outputs)
+    cotangents = tuple(Value(result.type.dense(), "cotangent") for result in results)
+    with Builder(list(trace.ops)) as target:
+        found = pull_back(trace.ops, sources, results, cotangents, create_graph, as_backward=True)
+    returned = (*trace.outputs, *found)
+    joint = without_hidden_values(target.ops, returned)
+    return trace.after("vjp", joint, inputs=(*trace.inputs, *cotangents), outputs=returned)
+
+
+def pull_back(
+    earlier: Sequence[Op],
+    sources: Sequence[Value],
+    results: Sequence[Value],
+    cotangents: Sequence[Value],
+    create_graph: bool,
+    as_backward: bool = False,
+) -> list[Value | None]:
+    """Add the gradients of `sources` to the trace being built, whose `earlier` ops made `results` from them.
+
+    `as_backward` says that they will be split off, to run once some of the cotangents have arrived.
+    """
+    varying = set(sources)
+    tape = []
+    for op in flatten(earlier, keep=is_differentiated_whole):
+        if op.symbol is not prims.stop_gradient and not varying.isdisjoint(op.inputs):
+            varying.update(filter(has_gradient, op.outputs))
+            tape.append(op)
+
+    gradients: dict[Value, Value] = {}
+    recomputed: dict[int, dict[Value, Value]] = {}  # for each checkpointed call
+
+    def accumulate(value: Any, gradient: Any) -> None:
+        if isinstance(value, tuple | list):
+            for pair in zip(value, gradient or ()):
+                accumulate(*pair)
+        elif gradient is not None and isinstance(value, Value) and value in varying:
+            total = ops.convert(ops.sum_to(gradient, value.shape), value.dtype)
+            is_constant = 0 in gradient.shape and gradient.shape != value.shape
+            gradient = _tied(total, [gradient], []) if create_graph and is_constant else total
+            gradients[value] = gradients[value] + gradient if value in gradients else gradient
+
+    target = builder()
+    accumulate(results, cotangents)
+    for op in reversed(tape):
+        if not any(output in gradients for output in op.outputs):
+            continue
+        target.line = op.line
+        arriving = [gradients.get(value) for value in op.outputs]
+        with target.nested() as added:
+            arguments, found = _pulled_back(op, arriving, varying, create_graph)
+        if as_backward:
+            added = held_back(added, arriving)
+        elif op.line and (call := op.line.checkpoint) is not None:
+            if call not in recomputed:
+                recomputed[call] = _computed_again(earlier, call, arriving)
+            added = [new.reading(recomputed[call]) for new in added]
+        target.ops += added
+        is_telling = (as_backward and len(results) > 1) or (create_graph and has_empty(op))
+        accumulate(arguments, _tied(found, arriving, added) if is_telling else found)
+    # Laid out like their inputs, or autograd would copy them into `.grad`.
+    return [
+        ops.with_strides(gradients[x], x.type.dense().strides) if x in gradients else None for x in sources
+    ]
+
+
+def _computed_again(earlier: Sequence[Op], call: int, arriving: list[Value | None]) -> dict[Value, Value]:
+    """Repeat a checkpointed call once a cotangent has arrived, where no later pass will cut the trace."""
+    inside = (op for op in earlier if op.line and op.line.checkpoint == call)
+    parts = list(flatten(inside, keep=is_differentiated_whole))
+    drawn = {y for op in parts if has_effect(op) for y in op.outputs}
+    parts = [op for op in parts if not has_effect(op)]
+    made = dict.fromkeys(y for op in parts for y in op.outputs)
+    given = tuple(dict.fromkeys(x for op in parts for x in op.inputs if x not in made))
+    # `after` keeps these ops from being merged with the first ones, or moved up to them.
+    held = [
+        x if x in drawn else builder().add(after, (x, *filter(None, arriving)), {}, Value(x.type))
+        for x in given
+    ]
+    return dict(zip(made, inline(Trace("checkpoint", given, tuple(parts), tuple(made)), held)))
+
+
+def _pulled_back(
+    op: Op, arriving: list[Value | None], varying: set[Value], create_graph: bool
+) -> tuple[Any, Any]:
+    """The arguments of `op` and their gradients, by a rule of ours or else by torch's formula."""
+    if op.symbol in RULES:
+        cotangents = substituted(op.result, dict(zip(op.outputs, arriving)))
+        if (found := RULES[op.symbol](cotangents, op.result, *op.args)) is not NotImplemented:
+            return op.args, found
+    return op.inputs, torch_formula(op, [value in varying for value in op.inputs], arriving, create_graph)
+
+
+def _tied(gradients: Any, arriving: list[Value | None], added: list[Op]) -> Any:
+    """Make constant gradients, such as the zeros of `floor` or of an empty slice, depend on a cotangent.
+
+    As in eager, they are then absent if it never arrives, and a second derivative reaches it.
+    """
+    dependent = set(leaves(arriving, Value))
+    anchor = next((g for g in leaves(arriving, Value) if not g.dtype.is_complex), None)
+    for op in flatten(added):
+        if not dependent.isdisjoint(op.inputs):
+            dependent.update(op.outputs)
+
+    def tie(gradient: Value) -> Value:
+        if gradient in dependent or anchor is None or anchor.device != gradient.device:
+            return gradient
+        corner = prims.sum(anchor, tuple(range(anchor.rank))) if 0 in anchor.shape else anchor
+        for dim in range(corner.rank):
+            corner = ops.narrow(corner, dim, 0, 1)
+        never = ops.full((), False, torch.bool, anchor.device)
+        return ops.where(never, ops.convert(ops.reshape(corner, ()), gradient.dtype), gradient)
+
+    return map_leaves(gradients, Value, tie)
+
+
+def selected(values: Sequence[Any], mask: Sequence[bool] | None) -> list[Value]:
+    chosen = map(has_gradient, values) if mask is None else mask
+    return list(leaves([value for value, flag in zip(values, chosen, strict=True) if flag], Value))
+
+
+def is_differentiated_whole(op: Op) -> bool:
+    if op.symbol in RULES:
+        return True
+    decomposition = rule_for(op.symbol)
+    return decomposition is not None and (
+        decomposition.torch_gradient or (has_empty(op) and op.symbol.kind is not Kind.VIEW)
+    )
