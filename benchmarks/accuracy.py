@@ -60,7 +60,5 @@ class Expected:
             for name, (statistic, _) in STATISTICS.items():
                 error = float(statistic(errors))
                 if not error <= limits[name]:  # NaN fails too
-                    return (
-                        f"result {position}: the {name} of its error is {error:.2g}, over {limits[name]:.2g}"
-                    )
+                    return f"result {position}: its error's {name} is {error:.2g}, over {limits[name]:.2g}"
         return None

@@ -2,6 +2,7 @@
 
 from types import CodeType
 
+import torch
 from torch._C._autograd import (  # type: ignore[attr-defined]
     _top_saved_tensors_default_hooks as saved_tensor_hooks,
 )
@@ -32,6 +33,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import _StopRecomputationError
 
 __all__ = [
+    "EXTENSION_FILE",
     "ConstantSource",
     "DataDependentOutputException",
     "DimDynamic",
@@ -63,6 +65,8 @@ __all__ = [
     "skip_code",
     "suggest_memory_format",
 ]
+
+EXTENSION_FILE = torch._C.__file__  # the shared library that loads all of torch's others
 
 
 def hide_from_dynamo(code: CodeType) -> None:

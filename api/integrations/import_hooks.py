@@ -34,7 +34,18 @@ def _load_thunder(execute: Callable[[ModuleType], None], module: ModuleType) -> 
         execute(module)
 
 
-_LOADERS = {_BACKENDS: _load_backends, "thunder.torch": _load_thunder}
+def _load_thunders_tracer(execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+    from .thunder.shim import following_native_apply
+
+    with following_native_apply(module):
+        execute(module)
+
+
+_LOADERS = {
+    _BACKENDS: _load_backends,
+    "thunder.torch": _load_thunder,
+    "thunder.core.jit_ext": _load_thunders_tracer,
+}
 
 
 class _Finder:

@@ -7,17 +7,23 @@ from importlib import resources
 
 from tracefuse.executors.build import toolchain
 
+from . import openmp
+
 PRELUDE: str = "".join(
     resources.files(f"tracefuse.executors.{package}").joinpath(header).read_text("utf-8")
-    for package, header in (("fusion", "scalar.h"), ("cpu", "functions.h"), ("cpu", "prelude.h"))
+    for package, header in (
+        ("fusion", "scalar.h"),
+        ("cpu", "openmp.h"),
+        ("cpu", "functions.h"),
+        ("cpu", "prelude.h"),
+    )
 )
 
 # Never -ffast-math: merely loading a library linked with it makes the whole process flush denormals.
 FLAGS: tuple[str, ...] = (
     "-std=c++17",
-    "-march=native",
+    *([] if platform.machine() == "arm64" else ["-march=native"]),  # arm64 is Apple's name
     *(["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []),
-    "-fopenmp",
     "-fwrapv",
     "-ffp-contract=off",  # A recomputed value must have the same bits in every kernel.
     "-fno-math-errno",
@@ -36,16 +42,16 @@ _GCC_FLAGS = (
     "-fno-tree-sink",
     "-fno-thread-jumps",
     "--param=vect-epilogues-nomask=0",  # One vector loop, and no second one of half the width.
-    # Reading the symbols of libstdc++, which no kernel uses, is a large part of the time to link.
-    *(["-nodefaultlibs", "-lgomp", "-lm", "-lc", "-lgcc"] if platform.system() == "Linux" else []),
 )
 
 
 def flags() -> tuple[str, ...]:
-    """`FLAGS`, and the optimisation flags that suit the compiler in use."""
-    return (*FLAGS, "-O2") if toolchain.is_clang() else (*FLAGS, *_GCC_FLAGS)
+    """`FLAGS`, and those for optimisation and OpenMP that suit the compiler in use."""
+    is_clang = toolchain.is_clang()
+    return (*FLAGS, *(("-O2",) if is_clang else _GCC_FLAGS), *openmp.flags(is_clang))
 
 
 def load(units: Sequence[str]) -> list[ctypes.CDLL]:
     """For each unit of C++ text, a loaded library that holds its `extern "C"` functions."""
+    openmp.share_runtime()
     return toolchain.load_libraries(units, flags(), prelude=PRELUDE)

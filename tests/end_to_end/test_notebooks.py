@@ -5,8 +5,10 @@ import re
 import runpy
 from pathlib import Path
 
-import nbformat
 import pytest
+
+nbformat = pytest.importorskip("nbformat")
+pytest.importorskip("nbclient")
 
 RUNNER = runpy.run_path(str(Path(__file__).parents[2] / "notebooks" / "run.py"))
 each_notebook = pytest.mark.parametrize("path", RUNNER["NOTEBOOKS"], ids=lambda path: path.stem)

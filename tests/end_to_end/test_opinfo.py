@@ -4,6 +4,8 @@ import random
 
 import pytest
 
+pytest.importorskip("expecttest")  # which torch's OpInfo imports
+
 from tests.support.opinfo.cases import DTYPES, OPERATORS
 from tests.support.opinfo.compare import check
 

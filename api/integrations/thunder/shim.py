@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from types import BuiltinMethodType
 from typing import Any
 
 import torch
@@ -30,6 +32,42 @@ def as_older_torch() -> Iterator[None]:
         for name in missing:
             delattr(torch.Tensor, name)
     torch._dynamo.config.use_lazy_graph_module = False  # or `thunderfx` traces FX's code generator
+
+
+@contextmanager
+def following_native_apply(tracer: Any) -> Iterator[None]:
+    """For the import of `thunder.core.jit_ext`, which files a rule under `Function.apply.__func__`.
+
+    From torch 2.14 on `apply` is native and has no `__func__`, so Thunder is also told when to use the rule.
+    """
+    function: Any = torch.autograd.Function
+    if not _is_native_apply(function.apply):
+        yield
+        return
+    native = vars(function)["apply"]
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return native.__get__(None, cls)(*args, **kwargs)
+
+    function.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        function.apply = native
+    rule, find_rule = tracer._general_jit_lookaside_map[apply], tracer.general_jit_lookaside
+
+    def lookaside(fn: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_native_apply(fn):
+            return partial(rule, tracer.wrap_const(fn.__self__))
+        return find_rule(fn, *args, **kwargs)
+
+    tracer.general_jit_lookaside = lookaside
+
+
+def _is_native_apply(fn: Any) -> bool:
+    if not isinstance(fn, BuiltinMethodType) or fn.__name__ != "apply":
+        return False
+    return isinstance(fn.__self__, type) and issubclass(fn.__self__, torch.autograd.Function)
 
 
 def _set_collector(variable: Any, wanted: Any) -> None:

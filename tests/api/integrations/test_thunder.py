@@ -5,7 +5,6 @@ import timing
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 import tracefuse
 from tests.support import reported
@@ -62,10 +61,9 @@ def test_reported_case(executor, name):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload(fusing, name):
     adapter = ours(fusing)
-    eager, work = (timing.build(name, fusing.device, "tiny") for _ in range(2))
+    work = timing.build(name, fusing.device, "tiny")
     compiled = thunder.jit(work.fn, executors=[adapter])
-    want = [x.detach() for x in tree_leaves(eager.stepper(eager.fn)())]
-    timing.check(tree_leaves(work.stepper(compiled)()), want, work.precision)
+    assert timing.expected(name, fusing.device, "tiny").mismatch(work.stepper(compiled)()) is None
     assert {kernel.executor for kernel in kernels(adapter, compiled)} == {fusing.name}
     regions = adapter.regions(compiled)
     assert [op for region in regions for op in computed_by_torch(region)] == []
@@ -154,5 +152,6 @@ def test_mistakes_are_named():
         tracefuse.thunder_executor(on_eror="raise")
 
 
-def test_the_shim_leaves_tensors_as_they_were():
+def test_the_shim_leaves_torch_as_it_was():
+    assert torch.autograd.Function.apply.__module__ != shim.__name__
     assert getattr(getattr(torch.Tensor, "has_names", None), "__module__", None) != shim.__name__
