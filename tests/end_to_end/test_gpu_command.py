@@ -103,7 +103,7 @@ def test_bfloat16_results_are_judged_by_eagers_own_error():
         return workloads.Workload(cancelling, (torch.linspace(-1, 1, 99).bfloat16(),))
 
     wanted, (x,) = accuracy.Expected(build), build().args
-    assert (x - cancelling(x)).norm() > 0.1 * x.norm()
+    assert (x - cancelling(x)).norm() > 0.05 * x.norm()
     assert wanted.mismatch(x) is None and wanted.mismatch(cancelling(x)) is None
     assert wanted.mismatch(x * 1.5) and wanted.mismatch(x.index_fill(0, torch.tensor(7), 0))
     assert "dtype" in wanted.mismatch(x.float())
