@@ -30,6 +30,17 @@ def test_imports(layer):
         for name in imports(file):
             if name.startswith("tracefuse.") and layer != "api":
                 assert name.split(".")[1] in LAYERS[: LAYERS.index(layer) + 1], f"{file} imports {name}"
-            assert file.name == "torch_private.py" or not re.match(r"torch\.(.*\.)?_", name), (
-                f"{file} imports {name}"
-            )
+
+
+def private_torch_names(file):
+    dotted = [
+        ast.unparse(node) for node in ast.walk(ast.parse(file.read_text())) if type(node) is ast.Attribute
+    ]
+    private = re.compile(r"torch\.(?!ops\.|Tensor\.)(\w+\.)*_[a-zA-Z]")
+    return {name for name in [*imports(file), *dotted] if private.match(name)}
+
+
+def test_private_torch_names_are_in_one_file():
+    files = [file for layer in LAYERS for file in (ROOT / layer).rglob("*.py")]
+    users = [file for file in files if private_torch_names(file) or "torch._C" in file.read_text()]
+    assert users == [ROOT / "tracer/torch_private.py"]

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from .torch_private import is_functorch_wrapped_tensor, is_legacy_batchedtensor
+
 
 def versions_of(tensors: Iterable[Tensor | None]) -> list[int]:
     """Counts that change when a tensor is written to. Inference tensors keep none."""
@@ -13,9 +15,8 @@ def versions_of(tensors: Iterable[Tensor | None]) -> list[int]:
 
 def is_wrapped(x: Tensor | None) -> bool:
     """Whether it is a tensor subclass or batched, so that no kernel can read its memory."""
-    functorch = torch._C._functorch
     return x is not None and (
         type(x) not in (Tensor, torch.nn.Parameter)
-        or functorch.is_functorch_wrapped_tensor(x)
-        or functorch.is_legacy_batchedtensor(x)
+        or is_functorch_wrapped_tensor(x)
+        or is_legacy_batchedtensor(x)
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .errors import FailedAssertion
 from .printing import identifier
-from .torch_private import OpOverload
+from .torch_private import OpOverload, _dispatch_has_kernel_for_dispatch_key
 from .trace import Kind, Symbol, map_leaves
 
 aten = torch.ops.aten
@@ -110,9 +110,7 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
         schema = candidate._schema
         matches = [(a.name, str(a.type)) for a in schema.arguments] == wanted
         if matches and not schema.is_mutable and len(schema.returns) == len(_declared_writes(op)):
-            composite = torch._C._dispatch_has_kernel_for_dispatch_key(
-                candidate.name(), "CompositeImplicitAutograd"
-            )
+            composite = _dispatch_has_kernel_for_dispatch_key(candidate.name(), "CompositeImplicitAutograd")
             return None if composite else candidate
     return None
 

@@ -1,28 +1,51 @@
-"""Every private torch module that tracefuse imports, so that a new torch release is checked in one place."""
+"""Every private name of torch that tracefuse uses, so that a new torch release is checked in one place.
 
+The names are torch's own. Those that only some builds have are looked up when they are needed.
+"""
+
+# ruff: noqa: F401, I001
+# mypy: disable-error-code="attr-defined"
+from collections.abc import Callable
+from functools import partial
 from types import CodeType
+from typing import Any
 
-from torch._C._autograd import (  # type: ignore[attr-defined]
-    _top_saved_tensors_default_hooks as saved_tensor_hooks,
+# fmt: off
+import torch
+from torch import _foreach_copy_
+from torch._C import (
+    DisableTorchFunction, ScriptFunction, ScriptMethod, _are_functorch_transforms_active,
+    _current_graph_task_id, _DisableAutocast, _disabled_torch_function_impl,
+    _dispatch_has_kernel_for_dispatch_key, _FunctionBase, _get_cudnn_sdp_enabled, _get_flash_sdp_enabled,
+    _get_deterministic_algorithms, _get_function_stack_at, _get_math_sdp_enabled, _has_storage, _is_tracing,
+    _get_mem_efficient_sdp_enabled, _is_any_autocast_enabled, _is_fwd_grad_enabled, _len_torch_dispatch_stack,
+    _len_torch_function_stack, _pop_torch_function_stack, _push_on_torch_function_stack, _set_grad_enabled,
+    _set_deterministic_algorithms, _set_sdp_use_cudnn, _set_sdp_use_flash, _set_sdp_use_math,
+    _set_sdp_use_mem_efficient, _storage_Use_Count, _swap_tensor_impl, _will_engine_execute_node,
+)
+from torch._C._autograd import (
+    _get_current_graph_task_keep_graph, _pop_saved_tensors_default_hooks, _push_saved_tensors_default_hooks,
+    _top_saved_tensors_default_hooks as saved_tensor_hooks, _unsafe_set_version_counter,
 )
 from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards, dict_version
+from torch._C._functorch import (
+    _add_batch_dim, _is_vmap_fallback_enabled, _remove_batch_dim, _set_vmap_fallback_enabled,
+    is_functorch_wrapped_tensor, is_legacy_batchedtensor,
+)
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import config as dynamo_config
 from torch._dynamo.eval_frame import set_code_exec_strategy, skip_code
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.types import FrameAction, FrameExecStrategy
-from torch._functorch import eager_transforms
-from torch._functorch import vmap as functorch_vmap
+from torch._functorch import eager_transforms, vmap as functorch_vmap
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensor,
-    FakeTensorMode,
-    UnsupportedOperatorException,
-    in_kernel_invocation_manager,
+    DataDependentOutputException, DynamicOutputShapeException, FakeTensor, FakeTensorMode,
+    UnsupportedOperatorException, in_kernel_invocation_manager,
 )
+from torch.autograd import _is_checkpoint_valid, _profiler_enabled, forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
@@ -30,39 +53,20 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import _StopRecomputationError
+# fmt: on
 
-__all__ = [
-    "ConstantSource",
-    "DataDependentOutputException",
-    "DimDynamic",
-    "DynamicOutputShapeException",
-    "FakeTensor",
-    "FakeTensorMode",
-    "FloorDiv",
-    "GlobalStateGuard",
-    "HigherOrderOperator",
-    "OpOverload",
-    "OpOverloadPacket",
-    "PythonPrinter",
-    "ShapeEnv",
-    "TensorGuards",
-    "TorchDispatchMode",
-    "UnsupportedOperatorException",
-    "_SingleLevelFunction",
-    "_StopRecomputationError",
-    "_disable_current_modes",
-    "decomposition_table",
-    "dict_version",
-    "eager_transforms",
-    "enable_python_dispatcher",
-    "functorch_vmap",
-    "hide_from_dynamo",
-    "in_kernel_invocation_manager",
-    "pytree",
-    "saved_tensor_hooks",
-    "skip_code",
-    "suggest_memory_format",
-]
+DelayedError = torch._C._functions.DelayedError
+forward_ad_level = partial(getattr, forward_ad, "_current_level")
+
+
+def native_function(name: str) -> Callable[..., Any] | None:
+    """The function of this name in torch's C++ core, if this build has one."""
+    return getattr(torch._C, name, None)
+
+
+def finished_work() -> Any:
+    """What a collective operator returns for work that needs no waiting."""
+    return torch._C._distributed_c10d.FakeWork().boxed()
 
 
 def hide_from_dynamo(code: CodeType) -> None:

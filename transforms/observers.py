@@ -11,6 +11,7 @@ from torch import Tensor
 from tracefuse.tracer import prims
 from tracefuse.tracer.errors import NonFiniteError, located
 from tracefuse.tracer.printing import type_text
+from tracefuse.tracer.torch_private import _profiler_enabled
 from tracefuse.tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, flatten, leaves, substituted
 
 from .authoring.editing import watch, watch_gradient
@@ -125,7 +126,7 @@ def _next_range(label: str | None) -> None:
     if _open.range is not None:
         _open.range.__exit__(None, None, None)
         _open.range = None
-    if label is not None and torch.autograd._profiler_enabled():
+    if label is not None and _profiler_enabled():
         _open.range = torch.profiler.record_function(label).__enter__()
 
 

@@ -15,6 +15,7 @@ from tracefuse.runtime.entry import Entry
 from tracefuse.runtime.program import Program
 from tracefuse.subjects import without_graphs
 from tracefuse.tracer.expr import Expr
+from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import Trace
 
 from . import standalone
@@ -105,9 +106,9 @@ class Writer:
                 "    raise ValueError('these sizes, strides or numbers break a condition in scalars_of')",
             ]
         if self.compiled.trains:
-            lines += ["with torch._C._DisableAutocast():", "    outputs = Function.apply(scalars, *tensors)"]
+            lines += [f"with {spell(_DisableAutocast)}():", "    outputs = Function.apply(scalars, *tensors)"]
         else:
-            lines.append("with torch._C._DisableAutocast(), torch.no_grad():")
+            lines.append(f"with {spell(_DisableAutocast)}(), torch.no_grad():")
             lines.append(f"    outputs = {spell(standalone.fresh)}(forward(*tensors, *scalars))")
         lines.append(f"return effects(*inputs[:{count}], *outputs, *scalars)")
         return "\n    ".join(lines)
@@ -142,7 +143,7 @@ class Writer:
     def backward(ctx, *arriving):
         [{", ".join(scalar.name for scalar in program.stages[-1].scalars)}] = ctx.scalars
         {choice}
-        with torch._C._DisableAutocast():
+        with {spell(_DisableAutocast)}():
             gradients = iter(chosen([*ctx.saved_tensors, *cotangents], *ctx.scalars))
         differentiated = {spell([int(flag) for flag in signature.requires_grad])}
         return (None, *[next(gradients) if flag else None for flag in differentiated])"""

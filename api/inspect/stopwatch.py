@@ -18,6 +18,7 @@ from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.tracer.errors import KernelFault
 from tracefuse.tracer.expr import Expr, hint
 from tracefuse.tracer.printing import define
+from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import Float, Op, Value, leaves, map_leaves
 
 _OURS = ("aten.", "prims.", "indexing.", "composites.")  # other operators may have effects
@@ -70,7 +71,7 @@ class Stopwatch:
     def _time(self, key: Hashable, device: torch.device, prepare: Callable[[], Any]) -> float:
         if (key, device) not in self._known:
             rng = torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
-            with rng, torch.no_grad(), torch._C._DisableAutocast():
+            with rng, torch.no_grad(), _DisableAutocast():
                 self._known[key, device] = _seconds(prepare(), device)
             self.notes.append(
                 "Each call was timed by itself on made-up data; a whole step takes longer than their sum."

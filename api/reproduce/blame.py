@@ -12,6 +12,7 @@ from tracefuse.function import JitFunction
 from tracefuse.runtime.entry import Entry
 from tracefuse.settings import Settings
 from tracefuse.tracer.errors import SourceLine
+from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import flatten
 
 from .case import Case, copied
@@ -33,7 +34,7 @@ def first_bad_stage(case: Case, settings: Settings) -> str:
     """Torch runs the primitives of each stage in turn. Empty where that cannot tell."""
     compiled, args = JitFunction(case.function(), settings), case.arguments()
     try:
-        with torch.enable_grad(), torch._C._DisableAutocast(), torch.random.fork_rng():
+        with torch.enable_grad(), _DisableAutocast(), torch.random.fork_rng():
             compiled(*case.arguments())
             (entry,) = last_entries(compiled)
             inputs = entry.check(tuple(args), {})[0]  # type: ignore[index]

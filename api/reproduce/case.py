@@ -19,7 +19,7 @@ from tracefuse.tracer.printing import define
 from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.record.numbers import Number
 from tracefuse.tracer.reference import memory_of
-from tracefuse.tracer.torch_private import pytree
+from tracefuse.tracer.torch_private import _DisableAutocast, pytree
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
 from tracefuse.transforms.autodiff.expand import expand_markers, has_markers
 
@@ -150,7 +150,7 @@ class Case:
         ops = tuple(replace(op, args=resized(op.args), kwargs=resized(op.kwargs)) for op in self.ops)
         data = {x: narrowed(self.data[x]) if old in self.data[x].shape else self.data[x] for x in self.inputs}
         draft = replace(self, ops=ops, data=data)
-        with torch.enable_grad(), torch._C._DisableAutocast():
+        with torch.enable_grad(), _DisableAutocast():
             cases = recorded_cases(Trial(draft.function(), draft.arguments(), {}), settings)
         if [[op.symbol.name for op in case.ops] for case in cases] != [[op.symbol.name for op in ops]]:
             return None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tracefuse.settings import Settings
+from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import Op
 
 from .case import Case
@@ -29,7 +30,7 @@ class Shrinker:
 
     def shows_fault(self, case: Case, made_up: bool = False) -> bool:
         self.tries += 1
-        with _unless_rejected(), torch.random.fork_rng(), torch.enable_grad(), torch._C._DisableAutocast():
+        with _unless_rejected(), torch.random.fork_rng(), torch.enable_grad(), _DisableAutocast():
             return Trial(case.function(), case.arguments(made_up), {}).judge(self.settings).kind == self.kind
         return False
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from tracefuse.tracer.errors import is_user_file
 from tracefuse.tracer.state.stores import ATTRIBUTES, CELL, Access, Contents, Fields, accesses
 from tracefuse.tracer.state.values import MISSING, Sort, sort_of
+from tracefuse.tracer.torch_private import _unsafe_set_version_counter
 
 _MODULE_TABLES = ("._modules", "._parameters", "._buffers")
 # State that a C type hides: how to read it, and how to write it back.
@@ -78,7 +79,7 @@ class _SavedTensor:
             tensor.requires_grad, tensor.grad = self.requires_grad, self.grad
         if self.version is not None and tensor._version != self.version:
             # Or a graph of the caller's that saved this tensor would refuse to run backward.
-            torch._C._autograd._unsafe_set_version_counter((tensor,), (self.version,))
+            _unsafe_set_version_counter((tensor,), (self.version,))
 
 
 class Snapshot:

@@ -7,18 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracefuse.tracer import expr, prims, reference
+from tracefuse.tracer import expr, prims, reference, torch_private
 from tracefuse.tracer.errors import TracefuseError
 from tracefuse.tracer.layout import Shape
 from tracefuse.tracer.tensors import is_wrapped, versions_of
-from tracefuse.tracer.torch_private import saved_tensor_hooks
 from tracefuse.tracer.trace import TensorType, Trace, flatten
 
 from .output_edges import linked
 from .program import Program
 
 _MAX_BACKWARDS = 8  # specialised on the cotangents' strides; further ones are copied into the usual layout
-_autograd: Any = torch._C._autograd
 
 
 def run(program: Program, inputs: list[Tensor], scalars: tuple[Any, ...]) -> tuple[Tensor, ...]:
@@ -55,7 +53,7 @@ class CompiledFunction(torch.autograd.Function):
         for position in program.borrowed:
             if saved[position].is_inference():
                 saved[position] = saved[position].clone()
-        ctx.hooked = saved_tensor_hooks(True) is not None
+        ctx.hooked = torch_private.saved_tensor_hooks(True) is not None
         if not ctx.hooked:
             # Only a second derivative needs these, so a write to one must not make the first fail.
             ctx.held, ctx.borrowed = (held, versions_of(held)), ()
@@ -79,14 +77,14 @@ class CompiledFunction(torch.autograd.Function):
     def backward(ctx: Any, *arriving: Tensor | None) -> tuple[Tensor | None, ...]:
         program: Program = ctx.program
         cotangents = [g for g, flag in zip(arriving, program.signature.differentiable) if flag]
-        with torch._C._DisableAutocast():
+        with torch_private._DisableAutocast():
             gradients = (
                 _from_inputs(ctx, arriving) if torch.is_grad_enabled() else _first_order(ctx, cotangents)
             )
         ctx.unpacked = None
         while ctx.bypassed:
             task, more = ctx.bypassed.pop()
-            if task == torch._C._current_graph_task_id():
+            if task == torch_private._current_graph_task_id():
                 gradients = [a if b is None else b if a is None else a + b for a, b in zip(gradients, more)]
         found = iter(gradients)
         return None, None, *[next(found) if flag else None for flag in program.signature.requires_grad]
@@ -99,7 +97,7 @@ _apply = super(torch.autograd.Function, CompiledFunction).apply  # type: ignore[
 def _saved(ctx: Any, wanted: Sequence[bool] | None = None) -> list[Tensor]:
     """The saved tensors, laid out as the kernels expect: a hook or `.data =` may have changed that."""
     program: Program = ctx.program
-    task = torch._C._current_graph_task_id()
+    task = torch_private._current_graph_task_id()
     if ctx.unpacked is not None and ctx.unpacked[0] == task:  # a checkpoint unpacks only once
         return list(ctx.unpacked[1])
     try:
@@ -147,7 +145,7 @@ def _laid_out(ctx: Any, x: Tensor, type: TensorType, device: torch.device | None
 def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> Sequence[Tensor | None]:
     program: Program = ctx.program
     present = tuple([g is not None for g in cotangents])
-    is_last = not _autograd._get_current_graph_task_keep_graph()
+    is_last = not torch_private._get_current_graph_task_keep_graph()
     if ctx.rest is not None:
         inputs = _from_rest(ctx, present)
     elif all(present) or not any(present):
@@ -274,7 +272,7 @@ def _by_torch(trace: Trace) -> Callable[..., Any]:
 def _up_to_outputs(ctx: Any, position: int, cotangent: Tensor, stops: tuple[int, ...]) -> list[Tensor | None]:
     """The gradients of the outputs at `stops`. What bypasses them is left for the call's own backward."""
     arriving = [cotangent if p == position else None for p in range(ctx.program.outputs)]
-    with torch._C._DisableAutocast():
+    with torch_private._DisableAutocast():
         found = _from_inputs(ctx, arriving, stops)
-    ctx.bypassed.append((torch._C._current_graph_task_id(), found[: -len(stops)]))
+    ctx.bypassed.append((torch_private._current_graph_task_id(), found[: -len(stops)]))
     return found[-len(stops) :]

@@ -12,6 +12,7 @@ from tracefuse.tracer import prims
 from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.reference import overlap
+from tracefuse.tracer.torch_private import _DisableAutocast, _is_any_autocast_enabled
 from tracefuse.tracer.trace import Trace, flatten
 from tracefuse.transforms.autodiff.expand import expand_markers, has_markers
 
@@ -56,7 +57,7 @@ class Entry:
         self._effects = None if plain else effects.python_callable()
         self._epilogue = capture.epilogue.run
         # Both are guarded, so they are the same in every call that reaches this entry.
-        self._autocast = torch._C._is_any_autocast_enabled()
+        self._autocast = _is_any_autocast_enabled()
         self._needs_grad_mode = self.program.trains and not torch.is_grad_enabled()
 
     @property
@@ -82,7 +83,7 @@ class Entry:
             tensors = [x.detach() if i in self._unrelated else x for i, x in enumerate(tensors)]
         if not (self._autocast or self._needs_grad_mode):
             return autograd.run(self.program, tensors, scalars)
-        with torch._C._DisableAutocast(), torch.set_grad_enabled(self.program.trains):
+        with _DisableAutocast(), torch.set_grad_enabled(self.program.trains):
             return autograd.run(self.program, tensors, scalars)
 
     def finish(

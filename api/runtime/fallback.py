@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import Unsupported, UnsupportedContext
 
 from .entry import Entry
@@ -70,9 +71,9 @@ def kind_of_call(fn: Any, args: Any, kwargs: Any) -> Hashable:
     modes = (
         torch.is_grad_enabled(),
         torch.is_anomaly_enabled(),
-        torch._C._are_functorch_transforms_active(),
-        torch._C._len_torch_dispatch_stack(),
-        torch._C._is_tracing(),
-        torch.autograd.forward_ad._current_level,
+        private._are_functorch_transforms_active(),
+        private._len_torch_dispatch_stack(),
+        private._is_tracing(),
+        private.forward_ad_level(),
     )
-    return *map(kind, (fn, *args, *kwargs.values())), *kwargs, *modes, torch._C._len_torch_function_stack()
+    return (*map(kind, (fn, *args, *kwargs.values())), *kwargs, *modes, private._len_torch_function_stack())

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tracefuse.tracer.torch_private import _is_checkpoint_valid, _will_engine_execute_node
+
 # (the call's node, an output's position, its cotangent, watched positions) -> the gradients of those
 Partial = Callable[[Any, int, Tensor, tuple[int, ...]], list[Tensor | None]]
 
@@ -38,7 +40,7 @@ class Link(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
         call, position, sources, partial = ctx.facts
         if cotangent is not None:
-            stops_short = not torch.autograd._is_checkpoint_valid() and not _reaches_inputs(call)
+            stops_short = not _is_checkpoint_valid() and not _reaches_inputs(call)
             watched = tuple(
                 s for s, source in zip(sources, ctx.sources) if stops_short or _is_watched(*source)
             )
@@ -66,8 +68,6 @@ def _is_watched(reference: Callable[[], Tensor | None], hooks: dict[int, Any]) -
 def _reaches_inputs(call: Any) -> bool:
     """Whether this run of autograd wants any gradient from beyond the call."""
     try:
-        return any(
-            node is not None and torch._C._will_engine_execute_node(node) for node, _ in call.next_functions
-        )  # type: ignore[attr-defined]
+        return any(node is not None and _will_engine_execute_node(node) for node, _ in call.next_functions)  # type: ignore[attr-defined]
     except RuntimeError:  # it is asked about a leaf whose gradient `autograd.grad` is to return
         return True

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import torch
 
 from tracefuse.tracer.errors import TracefuseError
+from tracefuse.tracer.torch_private import native_function
 
 from . import nvrtc
 
@@ -76,7 +77,7 @@ def _launcher(name: str, layout: struct.Struct, cubin: nvrtc.Cubin, device: int)
     max_shared = shared_limit(device) - cubin.shared_bytes
     shared_without_asking = 48 * 1024 - cubin.shared_bytes
     current_device = cupy.cuda.runtime.getDevice
-    current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+    current_stream = native_function("_cuda_getCurrentRawStream") or _public_stream
     own = threading.local()  # the driver reads the argument slots while other threads run
 
     def launch(blocks: int, threads: int, shared_bytes: int, args: tuple[int | float, ...]) -> None:

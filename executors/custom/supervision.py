@@ -15,6 +15,7 @@ from tracefuse.tracer.errors import ExtensionError, SourceLine, deliberate, is_d
 from tracefuse.tracer.expr import Expr, Variable
 from tracefuse.tracer.printing import identifier
 from tracefuse.tracer.tensors import is_wrapped, versions_of
+from tracefuse.tracer.torch_private import _storage_Use_Count
 from tracefuse.tracer.trace import Float, Kind, Op, Trace, Value, leaves, map_leaves
 from tracefuse.transforms.authoring.validation import check
 
@@ -203,6 +204,6 @@ def _unshared(x: Tensor) -> Tensor:
     """A copy, if anything else holds the memory: an argument, another result, or the executor's workspace."""
     storage = x.untyped_storage()
     # The two users are `x` and `storage`. Torch cannot count those of NumPy's or CuPy's memory.
-    if torch._C._storage_Use_Count(storage._cdata) <= 2 and storage.resizable():
+    if _storage_Use_Count(storage._cdata) <= 2 and storage.resizable():
         return x
     return reference.conform(x.clone(), x.shape, x.stride(), x.dtype)

@@ -13,6 +13,7 @@ from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.expr import same
 from tracefuse.tracer.record.dispatch_mode import OperatorRecorder
 from tracefuse.tracer.record.symbolic import active_symbols
+from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import (
     Builder,
     Kind,
@@ -169,7 +170,7 @@ def record_call(function: Callable[..., Any], types: list[TensorType], requires_
     symbols = active_symbols()
     recorder = OperatorRecorder(symbols)
     recorder.follows_autograd = False
-    with torch.inference_mode(False), torch._C._DisableAutocast():
+    with torch.inference_mode(False), _DisableAutocast():
         fakes = [symbols.fake_of(type).requires_grad_(flag) for type, flag in zip(types, requires_grad)]
         inputs = tuple(recorder.add_input(fake, Value(type)) for fake, type in zip(fakes, types))
         with recorder.listening():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tracefuse.tracer.expr import Expr, hint
-from tracefuse.tracer.torch_private import _disable_current_modes
+from tracefuse.tracer.torch_private import DisableTorchFunction, _disable_current_modes, _DisableAutocast
 from tracefuse.tracer.trace import Float, Kind, Op, Value, map_leaves
 
 _MAX_ELEMENTS = 2**16
@@ -32,7 +32,7 @@ def eager_refuses(op: Op) -> bool:
             return torch.ones([min(size, 1) for size in shape], dtype=x.dtype, device="cpu")
         return torch.zeros(_extent(x), dtype=x.dtype, device="cpu").as_strided(shape, strides)
 
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+    with _disable_current_modes(), DisableTorchFunction(), _DisableAutocast():
         args, kwargs = map_leaves((op.args, op.kwargs), Value | Expr | Float, stand_in)
         try:
             op.symbol.run(*args, **kwargs)

@@ -18,17 +18,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import SourceLine, user_line
 from tracefuse.tracer.record.function_mode import is_inside_a_function
 from tracefuse.tracer.state import torch_state
-from tracefuse.tracer.torch_private import saved_tensor_hooks, skip_code
 from tracefuse.tracer.trace import leaves
 
 from .barriers import Role, catching, code_facts, has_distributed_hooks, is_barrier
 from .infer import Layout, NoForm, name_of, predict, take_apart
 from .queue import Pending, Piece, Queue
 
-_C: Any = torch._C
 # A pending tensor answers these as the real one will.
 _METADATA = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride", "dtype"),
@@ -108,7 +107,9 @@ class Splitter(TorchFunctionMode):
         """Run the queue, and then the block as if the program were not being split."""
         listener = sys.getprofile()
         sys.setprofile(None)
-        modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+        modes = [private._pop_torch_function_stack() for _ in range(private._len_torch_function_stack())][
+            ::-1
+        ]
         position = modes.index(self) if self in modes else len(modes)
         _push(modes[:position])
         current.splitter = None
@@ -118,8 +119,8 @@ class Splitter(TorchFunctionMode):
             yield
         finally:
             current.splitter = self
-            for _ in range(_C._len_torch_function_stack()):
-                _C._pop_torch_function_stack()
+            for _ in range(private._len_torch_function_stack()):
+                private._pop_torch_function_stack()
             _push(modes)
             sys.setprofile(listener)
 
@@ -201,7 +202,7 @@ class Splitter(TorchFunctionMode):
         cls = type(tensor)
         if cls is Pending and tensor._promise.queue is self._queue:  # type: ignore[attr-defined]
             return tensor._promise.layout  # type: ignore[attr-defined]
-        if (cls is not Tensor and cls is not torch.nn.Parameter) or not _C._has_storage(tensor):
+        if (cls is not Tensor and cls is not torch.nn.Parameter) or not private._has_storage(tensor):
             raise NoForm
         layout = Layout.of(tensor)
         # NumPy may read or write it unseen. A parameter's memory is more likely to be a checkpoint's file.
@@ -210,7 +211,7 @@ class Splitter(TorchFunctionMode):
         return layout
 
     def _modes(self) -> tuple[Any, ...]:
-        hooks = saved_tensor_hooks(True)
+        hooks = private.saved_tensor_hooks(True)
         return hooks, is_inside_a_function(), *(setting.get() for setting in torch_state.MODES)
 
     def _settings(self) -> Any:
@@ -302,7 +303,7 @@ class Splitter(TorchFunctionMode):
 
         stack = ExitStack()
         stack.enter_context(self.aside(f"{sealed.f_code.co_qualname} is called"))
-        skip_code(wait.__code__)  # or Dynamo, called from there, would compile it
+        private.skip_code(wait.__code__)  # or Dynamo, called from there, would compile it
         sys.setprofile(wait)
 
     def _barrier(self, reason: str) -> None:
@@ -319,7 +320,7 @@ def diverted_part(module: nn.Module) -> Callable[..., Any]:
 
 def _push(modes: list[Any]) -> None:
     for mode in modes:
-        _C._push_on_torch_function_stack(mode)
+        private._push_on_torch_function_stack(mode)
 
 
 @functools.cache
@@ -335,5 +336,5 @@ def _intercept_torchscript() -> None:
 
         return wrapper
 
-    for cls in (_C.ScriptFunction, _C.ScriptMethod):
+    for cls in (private.ScriptFunction, private.ScriptMethod):
         cls.__call__ = intercepted(cls.__call__)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer.errors import SourceLine, TracefuseError, replayed_line, user_line
+from tracefuse.tracer.torch_private import _disabled_torch_function_impl, _swap_tensor_impl
 from tracefuse.tracer.trace import leaves
 
 from .infer import Form, Layout, Prediction, put_together
@@ -21,7 +22,7 @@ _DETACH = torch.ops.aten.detach.default
 class Pending(Tensor):
     """The result of a call that has not run. Once it has, this very object turns into the real tensor."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _disabled_torch_function_impl  # type: ignore[assignment]
     _promise: Promise
 
     @classmethod
@@ -214,10 +215,10 @@ def _become(pending: Pending, values: dict[int, Tensor], slot: int) -> None:
     """Turn `pending` into `values[slot]`, by exchanging the tensors behind the two Python objects."""
     real, values[slot] = values[slot], pending
     del pending._promise
-    torch._C._swap_tensor_impl(pending, real)
+    _swap_tensor_impl(pending, real)
     pending.__class__, real.__class__ = Tensor, Pending  # type: ignore[assignment]
     survivor = weakref.ref(real)
     del real
     if (kept := survivor()) is not None:  # a hook for saved tensors holds it, and needs its values
-        torch._C._swap_tensor_impl(kept, spare := pending.detach())
+        _swap_tensor_impl(kept, spare := pending.detach())
         kept.__class__, spare.__class__ = Tensor, Pending  # type: ignore[assignment]

@@ -17,7 +17,7 @@ from tracefuse.tracer.analysis import SHAPE_ONLY, ancestors, descendants
 from tracefuse.tracer.errors import Unsupported, UnsupportedContext
 from tracefuse.tracer.state.stores import Fields
 from tracefuse.tracer.torch_calls import aten
-from tracefuse.tracer.torch_private import _disable_current_modes
+from tracefuse.tracer.torch_private import DelayedError, DisableTorchFunction, _disable_current_modes
 from tracefuse.tracer.trace import Kind, Symbol, Value, flatten
 
 from .dispatch_mode import OperatorRecorder
@@ -35,7 +35,7 @@ _FREED = (
 
 def _with_freed_graph(x: Tensor) -> Tensor:
     with torch.enable_grad():
-        return torch._C._functions.DelayedError(_FREED, 1)(x.detach().requires_grad_())  # type: ignore[attr-defined]
+        return DelayedError(_FREED, 1)(x.detach().requires_grad_())
 
 
 # As eager leaves a loss: it still requires a gradient, and backward from it is an error.
@@ -58,7 +58,7 @@ class _Accumulator(Fields):
             self._without.clear()
         elif id(owner) in self._without:
             return {"accumulator_has_hooks": False}
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with _disable_current_modes(), DisableTorchFunction():
             node: Any = torch.autograd.graph.get_gradient_edge(owner).node
         with node.register_hook(print) as after, node.register_prehook(print) as before:
             found = len(after.hooks_dict_ref()) + len(before.hooks_dict_ref()) > 2
@@ -108,7 +108,7 @@ class Autograd:
     def tensor(self, value: Value, requires_grad: bool = False) -> Tensor:
         """A fake for `value`, with memory of its own."""
         symbols, type = self.recorder.symbols, value.type
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        with _disable_current_modes(), DisableTorchFunction(), torch.inference_mode(False):
             shape, strides = symbols.for_torch((type.shape, type.strides))
             fake = symbols.fake_input(
                 shape, strides, type.dtype, type.device, requires_grad, not requires_grad

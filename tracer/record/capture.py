@@ -16,7 +16,7 @@ from tracefuse.tracer.decompositions.driver import without_hidden_values
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.state import Epilogue, Prologue, Watcher
 from tracefuse.tracer.torch_calls import aten, operator
-from tracefuse.tracer.torch_private import FakeTensor
+from tracefuse.tracer.torch_private import FakeTensor, _foreach_copy_
 from tracefuse.tracer.trace import Builder, Kind, Symbol, Trace, Value, leaves
 
 from . import custom_functions, function_transforms
@@ -106,7 +106,7 @@ def _capture(
 
 def _update_together(targets: Any, values: Any, counted: Any) -> None:
     with torch.no_grad():
-        torch._foreach_copy_([x if flag else x.data for x, flag in zip(targets, counted)], list(values))
+        _foreach_copy_([x if flag else x.data for x, flag in zip(targets, counted)], list(values))
 
 
 # `torch_calls.update` for several inputs, none of them tracked.

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tracefuse.tracer.errors import Unsupported
-from tracefuse.tracer.torch_private import OpOverload, pytree
+from tracefuse.tracer.torch_private import OpOverload, finished_work, pytree
 from tracefuse.tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, flatten, leaves
 
 NAMESPACES = ("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
@@ -176,4 +176,4 @@ def as_functional(op: OpOverload, args: tuple[Any, ...], write: Callable[[Tensor
         if (target.shape, target.dtype) != (new.shape, new.dtype):
             raise Unsupported(f"the output of {op} has another shape or dtype than its result")
         write(target, _functional.wait_tensor(new))
-    return args[0], torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined]
+    return args[0], finished_work()

@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from tracefuse.tracer import prims
+from tracefuse.tracer import prims, torch_private
 from tracefuse.tracer.errors import Unsupported
-from tracefuse.tracer.torch_private import _SingleLevelFunction, saved_tensor_hooks
 from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
 
 from .collectives import is_collective
@@ -29,9 +28,9 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
 
     Later it is native and is replaced itself. A call through an earlier alias then splits the program.
     """
-    native = vars(torch._C._FunctionBase)["apply"]
+    native = vars(torch_private._FunctionBase)["apply"]
     is_native = vars(torch.autograd.Function)["apply"] is native
-    owner: Any = torch.autograd.Function if is_native else _SingleLevelFunction
+    owner: Any = torch.autograd.Function if is_native else torch_private._SingleLevelFunction
     thread = threading.get_ident()
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +88,7 @@ def _checkpointed(recorder: Recorder, function: Any, args: tuple[Any, ...]) -> A
 @contextmanager
 def _saving_plainly(recorder: Recorder) -> Iterator[None]:
     """Keep what a Function saves from a checkpoint, whose code would run again when backward is recorded."""
-    hooks, outer, packed = saved_tensor_hooks(True), recorder.checkpoint, len(recorder.saved)
+    hooks, outer, packed = torch_private.saved_tensor_hooks(True), recorder.checkpoint, len(recorder.saved)
     if hooks is None or getattr(hooks[0], "__module__", None) != CheckpointFunction.__module__:
         yield
         return
@@ -195,15 +194,16 @@ class _Backward(TorchFunctionMode):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self.recorder, self.depth = recorder, torch._C._len_torch_dispatch_stack()
+        self.recorder, self.depth = recorder, torch_private._len_torch_dispatch_stack()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = args, kwargs or {}
         field = func.__self__.__name__ if getattr(func, "__name__", "") == "__get__" else None
         is_ours = (
-            torch._C._len_torch_dispatch_stack() < self.depth or not self.recorder.operators.creates_graph
+            torch_private._len_torch_dispatch_stack() < self.depth
+            or not self.recorder.operators.creates_graph
         )
-        if is_ours or func is torch._C._set_grad_enabled or field == "requires_grad":
+        if is_ours or func is torch_private._set_grad_enabled or field == "requires_grad":
             return func(*given[0], **given[1])
         tracking = torch.is_grad_enabled()
         with torch.no_grad():
@@ -257,7 +257,7 @@ def _ahead_of_time(recorder: Recorder, create_graph: bool) -> Iterator[None]:
     before = operators.follows_autograd, operators.creates_graph
     operators.follows_autograd, operators.creates_graph = False, create_graph
     try:
-        with recorder.watcher.sealed(), torch.no_grad(), torch._C._DisableAutocast():
+        with recorder.watcher.sealed(), torch.no_grad(), torch_private._DisableAutocast():
             yield
     finally:
         operators.follows_autograd, operators.creates_graph = before

@@ -10,17 +10,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer import prims, torch_calls, torch_private
 from tracefuse.tracer.errors import SourceLine, Unsupported, user_line
 from tracefuse.tracer.printing import is_printable
 from tracefuse.tracer.state import Watcher
 from tracefuse.tracer.state.bytecode import passing_answer
-from tracefuse.tracer.torch_private import (
-    HigherOrderOperator,
-    _disable_current_modes,
-    pytree,
-    saved_tensor_hooks,
-)
+from tracefuse.tracer.torch_private import HigherOrderOperator, pytree
 from tracefuse.tracer.trace import Value, leaves, map_leaves, substituted
 
 from . import functionalize, on_device
@@ -88,7 +83,11 @@ class Recorder(TorchFunctionMode):
         """The fake that takes the place of an input."""
         if path in self.inputs:
             return self.inputs[path].fake
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        with (
+            torch_private._disable_current_modes(),
+            torch_private.DisableTorchFunction(),
+            torch.inference_mode(False),
+        ):
             fake = (
                 self._fake(real, path, is_argument) if isinstance(real, Tensor) else self.symbols.number(real)
             )
@@ -129,7 +128,7 @@ class Recorder(TorchFunctionMode):
     def listening(self) -> Iterator[None]:
         hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, lambda fake: fake)
         with self.operators.listening(), hooks, self:
-            self._depth = torch._C._len_torch_dispatch_stack()
+            self._depth = torch_private._len_torch_dispatch_stack()
             self._began_in_a_function = is_inside_a_function()
             yield
 
@@ -138,7 +137,7 @@ class Recorder(TorchFunctionMode):
         """For code of ours that the run calls."""
         self.watcher.pause()
         try:
-            with torch._C.DisableTorchFunction():
+            with torch_private.DisableTorchFunction():
                 yield
         finally:
             self.watcher.resume()
@@ -149,11 +148,11 @@ class Recorder(TorchFunctionMode):
             return fake
         storage = self.operators.alias(fake).storage
         self.saved.append((storage, storage.unnoticed))
-        with torch._C.DisableTorchFunction():
+        with torch_private.DisableTorchFunction():
             return fake.detach()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch._C._len_torch_dispatch_stack() < self._depth:  # the operator recorder itself is calling
+        if torch_private._len_torch_dispatch_stack() < self._depth:  # the operator recorder itself is calling
             return func(*args, **(kwargs or {}))
         self.watcher.pause()
         try:
@@ -169,7 +168,7 @@ class Recorder(TorchFunctionMode):
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "")
-        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        if torch_private._are_functorch_transforms_active() or torch_private.forward_ad_level() >= 0:
             raise Unsupported("a torch.func transform or forward-mode AD is in use")
         if is_inside_a_function() and not self.functions_running and not self._began_in_a_function:
             raise Unsupported("an autograd.Function is called through an alias of `apply`, unseen")
@@ -284,7 +283,7 @@ class Recorder(TorchFunctionMode):
     def _line(self) -> SourceLine | None:
         """The user's line, marked if what it computes is to be computed again in backward."""
         line, checkpoint = user_line(), self.checkpoint
-        hooks = saved_tensor_hooks(True)
+        hooks = torch_private.saved_tensor_hooks(True)
         if hooks is not None and hooks[0] != self._pack:
             if getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
                 raise Unsupported("the program sets hooks for saved tensors")
@@ -307,7 +306,7 @@ class Recorder(TorchFunctionMode):
         if self.symbols.env is None:
             raise NeedsSymbols(f"{item.path} is read")
         item.item_name = f"item{list(self.inputs).index(item.path)}"
-        with _disable_current_modes():
+        with torch_private._disable_current_modes():
             count = Number(self.symbols, item.item_name, self.watcher.value_at(item.path).item())
         for amount in found[1]:
             count = self.symbols.derive(counters.add_rounded, count, amount, fake.dtype)
@@ -335,7 +334,7 @@ class Recorder(TorchFunctionMode):
             raise Unsupported("a checkpointed call changes state, which eager's backward does a second time")
         symbol = torch_calls.function(func) if children else None
         pure = all(storage.version == version for storage, version in versions) and "out" not in kwargs
-        if symbol and pure and torch._C._is_any_autocast_enabled():
+        if symbol and pure and torch_private._is_any_autocast_enabled():
             operands, options, pure = self._after_autocast(operands, options, values, children)
         if symbol and pure and is_printable((operands, [*options.values()])):
             self.builder.group(symbol, operands, options, values, children)
@@ -373,7 +372,7 @@ class Recorder(TorchFunctionMode):
 
 def is_inside_a_function() -> bool:
     """Torch switches forward gradients off while the `forward` of an `autograd.Function` runs."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not torch_private._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _is_plain_assignment(target: Tensor, index: tuple[Any, ...], value: Any, at_positions: bool) -> bool:

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tracefuse.tracer import ops, prims
+from tracefuse.tracer import ops, prims, torch_private
 from tracefuse.tracer.analysis import draws, has_gradient
 from tracefuse.tracer.errors import Unsupported, user_line
-from tracefuse.tracer.torch_private import eager_transforms, functorch_vmap, pytree
+from tracefuse.tracer.torch_private import pytree
 from tracefuse.tracer.trace import Value, flatten, leaves, map_leaves
 
 from .function_mode import Recorder
@@ -107,7 +107,7 @@ def _chosen(args: Sequence[Any], argnums: Any) -> tuple[Any, Callable[[Any], lis
     """The arguments at `argnums`, and a function that gives all the arguments with others in their place."""
     if argnums is None:
         return tuple(args), list
-    chosen = eager_transforms._slice_argnums(tuple(args), argnums, as_tuple=False)
+    chosen = torch_private.eager_transforms._slice_argnums(tuple(args), argnums, as_tuple=False)
 
     def replaced(new: Any) -> list[Any]:
         result = list(pytree.tree_map(lambda x: x, tuple(args)))  # torch passes copies of the containers
@@ -228,13 +228,14 @@ class _AutocastAsBatched(TorchFunctionMode):
 
     def __init__(self, recorder: Recorder, examples: Sequence[Value]) -> None:
         super().__init__()
-        self.recorder, self.depth = recorder, torch._C._len_torch_dispatch_stack()
+        self.recorder, self.depth = recorder, torch_private._len_torch_dispatch_stack()
         self.batched, self.tape, self.seen = set(examples), recorder.builder.ops, len(recorder.builder.ops)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         is_casting = (
-            torch._C._is_any_autocast_enabled() and torch._C._len_torch_dispatch_stack() >= self.depth
+            torch_private._is_any_autocast_enabled()
+            and torch_private._len_torch_dispatch_stack() >= self.depth
         )
         is_pure = (name == "__matmul__" or not name.endswith("_")) and "out" not in kwargs
         if is_casting and is_pure:
@@ -252,12 +253,12 @@ class _AutocastAsBatched(TorchFunctionMode):
         flags = [operators.alias(x).storage.value in self.batched for x in leaves((args, kwargs), Tensor)]
 
         def as_batched(*args: Any, **kwargs: Any) -> Any:
-            remaining, functorch = iter(flags), torch._C._functorch
-            with functorch_vmap.vmap_increment_nesting(1, "same") as level:
-                add = lambda x: functorch._add_batch_dim(x[None], 0, level) if next(remaining) else x  # noqa: E731
+            remaining = iter(flags)
+            with torch_private.functorch_vmap.vmap_increment_nesting(1, "same") as level:
+                add = lambda x: torch_private._add_batch_dim(x[None], 0, level) if next(remaining) else x  # noqa: E731
                 args, kwargs = map_leaves((args, kwargs), Tensor, add)
                 result = map_leaves(
-                    func(*args, **kwargs), Tensor, lambda y: functorch._remove_batch_dim(y, level, 1, 0)
+                    func(*args, **kwargs), Tensor, lambda y: torch_private._remove_batch_dim(y, level, 1, 0)
                 )
             return map_leaves(result, Tensor, lambda y: y.squeeze(0))
 
@@ -354,13 +355,13 @@ def _chunked_vmap(
     return _unroll(func, in_dims, chunks, *args, **kwargs)
 
 
-_unroll = functorch_vmap._chunked_vmap
+_unroll = torch_private.functorch_vmap._chunked_vmap
 _ENTRIES: list[tuple[Any, str, Any]] = [
-    (functorch_vmap, "_chunked_vmap", _chunked_vmap),
-    (eager_transforms, "grad_and_value_impl", _grad_and_value),
-    (eager_transforms, "_vjp_with_argnums", _vjp),
-    (eager_transforms, "_jvp_with_argnums", _jvp),
-    (functorch_vmap, "_flat_vmap", _vmap),
+    (torch_private.functorch_vmap, "_chunked_vmap", _chunked_vmap),
+    (torch_private.eager_transforms, "grad_and_value_impl", _grad_and_value),
+    (torch_private.eager_transforms, "_vjp_with_argnums", _vjp),
+    (torch_private.eager_transforms, "_jvp_with_argnums", _jvp),
+    (torch_private.functorch_vmap, "_flat_vmap", _vmap),
 ]
 
 

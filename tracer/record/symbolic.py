@@ -10,18 +10,20 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import sympy
 import torch
 from torch import SymBool, SymInt, Tensor
 
+from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.expr import Expr, Size, Variable, to_symint
 from tracefuse.tracer.layout import memory_order
 from tracefuse.tracer.printing import define
 from tracefuse.tracer.state.values import FLOATS
 from tracefuse.tracer.torch_private import (
     ConstantSource,
+    DelayedError,
     DimDynamic,
     FakeTensor,
     FakeTensorMode,
@@ -72,15 +74,15 @@ class Symbols:
     @contextmanager
     def active(self) -> Iterator[None]:
         """The caller's hooks for saved tensors are set aside: a checkpoint would count our fakes."""
-        token, autograd, hooks = _active.set(self), cast(Any, torch._C._autograd), []
-        while (top := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        token, hooks = _active.set(self), []
+        while (top := private.saved_tensor_hooks(True)) is not None:
             hooks.append(top)
-            autograd._pop_saved_tensors_default_hooks()
+            private._pop_saved_tensors_default_hooks()
         try:
             yield
         finally:
             for pack, unpack in reversed(hooks):
-                autograd._push_saved_tensors_default_hooks(pack, unpack)
+                private._push_saved_tensors_default_hooks(pack, unpack)
             _active.reset(token)
 
     # From real things to fake ones
@@ -179,7 +181,7 @@ class Symbols:
         if is_leaf:
             return fake
         with torch.enable_grad():
-            return torch._C._functions.DelayedError("", 1)(fake)  # type: ignore[attr-defined]
+            return DelayedError("", 1)(fake)
 
     def fake_of(self, type: TensorType) -> Tensor:
         return self.fake(self.for_torch(type.shape), self.for_torch(type.strides), type.dtype, type.device)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tracefuse.tracer.errors import Unsupported, UnsupportedContext, user_line
-from tracefuse.tracer.torch_private import FakeTensor
+from tracefuse.tracer.torch_private import FakeTensor, native_function
 
 from .bytecode import assigned_variables, call_argument, dict_owners, exact_type_tests, names_in, variable_of
 from .effects import asked_by_user, effect_of, is_checkpointing, is_torch_effect
@@ -240,10 +240,10 @@ class Listener:
             self._graph.open_globals(frame.f_globals)
         elif name == "warn" and _warns_of_deprecation(frame.f_code):
             return  # Said once, while recording, which is as often as Python's default filter shows it.
-        elif name.startswith("_get_") and function.__module__ == "torch._C":
+        elif name.startswith("_get_") and function is native_function(name):
             self._probe_torch_flag(function)
-        elif name.startswith("_set_") and function.__module__ == "torch._C":
-            self._probe_torch_flag(getattr(torch._C, name.replace("_set_", "_get_", 1), None))
+        elif name.startswith("_set_") and function is native_function(name):
+            self._probe_torch_flag(native_function(name.replace("_set_", "_get_", 1)))
         elif (
             origin in (Origin.USER, Origin.STDLIB)
             and (effect := effect_of(function))
@@ -261,7 +261,7 @@ class Listener:
             except (TypeError, RuntimeError):  # It takes arguments.
                 return
             self._probe(getter.__name__, getter)
-            setter = getattr(torch._C, getter.__name__.replace("_get_", "_set_", 1), None)
+            setter = native_function(getter.__name__.replace("_get_", "_set_", 1))
             self.flags[Setting(getter.__name__.removeprefix("_get_"), getter, setter)] = value
 
     def _reflect(self, frame: Frame, function: str) -> None:

@@ -6,12 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
+from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import UnsupportedContext
 from tracefuse.tracer.torch_private import FakeTensor
-
-_C: Any = torch._C
 
 
 @dataclass(frozen=True)
@@ -29,32 +27,38 @@ def _autocast(device: str) -> list[Setting]:
 
 def default_devices() -> tuple[Any, ...]:
     """For each torch function mode, the default device that it sets; None for any other kind of mode."""
-    modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+    modes = map(private._get_function_stack_at, range(private._len_torch_function_stack()))
     return tuple(mode.device if type(mode).__name__ == "DeviceContext" else None for mode in modes)
 
 
 # `GlobalStateGuard` checks these in one call.
 BASIC = [
-    Setting("grad mode", torch.is_grad_enabled, _C._set_grad_enabled),
+    Setting("grad mode", torch.is_grad_enabled, private._set_grad_enabled),
     Setting("default dtype", torch.get_default_dtype, torch.set_default_dtype),
-    Setting("deterministic algorithms", _C._get_deterministic_algorithms, _C._set_deterministic_algorithms),
+    Setting(
+        "deterministic algorithms",
+        private._get_deterministic_algorithms,
+        private._set_deterministic_algorithms,
+    ),
     Setting("number of threads", torch.get_num_threads, torch.set_num_threads),
 ]
 AUTOCAST = [*_autocast("cpu"), *_autocast("cuda")]
 OTHER = [
     Setting("inference mode", torch.is_inference_mode_enabled),
-    Setting("autocast", _C._is_any_autocast_enabled),
-    Setting("flash attention", _C._get_flash_sdp_enabled, _C._set_sdp_use_flash),
-    Setting("efficient attention", _C._get_mem_efficient_sdp_enabled, _C._set_sdp_use_mem_efficient),
-    Setting("math attention", _C._get_math_sdp_enabled, _C._set_sdp_use_math),
-    Setting("cuDNN attention", _C._get_cudnn_sdp_enabled, _C._set_sdp_use_cudnn),
+    Setting("autocast", private._is_any_autocast_enabled),
+    Setting("flash attention", private._get_flash_sdp_enabled, private._set_sdp_use_flash),
+    Setting(
+        "efficient attention", private._get_mem_efficient_sdp_enabled, private._set_sdp_use_mem_efficient
+    ),
+    Setting("math attention", private._get_math_sdp_enabled, private._set_sdp_use_math),
+    Setting("cuDNN attention", private._get_cudnn_sdp_enabled, private._set_sdp_use_cudnn),
 ]
 MODES = [
-    Setting("number of torch function modes", _C._len_torch_function_stack),
-    Setting("number of dispatch modes", _C._len_torch_dispatch_stack),
-    Setting("torch.func transform", _C._are_functorch_transforms_active),
-    Setting("torch.jit.trace", _C._is_tracing),
-    Setting("forward AD level", partial(getattr, forward_ad, "_current_level")),
+    Setting("number of torch function modes", private._len_torch_function_stack),
+    Setting("number of dispatch modes", private._len_torch_dispatch_stack),
+    Setting("torch.func transform", private._are_functorch_transforms_active),
+    Setting("torch.jit.trace", private._is_tracing),
+    Setting("forward AD level", private.forward_ad_level),
 ]
 DEFAULT_DEVICE = Setting("default device", default_devices)
 
@@ -73,18 +77,18 @@ def restore_settings(saved: dict[Setting, Any]) -> list[str]:
 
 
 def require_no_modes() -> None:
-    if None in default_devices() or _C._len_torch_dispatch_stack():
+    if None in default_devices() or private._len_torch_dispatch_stack():
         raise UnsupportedContext("a torch function mode or dispatch mode is active")
-    if _C._is_tracing():
+    if private._is_tracing():
         raise UnsupportedContext("torch.jit.trace is recording")
-    if _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if private._are_functorch_transforms_active() or private.forward_ad_level() >= 0:
         raise UnsupportedContext("a torch.func transform or forward-mode AD is active")
 
 
 def require_plain_tensor(tensor: torch.Tensor, path: str) -> None:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter, FakeTensor):
         raise UnsupportedContext(f"{path} is a {type(tensor).__name__}, a subclass of Tensor")
-    with _C.DisableTorchFunction():
+    with private.DisableTorchFunction():
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise UnsupportedContext(f"{path} is a sparse, nested or quantized tensor")
 

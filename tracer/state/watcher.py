@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tracefuse.tracer.errors import Unsupported, user_line
+from tracefuse.tracer.torch_private import DisableTorchFunction, _is_any_autocast_enabled
 
 from . import torch_state
 from .bytecode import writes_nonlocal
@@ -86,7 +87,7 @@ class Watcher:
         sys.setprofile(None)
         self._pauses = sys.maxsize
         try:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 self._undo()
                 self._graph.settle()
         finally:
@@ -221,7 +222,7 @@ class Watcher:
     def prologue(self, inputs: Sequence[str], dynamic: Container[str] = ()) -> Prologue:
         """The guard. `inputs` are the paths of what the trace takes; `dynamic` tensors may have any sizes."""
         settings = [*torch_state.MODES, *torch_state.OTHER, *self._listener.probes.values()]
-        if torch._C._is_any_autocast_enabled() or "get_autocast_dtype" in self._graph.names:
+        if _is_any_autocast_enabled() or "get_autocast_dtype" in self._graph.names:
             settings += torch_state.AUTOCAST
         if torch_state.default_devices():
             settings.append(torch_state.DEFAULT_DEVICE)
@@ -240,7 +241,7 @@ class Watcher:
     def _paused(self) -> Iterator[None]:
         self.pause()
         try:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 yield
         finally:
             self.resume()

@@ -14,6 +14,7 @@ from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.record import custom_functions
 from tracefuse.tracer.record.function_mode import Recorder
 from tracefuse.tracer.record.symbolic import Varying, active_symbols
+from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import Op, Trace, Value, inline, leaves, map_leaves
 
 
@@ -56,7 +57,7 @@ def record(function: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
         inputs[operators.add_input(fake, Value(value.type))] = fake
         return fake
 
-    with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
+    with torch.inference_mode(False), torch.enable_grad(), _DisableAutocast():
         args, kwargs = symbols.for_torch(map_leaves((args, kwargs), Value, fake_of))
         try:
             with custom_functions.intercepted(recorder), recorder.listening():

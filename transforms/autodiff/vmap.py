@@ -23,6 +23,7 @@ from tracefuse.tracer.expr import Size
 from tracefuse.tracer.layout import Shape, dense_strides, replaced, span
 from tracefuse.tracer.printing import identifier
 from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.torch_private import _is_vmap_fallback_enabled, _set_vmap_fallback_enabled
 from tracefuse.tracer.trace import (
     Builder,
     Kind,
@@ -307,13 +308,12 @@ def _mapped(symbol: Symbol, flags: tuple[bool, ...], randomness: str) -> Callabl
     def run(size: int, /, *args: Any, **kwargs: Any) -> Any:
         tensors = [x for x, flag in zip(leaves((args, kwargs), Tensor), flags) if flag]
         mapped = torch.func.vmap(lambda *xs: _on(symbol, flags, (args, kwargs), xs), randomness=randomness)
-        functorch: Any = torch._C._functorch
-        loops = functorch._is_vmap_fallback_enabled()
-        functorch._set_vmap_fallback_enabled(False)  # or the loop would be recorded turn by turn
+        loops = _is_vmap_fallback_enabled()
+        _set_vmap_fallback_enabled(False)  # or the loop would be recorded turn by turn
         try:
             return mapped(*(tensors or [torch.empty(size)]))
         finally:
-            functorch._set_vmap_fallback_enabled(loops)
+            _set_vmap_fallback_enabled(loops)
 
     return run
 

@@ -13,6 +13,7 @@ from tracefuse.tracer.decompositions.driver import without_hidden_values
 from tracefuse.tracer.expr import Expr
 from tracefuse.tracer.record.symbolic import active_symbols
 from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import (
     Builder,
     Float,
@@ -108,7 +109,7 @@ def _causal_masks(trace: Trace, everything: list[Op], masks: list[Value]) -> set
     if any(not isinstance(x.numel, int) for op in program.ops for x in op.outputs) or _has_scalars(program):
         return set()
     computed: dict[Value, Any] = {}
-    with running(), torch.no_grad(), torch._C._DisableAutocast():
+    with running(), torch.no_grad(), _DisableAutocast():
         for op in program.ops:
             args, kwargs = map_leaves(
                 substituted((op.args, op.kwargs), computed), torch.device, lambda _: torch.device("cpu")

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from tracefuse.tracer.torch_private import dynamo_config
+
 _NAMED_TENSOR_METHODS = ("align_as", "align_to", "has_names", "refine_names", "rename")
 
 
@@ -29,7 +31,7 @@ def as_older_torch() -> Iterator[None]:
     finally:
         for name in missing:
             delattr(torch.Tensor, name)
-    torch._dynamo.config.use_lazy_graph_module = False  # or `thunderfx` traces FX's code generator
+    dynamo_config.use_lazy_graph_module = False  # or `thunderfx` traces FX's code generator
 
 
 def _set_collector(variable: Any, wanted: Any) -> None:
