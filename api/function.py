@@ -41,7 +41,7 @@ from .runtime.entry import Entry
 from .runtime.fallback import ErrorListener, Failure, LimitReached, Raised, Split, kind_of_call
 from .runtime.graph_breaks import TOTAL_LIMIT, Parts, SplitCall
 from .runtime.progress import progress
-from .runtime.recompiles import Lessons, Recompilation
+from .runtime.recompiles import AutomaticDynamic, Recompilation
 from .settings import Settings, warn
 
 RECOMPILE_LIMIT = 16
@@ -86,7 +86,7 @@ class JitFunction:
         self.refusals: dict[Hashable, Unsupported] = {}
         self.last: Entry | Unsupported | None = None
         self.hits = self.misses = 0
-        self._lessons = Lessons(settings.dynamic)
+        self._auto_dynamic = AutomaticDynamic(settings.dynamic)
         self._modules: dict[Entry, list[int]] = {}
         self.failures: list[Capture] = whole.failures if whole else []  # the last recording that we failed on
         self._is_piece = whole is not None
@@ -108,7 +108,7 @@ class JitFunction:
 
     def last_recompilation(self) -> Recompilation | None:
         parts = [*self._parts.pieces.values(), *self._parts.modules.values()] if self._parts else []
-        return self._lessons.last_recompilation([part._lessons for part in parts])
+        return self._auto_dynamic.last_recompilation([part._auto_dynamic for part in parts])
 
     def __reduce__(self) -> Any:
         """A decorated function goes by its name, which no longer leads to the original."""
@@ -175,7 +175,7 @@ class JitFunction:
             return self(*arrived[0], **arrived[1])
         kind = kind_of_call(self.__wrapped__, args, kwargs)
         known = self.refusals.get(kind)
-        if known is not None and not self._lessons.deserves_retry(kind, known):
+        if known is not None and not self._auto_dynamic.deserves_retry(kind, known):
             return self._unrecorded(known, args, kwargs)
         with recording_lock:
             outcome = self._record(kind, args, kwargs) if self.entries is seen else None
@@ -208,11 +208,11 @@ class JitFunction:
         # A recording is tied to the modules that it was given, such as `self`. Each has its own limit.
         modules = [id(item) for item in (*args, *kwargs.values()) if isinstance(item, torch.nn.Module)]
         rivals = [entry for entry in self.entries if self._modules[entry] == modules]
-        self._lessons.learn(rivals, modules, args, kwargs)
-        if self._lessons.restless and not self.settings.fullgraph:
-            return Unsupported(f"each call changes {self._lessons.restless}")
+        self._auto_dynamic.learn(rivals, modules, args, kwargs)
+        if self._auto_dynamic.unstable_guard and not self.settings.fullgraph:
+            return Unsupported(f"each call changes {self._auto_dynamic.unstable_guard}")
         if len(rivals) >= RECOMPILE_LIMIT or len(self.entries) + len(self.refusals) >= TOTAL_LIMIT:
-            guard = self._lessons.failing_guard
+            guard = self._auto_dynamic.failing_guard
             return LimitReached(f"after {len(self.entries)} compilations a guard keeps failing: {guard}")
         self.misses += kind not in self.refusals
         try:
@@ -232,7 +232,7 @@ class JitFunction:
         return entry
 
     def _compile(self, args: Any, kwargs: Any) -> Entry:
-        for varying in self._lessons.attempts():
+        for varying in self._auto_dynamic.attempts():
             try:
                 return self._compile_for(varying, args, kwargs)
             except (Exception, Unsupported) as error:
@@ -286,7 +286,7 @@ class JitFunction:
             self.last, parts.keep_apart = split, splitter.keep_apart
             split.breaks += [Unsupported(reason, at) for reason, at in splitter.breaks]
         self.hits += self.misses == misses
-        self._lessons.note_stops(kind, refusal, splitter.stops)
+        self._auto_dynamic.note_stops(kind, refusal, splitter.stops)
         if not split.entries and not parts.pieces:
             self._require_no_transform(refusal)
             self._warn("eager", f"{self._name} runs eagerly: {refusal}")

@@ -43,8 +43,8 @@ class Executor:
         no_gpu = self.testing_device() == "cuda" and not torch.cuda.is_available()
         return "no GPU is present" if no_gpu else self.missing()
 
-    def adopt(self, trace: Trace, claimed: set[Op], varying: set[Value], options: Options) -> Trace:
-        """Replace `claimed` ops before the trace is differentiated. Gradients flow through `varying`."""
+    def adopt(self, trace: Trace, claimed: set[Op], active: set[Value], options: Options) -> Trace:
+        """Replace `claimed` ops before the trace is differentiated. Gradients flow through `active`."""
         return trace
 
     def prepare(self, trace: Trace) -> Trace:
@@ -125,12 +125,12 @@ def adopt(
     """Let executors take calls as they were written, before any pass has taken them apart."""
     for executor in filter(adopts, executors):
         claimed = {op for op in claim(trace, executors).ops if claimant(op, executors) is executor}
-        varying = {value for value, flag in zip(trace.inputs, requires_grad) if flag}
+        active = {value for value, flag in zip(trace.inputs, requires_grad) if flag}
         for op in flatten(trace.ops):
-            is_passed = op.symbol is not prims.stop_gradient and not varying.isdisjoint(op.inputs)
+            is_passed = op.symbol is not prims.stop_gradient and not active.isdisjoint(op.inputs)
             if is_passed or op.symbol is prims.watch:
-                varying.update(v for v in op.outputs if v.dtype.is_floating_point or v.dtype.is_complex)
-        trace = executor.adopt(trace, claimed, varying, options) if claimed else trace
+                active.update(v for v in op.outputs if v.dtype.is_floating_point or v.dtype.is_complex)
+        trace = executor.adopt(trace, claimed, active, options) if claimed else trace
     return trace
 
 

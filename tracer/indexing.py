@@ -170,7 +170,7 @@ def _assign(x: Value, index: tuple[Any, ...], value: Operand) -> Value:
         patch = masked_assign(target, tuple(slice(None) if t is None else t for t in tensors), value)
     patch = ops.reshape(patch, views[-1].shape)
     for view, (dim, start, _, step) in zip(views[-2::-1], windows[::-1]):
-        patch = ops.overlay(view, patch, dim, start, step)
+        patch = ops.slice_scatter(view, patch, dim, start, step)
     return prims.copy(patch, x.type.dense().strides)  # a new value, or the op would lose its gradient rule
 
 

@@ -85,7 +85,7 @@ def narrow(x: Value, dim: int, start: Size, length: Size, step: Size = 1) -> Val
     return x if (start, length, step) == (0, x.shape[dim], 1) else prims.narrow(x, dim, start, length, step)
 
 
-def overlay(x: Value, patch: Value, dim: int, start: Size, step: Size = 1) -> Value:
+def slice_scatter(x: Value, patch: Value, dim: int, start: Size, step: Size = 1) -> Value:
     if patch.shape[dim] == 0:
         return x
     return patch if patch.shape[dim] == x.shape[dim] else prims.overlay(x, patch, dim, start, step)
@@ -93,7 +93,7 @@ def overlay(x: Value, patch: Value, dim: int, start: Size, step: Size = 1) -> Va
 
 def pad(x: Value, dim: int, before: Size, after: Size, fill: Scalar = 0) -> Value:
     background = full_like(x, fill, replaced(x.shape, dim, before + x.shape[dim] + after))
-    return overlay(background, x, dim, before)
+    return slice_scatter(background, x, dim, before)
 
 
 def positions(shape: Sequence[Size], dim: int, device: torch.device) -> Value:

@@ -235,7 +235,7 @@ def cat(parts: tuple[Value, ...], dim: int) -> TensorType:
     return parts[0].type.dense(replaced(parts[0].shape, dim, builtins.sum(x.shape[dim] for x in parts)))
 
 
-@primitive(Kind.MOVEMENT, reference.overlay)
+@primitive(Kind.MOVEMENT, reference.slice_scatter)
 def overlay(x: Value, patch: Value, dim: int, start: Size, step: Size) -> TensorType:
     """`x` with `patch` in place of the elements that `narrow` would pick."""
     _common_dtype((x, patch))

@@ -66,7 +66,7 @@ def conform(x: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: 
     return result
 
 
-def overlay(x: Tensor, patch: Tensor, dim: int, start: int, step: int) -> Tensor:
+def slice_scatter(x: Tensor, patch: Tensor, dim: int, start: int, step: int) -> Tensor:
     x = x.clone() if 0 in x.stride() else x  # `slice_scatter` keeps the strides of `x`
     return torch.slice_scatter(x, patch, dim, start, start + patch.shape[dim] * step, step)
 

@@ -148,8 +148,8 @@ class _Adapter:
 
     def __call__(self, layer: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
         x = F.dropout(args[0] if args else next(iter(kwargs.values())), self.dropout, layer.training)
-        narrow = F.linear(x, layer.lora_A.to(x.dtype)) * self.scaling
-        return output + F.linear(narrow, layer.lora_B.to(x.dtype))
+        low_rank = F.linear(x, layer.lora_A.to(x.dtype)) * self.scaling
+        return output + F.linear(low_rank, layer.lora_B.to(x.dtype))
 
 
 def _copy(module: nn.Module, replaced: dict[int, Any]) -> nn.Module:

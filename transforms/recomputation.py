@@ -10,7 +10,7 @@ from tracefuse.tracer.errors import TracefuseWarning
 from tracefuse.tracer.expr import Expr, Size, hint
 from tracefuse.tracer.trace import Kind, Op, Trace, Value, producers
 
-from .autodiff.min_cut import in_order_of_need, outliving
+from .autodiff.min_cut import banned_from_recomputation, in_order_of_need
 from .interface import Transform
 from .passes.simplify import has_effect, needed_ops
 
@@ -47,7 +47,7 @@ class recompute(Transform):
         if hint(usual) <= limit and (not is_guarded or usual <= limit):
             return forward, backward
         # A residual stream is the best place to start again from, whether or not backward reads it.
-        anchors = outliving(list(forward.ops), lambda op: op.symbol.kind is not Kind.OPAQUE)
+        anchors = banned_from_recomputation(list(forward.ops), lambda op: op.symbol.kind is not Kind.OPAQUE)
         candidates = {producer[value] for value in (*saved, *anchors) if value in producer}
         candidates.update(filter(has_effect, forward.ops))
         order = list(_evictions([op for op in forward.ops if op.outputs], candidates, producer))

@@ -118,4 +118,4 @@ def _compile_only(fn: Any, args: Any, kwargs: Any, settings: Settings, load: boo
 def _last_recompilation(function: JitFunction) -> Recompilation | None:
     parts = function._parts
     others = [*parts.pieces.values(), *parts.modules.values()] if parts else []
-    return function._lessons.last_recompilation([other._lessons for other in others])
+    return function._auto_dynamic.last_recompilation([other._auto_dynamic for other in others])

@@ -15,7 +15,7 @@ def stem(kernel: str) -> str:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelReport:
     name: str
     executor: str
     phase: str  # "forward" or "backward"
@@ -56,7 +56,7 @@ class Saved:
 @dataclass(repr=False)
 class Report:
     graphs: int = 0
-    kernels: list[Kernel] = field(default_factory=list)
+    kernels: list[KernelReport] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)  # the graph breaks among them
     seconds: dict[str, float] = field(default_factory=dict)  # compile time by stage
     saved: list[Saved] = field(default_factory=list)

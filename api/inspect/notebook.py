@@ -3,7 +3,7 @@
 from html import escape
 
 from . import markup
-from .findings import Kernel, Report
+from .findings import KernelReport, Report
 from .tables import MOST_LINES, NUMBERS, Row, Table, counted, footer, headline, kernel_table, tables
 
 _MOST_SOURCE = 3 * markup.MOST_LINES  # lines of all kernels together
@@ -20,7 +20,7 @@ def report_html(report: Report) -> str:
     return markup.styled(f'<div class="tf-report">{"".join(parts)}</div>')
 
 
-def kernel_html(kernel: Kernel) -> str:
+def kernel_html(kernel: KernelReport) -> str:
     table = kernel_table(Report(kernels=[kernel]))
     return markup.styled(_table_html(table, table.rows, is_open=True))
 

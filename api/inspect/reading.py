@@ -21,7 +21,7 @@ from tracefuse.tracer.record.capture import update_together
 from tracefuse.tracer.record.collectives import is_collective
 from tracefuse.tracer.trace import Kind, Op, Trace, Value, flatten, leaves, producers, viewed
 
-from .findings import Fallback, Kernel, Report, Saved
+from .findings import Fallback, KernelReport, Report, Saved
 from .stopwatch import Stopwatch
 
 _FAMILIES = {"row": "row reduction", "column": "column reduction", "row_column": "row and column reductions"}
@@ -55,14 +55,16 @@ def steps(trace: Trace) -> Iterator[Op]:
 # Kernels
 
 
-def _kernels(op: Op, region: Fusion, phase: str, watch: Stopwatch | None) -> Iterator[Kernel]:
+def _kernels(op: Op, region: Fusion, phase: str, watch: Stopwatch | None) -> Iterator[KernelReport]:
     executor, producer = region.executor, producers(op.children)
     for k in region.kernels:
         own = _ops_of(k, op.children, producer) if len(region.kernels) > 1 and isinstance(k, Rendered) else ()
         lines = lines_of(own or op.children or [op])
         measured = watch.kernel(op, k) if watch else (None, None)
         source = executor.prelude + k.body
-        yield Kernel(k.name, executor.name, phase, source, k.bytes, k.body, lines, _schedule(k), *measured)
+        yield KernelReport(
+            k.name, executor.name, phase, source, k.bytes, k.body, lines, _schedule(k), *measured
+        )
 
 
 def lines_of(ops: Sequence[Op]) -> tuple[SourceLine, ...]:

@@ -136,10 +136,10 @@ class Case:
         outputs = tuple(value for value in made if value in wanted or value not in read)
         return replace(self, inputs=inputs, ops=tuple(ops), outputs=outputs)
 
-    def narrowed(self, old: int, new: int, settings: Settings) -> "Case | None":
+    def resized(self, old: int, new: int, settings: Settings) -> "Case | None":
         """This case recorded again, with `new` wherever the size `old` stands. None if its ops change."""
 
-        def narrowed(x: Tensor) -> Tensor:
+        def cut(x: Tensor) -> Tensor:
             x = x[tuple(slice(new if size == old else None) for size in x.shape)]
             are_indices = x.dtype in (torch.int32, torch.int64) and bool(((x >= 0) & (x < old)).all())
             return x % new if are_indices else x.clone()
@@ -148,7 +148,7 @@ class Case:
             return pytree.tree_map(lambda x: new if type(x) is int and x == old else x, arguments)
 
         ops = tuple(replace(op, args=resized(op.args), kwargs=resized(op.kwargs)) for op in self.ops)
-        data = {x: narrowed(self.data[x]) if old in self.data[x].shape else self.data[x] for x in self.inputs}
+        data = {x: cut(self.data[x]) if old in self.data[x].shape else self.data[x] for x in self.inputs}
         draft = replace(self, ops=ops, data=data)
         with torch.enable_grad(), torch._C._DisableAutocast():
             cases = recorded_cases(Trial(draft.function(), draft.arguments(), {}), settings)

@@ -144,7 +144,7 @@ def _locate(
             "The script's made-up numbers do not show the fault. with_data=True saves the real ones."
         )
     else:
-        small, cuts = shrinker.narrowest(shown, made_up=not with_data)
+        small, cuts = shrinker.smallest_sizes(shown, made_up=not with_data)
         if sizes := ", ".join(f"{new} for {old}" for old, new in cuts.items()):
             report.notes.append(f"The script has smaller sizes: {sizes}.")
     notes = [f"Shrunk from {report.region}."]

@@ -94,13 +94,13 @@ class Shrinker:
         others = (replace(case, chosen=chosen) for chosen in ({}, *floats, odd))
         return next((other for other in others if self.shows_fault(other, made_up=True)), None)
 
-    def narrowest(self, case: Case, made_up: bool) -> tuple[Case, dict[int, int]]:
+    def smallest_sizes(self, case: Case, made_up: bool) -> tuple[Case, dict[int, int]]:
         """The case with sizes as small as still show the fault, and the new size for each old one."""
         cuts = {}
         for old in sorted({size for x in case.inputs for size in case.data[x].shape}, reverse=True):
             for new in (size for size in _SIZES if 2 * size <= old and self.tries < MOST_TRIES):
                 with _unless_rejected():
-                    if (other := case.narrowed(old, new, self.settings)) and self.shows_fault(other, made_up):
+                    if (other := case.resized(old, new, self.settings)) and self.shows_fault(other, made_up):
                         case, cuts[old] = other, new
                         break
         return case, cuts

@@ -26,11 +26,11 @@ class Recompilation:
         return self.reason
 
 
-class Lessons:
+class AutomaticDynamic:
     def __init__(self, dynamic: bool | None) -> None:
         self.varying = Varying(all_arguments=bool(dynamic))
         self.failing_guard = "it is given other modules"
-        self.restless: str | None = None  # state that the function changes so that no recording lasts
+        self.unstable_guard: str | None = None  # state that the function changes so that no recording lasts
         self._sizes_may_vary = dynamic is not False
         self._retries: Counter[Hashable] = Counter()
         self._still_there: dict[Hashable, bool] = {}
@@ -40,7 +40,7 @@ class Lessons:
         self._first_split_ended: float | None = None
         self._recompilation: tuple[float, Recompilation] | None = None
 
-    def last_recompilation(self, parts: Sequence["Lessons"]) -> Recompilation | None:
+    def last_recompilation(self, parts: Sequence["AutomaticDynamic"]) -> Recompilation | None:
         """`parts` are those of the pieces and submodules, if the function is not one graph."""
         events = [self._recompilation] if self._recompilation else []
         events += [
@@ -75,7 +75,7 @@ class Lessons:
 
     def learn(self, entries: Sequence[Entry], modules: list[int], args: Any, kwargs: Any) -> None:
         """Where only sizes or numbers keep a recording from applying, the next is to be generic in them."""
-        self.restless = None
+        self.unstable_guard = None
         reasons = [] if entries or self._modules in (None, modules) else [["it was given another module"]]
         self._modules = modules
         for age, entry in enumerate(entries):
@@ -107,7 +107,9 @@ class Lessons:
         else:
             own = {item.path for item in entry.capture.inputs if item.item_name}
         self._self_inflicted.update(own)
-        self.restless = next((path for path in sorted(own) if self._self_inflicted[path] >= _PATIENCE), None)
+        self.unstable_guard = next(
+            (path for path in sorted(own) if self._self_inflicted[path] >= _PATIENCE), None
+        )
 
     def _generalize(self, misses: list[Miss], shapes: list[tuple[str, Any, Any]]) -> None:
         numbers = (miss for miss in misses if miss.kind == "number")

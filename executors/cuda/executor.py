@@ -127,7 +127,7 @@ class SimulatedCudaExecutor(CudaExecutor):
     def _more(self, tensors: Sequence[str]) -> str:
         return f", [{', '.join(tensors)}]"
 
-    def _simulate(self, kernel: CudaKernel, function: simulator.Kernel, *given: Any) -> None:
+    def _simulate(self, kernel: CudaKernel, function: simulator.HostKernel, *given: Any) -> None:
         blocks, threads, shared_bytes, args, tensors = given
         args = tuple(
             float(x) if kind == "d" else int(x) for x, kind in zip(args, function.signature, strict=True)

@@ -96,7 +96,7 @@ class OperatorExecutor(Executor):
     def claims(self, op: Op) -> bool:
         return getattr(op.symbol, "executor", None) is self or self._implementation(op) is not None
 
-    def adopt(self, trace: Trace, claimed: set[Op], varying: set[Value], options: Options) -> Trace:
+    def adopt(self, trace: Trace, claimed: set[Op], active: set[Value], options: Options) -> Trace:
         originals = {(op.symbol, op.outputs): op for op in claimed}
 
         def rule(op: Op) -> Any:
@@ -108,9 +108,9 @@ class OperatorExecutor(Executor):
             given = [
                 prims.stop_gradient(x) if old in stopped else x for x, old in zip(op.inputs, original.inputs)
             ]
-            call, wanted = _apart(op), [x in varying and x not in stopped for x in original.inputs]
+            call, wanted = _apart(op), [x in active and x not in stopped for x in original.inputs]
             results = _added(self._forward(found, call, options), [*zip(call.inputs, given)])
-            if found.backward is None or not any(wanted) or varying.isdisjoint(op.outputs):
+            if found.backward is None or not any(wanted) or active.isdisjoint(op.outputs):
                 return results
             sources = tuple(x for x, flag in zip(given, wanted) if flag)
             return prims.custom_gradient(

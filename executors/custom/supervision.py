@@ -67,8 +67,8 @@ class Supervised(Executor):
     def fuses(self, op: Op) -> bool:
         return self._ask("fuses", f"to claim {op.symbol}", False, op)
 
-    def adopt(self, trace: Trace, claimed: set[Op], varying: set[Value], options: Options) -> Trace:
-        return self._ask("adopt", "to compile", trace, trace, claimed, varying, options)
+    def adopt(self, trace: Trace, claimed: set[Op], active: set[Value], options: Options) -> Trace:
+        return self._ask("adopt", "to compile", trace, trace, claimed, active, options)
 
     def prepare(self, trace: Trace) -> Trace:
         return self._ask("prepare", "to compile", trace, trace)

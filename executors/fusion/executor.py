@@ -13,7 +13,7 @@ from tracefuse.tracer.expr import Expr, Variable
 from tracefuse.tracer.printing import define
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, leaves
 
-from .loops import Kernel, Setting
+from .loops import Kernel, ScalarArgument
 from .machine import Machine
 from .memory import order_library_calls, reuse_buffers
 from .partition import Region, partition
@@ -132,7 +132,9 @@ class FusionExecutor(Executor):
             *(s for k in kernels for s in k.kernel.scalars),
             *(v for size in sizes for v in expr.variables(size)),
         ]
-        scalars: list[Variable | Float] = [s for s in dict.fromkeys(wanted) if not isinstance(s, Setting)]
+        scalars: list[Variable | Float] = [
+            s for s in dict.fromkeys(wanted) if not isinstance(s, ScalarArgument)
+        ]
         names: dict[Any, str] = {x: f"in{i}" for i, x in enumerate(inputs)} | {
             x: f"out{i}" for i, x in enumerate(made)
         }

@@ -45,7 +45,7 @@ class Node:
     holds    whether `index >= 0`
     load     element `index` of the buffer `attr`; if `args[0]` is there and false, anything
     clamp    `args[0]` if it is in `range(index)`, else 0
-    narrow   `args[0]` rounded to the half type `attr`
+    to_half  `args[0]` rounded to the half type `attr`
     reduce   `args[0]` combined over some axes, as `attr` says
     scan     the same, up to the current point of those axes
     """
@@ -74,14 +74,14 @@ class Fold:
     kept: tuple[Axis, ...]
 
 
-class Setting(Variable):
+class ScalarArgument(Variable):
     """A number that is known, but passed at launch: kernels that differ in nothing else are one kernel."""
 
     def __init__(self, number: int) -> None:
         super().__init__(str(number), number)
 
 
-setting = cache(Setting)
+scalar_argument = cache(ScalarArgument)
 
 
 def gathers(index: Size) -> list[Node]:
@@ -200,7 +200,7 @@ def _fits_half(node: Node, half: torch.dtype, depth: int = 4) -> bool:
         return node.attr in (0, 1, -1, math.inf, -math.inf)
     if node.op in ("neg", "abs", "where", "maximum", "minimum"):
         return depth > 0 and all(_fits_half(arg, half, depth - 1) for arg in node.args[node.op == "where" :])
-    return (node.op == "load" and node.attr.dtype == half) or (node.op == "narrow" and node.attr == half)
+    return (node.op == "load" and node.attr.dtype == half) or (node.op == "to_half" and node.attr == half)
 
 
 def _on_indices(build: Callable[[Any, Any], Node | None]) -> Callable[..., Node | None]:
@@ -218,7 +218,7 @@ _FOLDS: dict[str, Callable[..., Node | None]] = {
     "bitwise_or": lambda dtype, args, *_: TRUE if TRUE in args else args[0] if args[1] is FALSE else None,
     "bitwise_not": lambda dtype, args, *_: {TRUE: FALSE, FALSE: TRUE}.get(args[0]),
     "where": _fold_where,
-    "narrow": lambda dtype, args, index, half: args[0] if _fits_half(args[0], half) else None,
+    "to_half": lambda dtype, args, index, half: args[0] if _fits_half(args[0], half) else None,
     "check": lambda dtype, args, *_: args[0] if args[1] is TRUE else None,
     "size": lambda dtype, args, index, attr: const(index, dtype) if isinstance(index, int) else None,
     "add": _on_indices(lambda a, b: size(a + b)),
@@ -327,7 +327,7 @@ class Kernel:
         return [n for n in self.nodes if n.op == "reduce" and set(n.attr.over) & set(self.outer)]
 
     @cached_property
-    def late(self) -> list[Store]:
+    def reduction_epilogue(self) -> list[Store]:
         """The stores that wait for all tasks."""
         return [store for store in self.stores if not store.value.awaits.isdisjoint(self.spanning)]
 

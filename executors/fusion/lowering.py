@@ -13,7 +13,7 @@ from tracefuse.tracer.layout import Shape, dense_strides, inverse, replaced
 from tracefuse.tracer.ops import HALVES, compute_dtype
 from tracefuse.tracer.trace import Float, Op, Operand, Symbol, Value
 
-from .loops import FALSE, TRUE, Node, as_index, both, const, holds, load, make, setting, size
+from .loops import FALSE, TRUE, Node, as_index, both, const, holds, load, make, scalar_argument, size
 
 Point = tuple[Size, ...]  # an element's coordinates
 
@@ -90,7 +90,7 @@ def _checked(node: Node, ok: Node, mask: Node) -> Node:
 def converted(node: Node, dtype: torch.dtype) -> Node:
     if node.dtype != compute_dtype(dtype):
         node = make("convert", compute_dtype(dtype), (node,))
-    return make("narrow", torch.float32, (node,), attr=dtype) if dtype in HALVES else node
+    return make("to_half", torch.float32, (node,), attr=dtype) if dtype in HALVES else node
 
 
 @lru_cache(maxsize=1024)
@@ -118,7 +118,7 @@ _RULES: dict[Symbol, Any] = {
     prims.philox: lambda low, point, mask, out, seed, stream, position: make(
         "uniform",
         torch.float32,
-        (low.at(seed, point, mask), size(setting(stream).expr), low.at(position, point, mask)),
+        (low.at(seed, point, mask), size(scalar_argument(stream).expr), low.at(position, point, mask)),
     ),
 }
 

@@ -16,7 +16,7 @@ class Machine:
     waves: int = 1  # long columns are cut into this many times `tasks`, so that the last to finish are short
     busy_width: int = 1  # tasks that reduce rows and columns count for less where rows are shorter than this
     one_step_elements: int = 0  # up to this size, a second kernel for column sums costs more than it saves
-    turn_elements: float = math.inf  # tasks of this size take turns to add up their column sums in one kernel
+    ordered_sum_elements: float = math.inf  # tasks of this size add up column sums in order, in one kernel
 
     def row_chunk(self, rows: int, length: int) -> int | None:
         """The length of the pieces to cut few, long rows into; None to leave them whole."""

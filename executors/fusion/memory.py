@@ -122,8 +122,10 @@ def _can_overwrite(kernel: Kernel, store: Store, donor: Value) -> bool:
     loads = [node for node in kernel.nodes if node.op == "load" and node.attr is donor]
     if store.combine or not alike or not loads:
         return alike and not store.combine
-    if store in kernel.late:  # all tasks have ended by then
-        return set(loads).isdisjoint(ordered((late.value for late in kernel.late), kernel.spanning))
+    if store in kernel.reduction_epilogue:  # all tasks have ended by then
+        return set(loads).isdisjoint(
+            ordered((last.value for last in kernel.reduction_epilogue), kernel.spanning)
+        )
     if len(loads) > 1 or loads[0].index != store.offset or axes_of(store.offset) != set(kernel.axes):
         return False
     # A thread then loads the element before it stores, in its last pass over the row.

@@ -30,7 +30,7 @@ class Region:
 
 
 @dataclass(eq=False)
-class _Step:
+class _Group:
     position: int
     ops: list[Op]
     fused: bool
@@ -69,15 +69,15 @@ def _covered(ops: list[Op], roots: Roots) -> set[Op]:
     return found
 
 
-def _group(ops: Sequence[Op], claimed: Container[Op], roots: Roots, machine: Machine) -> list[_Step]:
+def _group(ops: Sequence[Op], claimed: Container[Op], roots: Roots, machine: Machine) -> list[_Group]:
     """Each root joins a nest that it can move up to, or that can move down to it, so no cycle forms."""
-    steps: list[_Step] = []
-    maker: dict[Value, _Step] = {}
-    reader: dict[Value, _Step] = {}
+    steps: list[_Group] = []
+    maker: dict[Value, _Group] = {}
+    reader: dict[Value, _Group] = {}
     positions = itertools.count()
     latest = 0
 
-    def candidates(reads: dict[Value, None]) -> Iterator[_Step]:
+    def candidates(reads: dict[Value, None]) -> Iterator[_Group]:
         yield from sorted({maker[v] for v in reads if v in maker}, key=lambda step: -step.position)
         by_size = sorted((v for v in reads if v in reader), key=lambda v: -v.type.nbytes)
         yield from (reader[v] for v in by_size[:3] if latest - reader[v].position < _NEARBY)
@@ -109,7 +109,7 @@ def _group(ops: Sequence[Op], claimed: Container[Op], roots: Roots, machine: Mac
                     break
         if home is None:
             latest = next(positions)
-            home = _Step(latest, [op], fused, LoopNest(op, roots.inlined, machine) if joinable else None)
+            home = _Group(latest, [op], fused, LoopNest(op, roots.inlined, machine) if joinable else None)
             steps.append(home)
         for value in reads:
             if maker.get(value) is not home:

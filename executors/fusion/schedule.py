@@ -87,14 +87,14 @@ def _chunked(kernel: Kernel, group: tuple[Axis, ...], chunk: int) -> Kernel:
     return Kernel((*kernel.outer, pieces), serial, inner, stores, limit)
 
 
-def _can_take_turns(kernel: Kernel, machine: Machine) -> bool:
+def _can_accumulate_in_order(kernel: Kernel, machine: Machine) -> bool:
     """Whether the tasks can add their column sums to shared totals, which spares the memory for parts."""
     width = count(kernel.inner)
     return (
         all(node in kernel.columns and node.attr.kept == kernel.inner for node in kernel.spanning)
         and isinstance(width, int)
         and 1 < width <= machine.accumulators // len(kernel.spanning)
-        and hint(count(kernel.serial)) * width >= machine.turn_elements
+        and hint(count(kernel.serial)) * width >= machine.ordered_sum_elements
     )
 
 
@@ -104,11 +104,11 @@ def _in_two_steps(
     """Have each task store its part of the reductions that span tasks, and combine the parts in order."""
     if chunk is not None:
         kernel = _chunked(kernel, group, chunk)
-    spanning, late = kernel.spanning, kernel.late
-    if not spanning or _can_take_turns(kernel, machine):
+    spanning, epilogue = kernel.spanning, kernel.reduction_epilogue
+    if not spanning or _can_accumulate_in_order(kernel, machine):
         return [kernel]
     device = kernel.stores[0].buffer.device
-    early = [store for store in kernel.stores if store not in late]
+    early = [store for store in kernel.stores if store not in epilogue]
     finished: dict[Node, Node] = {}
     for node in spanning:
         fold = node.attr
@@ -123,7 +123,7 @@ def _in_two_steps(
     kernels = [replace(kernel, stores=tuple(early))]
     rewriter = Rewriter({}, finished)
     by_shape: dict[tuple[Axis, ...], list[Store]] = {}
-    for store in late:
+    for store in epilogue:
         node = next(node for node in spanning if node in store.value.awaits)
         across, kept = finished[node].attr.over, node.attr.kept
         by_shape.setdefault((*kept, *across) if node in kernel.rows else (*across, *kept), []).append(

@@ -186,7 +186,7 @@ class Writer:
             )
         if op == "clamp":
             return f"tf::select<i64>(u64({args[0]}) < u64({self.index(node.index)}), {args[0]}, 0)"
-        if op == "narrow":
+        if op == "to_half":
             return self.rounding("round", node.args[0], node.attr)
         if op == "convert":
             return _conversion(args[0], node.args[0], node.dtype)
@@ -211,7 +211,7 @@ class Writer:
         """The text of `node` as a buffer of `dtype` holds it."""
         if dtype not in _HALVES:
             return self.value(node)
-        rounds = node.op == "narrow" and node.attr == dtype
+        rounds = node.op == "to_half" and node.attr == dtype
         return self.rounding("to", node.args[0] if rounds and node not in self.names else node, dtype)
 
     def rounding(self, verb: str, node: Node, dtype: torch.dtype) -> str:

@@ -49,7 +49,7 @@ class Promise(NamedTuple):
     layout: Layout
 
 
-class Step(NamedTuple):
+class QueuedCall(NamedTuple):
     """One call. Tensors are named by slots; a result that is an argument handed back has none."""
 
     func: Any
@@ -62,7 +62,7 @@ class Step(NamedTuple):
 class Piece(NamedTuple):
     """Steps whose slots count from 0 in the order in which they first appear."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[QueuedCall, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
@@ -91,7 +91,7 @@ class Piece(NamedTuple):
         return piece
 
 
-def _run_step(step: Step, values: dict[int, Tensor], numbers: Iterator[Any]) -> None:
+def _run_step(step: QueuedCall, values: dict[int, Tensor], numbers: Iterator[Any]) -> None:
     args, kwargs = put_together(step.form, map(values.__getitem__, step.reads), numbers)
     if step.grad_enabled != torch.is_grad_enabled():
         torch.set_grad_enabled(step.grad_enabled)
@@ -107,7 +107,7 @@ class Queue:
 
     def __init__(self, demand: Callable[[], None]) -> None:
         self.demand = demand  # has it run
-        self.steps: list[Step] = []
+        self.steps: list[QueuedCall] = []
         self.error: BaseException | None = None
         self.may_fail = False
         self._rewrites: set[int] = set()  # the steps that give a tensor a new history
@@ -132,7 +132,7 @@ class Queue:
         self.may_fail |= result.may_fail
         if result.writes_history:
             self._rewrites.add(len(self.steps))
-        self.steps.append(Step(func, form, torch.is_grad_enabled(), reads, makes))
+        self.steps.append(QueuedCall(func, form, torch.is_grad_enabled(), reads, makes))
         self._numbers.append(numbers)
         self._lines.append(user_line())
         return result.container(results) if result.container else results[0] if results else None
@@ -196,7 +196,7 @@ class Queue:
         for func, form, grad_enabled, reads, makes in self.steps[start:end]:
             reads = tuple([local.setdefault(slot, len(local)) for slot in reads])
             makes = tuple([None if slot is None else local.setdefault(slot, len(local)) for slot in makes])
-            steps.append(Step(func, form, grad_enabled, reads, makes))
+            steps.append(QueuedCall(func, form, grad_enabled, reads, makes))
         inputs = [slot for slot in local if slot in self._values]
         outputs = [slot for slot in local if slot in needed and slot not in self._values]
         piece = Piece(tuple(steps), tuple([local[s] for s in inputs]), tuple([local[s] for s in outputs]))

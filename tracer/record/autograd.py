@@ -21,7 +21,7 @@ from tracefuse.tracer.torch_private import _disable_current_modes
 from tracefuse.tracer.trace import Kind, Symbol, Value, flatten
 
 from .dispatch_mode import OperatorRecorder
-from .functionalize import Alias, Step, Storage
+from .functionalize import Alias, Storage, ViewStep
 
 if TYPE_CHECKING:
     from .function_mode import Recorder
@@ -88,7 +88,7 @@ class DifferentiatingRecorder(OperatorRecorder):
             maker = self.builder.producers.get(parent.storage.value)
             # Torch itself detaches the result of a factory, which may be given a tangent later.
             if maker is None or (maker.inputs and not SHAPE_ONLY.match(maker.symbol.name)):
-                alias.step = Step(prims.stop_tangent, (), False)
+                alias.step = ViewStep(prims.stop_tangent, (), False)
         return alias
 
 
@@ -115,7 +115,7 @@ class Autograd:
             )
         self.operators.bind(fake, Alias.fresh(value))
         if requires_grad:
-            self.operators.varying.add(value)
+            self.operators.active.add(value)
         return fake
 
     def results(self, values: Sequence[Value], tracking: bool) -> list[Tensor]:
@@ -127,7 +127,7 @@ class Autograd:
 
     def live(self, own_leaves: bool = True) -> set[Value]:
         """The values whose gradients reach an input, or a leaf that the run made."""
-        inputs = self.operators.varying.intersection(self.operators.inputs.values())
+        inputs = self.operators.active.intersection(self.operators.inputs.values())
         return descendants(
             self.builder.ops, [*inputs, *(self.operators.leaves.values() if own_leaves else ())]
         )
@@ -161,7 +161,7 @@ class Autograd:
         """An input may be frozen for a while, as one of two adversaries is."""
         self._require_no_transform("requires_grad_")
         given = self.operators.inputs.get(id(fake))
-        if given is not None and not (given in self.operators.varying and self.is_leaf(fake)):
+        if given is not None and not (given in self.operators.active and self.is_leaf(fake)):
             raise Unsupported("the program sets `requires_grad` of an input")
         fake.requires_grad_(wanted)
         if given is None and wanted:
@@ -183,7 +183,7 @@ class Autograd:
             fresh.storage.sealed = alias.storage.sealed = "a view that was made a leaf is changed later"
             self.operators.bind(fake, fresh)
         self.operators.leaves[id(fake)] = value
-        self.operators.varying.add(value)
+        self.operators.active.add(value)
 
     # `.grad`
 

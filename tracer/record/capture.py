@@ -24,7 +24,7 @@ from .autograd import with_freed_graph
 from .collectives import communicates
 from .function_mode import Input, NeedsSymbols, Recorder
 from .functionalize import Alias, Storage
-from .numbers import SYMBOLIC, passing_for_plain
+from .numbers import SYMBOLIC, patch_builtins
 from .symbolic import Symbols, Varying
 
 # A recording changes the user's objects and one class of torch's until it ends.
@@ -86,7 +86,7 @@ def _capture(
     recorder.meta_device = torch.device(meta_device)
     with recording_lock, symbols.active():
         watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
-        numbers = passing_for_plain(symbols) if symbols.env else contextlib.nullcontext()
+        numbers = patch_builtins(symbols) if symbols.env else contextlib.nullcontext()
         try:
             with (
                 numbers,
@@ -126,7 +126,7 @@ class _Ending:
     @functools.cached_property
     def live(self) -> set[Value]:
         has_leaves = any(op.symbol is prims.watch for op in self.recorder.builder.ops)
-        return self.recorder.autograd.live(own_leaves=False) if has_leaves else self.operators.varying
+        return self.recorder.autograd.live(own_leaves=False) if has_leaves else self.operators.active
 
     def _is_spent(self, fake: Tensor) -> bool:
         storage = self.operators.alias(fake).storage
@@ -151,7 +151,7 @@ class _Ending:
         for item in items:
             storage = self.operators.alias(item.fake).storage
             tracked = storage.tracked and item.fake.requires_grad
-            new = self._output(storage.value, tracked and storage.value in self.operators.varying, storage)
+            new = self._output(storage.value, tracked and storage.value in self.operators.active, storage)
             counted = item.fake.is_inference() or item.fake._version > 0
             target = self.operators.inputs[id(item.fake)]
             if trains and not tracked and len(items) > 1:
@@ -190,7 +190,7 @@ class _Ending:
                 self.real[view] = self.effects.add(
                     symbol, (self.real[parent], *step.args), {}, Value(view.type)
                 )
-        if storage.value in self.operators.varying and not fake.requires_grad:
+        if storage.value in self.operators.active and not fake.requires_grad:
             return self.effects.add(operator(aten.detach.default), (self.real[alias],), {}, Value(alias.type))
         return self.real[alias]
 
@@ -242,7 +242,7 @@ class _Ending:
             symbols=recorder.symbols,
             inputs=taken,
             differentiable=differentiable,
-            requires_grad=tuple(value in operators.varying for value in inputs),
+            requires_grad=tuple(value in operators.active for value in inputs),
             mutated=tuple(position for position, value in enumerate(inputs) if storages[value].version),
             saved_by_eager=tuple(s in saved for s in (*(storages[value] for value in inputs), *stored)),
         )

@@ -17,7 +17,7 @@ from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, flatten, leav
 
 from .collectives import is_collective
 from .function_mode import Recorder
-from .functionalize import Alias, Step
+from .functionalize import Alias, ViewStep
 
 _NO_RULE = torch.autograd.Function.vmap
 _ONCE = torch.autograd.function.once_differentiable(print).__code__
@@ -217,7 +217,7 @@ class _Backward(TorchFunctionMode):
 
     def _stopped(self, detached: Tensor) -> Tensor:
         alias = self.recorder.operators.alias(detached)
-        alias.step, alias.version = Step(prims.stop_gradient, (), False), -1
+        alias.step, alias.version = ViewStep(prims.stop_gradient, (), False), -1
         return detached
 
 
@@ -242,7 +242,7 @@ def _rebind(recorder: Recorder, fake: Tensor, value: Value) -> None:
             "a view that an autograd.Function returned is changed later"
         )
         recorder.operators.bind(fake, fresh)
-    recorder.operators.varying.add(value)
+    recorder.operators.active.add(value)
 
 
 @contextmanager

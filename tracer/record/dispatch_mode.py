@@ -26,7 +26,7 @@ from tracefuse.tracer.torch_private import (
 from tracefuse.tracer.trace import Builder, Value, leaves, map_leaves, running
 
 from . import collectives, real_layouts
-from .functionalize import Alias, Step
+from .functionalize import Alias, ViewStep
 from .optimizers import foreach
 from .symbolic import Symbols
 
@@ -47,7 +47,7 @@ class OperatorRecorder(TorchDispatchMode):
         self.builder = Builder()
         self.aliases: dict[int, tuple[Tensor, Alias]] = {}
         self.inputs: dict[int, Value] = {}
-        self.varying: set[Value] = set()  # values that a gradient can flow through
+        self.active: set[Value] = set()  # values that a gradient can flow through
         self.resolved: set[int] = set()  # conjugates that torch copied below autograd, unknown to it
         self.unlinked: set[Value] = set()  # made in the forward of an `autograd.Function`
         self.follows_autograd = True  # mark where autograd stops gradients
@@ -84,7 +84,7 @@ class OperatorRecorder(TorchDispatchMode):
         self.inputs[id(fake)] = value
         self.bind(fake, Alias.fresh(value, is_input=True))
         if fake.requires_grad:
-            self.varying.add(value)
+            self.active.add(value)
         return value
 
     def bind(self, fake: Tensor, alias: Alias) -> None:
@@ -102,14 +102,14 @@ class OperatorRecorder(TorchDispatchMode):
             value = alias.read()
             if not self.follows_autograd:
                 return value
-            if alias.storage.value not in self.varying:
+            if alias.storage.value not in self.active:
                 if with_gradient and alias.storage.value in self.unlinked and fake.requires_grad:
                     raise Unsupported(
                         "an operator has its gradient from an autograd.Function that runs unseen"
                     )
                 return value
             if with_gradient and self._passes_gradients(fake, alias):
-                self.varying.add(value)
+                self.active.add(value)
                 return value
             return prims.stop_gradient(value)
 
@@ -126,20 +126,20 @@ class OperatorRecorder(TorchDispatchMode):
 
     def write(self, fake: Tensor, value: Value) -> None:
         alias = self.alias(fake)
-        varied = alias.storage.value in self.varying
-        unseen = not torch.is_grad_enabled() or (varied and not alias.has_history)
-        if unseen and value in self.varying and self.follows_autograd:
+        was_active = alias.storage.value in self.active
+        unseen = not torch.is_grad_enabled() or (was_active and not alias.has_history)
+        if unseen and value in self.active and self.follows_autograd:
             raise Unsupported("a detached tensor is given a gradient history of its own by an in-place op")
         with self.builder:
-            alias.write(value, keep_gradient=unseen and varied and self.follows_autograd)
+            alias.write(value, keep_gradient=unseen and was_active and self.follows_autograd)
         if not unseen:
-            alias.storage.tracked, alias.storage.historian = True, alias.base
-        if varied or value in self.varying:
-            self.varying.add(alias.storage.value)
+            alias.storage.tracked, alias.storage.last_write_base = True, alias.base
+        if was_active or value in self.active:
+            self.active.add(alias.storage.value)
 
     def propagate(self, inputs: Any, outputs: Any) -> None:
-        if not self.varying.isdisjoint(leaves(inputs, Value)):
-            self.varying.update(
+        if not self.active.isdisjoint(leaves(inputs, Value)):
+            self.active.update(
                 v for v in leaves(outputs, Value) if v.dtype.is_floating_point or v.dtype.is_complex
             )
 
@@ -203,7 +203,7 @@ class OperatorRecorder(TorchDispatchMode):
         if slots := torch_calls.written_slots(func, args, kwargs):
             return self._mutation(func, args, kwargs, slots, operands, options)
         result = real_layouts.fake_result(func, args, kwargs)
-        if func is aten.clone.default and args[0].is_conj() and operands[0] in self.varying:
+        if func is aten.clone.default and args[0].is_conj() and operands[0] in self.active:
             self.resolved.add(id(result))
         if result is None or any(True for _ in leaves(result, Tensor)):
             if any(id(fake) in self.aliases for fake in leaves(result, Tensor)):
@@ -233,7 +233,7 @@ class OperatorRecorder(TorchDispatchMode):
         if not isinstance(b, Tensor) or self.alias(a).storage is not self.alias(b).storage:
             return False
         linked = self.alias(a).base is self.alias(b).base
-        return _geometry(a) == _geometry(b) and (linked or self.alias(a).storage.value not in self.varying)
+        return _geometry(a) == _geometry(b) and (linked or self.alias(a).storage.value not in self.active)
 
     def _constant(self, real: Tensor) -> Tensor:
         with _disable_current_modes():
@@ -319,11 +319,11 @@ class OperatorRecorder(TorchDispatchMode):
         start: Size = 0
         for position, (fake, value) in enumerate(zip(result, values)):
             if func is aten.unbind.int:
-                step = Step(operator(aten.select.int), (dim, position), torch.is_grad_enabled())
+                step = ViewStep(operator(aten.select.int), (dim, position), torch.is_grad_enabled())
             else:
                 end = start + value.shape[dim]
                 step, start = (
-                    Step(operator(aten.slice.Tensor), (dim, start, end, 1), torch.is_grad_enabled()),
+                    ViewStep(operator(aten.slice.Tensor), (dim, start, end, 1), torch.is_grad_enabled()),
                     end,
                 )
             self.bind(fake, Alias(parent.storage, value.type, parent, step, value, parent.storage.version))
@@ -334,9 +334,9 @@ class OperatorRecorder(TorchDispatchMode):
         tracked = torch.is_grad_enabled() and func is not aten.detach.default
         arguments = self.symbols.for_trace(_positional(func, args, kwargs)[1:])
         if func is not aten.as_strided.default:
-            return parent.view(Step(operator(func), arguments, tracked), type)
+            return parent.view(ViewStep(operator(func), arguments, tracked), type)
         root, offset = parent.root, self.symbols.for_trace(result.storage_offset())
-        alias = root.view(Step(indexing.strided, (type.shape, type.strides, offset), tracked), type)
+        alias = root.view(ViewStep(indexing.strided, (type.shape, type.strides, offset), tracked), type)
         alias.base = parent.base if tracked else alias
         last = offset + span(type.shape, type.strides) - 1
         known = root.type.is_dense and root.type.dtype == type.dtype and last < root.storage.value.numel

@@ -273,7 +273,7 @@ class Recorder(TorchFunctionMode):
         result = self._grouped(func, (fake,), {})
         if not self.operators.follows_autograd:
             alias = self.operators.alias(result)
-            alias.step, alias.version = functionalize.Step(prims.stop_gradient, (), False), -1
+            alias.step, alias.version = functionalize.ViewStep(prims.stop_gradient, (), False), -1
         return result
 
     def _is_data_of(self, fake: Tensor, data: Tensor) -> bool:

@@ -26,13 +26,13 @@ class Storage:
     version: int = 0
     unnoticed: int = 0  # writes through `.data`, which backward does not check for
     tracked: bool = False  # autograd saw a write
-    historian: Alias | None = None  # the base through which it saw the last one
+    last_write_base: Alias | None = None  # the base through which it saw the last one
     sealed: str | None = None  # why it may not be written
     is_view_in_eager: bool = False  # and a copy here, so it must not outlive the call
 
 
 @dataclass(frozen=True)
-class Step:
+class ViewStep:
     symbol: Symbol
     args: tuple[Any, ...] = ()
     tracked: bool = True  # autograd links the view to its parent
@@ -50,7 +50,7 @@ class Alias:
     storage: Storage
     type: TensorType
     parent: Alias | None = None
-    step: Step | None = None
+    step: ViewStep | None = None
     value: Value | None = None
     version: int = -1  # of the storage, when `value` was made
     unreadable: str | None = None
@@ -66,16 +66,16 @@ class Alias:
     @property
     def has_history(self) -> bool:
         """Whether the storage's gradients are this tensor's, and not those of a detached twin."""
-        return self.base is (self.storage.historian or self.root)
+        return self.base is (self.storage.last_write_base or self.root)
 
     @staticmethod
     def fresh(value: Value, is_input: bool = False) -> Alias:
         return Alias(Storage(value, is_input), value.type)
 
-    def view(self, step: Step, type: TensorType) -> Alias:
+    def view(self, step: ViewStep, type: TensorType) -> Alias:
         return Alias(self.storage, type, self, step)
 
-    def chain(self) -> Iterator[tuple[Alias, Step, Alias]]:
+    def chain(self) -> Iterator[tuple[Alias, ViewStep, Alias]]:
         """(view, step, parent) for each step from here up to the storage."""
         alias = self
         while alias.parent is not None and alias.step is not None:
@@ -134,15 +134,15 @@ class Alias:
 
 
 def _call(op: Any, value: Value, args: tuple[Any, ...], type: TensorType) -> Value:
-    return Step(operator(op), args).apply(value, type)
+    return ViewStep(operator(op), args).apply(value, type)
 
 
-def _reshape_back(value: Value, step: Step, parent: Alias) -> Value:
+def _reshape_back(value: Value, step: ViewStep, parent: Alias) -> Value:
     return _call(aten.reshape.default, value, (parent.type.shape,), parent.type)
 
 
-def _undone_by(op: Any, args: Callable[[Step, TensorType], tuple[Any, ...]]) -> Callable[..., Value]:
-    def write_back(value: Value, step: Step, parent: Alias) -> Value:
+def _undone_by(op: Any, args: Callable[[ViewStep, TensorType], tuple[Any, ...]]) -> Callable[..., Value]:
+    def write_back(value: Value, step: ViewStep, parent: Alias) -> Value:
         if op in (aten.view.dtype, aten.view_as_complex.default):  # these read memory as it lies
             value = prims.copy(value, dense_strides(value.shape))
         return _call(op, value, args(step, parent.type), parent.type)
@@ -154,7 +154,7 @@ def assign(target: Value, index: tuple[Any, ...], value: Any) -> Value:
     return builder().add(indexing.copy_with_setitem, (target, index, value), {}, Value(target.type.dense()))
 
 
-def _slice_back(value: Value, step: Step, parent: Alias) -> Value:
+def _slice_back(value: Value, step: ViewStep, parent: Alias) -> Value:
     dim, *where = step.args
     item = slice(*where) if step.symbol.run is aten.slice.Tensor else where[0]
     return assign(parent.replay(), (*[slice(None)] * (dim % len(parent.type.shape)), item), value)
@@ -170,7 +170,7 @@ def _repeats(view: Alias) -> bool:
     return stretches or symbol is indexing.strided
 
 
-def _scatter_back(value: Value, links: list[tuple[Alias, Step, Alias]]) -> Value:
+def _scatter_back(value: Value, links: list[tuple[Alias, ViewStep, Alias]]) -> Value:
     """Any views: apply them to the elements' own numbers to learn where they point."""
     _, step, parent = links[-1]
     old = parent.replay()
@@ -185,7 +185,7 @@ def _scatter_back(value: Value, links: list[tuple[Alias, Step, Alias]]) -> Value
     return _reshape_back(assign(flat, (places,), value), step, parent)
 
 
-def _undetached(value: Value, step: Step, parent: Alias) -> Value:
+def _undetached(value: Value, step: ViewStep, parent: Alias) -> Value:
     if step.symbol is prims.stop_tangent:
         raise Unsupported("a detached tensor is changed in place under jvp")
     return prims.keep_gradient(value, parent.replay())
@@ -198,7 +198,7 @@ _RESHAPES = (
     aten.unsqueeze.default,
 )
 _SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
-_WRITE_BACK: dict[Any, Callable[[Value, Step, Alias], Value]] = {
+_WRITE_BACK: dict[Any, Callable[[Value, ViewStep, Alias], Value]] = {
     **dict.fromkeys((*_RESHAPES, *_SQUEEZES), _reshape_back),
     **dict.fromkeys((aten.detach.default, aten.alias.default), lambda value, step, parent: value),
     **dict.fromkeys((aten.slice.Tensor, aten.select.int), _slice_back),

@@ -107,7 +107,7 @@ def _disguises(cls: type) -> dict[str, Any]:
 
 
 @contextmanager
-def passing_for_plain(symbols: Symbols) -> Iterator[None]:
+def patch_builtins(symbols: Symbols) -> Iterator[None]:
     """Let symbols answer `isinstance`, formatting, `math` and NumPy as numbers would, and `len` give one."""
 
     def generic(function: Callable[..., Any]) -> Callable[..., Any]:

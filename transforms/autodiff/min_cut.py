@@ -41,7 +41,7 @@ def split(
     stored = {viewed(v, producer) for v in (*_read_by_torch(forward, is_fused), *leaves(results, Value))}
     dropped, checkpoints = _checkpointed(forward, results)
     dropped |= _dequantized(forward, joint.inputs[:inputs])
-    fixed |= outliving(forward, is_fused) | checkpoints
+    fixed |= banned_from_recomputation(forward, is_fused) | checkpoints
     stored |= fixed
 
     def recipe(value: Value) -> Op | None:
@@ -100,7 +100,7 @@ def _read_by_torch(ops: list[Op], is_fused: Callable[[Op], bool]) -> Iterable[Va
     return (v for op in ops if op.symbol.kind is not Kind.VIEW and not is_fused(op) for v in op.inputs)
 
 
-def outliving(forward: list[Op], is_fused: Callable[[Op], bool]) -> set[Value]:
+def banned_from_recomputation(forward: list[Op], is_fused: Callable[[Op], bool]) -> set[Value]:
     """Values made from several tensors and used again after a library call, like a residual stream.
 
     The forward stores them anyway. Recomputing one would reach back through every earlier layer.

@@ -149,7 +149,7 @@ vjp_rule(prims.reshape)(lambda g, y, x, shape: [ops.reshape(g, x.shape)])
 vjp_rule(prims.permute)(lambda g, y, x, dims: [ops.permute(g, inverse(dims))])
 vjp_rule(prims.flip)(lambda g, y, x, dims: [prims.flip(g, dims)])
 vjp_rule(prims.narrow)(
-    lambda g, y, x, dim, start, length, step: [ops.overlay(ops.full_like(x, 0), g, dim, start, step)]
+    lambda g, y, x, dim, start, length, step: [ops.slice_scatter(ops.full_like(x, 0), g, dim, start, step)]
 )
 vjp_rule(prims.cat)(
     lambda g, y, parts, dim: [composites.split(g, tuple(part.shape[dim] for part in parts), dim)]
@@ -161,7 +161,7 @@ vjp_rule(prims.take)(lambda g, y, x, indices: [indexing.put(ops.full_like(x, 0),
 @vjp_rule(prims.overlay)
 def overlay(g: Value, y: Value, x: Value, patch: Value, dim: int, start: Size, step: Size) -> Gradients:
     return [
-        ops.overlay(g, ops.full_like(patch, 0), dim, start, step),
+        ops.slice_scatter(g, ops.full_like(patch, 0), dim, start, step),
         ops.narrow(g, dim, start, patch.shape[dim], step),
     ]
 

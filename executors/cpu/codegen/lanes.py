@@ -176,10 +176,10 @@ class _SmallIntegers(Rewriter):
 
     def __init__(self, axes: Any) -> None:
         super().__init__(axes)
-        self.narrow: dict[Node, tuple[Node, Range]] = {}  # for an int64 node, its int32 twin
+        self.int32_twins: dict[Node, tuple[Node, Range]] = {}  # for an int64 node, its int32 twin
 
     def rebuilt(self, op: str, dtype: torch.dtype, args: list[Node], index: Size, attr: Any) -> Node:
-        twins = [self.narrow[arg][0] if arg in self.narrow else arg for arg in args]
+        twins = [self.int32_twins[arg][0] if arg in self.int32_twins else arg for arg in args]
         if op in ("eq", "ne", "lt", "le") and twins != args:
             return make(
                 op,
@@ -194,7 +194,7 @@ class _SmallIntegers(Rewriter):
         twin = make(op, torch.int32, twins, index, attr)
         # A position stays what it is, since random numbers are made by its steps.
         wide = make(op, dtype, (), index, attr) if not args else make("convert", dtype, [twin])
-        self.narrow[wide] = twin, (min(ends), max(ends))
+        self.int32_twins[wide] = twin, (min(ends), max(ends))
         return wide
 
     def _ends(self, op: str, args: list[Node], index: Size, attr: Any) -> Any:
@@ -203,7 +203,7 @@ class _SmallIntegers(Rewriter):
             return [attr] if op == "const" else expr.bounds(index) if is_small(index) else [math.inf]
         if op == "convert":
             return (0, 1) if args[0].dtype == torch.bool else None
-        ranges = [self.narrow[arg][1] for arg in args if arg in self.narrow]
+        ranges = [self.int32_twins[arg][1] for arg in args if arg in self.int32_twins]
         if len(ranges) < len(args) - (op == "where"):
             return None
         if op == "reduce":

@@ -30,7 +30,7 @@ MACHINE = Machine(
     columns_per_task=4096,
     accumulators=32768,
     longest_column=256,
-    turn_elements=65536,
+    ordered_sum_elements=65536,
 )
 _THREADED_WORK = 300_000  # operations; less is done before a second thread has started
 _TILE = 512  # elements that a row reduction takes at a time, in L1
@@ -122,12 +122,14 @@ class _CpuWriter(FetchingWriter):
         yield
         if self.shared:
             with self._nested([self._header(axis) for axis in inner[:-1]]):
-                self.simd("0", self._end(inner[-1]), self.kernel.late, kept=_totals(self.shared))
+                self.simd(
+                    "0", self._end(inner[-1]), self.kernel.reduction_epilogue, kept=_totals(self.shared)
+                )
 
     def _end_columns(self, entries: Texts, slow: list[str], first: str, end: str) -> None:
         """Store a task's column sums, or add them to the shared ones: in task order, so always alike."""
         ends = self.kernel.stores_over(serial=False, inner=True)
-        if stores := [store for store in ends if store not in self.kernel.late]:
+        if stores := [store for store in ends if store not in self.kernel.reduction_epilogue]:
             with self._nested(slow):
                 self.simd(first, end, stores, kept=_totals(entries))
         if self.shared:

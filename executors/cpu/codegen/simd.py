@@ -28,7 +28,7 @@ class SimdWriter(Writer):
         self.names.update({axis: self.fresh("i") for axis in kernel.axes})
         self.vector = kernel.inner[-1] if kernel.inner else None
         self.checks = " reduction(|:fault)" * any(node.op == "check" for node in kernel.nodes)
-        self._bfloats = {n for n in kernel.nodes if n.op == "narrow" and n.attr == torch.bfloat16}
+        self._bfloats = {n for n in kernel.nodes if n.op == "to_half" and n.attr == torch.bfloat16}
         self._places: dict[Node | Store, str] = {}  # elements that the open loop reaches in a special way
         self._staged: dict[Store, str] = {}
         self._pairs: dict[Any, Any] = {}  # its loads and stores that share a word, and the first of each two
@@ -72,7 +72,7 @@ class SimdWriter(Writer):
     def _stored(self, store: Store) -> str:
         node, dtype = store.value, store.buffer.dtype
         if dtype == torch.float16 and store in self._staged:
-            return self.value(node.args[0] if node.op == "narrow" and node.attr == dtype else node)
+            return self.value(node.args[0] if node.op == "to_half" and node.attr == dtype else node)
         return self.to_memory(node, dtype)
 
     # Loops

@@ -74,7 +74,7 @@ class _Launch(ctypes.Structure):
     )
 
 
-class Kernel:
+class HostKernel:
     """A kernel built for the host. `signature` has a `struct` letter for each parameter: P, q or d."""
 
     def __init__(self, name: str, library: ctypes.CDLL, runtime: ctypes.CDLL) -> None:
@@ -141,7 +141,7 @@ class Kernel:
             raise SimulatorError(f"{self.name}: an argument of {args} does not fit its parameter") from error
 
 
-def load(kernels: Sequence[tuple[str, str]]) -> list[Kernel]:
+def load(kernels: Sequence[tuple[str, str]]) -> list[HostKernel]:
     """Build (name, body) pairs, the same that `launch.load` takes, with the host compiler."""
     bodies, runtime = dict(kernels), _runtime()
     libraries = toolchain.load_libraries(
@@ -150,7 +150,7 @@ def load(kernels: Sequence[tuple[str, str]]) -> list[Kernel]:
         prelude=_HEADER + PRELUDE,
         link_flags=(runtime._name, "-lm"),
     )
-    built = {name: Kernel(name, library, runtime) for name, library in zip(bodies, libraries)}
+    built = {name: HostKernel(name, library, runtime) for name, library in zip(bodies, libraries)}
     return [built[name] for name, _ in kernels]
 
 

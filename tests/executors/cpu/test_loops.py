@@ -131,7 +131,7 @@ def test_layers_that_differ_only_in_their_random_numbers_share_a_kernel(fusing):
 
 @contextmanager
 def at_any_size():
-    machine = replace(render.MACHINE, task_elements=4, longest_column=4, turn_elements=0)
+    machine = replace(render.MACHINE, task_elements=4, longest_column=4, ordered_sum_elements=0)
     with (
         mock.patch.multiple(lanes, WORTH_UNROLLING=0, _LANES=3),
         mock.patch.multiple(render, _PANEL_HEIGHT=4, _PANEL_WIDTH=16, _ROWS_IN_PANEL=4, _TILE=6, _BLOCK=10),

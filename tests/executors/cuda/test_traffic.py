@@ -1,4 +1,4 @@
-"""What CUDA kernels move: close to the least possible at full size, and what `Kernel.bytes` says they do."""
+"""What CUDA kernels move: close to the least possible at full size, and what their reports say."""
 
 import contextlib
 
