@@ -163,7 +163,7 @@ def _in_simulator(
 @functools.lru_cache(256)
 def _simulated(
     code: str, name: str, parameters: tuple[_Parameter, ...], grid: Any, block: Any
-) -> simulator.Kernel:
+) -> simulator.HostKernel:
     """The simulator has one dim, and passes only pointers, i64 and f64. Macros and a wrapper give it more."""
     macros = [
         f"#define {index} unflattened(::{index}.x, {dims[0]}, {dims[1]})\n"
