@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracefuse.tracer import expr, prims, reference, torch_private
+from tracefuse.tracer import expr, prims, reference
+from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import TracefuseError
 from tracefuse.tracer.layout import Shape
 from tracefuse.tracer.tensors import is_wrapped, versions_of
@@ -53,7 +54,7 @@ class CompiledFunction(torch.autograd.Function):
         for position in program.borrowed:
             if saved[position].is_inference():
                 saved[position] = saved[position].clone()
-        ctx.hooked = torch_private.saved_tensor_hooks(True) is not None
+        ctx.hooked = private.saved_tensor_hooks(True) is not None
         if not ctx.hooked:
             # Only a second derivative needs these, so a write to one must not make the first fail.
             ctx.held, ctx.borrowed = (held, versions_of(held)), ()
@@ -77,14 +78,14 @@ class CompiledFunction(torch.autograd.Function):
     def backward(ctx: Any, *arriving: Tensor | None) -> tuple[Tensor | None, ...]:
         program: Program = ctx.program
         cotangents = [g for g, flag in zip(arriving, program.signature.differentiable) if flag]
-        with torch_private._DisableAutocast():
+        with private._DisableAutocast():
             gradients = (
                 _from_inputs(ctx, arriving) if torch.is_grad_enabled() else _first_order(ctx, cotangents)
             )
         ctx.unpacked = None
         while ctx.bypassed:
             task, more = ctx.bypassed.pop()
-            if task == torch_private._current_graph_task_id():
+            if task == private._current_graph_task_id():
                 gradients = [a if b is None else b if a is None else a + b for a, b in zip(gradients, more)]
         found = iter(gradients)
         return None, None, *[next(found) if flag else None for flag in program.signature.requires_grad]
@@ -97,7 +98,7 @@ _apply = super(torch.autograd.Function, CompiledFunction).apply  # type: ignore[
 def _saved(ctx: Any, wanted: Sequence[bool] | None = None) -> list[Tensor]:
     """The saved tensors, laid out as the kernels expect: a hook or `.data =` may have changed that."""
     program: Program = ctx.program
-    task = torch_private._current_graph_task_id()
+    task = private._current_graph_task_id()
     if ctx.unpacked is not None and ctx.unpacked[0] == task:  # a checkpoint unpacks only once
         return list(ctx.unpacked[1])
     try:
@@ -145,7 +146,7 @@ def _laid_out(ctx: Any, x: Tensor, type: TensorType, device: torch.device | None
 def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> Sequence[Tensor | None]:
     program: Program = ctx.program
     present = tuple([g is not None for g in cotangents])
-    is_last = not torch_private._get_current_graph_task_keep_graph()
+    is_last = not private._get_current_graph_task_keep_graph()
     if ctx.rest is not None:
         inputs = _from_rest(ctx, present)
     elif all(present) or not any(present):
@@ -272,7 +273,7 @@ def _by_torch(trace: Trace) -> Callable[..., Any]:
 def _up_to_outputs(ctx: Any, position: int, cotangent: Tensor, stops: tuple[int, ...]) -> list[Tensor | None]:
     """The gradients of the outputs at `stops`. What bypasses them is left for the call's own backward."""
     arriving = [cotangent if p == position else None for p in range(ctx.program.outputs)]
-    with torch_private._DisableAutocast():
+    with private._DisableAutocast():
         found = _from_inputs(ctx, arriving, stops)
-    ctx.bypassed.append((torch_private._current_graph_task_id(), found[: -len(stops)]))
+    ctx.bypassed.append((private._current_graph_task_id(), found[: -len(stops)]))
     return found[-len(stops) :]

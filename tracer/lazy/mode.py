@@ -10,7 +10,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import FrameType, SimpleNamespace
 from typing import Any, Protocol
 
@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import SourceLine, user_line
+from tracefuse.tracer.record import patches
 from tracefuse.tracer.record.function_mode import is_inside_a_function
 from tracefuse.tracer.state import torch_state
 from tracefuse.tracer.trace import leaves
@@ -85,12 +86,11 @@ class Splitter(TorchFunctionMode):
         self._uncaught: Exception | None = None  # an error that would have ended the program in eager
         self._has_exported = False  # whether the program has made a NumPy array of a tensor
         self._ambient = self._modes()
-        _intercept_torchscript()
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer: Any = sys.getprofile()
         try:
-            with self:
+            with self, patches.patched(patches.TORCHSCRIPT, self):
                 current.splitter = self
                 sys.setprofile(self._listen)
                 try:
@@ -107,9 +107,7 @@ class Splitter(TorchFunctionMode):
         """Run the queue, and then the block as if the program were not being split."""
         listener = sys.getprofile()
         sys.setprofile(None)
-        modes = [private._pop_torch_function_stack() for _ in range(private._len_torch_function_stack())][
-            ::-1
-        ]
+        modes = _pop_modes()
         position = modes.index(self) if self in modes else len(modes)
         _push(modes[:position])
         current.splitter = None
@@ -119,10 +117,18 @@ class Splitter(TorchFunctionMode):
             yield
         finally:
             current.splitter = self
-            for _ in range(private._len_torch_function_stack()):
-                private._pop_torch_function_stack()
+            _pop_modes()
             _push(modes)
             sys.setprofile(listener)
+
+    def as_barrier(self, method: Any, reason: str) -> Callable[..., Any]:
+        """A native `method` that runs after the queue, and unseen."""
+
+        def call(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with self.aside(reason) if current.splitter is self else nullcontext():
+                return method.__get__(instance)(*args, **kwargs)
+
+        return call
 
     def _new_queue(self) -> Queue:
         return Queue(functools.partial(self._barrier, "native code needs real tensors"))
@@ -318,23 +324,10 @@ def diverted_part(module: nn.Module) -> Callable[..., Any]:
     return module if type(module).__call__ is nn.Module.__call__ else module._call_impl
 
 
+def _pop_modes() -> list[Any]:
+    return [private._pop_torch_function_stack() for _ in range(private._len_torch_function_stack())][::-1]
+
+
 def _push(modes: list[Any]) -> None:
     for mode in modes:
         private._push_on_torch_function_stack(mode)
-
-
-@functools.cache
-def _intercept_torchscript() -> None:
-    """Neither a mode nor a profile function is told of a call into TorchScript."""
-
-    def intercepted(call: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if current.splitter is None:
-                return call(*args, **kwargs)
-            with current.splitter.aside("TorchScript is called"):
-                return call(*args, **kwargs)
-
-        return wrapper
-
-    for cls in (private.ScriptFunction, private.ScriptMethod):
-        cls.__call__ = intercepted(cls.__call__)

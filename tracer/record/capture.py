@@ -19,15 +19,15 @@ from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.torch_private import FakeTensor, _foreach_copy_
 from tracefuse.tracer.trace import Builder, Kind, Symbol, Trace, Value, leaves
 
-from . import custom_functions, function_transforms
+from . import patches
 from .autograd import with_freed_graph
 from .collectives import communicates
 from .function_mode import Input, NeedsSymbols, Recorder
 from .functionalize import Alias, Storage
-from .numbers import SYMBOLIC, patch_builtins
+from .numbers import SYMBOLIC
 from .symbolic import Symbols, Varying
 
-# A recording changes the user's objects and one class of torch's until it ends.
+# A recording changes the user's objects until it ends.
 recording_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit half a recording, or a lock that stays held
     os.register_at_fork(
@@ -86,15 +86,10 @@ def _capture(
     recorder.meta_device = torch.device(meta_device)
     with recording_lock, symbols.active():
         watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
-        numbers = patch_builtins(symbols) if symbols.env else contextlib.nullcontext()
+        numbers = patches.patched(patches.NUMBERS if symbols.env else [], symbols)
+        functions = patches.patched(patches.FUNCTIONS + patches.TRANSFORMS, recorder)
         try:
-            with (
-                numbers,
-                custom_functions.intercepted(recorder),
-                function_transforms.intercepted(recorder),
-                recorder.listening(),
-                watcher,
-            ):
+            with numbers, functions, recorder.listening(), watcher:
                 result = fn(*watcher.args, **watcher.kwargs)
             results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
             return _Ending(recorder).capture(getattr(fn, "__name__", type(fn).__name__), results, epilogue)

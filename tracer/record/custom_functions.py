@@ -1,6 +1,5 @@
 """`torch.autograd.Function`: neither recorder sees `apply`, so we intercept it and record its backward."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from tracefuse.tracer import prims, torch_private
+from tracefuse.tracer import prims
+from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
 
@@ -20,23 +20,14 @@ from .functionalize import Alias, ViewStep
 
 _NO_RULE = torch.autograd.Function.vmap
 _ONCE = torch.autograd.function.once_differentiable(print).__code__
+# Up to torch 2.13 `Function.apply` ends in `super().apply`, so a method on its base sees every call.
+# Later it is native and is replaced itself. A call through an earlier alias then splits the program.
+_IS_NATIVE = vars(torch.autograd.Function)["apply"] is vars(private._FunctionBase)["apply"]
+OWNER_OF_APPLY = torch.autograd.Function if _IS_NATIVE else private._SingleLevelFunction
 
 
-@contextmanager
-def intercepted(recorder: Recorder) -> Iterator[None]:
-    """Up to torch 2.13 `Function.apply` ends in `super().apply`, so a method on its base sees every call.
-
-    Later it is native and is replaced itself. A call through an earlier alias then splits the program.
-    """
-    native = vars(torch_private._FunctionBase)["apply"]
-    is_native = vars(torch.autograd.Function)["apply"] is native
-    owner: Any = torch.autograd.Function if is_native else torch_private._SingleLevelFunction
-    thread = threading.get_ident()
-
+def recorded_apply(recorder: Recorder, native: Any) -> Any:
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        original = native.__get__(None, cls)
-        if threading.get_ident() != thread:
-            return original(*args, **kwargs)
         if recorder.operators.forward_levels:
             raise Unsupported("jvp meets an autograd.Function")
         if recorder.autograd.transforms_running and getattr(cls, "vmap", _NO_RULE) is not _NO_RULE:
@@ -57,7 +48,7 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
         recorder.functions_running += 1
         try:
             with _saving_plainly(recorder):
-                result = original(*args, **kwargs)
+                result = native.__get__(None, cls)(*args, **kwargs)
         finally:
             recorder.functions_running -= 1
         # In torch 2.11 a checkpoint saves its arguments through a Function whose backward never runs.
@@ -65,14 +56,7 @@ def intercepted(recorder: Recorder) -> Iterator[None]:
             _attach_backward(recorder, inputs, result if isinstance(result, tuple) else (result,), packed)
         return result
 
-    owner.apply = classmethod(apply)
-    try:
-        yield
-    finally:
-        if is_native:
-            owner.apply = native
-        else:
-            del owner.apply
+    return classmethod(apply)
 
 
 def _checkpointed(recorder: Recorder, function: Any, args: tuple[Any, ...]) -> Any:
@@ -88,7 +72,7 @@ def _checkpointed(recorder: Recorder, function: Any, args: tuple[Any, ...]) -> A
 @contextmanager
 def _saving_plainly(recorder: Recorder) -> Iterator[None]:
     """Keep what a Function saves from a checkpoint, whose code would run again when backward is recorded."""
-    hooks, outer, packed = torch_private.saved_tensor_hooks(True), recorder.checkpoint, len(recorder.saved)
+    hooks, outer, packed = private.saved_tensor_hooks(True), recorder.checkpoint, len(recorder.saved)
     if hooks is None or getattr(hooks[0], "__module__", None) != CheckpointFunction.__module__:
         yield
         return
@@ -194,16 +178,15 @@ class _Backward(TorchFunctionMode):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self.recorder, self.depth = recorder, torch_private._len_torch_dispatch_stack()
+        self.recorder, self.depth = recorder, private._len_torch_dispatch_stack()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = args, kwargs or {}
         field = func.__self__.__name__ if getattr(func, "__name__", "") == "__get__" else None
         is_ours = (
-            torch_private._len_torch_dispatch_stack() < self.depth
-            or not self.recorder.operators.creates_graph
+            private._len_torch_dispatch_stack() < self.depth or not self.recorder.operators.creates_graph
         )
-        if is_ours or func is torch_private._set_grad_enabled or field == "requires_grad":
+        if is_ours or func is private._set_grad_enabled or field == "requires_grad":
             return func(*given[0], **given[1])
         tracking = torch.is_grad_enabled()
         with torch.no_grad():
@@ -257,7 +240,7 @@ def _ahead_of_time(recorder: Recorder, create_graph: bool) -> Iterator[None]:
     before = operators.follows_autograd, operators.creates_graph
     operators.follows_autograd, operators.creates_graph = False, create_graph
     try:
-        with recorder.watcher.sealed(), torch.no_grad(), torch_private._DisableAutocast():
+        with recorder.watcher.sealed(), torch.no_grad(), private._DisableAutocast():
             yield
     finally:
         operators.follows_autograd, operators.creates_graph = before

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracefuse.tracer import indexing, prims, torch_calls, torch_private
+from tracefuse.tracer import indexing, prims, torch_calls
+from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.expr import Size, same
 from tracefuse.tracer.layout import may_overlap, span
@@ -61,7 +62,7 @@ class OperatorRecorder(TorchDispatchMode):
         with ExitStack() as stack:
             stack.enter_context(running())
             if self.symbols.env is not None:
-                stack.enter_context(torch_private.enable_python_dispatcher())
+                stack.enter_context(private.enable_python_dispatcher())
             stack.enter_context(self.symbols.mode)
             stack.enter_context(self)
             yield
@@ -143,7 +144,7 @@ class OperatorRecorder(TorchDispatchMode):
 
     def _add(self, symbol: Any, args: Any, kwargs: Any, fakes: Any) -> Any:
         result = self.builder.add(symbol, args, kwargs, map_leaves(fakes, Tensor, self._value_like))
-        if not torch_private._is_fwd_grad_enabled():
+        if not private._is_fwd_grad_enabled():
             self.unlinked.update(leaves(result, Value))
         if not _SHAPE_ONLY.match(symbol.name):
             self.propagate((args, kwargs), result)
@@ -234,7 +235,7 @@ class OperatorRecorder(TorchDispatchMode):
         return _geometry(a) == _geometry(b) and (linked or self.alias(a).storage.value not in self.active)
 
     def _constant(self, real: Tensor) -> Tensor:
-        with torch_private._disable_current_modes():
+        with private._disable_current_modes():
             data = real.clone()
             fill = data.item() if data.numel() == 1 else None
         fake = aten.lift_fresh.default(real)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tracefuse.tracer import prims, torch_calls, torch_private
+from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import SourceLine, Unsupported, user_line
 from tracefuse.tracer.printing import is_printable
 from tracefuse.tracer.state import Watcher
@@ -83,11 +84,7 @@ class Recorder(TorchFunctionMode):
         """The fake that takes the place of an input."""
         if path in self.inputs:
             return self.inputs[path].fake
-        with (
-            torch_private._disable_current_modes(),
-            torch_private.DisableTorchFunction(),
-            torch.inference_mode(False),
-        ):
+        with private._disable_current_modes(), private.DisableTorchFunction(), torch.inference_mode(False):
             fake = (
                 self._fake(real, path, is_argument) if isinstance(real, Tensor) else self.symbols.number(real)
             )
@@ -128,7 +125,7 @@ class Recorder(TorchFunctionMode):
     def listening(self) -> Iterator[None]:
         hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, lambda fake: fake)
         with self.operators.listening(), hooks, self:
-            self._depth = torch_private._len_torch_dispatch_stack()
+            self._depth = private._len_torch_dispatch_stack()
             self._began_in_a_function = is_inside_a_function()
             yield
 
@@ -137,7 +134,7 @@ class Recorder(TorchFunctionMode):
         """For code of ours that the run calls."""
         self.watcher.pause()
         try:
-            with torch_private.DisableTorchFunction():
+            with private.DisableTorchFunction():
                 yield
         finally:
             self.watcher.resume()
@@ -148,11 +145,11 @@ class Recorder(TorchFunctionMode):
             return fake
         storage = self.operators.alias(fake).storage
         self.saved.append((storage, storage.unnoticed))
-        with torch_private.DisableTorchFunction():
+        with private.DisableTorchFunction():
             return fake.detach()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch_private._len_torch_dispatch_stack() < self._depth:  # the operator recorder itself is calling
+        if private._len_torch_dispatch_stack() < self._depth:  # the operator recorder itself is calling
             return func(*args, **(kwargs or {}))
         self.watcher.pause()
         try:
@@ -168,7 +165,7 @@ class Recorder(TorchFunctionMode):
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "")
-        if torch_private._are_functorch_transforms_active() or torch_private.forward_ad_level() >= 0:
+        if private._are_functorch_transforms_active() or private.forward_ad_level() >= 0:
             raise Unsupported("a torch.func transform or forward-mode AD is in use")
         if is_inside_a_function() and not self.functions_running and not self._began_in_a_function:
             raise Unsupported("an autograd.Function is called through an alias of `apply`, unseen")
@@ -283,7 +280,7 @@ class Recorder(TorchFunctionMode):
     def _line(self) -> SourceLine | None:
         """The user's line, marked if what it computes is to be computed again in backward."""
         line, checkpoint = user_line(), self.checkpoint
-        hooks = torch_private.saved_tensor_hooks(True)
+        hooks = private.saved_tensor_hooks(True)
         if hooks is not None and hooks[0] != self._pack:
             if getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
                 raise Unsupported("the program sets hooks for saved tensors")
@@ -306,7 +303,7 @@ class Recorder(TorchFunctionMode):
         if self.symbols.env is None:
             raise NeedsSymbols(f"{item.path} is read")
         item.item_name = f"item{list(self.inputs).index(item.path)}"
-        with torch_private._disable_current_modes():
+        with private._disable_current_modes():
             count = Number(self.symbols, item.item_name, self.watcher.value_at(item.path).item())
         for amount in found[1]:
             count = self.symbols.derive(counters.add_rounded, count, amount, fake.dtype)
@@ -334,7 +331,7 @@ class Recorder(TorchFunctionMode):
             raise Unsupported("a checkpointed call changes state, which eager's backward does a second time")
         symbol = torch_calls.function(func) if children else None
         pure = all(storage.version == version for storage, version in versions) and "out" not in kwargs
-        if symbol and pure and torch_private._is_any_autocast_enabled():
+        if symbol and pure and private._is_any_autocast_enabled():
             operands, options, pure = self._after_autocast(operands, options, values, children)
         if symbol and pure and is_printable((operands, [*options.values()])):
             self.builder.group(symbol, operands, options, values, children)
@@ -372,7 +369,7 @@ class Recorder(TorchFunctionMode):
 
 def is_inside_a_function() -> bool:
     """Torch switches forward gradients off while the `forward` of an `autograd.Function` runs."""
-    return not torch_private._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not private._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _is_plain_assignment(target: Tensor, index: tuple[Any, ...], value: Any, at_positions: bool) -> bool:

@@ -5,7 +5,6 @@ runs on fakes of its own, between markers that `transforms.nested` expands. Afte
 `torch.func` itself is run, and raises its own error.
 """
 
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tracefuse.tracer import ops, prims, torch_private
+from tracefuse.tracer import ops, prims
+from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.analysis import draws, has_gradient
 from tracefuse.tracer.errors import Unsupported, user_line
 from tracefuse.tracer.torch_private import pytree
@@ -107,7 +107,7 @@ def _chosen(args: Sequence[Any], argnums: Any) -> tuple[Any, Callable[[Any], lis
     """The arguments at `argnums`, and a function that gives all the arguments with others in their place."""
     if argnums is None:
         return tuple(args), list
-    chosen = torch_private.eager_transforms._slice_argnums(tuple(args), argnums, as_tuple=False)
+    chosen = private.eager_transforms._slice_argnums(tuple(args), argnums, as_tuple=False)
 
     def replaced(new: Any) -> list[Any]:
         result = list(pytree.tree_map(lambda x: x, tuple(args)))  # torch passes copies of the containers
@@ -168,20 +168,18 @@ def _reverse(
     return output, pull_back, aux
 
 
-def _vjp(recorder: Recorder, func: Any, *primals: Any, argnums: Any = None, has_aux: bool = False) -> Any:
+def vjp(recorder: Recorder, func: Any, *primals: Any, argnums: Any = None, has_aux: bool = False) -> Any:
     return _reverse(recorder, func, primals, {}, argnums, has_aux)[: 2 + has_aux]
 
 
-def _grad_and_value(
-    recorder: Recorder, func: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any
-) -> Any:
+def grad_and_value(recorder: Recorder, func: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any) -> Any:
     output, pull_back, aux = _reverse(recorder, func, args, kwargs, argnums, has_aux)
     if not isinstance(output, Tensor) or output.dim() or output.is_complex():
         raise RuntimeError("grad needs a function that returns one real number")
     return pull_back(torch.ones_like(output)), (output, aux) if has_aux else output
 
 
-def _jvp(
+def jvp(
     recorder: Recorder,
     func: Any,
     primals: Any,
@@ -228,15 +226,12 @@ class _AutocastAsBatched(TorchFunctionMode):
 
     def __init__(self, recorder: Recorder, examples: Sequence[Value]) -> None:
         super().__init__()
-        self.recorder, self.depth = recorder, torch_private._len_torch_dispatch_stack()
+        self.recorder, self.depth = recorder, private._len_torch_dispatch_stack()
         self.batched, self.tape, self.seen = set(examples), recorder.builder.ops, len(recorder.builder.ops)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        is_casting = (
-            torch_private._is_any_autocast_enabled()
-            and torch_private._len_torch_dispatch_stack() >= self.depth
-        )
+        is_casting = private._is_any_autocast_enabled() and private._len_torch_dispatch_stack() >= self.depth
         is_pure = (name == "__matmul__" or not name.endswith("_")) and "out" not in kwargs
         if is_casting and is_pure:
             with self.recorder.quietly():
@@ -254,11 +249,11 @@ class _AutocastAsBatched(TorchFunctionMode):
 
         def as_batched(*args: Any, **kwargs: Any) -> Any:
             remaining = iter(flags)
-            with torch_private.functorch_vmap.vmap_increment_nesting(1, "same") as level:
-                add = lambda x: torch_private._add_batch_dim(x[None], 0, level) if next(remaining) else x  # noqa: E731
+            with private.functorch_vmap.vmap_increment_nesting(1, "same") as level:
+                add = lambda x: private._add_batch_dim(x[None], 0, level) if next(remaining) else x  # noqa: E731
                 args, kwargs = map_leaves((args, kwargs), Tensor, add)
                 result = map_leaves(
-                    func(*args, **kwargs), Tensor, lambda y: torch_private._remove_batch_dim(y, level, 1, 0)
+                    func(*args, **kwargs), Tensor, lambda y: private._remove_batch_dim(y, level, 1, 0)
                 )
             return map_leaves(result, Tensor, lambda y: y.squeeze(0))
 
@@ -276,7 +271,7 @@ class _AutocastAsBatched(TorchFunctionMode):
             torch.set_autocast_cache_enabled(caches)
 
 
-def _vmap(
+def vmap(
     recorder: Recorder,
     func: Any,
     size: Any,
@@ -347,40 +342,11 @@ def _write_back(scope: _Scope, outer: Tensor, new: Tensor, body: int) -> None:
     outer.copy_(new)
 
 
-def _chunked_vmap(
-    recorder: Recorder, func: Any, in_dims: Any, chunks: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    if len(chunks := list(chunks)) > MOST_CHUNKS + 1:  # torch adds an empty one
-        raise Unsupported(f"vmap has more than {MOST_CHUNKS} chunks, each of which would be compiled")
-    return _unroll(func, in_dims, chunks, *args, **kwargs)
+def with_few_chunks(recorder: Recorder, unroll: Callable[..., Any]) -> Callable[..., Any]:
+    def chunked_vmap(func: Any, in_dims: Any, chunks: Any, /, *args: Any, **kwargs: Any) -> Any:
+        chunks = list(chunks)
+        if len(chunks) > MOST_CHUNKS + 1:  # torch adds an empty one
+            raise Unsupported(f"vmap has more than {MOST_CHUNKS} chunks, each of which would be compiled")
+        return unroll(func, in_dims, chunks, *args, **kwargs)
 
-
-_unroll = torch_private.functorch_vmap._chunked_vmap
-_ENTRIES: list[tuple[Any, str, Any]] = [
-    (torch_private.functorch_vmap, "_chunked_vmap", _chunked_vmap),
-    (torch_private.eager_transforms, "grad_and_value_impl", _grad_and_value),
-    (torch_private.eager_transforms, "_vjp_with_argnums", _vjp),
-    (torch_private.eager_transforms, "_jvp_with_argnums", _jvp),
-    (torch_private.functorch_vmap, "_flat_vmap", _vmap),
-]
-
-
-@contextmanager
-def intercepted(recorder: Recorder) -> Iterator[None]:
-    thread = threading.get_ident()
-
-    def diverted(original: Any, ours: Any) -> Any:
-        def entry(*args: Any, **kwargs: Any) -> Any:
-            is_recorded = threading.get_ident() == thread
-            return ours(recorder, *args, **kwargs) if is_recorded else original(*args, **kwargs)
-
-        return entry
-
-    originals = [getattr(module, name) for module, name, _ in _ENTRIES]
-    for (module, name, ours), original in zip(_ENTRIES, originals):
-        setattr(module, name, diverted(original, ours))
-    try:
-        yield
-    finally:
-        for (module, name, _), original in zip(_ENTRIES, originals):
-            setattr(module, name, original)
+    return chunked_vmap

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import SymBool, SymFloat, SymInt
 
 from tracefuse.tracer.state.effects import asked_by_user
-from tracefuse.tracer.state.stores import namespace
-from tracefuse.tracer.state.values import MISSING
 from tracefuse.tracer.torch_private import FakeTensor
 
 if TYPE_CHECKING:
@@ -24,7 +20,7 @@ if TYPE_CHECKING:
 
 SYMBOLIC = (SymInt, SymFloat, SymBool)
 _PLAIN = {SymInt: int, SymFloat: float, SymBool: bool}
-_MATH = "sqrt exp expm1 log log1p log2 log10 pow sin cos tan tanh atan erf fabs isnan isinf isfinite".split()
+MATH = "sqrt exp expm1 log log1p log2 log10 pow sin cos tan tanh atan erf fabs isnan isinf isfinite".split()
 
 
 class Number(SymFloat):
@@ -45,7 +41,7 @@ class Number(SymFloat):
         return float(self.value)
 
     def __repr__(self) -> str:
-        return self.name
+        return repr(_plain(self)) if _asked_by_program() else self.name
 
     def __hash__(self) -> int:
         return hash(float(self))
@@ -78,68 +74,47 @@ def _plain(item: Any) -> Any:
 
 
 def _asked_by_program() -> bool:
-    return asked_by_user(sys._getframe(2))  # perhaps through `abc` or `singledispatch`
+    frame = sys._getframe(2)
+    if frame.f_globals.get("__name__") == f"{__package__}.patches":
+        frame = sys._getframe(3)
+    return asked_by_user(frame)  # perhaps through `abc` or `singledispatch`
 
 
-def _length(sized: Any, /, builtin: Any = len) -> Any:
+def generic_length(symbols: Symbols, builtin: Callable[[Any], int]) -> Callable[[Any], Any]:
     """`len` must give an int, which would fix the size."""
-    return (
-        sized.shape[0] if type(sized) is FakeTensor and _asked_by_program() and sized.ndim else builtin(sized)
-    )
+
+    def length(sized: Any, /) -> Any:
+        is_fake = type(sized) is FakeTensor and _asked_by_program() and sized.ndim
+        return sized.shape[0] if is_fake else builtin(sized)
+
+    return length
 
 
-def _disguises(cls: type) -> dict[str, Any]:
-    own_repr = cls.__repr__
-
-    def kind(self: Any) -> type:
-        return _plain_type(self) if _asked_by_program() else type(self)
-
-    def text(self: Any) -> str:
-        return repr(_plain(self)) if _asked_by_program() else own_repr(self)  # type: ignore[call-arg]
-
-    def formatted(self: Any, spec: str) -> str:
-        return format(_plain(self), spec) if _asked_by_program() else own_repr(self)  # type: ignore[call-arg]
-
-    def shown(self: Any) -> str:
-        return str(_plain(self)) if _asked_by_program() else own_repr(self)  # type: ignore[call-arg]
-
-    return {"__class__": property(kind), "__repr__": text, "__str__": shown, "__format__": formatted}
+def generic_function(symbols: Symbols, function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: symbols.derive(function, *args) if any(map(symbols.owns, args)) else function(*args)
 
 
-@contextmanager
-def patch_builtins(symbols: Symbols) -> Iterator[None]:
-    """Let symbols answer `isinstance`, formatting, `math` and NumPy as numbers would, and `len` give one."""
-
-    def generic(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            return symbols.derive(function, *args) if any(map(symbols.owns, args)) else function(*args)
-
-        return call
-
-    def ufunc(self: Any, function: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        args = tuple(x[()] if type(x) is np.ndarray and not x.ndim else x for x in args)
-        if method == "__call__" and not kwargs and all(isinstance(x, (int, float, *SYMBOLIC)) for x in args):
-            return symbols.derive(function, *args)
-        return getattr(function, method)(*map(_plain, args), **kwargs)
-
-    patches: dict[Any, dict[str, Any]] = {math: {name: generic(getattr(math, name)) for name in _MATH}}
-    patches |= {cls: _disguises(cls) | {"__array_ufunc__": ufunc} for cls in (*_PLAIN, Number)}
-    patches[builtins] = {"len": _length}
-    old = {owner: {name: vars(owner).get(name, MISSING) for name in new} for owner, new in patches.items()}
-    try:
-        _apply(patches)
-        yield
-    finally:
-        _apply(old)
+def _kind(self: Any) -> type:
+    return _plain_type(self) if _asked_by_program() else type(self)
 
 
-def _apply(patches: dict[Any, dict[str, Any]]) -> None:
-    for owner, members in patches.items():
-        for name, member in members.items():
-            if name == "__class__":  # `setattr` would set the metaclass; the writes after it refresh the type
-                namespace(owner).pop(name, None)
-                namespace(owner).update({} if member is MISSING else {name: member})
-            elif member is MISSING:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, member)
+def _shown_by(show: Callable[..., str]) -> Callable[[Any, Any], Any]:
+    def make(symbols: Symbols | None, original: Any) -> Callable[..., str]:
+        return lambda self, *spec: show(_plain(self), *spec) if _asked_by_program() else original(self, *spec)
+
+    return make
+
+
+def _ufunc(symbols: Symbols, function: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    args = tuple(x[()] if type(x) is np.ndarray and not x.ndim else x for x in args)
+    if method == "__call__" and not kwargs and all(isinstance(x, (int, float, *SYMBOLIC)) for x in args):
+        return symbols.derive(function, *args)
+    return getattr(function, method)(*map(_plain, args), **kwargs)
+
+
+# The members that let a symbol pass for a number, each made from the `Symbols` and the original member.
+DISGUISES: dict[str, Callable[[Any, Any], Any]] = {
+    "__class__": lambda symbols, _: property(_kind),
+    "__array_ufunc__": lambda symbols, _: lambda self, *args, **kwargs: _ufunc(symbols, *args, **kwargs),
+    **{f"__{show.__name__}__": _shown_by(show) for show in (repr, str, format)},
+}

@@ -11,7 +11,7 @@ from tracefuse.tracer import torch_calls
 from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.decompositions.driver import without_hidden_values
 from tracefuse.tracer.errors import Unsupported
-from tracefuse.tracer.record import custom_functions
+from tracefuse.tracer.record import patches
 from tracefuse.tracer.record.function_mode import Recorder
 from tracefuse.tracer.record.symbolic import Varying, active_symbols
 from tracefuse.tracer.torch_private import _DisableAutocast
@@ -60,7 +60,7 @@ def record(function: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
     with torch.inference_mode(False), torch.enable_grad(), _DisableAutocast():
         args, kwargs = symbols.for_torch(map_leaves((args, kwargs), Value, fake_of))
         try:
-            with custom_functions.intercepted(recorder), recorder.listening():
+            with patches.patched(patches.FUNCTIONS, recorder), recorder.listening():
                 result = recorder.swapped(function(*args, **kwargs))
             if any(operators.aliases[key][1].storage.version for key in operators.inputs):
                 raise Unsupported("it changes an argument in place")

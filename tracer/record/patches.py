@@ -1,0 +1,138 @@
+"""Every temporary change that tracefuse makes to Python or torch.
+
+A patch is in place while some thread is inside `patched`. All other threads get the original through it.
+"""
+
+import builtins
+import functools
+import math
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from tracefuse.tracer import torch_private as private
+from tracefuse.tracer.state.stores import namespace
+
+from . import custom_functions, function_transforms, numbers
+
+
+class Patch(NamedTuple):
+    owner: Any  # a module or a class
+    name: str
+    make: Callable[[Any, Any], Any]  # the replacement, from the subject of `patched` and the original
+
+
+def _instead(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    return lambda subject, original: functools.partial(function, subject)
+
+
+def _removed_method(subject: None, original: None) -> Callable[..., Any]:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"torch {torch.__version__} has no named tensors")
+
+    return method
+
+
+# For a `Recorder`: neither of its modes sees an `autograd.Function`, or the entry points of `torch.func`.
+FUNCTIONS = [Patch(custom_functions.OWNER_OF_APPLY, "apply", custom_functions.recorded_apply)]
+TRANSFORMS = [
+    Patch(private.functorch_vmap, "_chunked_vmap", function_transforms.with_few_chunks),
+    Patch(private.functorch_vmap, "_flat_vmap", _instead(function_transforms.vmap)),
+    Patch(private.eager_transforms, "grad_and_value_impl", _instead(function_transforms.grad_and_value)),
+    Patch(private.eager_transforms, "_vjp_with_argnums", _instead(function_transforms.vjp)),
+    Patch(private.eager_transforms, "_jvp_with_argnums", _instead(function_transforms.jvp)),
+]
+# For `Symbols`: symbolic numbers answer `isinstance`, formatting, `math` and NumPy as plain numbers would.
+NUMBERS = [
+    Patch(builtins, "len", numbers.generic_length),
+    *(Patch(math, name, numbers.generic_function) for name in numbers.MATH),
+    *(Patch(cls, name, make) for cls in numbers.SYMBOLIC for name, make in numbers.DISGUISES.items()),
+]
+# For a `Splitter`: neither a mode nor a profile function is told of a call into TorchScript.
+TORCHSCRIPT = [
+    Patch(cls, "__call__", lambda splitter, call: splitter.as_barrier(call, "TorchScript is called"))
+    for cls in (private.ScriptFunction, private.ScriptMethod)
+]
+# For the import of `thunder.torch`, which lists methods that torch no longer has.
+NAMED_TENSORS = [
+    Patch(torch.Tensor, name, _removed_method)
+    for name in ("align_as", "align_to", "has_names", "refine_names", "rename")
+    if not hasattr(torch.Tensor, name)
+]
+PATCHES = [*FUNCTIONS, *TRANSFORMS, *NUMBERS, *TORCHSCRIPT, *NAMED_TENSORS]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.replacements: dict[Patch, Any] = {}
+
+
+_thread, _lock = _Thread(), threading.RLock()
+_users: Counter[Patch] = Counter()
+_saved: dict[Patch, tuple[Any, Any]] = {}  # the owner's own member, and the one that it resolved to
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@contextmanager
+def patched(patches: Sequence[Patch], subject: Any = None) -> Iterator[None]:
+    """Give this thread the replacements in `patches`, made for `subject`."""
+    outer, applied = _thread.replacements, []
+    try:
+        with _lock:
+            for patch in patches:
+                if not _users[patch]:
+                    _install(patch)
+                _users[patch] += 1
+                applied.append(patch)
+        _thread.replacements = outer | {patch: patch.make(subject, _saved[patch][1]) for patch in patches}
+        yield
+    finally:
+        _thread.replacements = outer
+        with _lock:
+            for patch in applied:
+                _users[patch] -= 1
+                if not _users[patch]:
+                    _assign(patch, _saved.pop(patch)[0])
+
+
+class _Member:
+    """A member of a class that is the replacement or the original, by the thread that looks it up."""
+
+    def __init__(self, patch: Patch, original: Any) -> None:
+        self.patch, self.original = patch, original
+
+    def __get__(self, instance: Any, cls: type | None = None) -> Any:
+        member = _thread.replacements.get(self.patch, self.original)
+        if member is None:
+            raise AttributeError(self.patch.name)
+        return member.__get__(instance, cls)
+
+
+def _install(patch: Patch) -> None:
+    owner, name, _ = patch
+    original: Any = next((vars(x)[name] for x in getattr(owner, "__mro__", [owner]) if name in vars(x)), None)
+    _saved[patch] = vars(owner).get(name), original
+
+    @functools.wraps(original)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return _thread.replacements.get(patch, original)(*args, **kwargs)
+
+    _assign(patch, _Member(patch, original) if isinstance(owner, type) else function)
+
+
+def _assign(patch: Patch, member: Any) -> None:
+    owner, name, _ = patch
+    if name == "__class__":  # `setattr` would set the metaclass
+        namespace(owner).pop(name, None)
+        namespace(owner).update({} if member is None else {name: member})
+        owner.__doc__ = owner.__doc__  # any assignment refreshes Python's cache of the type's members
+    elif member is None:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, member)
