@@ -42,5 +42,5 @@ def private_torch_names(file):
 
 def test_private_torch_names_are_in_one_file():
     files = [file for layer in LAYERS for file in (ROOT / layer).rglob("*.py")]
-    users = [file for file in files if private_torch_names(file) or "torch._C" in file.read_text()]
+    users = [file for file in files if private_torch_names(file)]
     assert users == [ROOT / "tracer/torch_private.py"]

@@ -3,7 +3,6 @@
 import builtins
 import math
 import pickle
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -91,25 +90,23 @@ def test_other_threads_get_the_originals():
 
 @pytest.mark.parametrize("patch", patches.PATCHES, ids=lambda patch: f"{patch.owner.__name__}.{patch.name}")
 def test_a_replacement_is_never_run_by_another_thread(patch):
-    ran = []
-    marked = patch._replace(make=lambda *_: staticmethod(lambda *args: ran.append(threading.get_ident())))
+    def marker(*args):
+        return builtin_len(*args) if args else marker
 
-    def call():
+    builtin_len = len  # which this thread still needs
+    marked = patch._replace(make=lambda *_: staticmethod(marker))
+
+    def is_replaced():
+        member = vars(patch.owner)[patch.name]
         try:
-            member = vars(patch.owner)[patch.name]
-            (member.__get__(None, patch.owner) if isinstance(patch.owner, type) else member)()
-        except (TypeError, AttributeError, RuntimeError, NotImplementedError):
-            pass  # the original wants arguments, or there is none
+            if isinstance(patch.owner, type):
+                return member.__get__(None, patch.owner) is marker
+            return member() is marker
+        except (TypeError, AttributeError):  # the original wants arguments, or there is none
+            return False
 
     with patches.patched([marked]):
-        worker = threading.Thread(target=call)
-        call()
-        ran_here = ran[-1:]
-    assert ran_here == [threading.get_ident()]
-    with patches.patched([marked]):
-        worker.start()
-        worker.join()
-    assert worker.ident not in ran
+        assert (is_replaced(), elsewhere(is_replaced)) == (True, False)
 
 
 def test_a_patch_lasts_until_its_last_thread_leaves():
