@@ -17,6 +17,7 @@ from .function import JitFunction
 from .inspect.listings import Stages
 from .integrations import dynamo
 from .module import JitForward, JitModule
+from .pipeline import backward_stages
 from .runtime.entry import Entry
 from .runtime.fallback import Split
 from .settings import Settings
@@ -114,7 +115,7 @@ def last_traces(compiled: Any) -> list[Trace]:
 def last_backward_traces(compiled: Any) -> list[Trace]:
     """The same for its backward; empty if no output requires a gradient."""
     programs = (entry.program for entry in last_entries(compiled) if entry.program.trains)
-    return Stages(t for program in programs for t in (program.last_backward or program.backward()).stages)
+    return Stages(t for program in programs for t in backward_stages(program))
 
 
 def last_prologue_traces(compiled: Any) -> list[Prologue]:

@@ -10,6 +10,7 @@ import time
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,32 +18,26 @@ import torch
 from tracefuse.executors import Options
 from tracefuse.tracer.errors import (
     CompileError,
-    ExtensionError,
     FailedAssertion,
-    GraphBreakError,
     Unsupported,
     UnsupportedContext,
-    deliberate,
     is_deliberate,
     line_of,
-    located,
-    user_line,
 )
 from tracefuse.tracer.lazy.mode import Splitter, current
-from tracefuse.tracer.record.capture import Capture, capture, recording_lock
+from tracefuse.tracer.record.capture import capture, recording_lock
 from tracefuse.tracer.record.collectives import awaited, communicates
 from tracefuse.tracer.record.symbolic import Varying
-from tracefuse.tracer.torch_private import _StopRecomputationError, hide_from_dynamo, saved_tensor_hooks
-from tracefuse.tracer.trace import Trace
-from tracefuse.transforms.interface import inexact, name_of
+from tracefuse.tracer.torch_private import _StopRecomputationError, saved_tensor_hooks
 
-from .runtime import autograd, output_edges
+from .pipeline import compile_recording
+from .runtime import autograd
 from .runtime.entry import Entry
-from .runtime.fallback import ErrorListener, Failure, LimitReached, Raised, Split, kind_of_call
+from .runtime.fallback import ErrorListener, Failure, Fallback, LimitReached, Raised, Split, kind_of_call
 from .runtime.graph_breaks import TOTAL_LIMIT, Parts, SplitCall
 from .runtime.progress import progress
 from .runtime.recompiles import AutomaticDynamic, Recompilation
-from .settings import Settings, warn
+from .settings import Settings
 
 RECOMPILE_LIMIT = 16
 is_dynamo_tracing = torch.compiler.is_dynamo_compiling
@@ -88,10 +83,11 @@ class JitFunction:
         self.hits = self.misses = 0
         self._auto_dynamic = AutomaticDynamic(settings.dynamic)
         self._modules: dict[Entry, list[int]] = {}
-        self.failures: list[Capture] = whole.failures if whole else []  # the last recording that we failed on
-        self._is_piece = whole is not None
+        name = getattr(fn, "__qualname__", type(fn).__name__)
+        self.fallback: Fallback = (
+            replace(whole.fallback, name=name, is_piece=True) if whole else Fallback(name, settings)
+        )
         self._parts: Parts | None = None
-        self._warned: set[Hashable] = whole._warned if whole else set()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -104,7 +100,7 @@ class JitFunction:
         return functools.wraps(found)(lambda _, *a, **k: self(*a, **k)) if name == "__func__" else found
 
     def __repr__(self) -> str:
-        return f"<tracefuse.jit of {self._name}>"
+        return f"<tracefuse.jit of {self.fallback.name}>"
 
     def last_recompilation(self) -> Recompilation | None:
         parts = [*self._parts.pieces.values(), *self._parts.modules.values()] if self._parts else []
@@ -112,7 +108,7 @@ class JitFunction:
 
     def __reduce__(self) -> Any:
         """A decorated function goes by its name, which no longer leads to the original."""
-        name, home = self._name, sys.modules.get(getattr(self.__wrapped__, "__module__", ""))
+        name, home = self.fallback.name, sys.modules.get(getattr(self.__wrapped__, "__module__", ""))
         if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), home) is self:
             return name
         return JitFunction, (self.__wrapped__, self.settings)
@@ -121,7 +117,7 @@ class JitFunction:
         if is_dynamo_tracing() or this_thread.recording:
             return self.__wrapped__(*args, **kwargs)
         if (splitter := current.splitter) is not None:
-            with splitter.aside(f"{self._name} is compiled by itself"):
+            with splitter.aside(f"{self.fallback.name} is compiled by itself"):
                 result = self(*args, **kwargs)
             splitter.host.note(self.last)
             return result
@@ -146,7 +142,7 @@ class JitFunction:
             return self._unrecorded(refusal, args, kwargs)
         self.last = entry
         try:
-            outputs = entry.compute(inputs, scalars)
+            outputs = autograd.compute(entry, inputs, scalars)
         except torch.OutOfMemoryError:
             if entry.capture.mutated or communicates(entry.capture.trace) or self.settings.inexact:
                 raise
@@ -163,9 +159,9 @@ class JitFunction:
         # Nothing has changed yet. If the fault is the program's, eager now raises its own error.
         with ErrorListener() as listener, recording():
             result = self.__wrapped__(*args, **kwargs)
-        self._require_no_transform("its trace raised an error", failure)
+        self.fallback.require_no_transform("its trace raised an error", failure)
         if not (failure is None or listener.heard or isinstance(failure, FailedAssertion)):
-            self._failed(entry.capture, failure, entry.recorded[0])
+            self.fallback.failed(entry.capture, failure, entry.recorded[0])
         return result
 
     # Misses
@@ -192,7 +188,7 @@ class JitFunction:
             return self.__wrapped__(*args, **kwargs)
         if isinstance(outcome, LimitReached):
             return self._unrecorded(outcome, args, kwargs)
-        if not isinstance(outcome, Raised) or self._is_piece:
+        if not isinstance(outcome, Raised) or self.fallback.is_piece:
             self.refusals[kind] = outcome
             return self._unrecorded(outcome, args, kwargs)
         # If the fault is the program's, it now raises its own error, and nothing is held against later calls.
@@ -200,7 +196,8 @@ class JitFunction:
             result = self._in_pieces(outcome, args, kwargs)
         else:
             result = self.__wrapped__(*args, **kwargs)
-            self._announce(outcome)
+            self.last = outcome
+            self.fallback.announce(outcome)
         self.refusals[kind] = outcome
         return result
 
@@ -216,7 +213,7 @@ class JitFunction:
             return LimitReached(f"after {len(self.entries)} compilations a guard keeps failing: {guard}")
         self.misses += kind not in self.refusals
         try:
-            with progress(f"compiling {self._name}"):
+            with progress(f"compiling {self.fallback.name}"):
                 entry = self._compile(args, kwargs)
         except Unsupported as refusal:  # its frames would keep the caller's tensors alive
             refusal.__cause__ = refusal.__context__ = None
@@ -238,7 +235,7 @@ class JitFunction:
             except (Exception, Unsupported) as error:
                 if type(error) is CompileError:
                     raise
-                _log.debug("%s cannot be recorded with %s", self._name, varying, exc_info=True)
+                _log.debug("%s cannot be recorded with %s", self.fallback.name, varying, exc_info=True)
         return self._compile_for(Varying(), args, kwargs)
 
     def _compile_for(self, varying: Varying, args: Any, kwargs: Any) -> Entry:
@@ -248,21 +245,24 @@ class JitFunction:
         settings = self.settings
         if settings.on_record is not None:
             settings.on_record(recorded, args, kwargs)
-        seconds = time.perf_counter() - start
+        options, seconds = (
+            Options(functools.partial(self.fallback.failed, recorded)),
+            time.perf_counter() - start,
+        )
         try:
-            return settings.compile(recorded, Options(functools.partial(self._failed, recorded)), seconds)
+            return compile_recording(recorded, settings, options, seconds)
         except CompileError:
             raise
         except Exception as error:
-            self._require_no_transform("tracefuse failed", error)
-            self._failed(recorded, error, recorded.trace)
+            self.fallback.require_no_transform("tracefuse failed", error)
+            self.fallback.failed(recorded, error, recorded.trace)
             raise Failure(f"tracefuse failed ({type(error).__name__})") from None
 
     # Running without one trace
 
     @property
     def _may_split(self) -> bool:
-        return not (self.settings.fullgraph or self._is_piece)
+        return not (self.settings.fullgraph or self.fallback.is_piece)
 
     def _piece(self, fn: Callable[..., Any], optional: bool = False) -> JitFunction:
         """An `optional` piece returns NotImplemented, and does not run, if it is not one graph."""
@@ -273,7 +273,8 @@ class JitFunction:
             return self._in_pieces(refusal, args, kwargs)
         if isinstance(refusal, Raised) and self.settings.inexact:
             self.__wrapped__(*args, **kwargs)  # if the fault is the program's, this raises its own error
-        self._announce(refusal)
+        self.last = refusal
+        self.fallback.announce(refusal)
         return self.__wrapped__(*args, **kwargs)
 
     def _in_pieces(self, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
@@ -288,66 +289,9 @@ class JitFunction:
         self.hits += self.misses == misses
         self._auto_dynamic.note_stops(kind, refusal, splitter.stops)
         if not split.entries and not parts.pieces:
-            self._require_no_transform(refusal)
-            self._warn("eager", f"{self._name} runs eagerly: {refusal}")
+            self.fallback.require_no_transform(refusal)
+            self.fallback.warn_once("eager", f"{self.fallback.name} runs eagerly: {refusal}")
         return result
-
-    def _announce(self, refusal: Unsupported) -> None:
-        self.last = refusal
-        if not self.settings.fullgraph or isinstance(refusal, LimitReached):
-            self._require_no_transform(refusal)
-        if isinstance(refusal, Failure):
-            return
-        if isinstance(refusal, LimitReached):
-            return self._warn("limit", f"{self._name} runs eagerly where no compilation fits: {refusal}")
-        if self.settings.fullgraph:
-            raise GraphBreakError(f"{self._name} is not one graph: {refusal}")
-        if not (self._is_piece and isinstance(refusal, UnsupportedContext)):
-            self._warn("eager", f"{'a piece of ' * self._is_piece}{self._name} runs eagerly: {refusal}")
-
-    def _require_no_transform(self, reason: object, cause: Exception | None = None) -> None:
-        """Eager cannot stand in for a program whose results a transform may change."""
-        reason = f"{reason} ({type(cause).__name__}: {cause})" if cause else reason
-        for transform in inexact(self.settings.transforms):
-            # A plain function that has changed nothing so far may only be looking on.
-            if hasattr(transform, "exact") or id(transform) in self.settings.changers:
-                raise self._inapplicable(transform, reason) from cause
-            self._warn(id(transform), str(self._inapplicable(transform, reason)))
-
-    def _inapplicable(self, transform: Any, reason: object) -> ExtensionError:
-        return ExtensionError(
-            f"the transform {name_of(transform)!r} cannot be applied to {self._name}, because {reason}"
-        )
-
-    def _failed(self, recorded: Capture, error: Exception, trace: Trace) -> None:
-        """Our own code failed on `trace`, a stage of `recorded`."""
-        if isinstance(error, ExtensionError):  # not ours, so there is nothing to reproduce
-            if self.settings.on_error == "raise":
-                raise deliberate(error)
-            return self._warn(
-                str(error).partition(" failed")[0], f"torch runs a part of {self._name}: {error}"
-            )
-        self.failures[:] = [recorded]
-        at = next((op.line for op in trace.ops if op.line), None) or user_line()
-        summary = f"tracefuse failed on {self._name} ({type(error).__name__}: {error})"
-        if self.settings.on_error == "raise":
-            raise CompileError(located(summary, at)) from error
-        if "failure" not in self._warned:
-            from .reproduce.script import write_failure  # it imports this module
-
-            script = write_failure(recorded, self.settings, error)
-            self._warn(
-                "failure", located(f"{summary}; torch runs that part. To reproduce: python {script}", at)
-            )
-
-    def _warn(self, key: Hashable, message: str) -> None:
-        if key not in self._warned:
-            self._warned.add(key)
-            warn(message)
-
-    @property
-    def _name(self) -> str:
-        return getattr(self.__wrapped__, "__qualname__", type(self.__wrapped__).__name__)
 
 
 class _WithTransforms(JitFunction):
@@ -357,7 +301,7 @@ class _WithTransforms(JitFunction):
         if is_dynamo_tracing():
             return _call_untraced(self, *args, **kwargs)
         if this_thread.transforms is not None and (lost := self.settings.unapplied(this_thread.transforms)):
-            raise Unsupported(f"{self._name} is compiled by itself, with the transform {lost[0]!r}")
+            raise Unsupported(f"{self.fallback.name} is compiled by itself, with the transform {lost[0]!r}")
         if not self.settings.contexts:
             return super().__call__(*args, **kwargs)
         with self.settings.context():
@@ -365,9 +309,6 @@ class _WithTransforms(JitFunction):
 
 
 _call_untraced = torch.compiler.disable(_WithTransforms.__call__)
-# A function under `torch.compile` may call `backward()`, and Dynamo is then still watching for new frames.
-hide_from_dynamo(autograd.CompiledFunction.backward.__code__)
-hide_from_dynamo(output_edges.Link.backward.__code__)
 
 
 class _OptionalPiece(JitFunction):

@@ -14,6 +14,7 @@ from tracefuse.tracer.trace import Op, Trace, flatten
 
 from .compile import function_of, last_entries
 from .integrations import dynamo
+from .pipeline import compile_recording
 from .runtime.entry import Entry
 from .settings import Settings
 
@@ -58,7 +59,7 @@ def compiled_again(entry: Entry, settings: Settings, load: bool = True) -> Entry
     """The same recording under other executors."""
     if settings.inexact and entry.capture.trace.stage != "record":  # they would be applied a second time
         raise TracefuseError("a training step with transforms cannot be compiled again for other executors")
-    return settings.compile(entry.capture, strict_options(load))
+    return compile_recording(entry.capture, settings, strict_options(load))
 
 
 def passes_arguments_on(tool: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:

@@ -1,14 +1,18 @@
 """Executors by name: the built-in ones, and those that installed packages declare by entry point."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
-from .base import Executor
+from tracefuse.tracer.errors import warn
+from tracefuse.tracer.trace import Trace
+
+from .base import Executor, Options
 from .cpu.executor import CpuExecutor
 from .cuda.executor import CudaExecutor, SimulatedCudaExecutor
 from .cuda.graphs import GraphedCudaExecutor
 from .cuda.tuning import TunedCudaExecutor
+from .custom.supervision import Supervised
 from .torch_executor import TorchExecutor
 
 BUILT_IN: dict[str, Executor] = {
@@ -79,3 +83,23 @@ def resolve(executors: Iterable[str | Executor] | None) -> tuple[Executor, ...]:
     chosen = [item if isinstance(item, Executor) else _named(item) for item in items]
     last = BUILT_IN["torch"]
     return (*dict.fromkeys(chosen[: chosen.index(last)] if last in chosen else chosen), last)
+
+
+_missing_warned: set[Executor] = set()
+
+
+def usable(executors: Sequence[Executor], trace: Trace, options: Options) -> list[Executor]:
+    """The executors that `trace` can use, with users' ones supervised. A missing one warns once."""
+    devices = {value.device for op in trace.ops for value in (*op.inputs, *op.outputs)}
+    found = []
+    for given in executors:
+        executor = given if given in BUILT_IN.values() else Supervised(given, options, trace)
+        if options.load and given is not executors[-1] and not any(map(executor.runs_on, devices)):
+            continue
+        advice = executor.missing() if options.load else None
+        if advice is None:
+            found.append(executor)
+        elif given not in _missing_warned:
+            _missing_warned.add(given)
+            warn(f"torch runs what the {executor.name!r} executor would fuse, because {advice}")
+    return found

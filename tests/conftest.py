@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support.harness import EXECUTORS, Executor
-from tracefuse.runtime.program import Program
+from tracefuse.pipeline import Passes
 from tracefuse.transforms import check
 
 # For the processes that tests run in and start. They share the cores, which idle threads would spin on.
@@ -65,5 +65,5 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _verified(monkeypatch):
     """The verifier runs after every built-in pass."""
-    then = Program._then
-    monkeypatch.setattr(Program, "_then", lambda self, trace, **k: check(trace) or then(self, trace, **k))
+    add = Passes.add
+    monkeypatch.setattr(Passes, "add", lambda passes, trace: check(trace) or add(passes, trace))

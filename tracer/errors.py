@@ -5,6 +5,7 @@ import os
 import sys
 import sysconfig
 import traceback
+import warnings
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
@@ -145,3 +146,11 @@ def deliberate(error: Exception) -> Exception:
 
 def is_deliberate(error: Exception) -> bool:
     return "_tracefuse_deliberate" in vars(error)
+
+
+def warn(message: str) -> None:
+    """A `TracefuseWarning` that points at the user's line."""
+    at = user_line()
+    warnings.warn_explicit(
+        f"tracefuse: {message}", TracefuseWarning, at.file if at else "", at.number if at else 0
+    )

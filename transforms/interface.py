@@ -106,12 +106,12 @@ def checked(transform: Callable[[Trace], Trace], changers: set[int]) -> Callable
             if not isinstance(trace, Trace):
                 raise TypeError(f"it returned {type(trace).__name__}, not a Trace")
             ops = without_hidden_values(opened_where_stale(trace, before), trace.outputs)
-            check_rewrite(trace := trace.after(trace.stage, ops), before)
+            trace = trace.after(name_of(transform), ops)
+            check_rewrite(trace, before)
         if trace.outputs != before.outputs or [*flatten(trace.ops)] != [*flatten(before.ops)]:
             changers.add(id(transform))
         return trace
 
-    apply.__name__ = name_of(transform)
     return apply
 
 

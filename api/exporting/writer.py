@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tracefuse.pipeline import compile_backward
 from tracefuse.reproduce.bundle import Bundle, BundledPrinter
 from tracefuse.reproduce.case import Case, number_of
 from tracefuse.reproduce.made_up import example
@@ -28,10 +29,10 @@ _RESERVED = "run _call forward backward backward_of_first effects scalars_of Fun
 def _final_traces(program: Program) -> dict[str, Trace]:
     traces, last = {"forward": program.stages[-1]}, program.last_backward
     if program.trains:
-        traces["backward"] = program.backward(is_last=False).stages[-1]
-        if len(program.cotangents) > 1:  # mostly a loss, beside results that get no gradient
-            first = (program.cotangents[0].strides, *[None] * (len(program.cotangents) - 1))
-            traces["backward_of_first"] = program.backward(first, is_last=False).stages[-1]
+        traces["backward"] = compile_backward(program, is_last=False).stages[-1]
+        if len(program.tape.cotangents) > 1:  # mostly a loss, beside results that get no gradient
+            first = (program.tape.cotangents[0].strides, *[None] * (len(program.tape.cotangents) - 1))
+            traces["backward_of_first"] = compile_backward(program, first, is_last=False).stages[-1]
     program.last_backward = last
     return {name: trace.after(trace.stage, without_graphs(trace.ops)) for name, trace in traces.items()}
 
@@ -119,7 +120,7 @@ class Writer:
         given = spell(standalone.cotangent)
         first, *others = (
             f"{given}(arriving[{p}], {t.shape}, {t.strides}, {t.dtype}, {str(t.device)!r})"
-            for p, t in zip(positions, program.cotangents)
+            for p, t in zip(positions, program.tape.cotangents)
         )
         lines = [f"cotangents, chosen = [{first}], backward{'_of_first' * bool(others)}"]
         if others:
@@ -133,7 +134,7 @@ class Writer:
         outputs = {spell(standalone.fresh)}(results[:{program.outputs}])
         ctx.scalars = scalars
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*results[{program.outputs + len(program.draws)}:])
+        ctx.save_for_backward(*results[{program.outputs + len(program.tape.draws)}:])
         ctx.mark_non_differentiable({", ".join(constant)})
         return outputs
 

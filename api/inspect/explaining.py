@@ -13,6 +13,7 @@ from tracefuse.executors import BUILT_IN
 from tracefuse.executors.cuda.executor import CudaExecutor
 from tracefuse.function import JitFunction, recording
 from tracefuse.integrations import dynamo
+from tracefuse.pipeline import compile_recording
 from tracefuse.runtime.entry import Entry
 from tracefuse.runtime.fallback import Split
 from tracefuse.runtime.progress import progress
@@ -112,7 +113,7 @@ def _compile_only(fn: Any, args: Any, kwargs: Any, settings: Settings, load: boo
     with settings.context(), progress("compiling"):
         with recording(settings.transforms), progress("record"):
             recorded = capture(fn, args, kwargs, varying, meta_device="cpu")
-        return settings.compile(recorded, strict_options(load), time.perf_counter() - start)
+        return compile_recording(recorded, settings, strict_options(load), time.perf_counter() - start)
 
 
 def _last_recompilation(function: JitFunction) -> Recompilation | None:

@@ -10,6 +10,7 @@ from tracefuse.executors.fusion.executor import Fusion, FusionExecutor, is_regio
 from tracefuse.executors.fusion.loops import count
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.executors.torch_executor import free
+from tracefuse.pipeline import backward_stages
 from tracefuse.runtime.entry import Entry
 from tracefuse.subjects import without_graphs
 from tracefuse.tracer import prims, torch_calls
@@ -31,7 +32,7 @@ def add_entry(report: Report, entry: Entry, executors: Sequence[Executor], watch
     program = entry.program
     traces = {"forward": program.stages[-1]}
     if program.trains:
-        traces["backward"] = (program.last_backward or program.backward()).stages[-1]
+        traces["backward"] = backward_stages(program)[-1]
         report.saved += _saved(entry)
     for phase, trace in traces.items():
         for op in steps(trace):
@@ -41,7 +42,7 @@ def add_entry(report: Report, entry: Entry, executors: Sequence[Executor], watch
                 seconds = watch.operator(op) if watch else None
                 report.fallbacks.append(Fallback(op.symbol.name, why(op, executors), op.line, phase, seconds))
     report.fallbacks += _updates(entry)
-    for stage, spent in entry.compiler.seconds.items():
+    for stage, spent in entry.program.compiler.seconds.items():
         report.seconds[stage] = report.seconds.get(stage, 0.0) + spent
     if sizes := [f"{s.name} = {s.hint}" for s in traces["forward"].scalars if isinstance(s, Variable)]:
         report.notes.append(f"Sizes vary; the figures are for those it was compiled at: {', '.join(sizes)}.")
@@ -107,11 +108,13 @@ def _schedule(k: Rendered) -> str:
 
 
 def _updates(entry: Entry) -> Iterator[Fallback]:
+    regions = [op.symbol for op in entry.stages[-1].ops if isinstance(op.symbol, Fusion)]
+    kernels = [k.kernel for region in regions for k in region.kernels if hasattr(k, "kernel")]
+    reused = {store.reuses for kernel in kernels for store in kernel.stores}
+    in_place = {x.name for x in entry.stages[-1].inputs if x in reused}
     for op in entry.capture.effects.ops:
         if op.symbol in (torch_calls.update, update_together):
-            names = [
-                x.name for x in leaves(op.args[0], Value) if x.name not in entry.program.written_in_place
-            ]
+            names = [x.name for x in leaves(op.args[0], Value) if x.name not in in_place]
             yield from (
                 Fallback("aten.copy_", f"writes the new value of {name} back", op.line) for name in names
             )
@@ -162,7 +165,10 @@ def _saved(entry: Entry) -> Iterator[Saved]:
     as_written = producers(entry.recorded[-1].ops)
     kinds = {viewed(value, owners): "output" for value in forward.outputs[: program.outputs]}
     kinds |= dict.fromkeys(forward.inputs, "input")
-    kept = (*forward.outputs[program.outputs :], *(forward.inputs[position] for position in program.held))
+    kept = (
+        *forward.outputs[program.outputs :],
+        *(forward.inputs[p] for p in program.tape.held),
+    )
     for value in dict.fromkeys(viewed(value, owners) for value in kept):
         op, kind = as_written.get(value) or producer.get(value), kinds.get(value, "intermediate")
         while op is not None and op.symbol is prims.conform and op.inputs[0] in producer:

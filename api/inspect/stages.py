@@ -3,6 +3,7 @@
 from typing import Any, TypeAlias
 
 from tracefuse.compile import last_entries
+from tracefuse.pipeline import backward_stages
 from tracefuse.tracer.trace import Trace
 
 Stage: TypeAlias = str | int
@@ -19,7 +20,7 @@ def traces_at(compiled: Any, stage: Trace | Stage, backward: bool, preceding: bo
     if backward and not programs:
         raise ValueError("the last call has no backward, as none of its outputs requires a gradient")
     if backward:
-        graphs = [(program.last_backward or program.backward()).stages for program in reversed(programs)]
+        graphs = [backward_stages(program) for program in reversed(programs)]
     else:
         graphs = [entry.stages for entry in entries]
     found = [[at for at, trace in enumerate(stages) if _is(stage, at, stages)] for stages in graphs]

@@ -76,10 +76,10 @@ def save_repro(
 
 def _last_recordings(function: JitFunction) -> list[Capture]:
     """Those of the last call, and one that tracefuse failed on, unless that is merely an earlier call's."""
-    entries = last_entries(function) if function.last is not None or not function.failures else []
+    entries = last_entries(function) if function.last is not None or not function.fallback.failures else []
     captures = [entry.capture for entry in entries]
     compiled = {id(entry.capture) for entry in function.entries} if captures else set()
-    failed = [capture for capture in function.failures if id(capture) not in compiled]
+    failed = [capture for capture in function.fallback.failures if id(capture) not in compiled]
     return list({id(capture): capture for capture in (*captures, *failed)}.values())
 
 

@@ -7,28 +7,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tracefuse.pipeline import compile_backward, compile_gradients, compile_unfused
 from tracefuse.tracer import expr, prims, reference
 from tracefuse.tracer.errors import TracefuseError
 from tracefuse.tracer.layout import Shape
 from tracefuse.tracer.tensors import is_wrapped, versions_of
-from tracefuse.tracer.torch_private import saved_tensor_hooks
+from tracefuse.tracer.torch_private import hide_from_dynamo, saved_tensor_hooks
 from tracefuse.tracer.trace import TensorType, Trace, flatten
 
-from .output_edges import linked
+from .entry import Entry
+from .output_edges import Link, linked
 from .program import Program
 
 _MAX_BACKWARDS = 8  # specialised on the cotangents' strides; further ones are copied into the usual layout
 _autograd: Any = torch._C._autograd
 
 
+def compute(entry: Entry, inputs: list[Any], scalars: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    """The pure part of a call: if it raises, nothing has changed."""
+    tensors = inputs if entry.scalars is None else inputs[: len(entry.capture.trace.inputs)]
+    if entry.unrelated:
+        tensors = [x.detach() if i in entry.unrelated else x for i, x in enumerate(tensors)]
+    if not (entry.under_autocast or entry.needs_grad_mode):
+        return run(entry.program, tensors, scalars)
+    with torch._C._DisableAutocast(), torch.set_grad_enabled(entry.program.trains):
+        return run(entry.program, tensors, scalars)
+
+
 def run(program: Program, inputs: list[Tensor], scalars: tuple[Any, ...]) -> tuple[Tensor, ...]:
     """Call it with autocast off, and for a program that trains with gradients on."""
     if program.trains:
-        for position in program.held_as_copies:
+        for position in program.tape.held_as_copies:
             inputs = [*inputs[:position], inputs[position].clone(), *inputs[position + 1 :]]
         outputs = _apply(program, scalars, *inputs)
-        if program.feeders and outputs[next(iter(program.feeders))].requires_grad:
-            return linked(outputs, program.feeders, _up_to_outputs)
+        if program.tape.feeders and outputs[next(iter(program.tape.feeders))].requires_grad:
+            return linked(outputs, program.tape.feeders, _up_to_outputs)
         return outputs
     if not torch.is_grad_enabled() or not any(program.signature.requires_grad):
         return _fresh(program, program.forward(*inputs, *scalars))
@@ -47,12 +60,12 @@ class CompiledFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Program, scalars: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
         results = program.forward(*inputs, *scalars)
-        kept = program.outputs + len(program.draws)
+        kept = program.outputs + len(program.tape.draws)
         outputs = _fresh(program, results[: program.outputs])
-        held = [*[inputs[position] for position in program.held], *results[program.outputs : kept]]
+        held = [*[inputs[position] for position in program.tape.held], *results[program.outputs : kept]]
         ctx.program, ctx.scalars, ctx.saved_count = program, scalars, len(results) - kept
         saved = list(results[kept:])
-        for position in program.borrowed:
+        for position in program.tape.borrowed:
             if saved[position].is_inference():
                 saved[position] = saved[position].clone()
         ctx.hooked = saved_tensor_hooks(True) is not None
@@ -60,11 +73,11 @@ class CompiledFunction(torch.autograd.Function):
             # Only a second derivative needs these, so a write to one must not make the first fail.
             ctx.held, ctx.borrowed = (held, versions_of(held)), ()
             ctx.save_for_backward(*saved)
-            if len(program.cotangents) > 1:
-                ctx.versions = versions_of([saved[position] for position in program.exposed])
+            if len(program.tape.cotangents) > 1:
+                ctx.versions = versions_of([saved[position] for position in program.tape.exposed])
         else:  # checkpointing or offloading: keep nothing that the hooks do not see, and check versions
             ctx.held, ctx.originals = None, _watching(held)
-            ctx.borrowed = _watching(saved[position] for position in program.borrowed)
+            ctx.borrowed = _watching(saved[position] for position in program.tape.borrowed)
             ctx.devices = [x.device for x in (*saved, *held)]  # attention has seeds where its fake has not
             ctx.save_for_backward(*saved, *held)
         ctx.rest, ctx.unpacked, ctx.bypassed = None, None, []
@@ -92,6 +105,9 @@ class CompiledFunction(torch.autograd.Function):
         return None, None, *[next(found) if flag else None for flag in program.signature.requires_grad]
 
 
+# A function under `torch.compile` may call `backward()`, and Dynamo is then still watching for new frames.
+hide_from_dynamo(CompiledFunction.backward.__code__)
+hide_from_dynamo(Link.backward.__code__)
 # `Function.apply` only adds support for torch.func, under which nothing is compiled.
 _apply = super(torch.autograd.Function, CompiledFunction).apply  # type: ignore[misc]
 
@@ -107,17 +123,17 @@ def _saved(ctx: Any, wanted: Sequence[bool] | None = None) -> list[Tensor]:
         if _has_changed(ctx.borrowed):
             raise RuntimeError("it has been modified by an inplace operation")
     except RuntimeError as error:
-        if "inplace operation" not in str(error) or not program.borrowed:
+        if "inplace operation" not in str(error) or not program.tape.borrowed:
             raise
         raise TracefuseError(
             f"a tensor that backward needs was changed in place. To save memory, tracefuse kept the input "
-            f"{', '.join(program.borrowed.values())} instead of a larger result of it, which eager keeps. "
+            f"{', '.join(program.tape.borrowed.values())} where eager keeps a larger result of it. "
             f"Change it after backward, or pass save_inputs=False to jit. Torch said: {error}"
         ) from None
-    for position in range(len(saved)) if ctx.hooked else program.exposed:
+    for position in range(len(saved)) if ctx.hooked else program.tape.exposed:
         if saved[position] is not None:
             device = ctx.devices[position] if ctx.hooked else None
-            saved[position] = _laid_out(ctx, saved[position], program.saved[position], device)
+            saved[position] = _laid_out(ctx, saved[position], program.tape.saved[position], device)
     ctx.unpacked = (task, tuple(saved)) if ctx.hooked else None
     return saved
 
@@ -125,8 +141,8 @@ def _saved(ctx: Any, wanted: Sequence[bool] | None = None) -> list[Tensor]:
 def _unpack_some(ctx: Any, wanted: Sequence[bool]) -> list[Any]:
     """As in eager, what only an absent cotangent needs may have been changed in place."""
     saved = [x.data if flag else None for x, flag in zip(ctx._raw_saved_tensors, wanted)]
-    now = versions_of([saved[position] for position in ctx.program.exposed])
-    if any(wanted[p] and a != b for p, a, b in zip(ctx.program.exposed, now, ctx.versions)):
+    now = versions_of([saved[position] for position in ctx.program.tape.exposed])
+    if any(wanted[p] and a != b for p, a, b in zip(ctx.program.tape.exposed, now, ctx.versions)):
         return list(ctx.saved_tensors)  # raises torch's own error
     return saved
 
@@ -154,14 +170,14 @@ def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> Sequence[Tensor |
         inputs = _saved(ctx)[: ctx.saved_count]
     else:
         wanted = tuple(flag or (is_last and waits) for flag, waits in zip(present, _waiting(ctx, present)))
-        inputs = _saved(ctx, program.unfused_backward(wanted)[1])[: ctx.saved_count]
+        inputs = _saved(ctx, compile_unfused(program, wanted)[1])[: ctx.saved_count]
     if is_last and (ctx.rest is not None or not all(present)):
         is_last = not _keep_rest(ctx, present, inputs)
     if any(map(is_wrapped, cotangents)):
-        by_torch, _ = program.unfused_backward(present)
+        by_torch, _ = compile_unfused(program, present)
         return by_torch(*inputs, *[g for g in cotangents if g is not None], *ctx.scalars)
     strides: list[Shape | None] = []
-    for cotangent, type in zip(cotangents, program.cotangents):
+    for cotangent, type in zip(cotangents, program.tape.cotangents):
         if cotangent is None:
             strides.append(None)
             continue
@@ -177,7 +193,7 @@ def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> Sequence[Tensor |
         else:
             strides.append(type.strides)
             inputs.append(_laid_out(ctx, cotangent, type))
-    run = program.backward(tuple(strides), is_last and not ctx.hooked).run
+    run = compile_backward(program, tuple(strides), is_last and not ctx.hooked).run
     if is_last:
         ctx.maybe_clear_saved_tensors()
         ctx.held = ctx.rest = None
@@ -194,7 +210,7 @@ def _has_changed(watched: list[tuple[Any, int]]) -> bool:
 
 def _waiting(ctx: Any, present: tuple[bool, ...]) -> tuple[bool, ...]:
     """For each cotangent, whether no backward has touched its part of the graph."""
-    groups = ctx.program.groups
+    groups = ctx.program.tape.groups
     done = {group for group, flag in zip(groups, present) if flag}
     return tuple(
         group not in done and (ctx.rest is None or ctx.rest[0][at]) for at, group in enumerate(groups)
@@ -207,7 +223,7 @@ def _keep_rest(ctx: Any, present: tuple[bool, ...], saved: list[Tensor]) -> bool
     if any(waiting):
         # Detached, or a saved output would keep its own graph alive.
         kept = [
-            x.detach() if flag else None for x, flag in zip(saved, ctx.program.unfused_backward(waiting)[1])
+            x.detach() if flag else None for x, flag in zip(saved, compile_unfused(ctx.program, waiting)[1])
         ]
         ctx.rest = waiting, kept, versions_of(kept)
     return any(waiting)
@@ -216,7 +232,7 @@ def _keep_rest(ctx: Any, present: tuple[bool, ...], saved: list[Tensor]) -> bool
 def _from_rest(ctx: Any, present: tuple[bool, ...]) -> list[Tensor]:
     _, kept, versions = ctx.rest
     for x, now, then, needed in zip(
-        kept, versions_of(kept), versions, ctx.program.unfused_backward(present)[1]
+        kept, versions_of(kept), versions, compile_unfused(ctx.program, present)[1]
     ):
         if needed and x is None:
             raise RuntimeError(
@@ -250,12 +266,12 @@ def _from_inputs(
             "this gradient needs the inputs of a compiled function, and one was changed in place"
         )
     tracked = any(g is not None and g.requires_grad for g in arriving)
-    gradients, exists = program.gradients(tuple(g is not None for g in arriving), stops, tracked)
+    gradients, exists = compile_gradients(program, tuple(g is not None for g in arriving), stops, tracked)
     cotangents = (g for g, flag in zip(arriving, program.signature.differentiable) if flag)
-    given = [(g, type) for g, type in zip(cotangents, program.cotangents) if g is not None]
-    held = [_laid_out(ctx, x, type) for x, type in zip(held, program.saved[ctx.saved_count :])]
+    given = [(g, type) for g, type in zip(cotangents, program.tape.cotangents) if g is not None]
+    held = [_laid_out(ctx, x, type) for x, type in zip(held, program.tape.saved[ctx.saved_count :])]
     if any(map(is_wrapped, arriving)):
-        found = iter(_by_torch(gradients._trace)(*held, *[g for g, _ in given], *ctx.scalars))
+        found = iter(_by_torch(gradients.trace)(*held, *[g for g, _ in given], *ctx.scalars))
     else:
         found = iter(run(gradients, [*held, *[_laid_out(ctx, _plain(g), t) for g, t in given]], ctx.scalars))
     return [next(found) if flag else None for flag in exists]

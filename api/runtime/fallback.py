@@ -1,17 +1,36 @@
-"""The ways in which a call can end up without one recording."""
+"""Calls that end up without one recording: why, and the warnings, errors and repro scripts that say so."""
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tracefuse.tracer.errors import Unsupported, UnsupportedContext
+from tracefuse.settings import Settings
+from tracefuse.tracer.errors import (
+    CompileError,
+    ExtensionError,
+    GraphBreakError,
+    Unsupported,
+    UnsupportedContext,
+    deliberate,
+    located,
+    user_line,
+    warn,
+)
+from tracefuse.tracer.record.capture import Capture
+from tracefuse.tracer.trace import Trace
+from tracefuse.transforms.interface import inexact, name_of
 
 from .entry import Entry
+
+# The one hook by which the runtime reaches a tool. Tools are built on `jit`, so it is looked up when needed.
+REPRO_WRITER = "tracefuse.reproduce.script:write_failure"
 
 
 class LimitReached(UnsupportedContext):
@@ -42,6 +61,69 @@ class Split(Unsupported):
             self.breaks += last.breaks
         elif last is not None:
             self.breaks.append(last)
+
+
+@dataclass
+class Fallback:
+    """Reports the calls of one function that run eagerly. Its pieces share `warned` and `failures`."""
+
+    name: str
+    settings: Settings
+    is_piece: bool = False
+    warned: set[Hashable] = field(default_factory=set)
+    failures: list[Capture] = field(default_factory=list)  # the last recording that we failed on
+
+    def announce(self, refusal: Unsupported) -> None:
+        """Say that the call runs eagerly, or raise if it may not."""
+        if not self.settings.fullgraph or isinstance(refusal, LimitReached):
+            self.require_no_transform(refusal)
+        if isinstance(refusal, Failure):
+            return
+        if isinstance(refusal, LimitReached):
+            return self.warn_once("limit", f"{self.name} runs eagerly where no compilation fits: {refusal}")
+        if self.settings.fullgraph:
+            raise GraphBreakError(f"{self.name} is not one graph: {refusal}")
+        if not (self.is_piece and isinstance(refusal, UnsupportedContext)):
+            subject = f"a piece of {self.name}" if self.is_piece else self.name
+            self.warn_once("eager", f"{subject} runs eagerly: {refusal}")
+
+    def require_no_transform(self, reason: object, cause: Exception | None = None) -> None:
+        """Eager cannot stand in for a program whose results a transform may change."""
+        reason = f"{reason} ({type(cause).__name__}: {cause})" if cause else reason
+        for transform in inexact(self.settings.transforms):
+            # A plain function that has changed nothing so far may only be looking on.
+            if hasattr(transform, "exact") or id(transform) in self.settings.changers:
+                raise self.inapplicable(transform, reason) from cause
+            self.warn_once(id(transform), str(self.inapplicable(transform, reason)))
+
+    def inapplicable(self, transform: Any, reason: object) -> ExtensionError:
+        return ExtensionError(
+            f"the transform {name_of(transform)!r} cannot be applied to {self.name}, because {reason}"
+        )
+
+    def failed(self, recorded: Capture, error: Exception, trace: Trace) -> None:
+        """Our own code failed on `trace`, a stage of `recorded`."""
+        if isinstance(error, ExtensionError):  # not ours, so there is nothing to reproduce
+            if self.settings.on_error == "raise":
+                raise deliberate(error)
+            return self.warn_once(
+                str(error).partition(" failed")[0], f"torch runs a part of {self.name}: {error}"
+            )
+        self.failures[:] = [recorded]
+        at = next((op.line for op in trace.ops if op.line), None) or user_line()
+        summary = f"tracefuse failed on {self.name} ({type(error).__name__}: {error})"
+        if self.settings.on_error == "raise":
+            raise CompileError(located(summary, at)) from error
+        if "failure" not in self.warned:
+            script = pkgutil.resolve_name(REPRO_WRITER)(recorded, self.settings, error)
+            self.warn_once(
+                "failure", located(f"{summary}; torch runs that part. To reproduce: python {script}", at)
+            )
+
+    def warn_once(self, key: Hashable, message: str) -> None:
+        if key not in self.warned:
+            self.warned.add(key)
+            warn(message)
 
 
 class ErrorListener(TorchFunctionMode):

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.errors import Unsupported, located, user_line
 from tracefuse.tracer.lazy.mode import diverted_part
 from tracefuse.tracer.lazy.queue import Piece
+from tracefuse.tracer.record.capture import capture, recording_lock
+from tracefuse.tracer.record.symbolic import Varying
 from tracefuse.tracer.trace import leaves
+from tracefuse.transforms.interface import checked, inexact
 
 from .entry import Entry
 from .fallback import Split, kind_of_call
@@ -54,12 +58,12 @@ class SplitCall:
             return
         key = func, kind_of_call(func, args, kwargs), *(x.shape for x in leaves((args, kwargs), Tensor))
         if key not in self.parts.untouched:
-            changer = whole.settings.changer_of(func, args, kwargs)
+            changer = _changer_of(whole.settings.transforms, func, args, kwargs)
             if changer is not None:
                 reason = (
                     "after a graph break, calls in a checkpoint, an autograd.Function or a mode run eagerly"
                 )
-                raise whole._inapplicable(changer, located(reason, user_line()))
+                raise whole.fallback.inapplicable(changer, located(reason, user_line()))
             self.parts.untouched.add(key)
 
     def run_call(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -76,11 +80,11 @@ class SplitCall:
         whole, pieces = self.parts.whole, self.parts.pieces
         function = pieces.get(piece)
         if function is None:
-            fn = piece.function(whole._name, lines)
+            fn = piece.function(whole.fallback.name, lines)
             if len(pieces) >= TOTAL_LIMIT:
-                whole._require_no_transform(f"it has more than {TOTAL_LIMIT} pieces")
-                whole._warn(
-                    "pieces", f"{whole._name} has {TOTAL_LIMIT} pieces, and runs further ones eagerly"
+                whole.fallback.require_no_transform(f"it has more than {TOTAL_LIMIT} pieces")
+                whole.fallback.warn_once(
+                    "pieces", f"{whole.fallback.name} has {TOTAL_LIMIT} pieces, and runs further ones eagerly"
                 )
                 return fn(*arguments)
             function = pieces[piece] = whole._piece(fn)
@@ -106,3 +110,17 @@ class SplitCall:
         if result is not NotImplemented:
             self.note(function.last)
         return result
+
+
+def _changer_of(transforms: Sequence[Any], func: Any, args: Any, kwargs: Any) -> Any:
+    """A transform that would change this torch call, or might together with its neighbours."""
+    changers: set[int] = set()
+    try:
+        recorded = capture(func, args, kwargs, Varying())
+    except (Unsupported, Exception):  # a graph break, or the real call will raise the real error
+        return None
+    with recording_lock, recorded.symbols.active():
+        trace = decompose(recorded.trace)
+        for transform in inexact(transforms):
+            checked(transform, changers)(trace)
+    return next((t for t in transforms if id(t) in changers or getattr(t, "spans_calls", False)), None)

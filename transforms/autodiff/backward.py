@@ -1,16 +1,20 @@
-"""A trace's gradients as a trace of their own, which starts again from its inputs."""
+"""Backward for the cotangents that arrive, and gradients that can be differentiated again."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import networkx
 
 from tracefuse.tracer import prims
+from tracefuse.tracer.decompositions.driver import has_empty
 from tracefuse.tracer.errors import TracefuseError, located
+from tracefuse.tracer.layout import Shape, same_layout
 from tracefuse.tracer.ops import full_like
 from tracefuse.tracer.trace import Builder, Kind, Trace, Value, flatten, leaves, substituted
-from tracefuse.transforms.passes.simplify import dce, has_effect
+from tracefuse.transforms.passes.simplify import dce, has_effect, needed_ops
 
+from .min_cut import Signature
 from .vjp import vjp
 
 # Torch's random operators whose results have a gradient, so that their draws cannot be held apart.
@@ -21,6 +25,47 @@ _DIFFERENTIABLE_DRAWS = (
     "aten._standard_gamma",
     "aten._sample_dirichlet",
 )
+
+
+def specialize(backward: Trace, strides: Sequence[Shape | None]) -> Trace:
+    """`strides` has an entry for each cotangent (the last inputs): None if it is absent.
+
+    Whatever follows from absent cotangents alone is dropped, as autograd would never run it.
+    Computing it from zeros instead would turn `0 * inf` into NaN.
+    """
+    first = len(backward.inputs) - len(strides)
+    inputs = list(backward.inputs[:first])
+    absent: set[Value] = set()
+    present: set[Value] = set()
+    values: dict[Value, Value] = {}
+    with Builder() as builder:
+        for cotangent, arriving in zip(backward.inputs[first:], strides):
+            (absent if arriving is None else present).add(cotangent)
+            if arriving is not None and same_layout(cotangent.shape, cotangent.type.strides, arriving):
+                inputs.append(cotangent)
+            elif arriving is not None:
+                inputs.append(Value(replace(cotangent.type, strides=arriving), cotangent.name))
+                values[cotangent] = prims.copy(inputs[-1], cotangent.type.strides)
+        for op in backward.ops:
+            missing = [value for value in op.inputs if value in absent]
+            if not present.isdisjoint(op.inputs):
+                present.update(op.outputs)
+            elif missing:
+                absent.update(op.outputs)
+                continue
+            zeros = {value: full_like(value, 0) for value in missing}
+            builder.append(op.reading(values).reading(zeros))
+    outputs = tuple(None if value in absent else values.get(value, value) for value in backward.outputs)
+    return dce(backward.after("specialize", builder.ops, inputs=tuple(inputs), outputs=outputs))
+
+
+def second_order_inputs(joint: Trace, inputs: int, gradients: Any) -> tuple[list[int], tuple[Value, ...]]:
+    """The positions of the inputs, and the random numbers, that `gradient_trace` must be given."""
+    # The parts of an op on empty tensors read nothing, but its gradient has a history all the same.
+    ops = list(flatten(joint.ops, lambda op: op.symbol.random or (has_empty(op) and not has_effect(op))))
+    read = {value for op in needed_ops(ops, gradients, keep_effects=False) for value in op.inputs}
+    held = [position for position, value in enumerate(joint.inputs[:inputs]) if value in read]
+    return held, tuple(value for op in ops if op.symbol.random for value in op.outputs if value in read)
 
 
 def gradient_trace(
@@ -92,3 +137,13 @@ def independent_groups(trace: Trace, inputs: Sequence[bool], outputs: Sequence[b
             if made and (earlier or not (op.symbol.kind is Kind.VIEW or op.symbol is prims.convert)):
                 history.union(*made, *earlier)
     return [id(history[value]) for value, flag in zip(trace.outputs, outputs) if flag]
+
+
+def unrelated_inputs(trace: Trace, signature: Signature) -> set[int]:
+    """Inputs that require a gradient and get none. Backward must not go on to their graphs and free them."""
+    reached = {value for value, flag in zip(trace.outputs, signature.differentiable) if flag}
+    for op in reversed(list(flatten(trace.ops))):
+        if op.symbol is not prims.stop_gradient and not reached.isdisjoint(op.outputs):
+            reached.update(v for v in op.inputs if v.dtype.is_floating_point or v.dtype.is_complex)
+    unrelated = {i for i, x in enumerate(trace.inputs) if signature.requires_grad[i] and x not in reached}
+    return unrelated if len(unrelated) < sum(signature.requires_grad) else set()

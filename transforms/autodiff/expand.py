@@ -3,18 +3,15 @@
 One pass in order meets the innermost first. Each becomes ordinary ops, which the next one transforms in turn.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tracefuse.tracer import ops, prims
 from tracefuse.tracer.analysis import ancestors
-from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.decompositions.driver import without_hidden_values
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.record.collectives import is_collective
 from tracefuse.tracer.trace import Builder, Op, Trace, Value, builder, flatten, leaves, substituted
-from tracefuse.transforms.passes.attention import fold_attention
-from tracefuse.transforms.passes.chunked_loss import chunk_linear_cross_entropy
 
 from .jvp import push_forward
 from .vjp import pull_back
@@ -34,22 +31,8 @@ def has_markers(trace: Trace) -> bool:
     return any(op.symbol in _RULES or op.symbol in _STARTS for op in trace.ops)
 
 
-def expand_markers(
-    trace: Trace,
-    requires_grad: Sequence[bool],
-    rewrite: bool = False,
-    adopt: Callable[[Trace], Trace] = lambda trace: trace,
-) -> Trace:
-    """Decompose a recorded trace, and work out what its markers ask for.
-
-    With `rewrite`, a plain training step first gets the rewrites that must come before differentiation.
-    `adopt` lets executors take calls with their gradients. They bring no rules for `jvp` and `vmap`.
-    """
-    trace = decompose(with_watched_sources(trace))
-    if not any(op.symbol in (prims.push_forward, prims.stack_examples) for op in trace.ops):
-        trace = adopt(trace)
-    if rewrite and not any(op.symbol in _STARTS for op in trace.ops):
-        trace = chunk_linear_cross_entropy(fold_attention(trace), requires_grad)
+def expand_markers(trace: Trace) -> Trace:
+    """Work out what the markers of a decomposed trace ask for."""
     values: dict[Value, Value] = {}
     starts: dict[Value, int] = {}  # where each was defined
     expansion = _Expansion(_differentiated(trace))

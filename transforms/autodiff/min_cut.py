@@ -1,16 +1,34 @@
 """Splits a joint trace into forward and backward. A minimum cut chooses what to save and to recompute."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import networkx
 import torch
 
+from tracefuse.tracer import prims
+from tracefuse.tracer.expr import hint
+from tracefuse.tracer.layout import span
+from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.trace import Kind, Op, Trace, Value, flatten, leaves, producers, viewed
 from tracefuse.transforms.passes.simplify import has_effect, needed_ops
 
 _RECOMPUTABLE = (Kind.ELEMENTWISE, Kind.VIEW, Kind.MOVEMENT)
 _TENSOR_OVERHEAD = 1024  # bytes that one more saved tensor is counted as, so that ties go to fewer
+# An input that eager would not save is saved all the same only from this size, where a copy would hurt.
+_WORTH_BORROWING = 2**20
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What autograd would know about a trace's inputs and outputs in eager."""
+
+    requires_grad: Sequence[bool]
+    differentiable: Sequence[bool]
+    saved_by_eager: Sequence[bool]  # for each input, then each output
+    leaves: Sequence[int] = ()  # positions of inputs
+    mutated: Sequence[int] = ()
 
 
 def split(
@@ -68,6 +86,52 @@ def split(
             outputs=gradients,
         ),
     )
+
+
+def saving_policy(
+    trace: Trace, joint: Trace, signature: Signature, may_borrow: bool
+) -> tuple[dict[Value, float], dict[Value, bool]]:
+    """The weights for the cut, and whether backward may keep each input and output without a copy.
+
+    The caller may write to a tensor that eager would not have saved, and backward must still work.
+    """
+    producer = producers(joint.ops)
+    weights: dict[Value, float] = {}
+    shareable: dict[Value, bool] = {}
+    count = len(trace.inputs)
+    for value, eager in zip(joint.outputs[: len(trace.outputs)], signature.saved_by_eager[count:]):
+        base = viewed(value, producer)
+        shareable[base] = eager and shareable.get(base, True)
+        weights[base] = 1 if shareable[base] else 2
+    # A wider copy of an input costs real memory; a clone says that the caller means to change it.
+    widened = {viewed(op.inputs[0], producer) for op in joint.ops if _widens(op)}
+    recorded = producers(flatten(trace.ops))
+    operators = flatten(trace.ops, keep=lambda op: op.symbol.run is aten.clone.default)
+    cloned = {
+        viewed(op.inputs[0], recorded)
+        for op in operators
+        if op.symbol.run is aten.clone.default and not op.kwargs
+    }
+    for position, (value, eager) in enumerate(zip(joint.inputs[:count], signature.saved_by_eager)):
+        large = may_borrow and value.type.nbytes >= _WORTH_BORROWING and value not in cloned
+        alive = eager or (large and position in signature.leaves)  # the graph keeps a leaf anyway
+        borrowed = (large and value in widened) or not _is_cheap_to_copy(value, may_borrow)
+        shareable[value] = position not in signature.mutated and (alive or borrowed)
+        weights[value] = 0.95 if shareable[value] and alive else 2.01
+    return weights, shareable
+
+
+def _is_cheap_to_copy(x: Value, may_borrow: bool) -> bool:
+    """A copy keeps the strides, so it cannot be made of a tensor that overlaps itself, and spans any gaps."""
+    length = hint(span(x.shape, x.type.strides))
+    if x.type.is_dense or 0 in x.type.strides or length < hint(x.numel):
+        return x.type.is_dense
+    return not may_borrow or length * x.dtype.itemsize < _WORTH_BORROWING
+
+
+def _widens(op: Op) -> bool:
+    casts = op.symbol is prims.convert or op.symbol.run is aten._to_copy.default
+    return casts and op.result.dtype.itemsize > op.inputs[0].dtype.itemsize
 
 
 def _is_inlined(op: Op, is_fused: Callable[[Op], bool]) -> bool:

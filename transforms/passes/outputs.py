@@ -1,8 +1,9 @@
-"""Gives outputs memory of their own again, after passes that treat equal tensors as one."""
+"""Gives outputs the memory and the strides that they have in eager, which earlier passes do not keep."""
 
 from collections.abc import Hashable, Sequence
 
 from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer.layout import Shape, same_layout
 from tracefuse.tracer.trace import Builder, Trace, Value, producers, viewed
 
 
@@ -33,3 +34,14 @@ def own_outputs(trace: Trace, owners: Sequence[Hashable | None], foreign: Sequen
 
 def _is_expanded(x: Value) -> bool:
     return any(stride == 0 and size != 1 for size, stride in zip(x.shape, x.type.strides))
+
+
+def exact_strides(trace: Trace, strides: Sequence[Shape]) -> Trace:
+    """Give the outputs eager's strides in the dims of size 1 too, which passes treat as free."""
+    outputs = list(trace.outputs)
+    with Builder(list(trace.ops)) as builder:
+        for position, (value, wanted) in enumerate(zip(trace.outputs, strides)):
+            if value.type.strides != wanted and same_layout(value.shape, value.type.strides, wanted):
+                outputs[position] = prims.conform(value, value.shape, wanted, value.dtype)
+    changed = len(builder.ops) > len(trace.ops)
+    return trace.after("exact strides", builder.ops, outputs=tuple(outputs)) if changed else trace

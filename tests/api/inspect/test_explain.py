@@ -3,8 +3,7 @@ import torch
 from torch import nn
 
 import tracefuse
-from tracefuse import settings
-from tracefuse.executors import BUILT_IN, OperatorExecutor
+from tracefuse.executors import BUILT_IN, OperatorExecutor, registry
 from tracefuse.executors.build import toolchain
 from tracefuse.inspect import stopwatch
 
@@ -109,7 +108,7 @@ def test_reasons_name_the_obstacle(cpu, monkeypatch):
     with pytest.warns(tracefuse.TracefuseWarning):
         assert reason(torch.ones(2)) == "its kernel failed to compile"
     monkeypatch.setattr(toolchain, "compiler", lambda: None)
-    monkeypatch.setattr(settings, "_missing_warned", set())
+    monkeypatch.setattr(registry, "_missing_warned", set())
     with pytest.warns(tracefuse.TracefuseWarning):
         assert "install g++" in reason(torch.ones(2))
 
