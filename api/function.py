@@ -131,12 +131,11 @@ class JitFunction:
                 and (scalars := entry.scalars(*found[0]) if entry.scalars else ()) is not None
             ):
                 self.hits += 1
-                return self._run(entry, *found, scalars, args, kwargs)
+                return self._run(entry, found, scalars, args, kwargs)
         return self._miss(seen, args, kwargs)
 
-    def _run(
-        self, entry: Entry, inputs: list[Any], context: Any, scalars: Any, args: Any, kwargs: Any
-    ) -> Any:
+    def _run(self, entry: Entry, found: Any, scalars: Any, args: Any, kwargs: Any) -> Any:
+        inputs, context = found
         if entry.capture.mutated and entry.writes_shared_memory(inputs):
             refusal = UnsupportedContext("an input that is changed in place overlaps another")
             return self._unrecorded(refusal, args, kwargs)
@@ -181,7 +180,7 @@ class JitFunction:
             found = outcome.check(args, kwargs)
             scalars = found and (outcome.scalars(*found[0]) if outcome.scalars else ())
             if found is not None and scalars is not None:
-                return self._run(outcome, *found, scalars, args, kwargs)
+                return self._run(outcome, found, scalars, args, kwargs)
             self.last = Unsupported("a cache or another thread changed state while it was recorded")
             if self.settings.inexact:
                 return self._unrecorded(self.last, args, kwargs)

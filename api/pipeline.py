@@ -17,6 +17,7 @@ from tracefuse.tracer.decompositions.driver import without_hidden_values
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.layout import Shape
 from tracefuse.tracer.record.capture import Capture
+from tracefuse.tracer.torch_private import _is_any_autocast_enabled
 from tracefuse.tracer.trace import Trace, Value, flatten, producers, viewed
 from tracefuse.transforms.autodiff.backward import (
     feeding_outputs,
@@ -100,7 +101,7 @@ def compile_recording(capture: Capture, settings: Settings, options: Options, se
         scalars=capture.scalars_function() if capture.symbols.env is not None else None,
         effects=effects.python_callable() if has_effects else None,
         unrelated=unrelated_inputs(capture.trace, signature) if program.trains and not transforms else set(),
-        under_autocast=torch._C._is_any_autocast_enabled(),
+        under_autocast=_is_any_autocast_enabled(),
         needs_grad_mode=program.trains and not torch.is_grad_enabled(),
     )
 

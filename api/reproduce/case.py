@@ -13,15 +13,16 @@ from tracefuse.executors import resolve
 from tracefuse.function import JitFunction
 from tracefuse.settings import Settings
 from tracefuse.tracer import expr, prims
+from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.errors import CompileError, Unsupported
 from tracefuse.tracer.expr import Expr, Variable, hint
 from tracefuse.tracer.printing import define
 from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.record.numbers import Number
 from tracefuse.tracer.reference import memory_of
-from tracefuse.tracer.torch_private import pytree
+from tracefuse.tracer.torch_private import _DisableAutocast, pytree
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
-from tracefuse.transforms.autodiff.expand import expand_markers, has_markers
+from tracefuse.transforms.autodiff.expand import expand_markers, has_markers, with_watched_sources
 
 from .bundle import Bundle, BundledPrinter
 from .made_up import Fill, default_fill, example, fills
@@ -92,7 +93,7 @@ class Case:
         if has_markers(trace):
             try:
                 with capture.symbols.active():
-                    trace = expand_markers(trace, capture.requires_grad)
+                    trace = expand_markers(decompose(with_watched_sources(trace)))
             except (Exception, Unsupported):  # this is the fault to reproduce
                 return Case.before_derivatives(capture, tensors)
         inputs, before, after = list(trace.inputs), [], []
@@ -150,7 +151,7 @@ class Case:
         ops = tuple(replace(op, args=resized(op.args), kwargs=resized(op.kwargs)) for op in self.ops)
         data = {x: cut(self.data[x]) if old in self.data[x].shape else self.data[x] for x in self.inputs}
         draft = replace(self, ops=ops, data=data)
-        with torch.enable_grad(), torch._C._DisableAutocast():
+        with torch.enable_grad(), _DisableAutocast():
             cases = recorded_cases(Trial(draft.function(), draft.arguments(), {}), settings)
         if [[op.symbol.name for op in case.ops] for case in cases] != [[op.symbol.name for op in ops]]:
             return None
