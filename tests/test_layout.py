@@ -1,10 +1,11 @@
-"""Each folder imports only from those before it, and private torch modules are imported in one file."""
+"""The rules of the tree: which module may import which, and where torch's private names may stand."""
 
 import ast
 import importlib.util
 import re
 from pathlib import Path
 
+import networkx
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -44,3 +45,29 @@ def test_private_torch_names_are_in_one_file():
     files = [file for layer in LAYERS for file in (ROOT / layer).rglob("*.py")]
     users = [file for file in files if private_torch_names(file) or "torch._C" in file.read_text()]
     assert users == [ROOT / "tracer/torch_private.py"]
+
+
+def module_of(file):
+    parts = file.relative_to(ROOT).with_suffix("").parts
+    return ".".join(["tracefuse", *(part for part in parts if part not in ("api", "__init__"))])
+
+
+def graph():
+    """An edge for each import, be it at the top, in a function or only for type checking."""
+    files = {module_of(file): file for layer in LAYERS for file in (ROOT / layer).rglob("*.py")}
+    found = networkx.DiGraph()
+    for module, file in files.items():
+        targets = (name if name in files else name.rpartition(".")[0] for name in imports(file))
+        found.add_edges_from((module, target) for target in targets if target in files)
+    return found
+
+
+def test_no_import_cycle_has_more_than_three_modules():
+    edges = graph()
+    assert edges.has_edge("tracefuse.tracer.trace", "tracefuse.tracer.printing")  # made in a function
+    assert [cycle for cycle in networkx.strongly_connected_components(edges) if len(cycle) > 3] == []
+
+
+def test_the_ir_imports_none_of_its_subfolders():
+    ir, edges = {module_of(file) for file in ROOT.glob("tracer/*.py")}, graph()
+    assert edges.out_edges(ir) and [edge for edge in edges.out_edges(ir) if edge[1] not in ir] == []

@@ -10,8 +10,9 @@ from torch import nn
 from tracefuse.tracer.decompositions.driver import without_hidden_values
 from tracefuse.tracer.errors import ExtensionError, line_of, located
 from tracefuse.tracer.trace import Trace, flatten
+from tracefuse.tracer.verify import check
 
-from .authoring.validation import check, check_rewrite, opened_where_stale
+from .authoring.validation import check_rewrite, opened_where_stale
 
 
 class Transform:

@@ -17,7 +17,7 @@ from tracefuse.tracer.printing import identifier
 from tracefuse.tracer.tensors import is_wrapped, versions_of
 from tracefuse.tracer.torch_private import _storage_Use_Count
 from tracefuse.tracer.trace import Float, Kind, Op, Trace, Value, leaves, map_leaves
-from tracefuse.transforms.authoring.validation import check
+from tracefuse.tracer.verify import check
 
 
 def failure(executor: Executor, doing: str, error: Exception, at: SourceLine | None) -> ExtensionError:

@@ -1,4 +1,4 @@
-"""The invariants of a trace. Kernels trust them, so they are checked after every transform of a user's."""
+"""Checks what a user's transform returns: beyond `verify.check`, its types and its decompositions."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -7,50 +7,13 @@ from torch import Tensor
 
 from tracefuse.tracer import prims
 from tracefuse.tracer.decompositions import signature
-from tracefuse.tracer.errors import located
 from tracefuse.tracer.expr import same
 from tracefuse.tracer.layout import same_layout
 from tracefuse.tracer.printing import type_text
 from tracefuse.tracer.record.symbolic import active_symbols
 from tracefuse.tracer.torch_private import OpOverload
 from tracefuse.tracer.trace import Kind, Op, TensorType, Trace, Value, leaves, map_leaves
-
-
-class InvalidTrace(ValueError):
-    """A trace breaks an invariant."""
-
-
-def _broken(op: Op, how: str) -> InvalidTrace:
-    return InvalidTrace(located(f"{op.symbol} {how}", op.line))
-
-
-def check(trace: Trace, nested: bool = True) -> None:
-    """Raise `InvalidTrace` unless each value is defined once, before its use, and (if `nested`) each op's
-    children compute its result from its arguments."""
-    defined = _check_ops(trace.ops, trace.inputs, nested)
-    for value in leaves(trace.outputs, Value):
-        if value not in defined:
-            raise InvalidTrace(f"the trace returns {value}, which no op defines")
-
-
-def _check_ops(
-    ops: Iterable[Op], given: Iterable[Value], nested: bool, parent: Op | None = None
-) -> set[Value]:
-    defined = set(given)
-    for op in ops:
-        if not isinstance(op, Op):
-            raise InvalidTrace(f"the trace holds {type(op).__name__} among its ops")
-        for value in op.inputs:
-            if value not in defined and parent:
-                raise _broken(parent, f"has a stale decomposition, which reads {value}; use `op.reading`")
-            if value not in defined:
-                raise _broken(op, f"reads {value}, which no earlier op defines")
-        if not defined.isdisjoint(op.outputs):
-            raise _broken(op, "defines a value that is defined already")
-        if nested and op.children and not _check_ops(op.children, op.inputs, True, op).issuperset(op.outputs):
-            raise _broken(op, "has a stale decomposition, which does not define its result")
-        defined.update(op.outputs)
-    return defined
+from tracefuse.tracer.verify import InvalidTrace, broken, check
 
 
 def _walk(ops: Iterable[Op]) -> Iterator[Op]:
@@ -92,7 +55,7 @@ def opened_where_stale(trace: Trace, before: Trace) -> list[Op]:
             yield from (part for child in op.children for part in opened(child))
             return
         if twin is not None and "." in op.symbol.name and _call(op) != _call(twin):
-            raise _broken(
+            raise broken(
                 op,
                 f"has the stale decomposition of {twin.symbol}; build a changed op with `call`",
             )
@@ -143,10 +106,10 @@ def _check_types(op: Op) -> None:
         else:
             return
     except Exception as error:
-        raise _broken(op, f"does not take its arguments ({error})") from error
+        raise broken(op, f"does not take its arguments ({error})") from error
     for true, stated in zip(types, (value.type for value in op.outputs)):
         is_view = symbol.kind is Kind.VIEW and symbol.infer is not None
         if not is_like(true, stated) or (
             is_view and not same_layout(true.shape, true.strides, stated.strides)
         ):
-            raise _broken(op, f"gives {type_text(true)}, but its result is said to be {type_text(stated)}")
+            raise broken(op, f"gives {type_text(true)}, but its result is said to be {type_text(stated)}")
