@@ -10,8 +10,9 @@ from torch import nn
 from tracefuse.tracer.decompositions.driver import without_hidden_values
 from tracefuse.tracer.errors import ExtensionError, line_of, located
 from tracefuse.tracer.trace import Trace, flatten
+from tracefuse.tracer.verify import check
 
-from .authoring.validation import check, check_rewrite, opened_where_stale
+from .authoring.validation import check_rewrite, opened_where_stale
 
 
 class Transform:
@@ -106,12 +107,12 @@ def checked(transform: Callable[[Trace], Trace], changers: set[int]) -> Callable
             if not isinstance(trace, Trace):
                 raise TypeError(f"it returned {type(trace).__name__}, not a Trace")
             ops = without_hidden_values(opened_where_stale(trace, before), trace.outputs)
-            check_rewrite(trace := trace.after(trace.stage, ops), before)
+            trace = trace.after(name_of(transform), ops)
+            check_rewrite(trace, before)
         if trace.outputs != before.outputs or [*flatten(trace.ops)] != [*flatten(before.ops)]:
             changers.add(id(transform))
         return trace
 
-    apply.__name__ = name_of(transform)
     return apply
 
 
