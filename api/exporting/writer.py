@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tracefuse.pipeline import compile_backward
 from tracefuse.reproduce.bundle import Bundle, BundledPrinter
 from tracefuse.reproduce.case import Case, number_of
 from tracefuse.reproduce.made_up import example
@@ -15,6 +16,7 @@ from tracefuse.runtime.entry import Entry
 from tracefuse.runtime.program import Program
 from tracefuse.subjects import without_graphs
 from tracefuse.tracer.expr import Expr
+from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import Trace
 
 from . import standalone
@@ -28,10 +30,10 @@ _RESERVED = "run _call forward backward backward_of_first effects scalars_of Fun
 def _final_traces(program: Program) -> dict[str, Trace]:
     traces, last = {"forward": program.stages[-1]}, program.last_backward
     if program.trains:
-        traces["backward"] = program.backward(is_last=False).stages[-1]
-        if len(program.cotangents) > 1:  # mostly a loss, beside results that get no gradient
-            first = (program.cotangents[0].strides, *[None] * (len(program.cotangents) - 1))
-            traces["backward_of_first"] = program.backward(first, is_last=False).stages[-1]
+        traces["backward"] = compile_backward(program, is_last=False).stages[-1]
+        if len(program.tape.cotangents) > 1:  # mostly a loss, beside results that get no gradient
+            first = (program.tape.cotangents[0].strides, *[None] * (len(program.tape.cotangents) - 1))
+            traces["backward_of_first"] = compile_backward(program, first, is_last=False).stages[-1]
     program.last_backward = last
     return {name: trace.after(trace.stage, without_graphs(trace.ops)) for name, trace in traces.items()}
 
@@ -105,9 +107,9 @@ class Writer:
                 "    raise ValueError('these sizes, strides or numbers break a condition in scalars_of')",
             ]
         if self.compiled.trains:
-            lines += ["with torch._C._DisableAutocast():", "    outputs = Function.apply(scalars, *tensors)"]
+            lines += [f"with {spell(_DisableAutocast)}():", "    outputs = Function.apply(scalars, *tensors)"]
         else:
-            lines.append("with torch._C._DisableAutocast(), torch.no_grad():")
+            lines.append(f"with {spell(_DisableAutocast)}(), torch.no_grad():")
             lines.append(f"    outputs = {spell(standalone.fresh)}(forward(*tensors, *scalars))")
         lines.append(f"return effects(*inputs[:{count}], *outputs, *scalars)")
         return "\n    ".join(lines)
@@ -119,7 +121,7 @@ class Writer:
         given = spell(standalone.cotangent)
         first, *others = (
             f"{given}(arriving[{p}], {t.shape}, {t.strides}, {t.dtype}, {str(t.device)!r})"
-            for p, t in zip(positions, program.cotangents)
+            for p, t in zip(positions, program.tape.cotangents)
         )
         lines = [f"cotangents, chosen = [{first}], backward{'_of_first' * bool(others)}"]
         if others:
@@ -133,7 +135,7 @@ class Writer:
         outputs = {spell(standalone.fresh)}(results[:{program.outputs}])
         ctx.scalars = scalars
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*results[{program.outputs + len(program.draws)}:])
+        ctx.save_for_backward(*results[{program.outputs + len(program.tape.draws)}:])
         ctx.mark_non_differentiable({", ".join(constant)})
         return outputs
 
@@ -142,7 +144,7 @@ class Writer:
     def backward(ctx, *arriving):
         [{", ".join(scalar.name for scalar in program.stages[-1].scalars)}] = ctx.scalars
         {choice}
-        with torch._C._DisableAutocast():
+        with {spell(_DisableAutocast)}():
             gradients = iter(chosen([*ctx.saved_tensors, *cotangents], *ctx.scalars))
         differentiated = {spell([int(flag) for flag in signature.requires_grad])}
         return (None, *[next(gradients) if flag else None for flag in differentiated])"""

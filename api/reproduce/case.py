@@ -13,15 +13,16 @@ from tracefuse.executors import resolve
 from tracefuse.function import JitFunction
 from tracefuse.settings import Settings
 from tracefuse.tracer import expr, prims
+from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.errors import CompileError, Unsupported
 from tracefuse.tracer.expr import Expr, Variable, hint
 from tracefuse.tracer.printing import define
 from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.record.numbers import Number
 from tracefuse.tracer.reference import memory_of
-from tracefuse.tracer.torch_private import pytree
+from tracefuse.tracer.torch_private import _DisableAutocast, pytree
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
-from tracefuse.transforms.autodiff.expand import expand_markers, has_markers
+from tracefuse.transforms.autodiff.expand import expand_markers, has_markers, with_watched_sources
 
 from .bundle import Bundle, BundledPrinter
 from .made_up import Fill, default_fill, example, fills
@@ -92,7 +93,7 @@ class Case:
         if has_markers(trace):
             try:
                 with capture.symbols.active():
-                    trace = expand_markers(trace, capture.requires_grad)
+                    trace = expand_markers(decompose(with_watched_sources(trace)))
             except (Exception, Unsupported):  # this is the fault to reproduce
                 return Case.before_derivatives(capture, tensors)
         inputs, before, after = list(trace.inputs), [], []
@@ -136,10 +137,10 @@ class Case:
         outputs = tuple(value for value in made if value in wanted or value not in read)
         return replace(self, inputs=inputs, ops=tuple(ops), outputs=outputs)
 
-    def narrowed(self, old: int, new: int, settings: Settings) -> "Case | None":
+    def resized(self, old: int, new: int, settings: Settings) -> "Case | None":
         """This case recorded again, with `new` wherever the size `old` stands. None if its ops change."""
 
-        def narrowed(x: Tensor) -> Tensor:
+        def cut(x: Tensor) -> Tensor:
             x = x[tuple(slice(new if size == old else None) for size in x.shape)]
             are_indices = x.dtype in (torch.int32, torch.int64) and bool(((x >= 0) & (x < old)).all())
             return x % new if are_indices else x.clone()
@@ -148,9 +149,9 @@ class Case:
             return pytree.tree_map(lambda x: new if type(x) is int and x == old else x, arguments)
 
         ops = tuple(replace(op, args=resized(op.args), kwargs=resized(op.kwargs)) for op in self.ops)
-        data = {x: narrowed(self.data[x]) if old in self.data[x].shape else self.data[x] for x in self.inputs}
+        data = {x: cut(self.data[x]) if old in self.data[x].shape else self.data[x] for x in self.inputs}
         draft = replace(self, ops=ops, data=data)
-        with torch.enable_grad(), torch._C._DisableAutocast():
+        with torch.enable_grad(), _DisableAutocast():
             cases = recorded_cases(Trial(draft.function(), draft.arguments(), {}), settings)
         if [[op.symbol.name for op in case.ops] for case in cases] != [[op.symbol.name for op in ops]]:
             return None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tracefuse.settings import Settings
+from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import Op
 
 from .case import Case
@@ -29,7 +30,7 @@ class Shrinker:
 
     def shows_fault(self, case: Case, made_up: bool = False) -> bool:
         self.tries += 1
-        with _unless_rejected(), torch.random.fork_rng(), torch.enable_grad(), torch._C._DisableAutocast():
+        with _unless_rejected(), torch.random.fork_rng(), torch.enable_grad(), _DisableAutocast():
             return Trial(case.function(), case.arguments(made_up), {}).judge(self.settings).kind == self.kind
         return False
 
@@ -94,13 +95,13 @@ class Shrinker:
         others = (replace(case, chosen=chosen) for chosen in ({}, *floats, odd))
         return next((other for other in others if self.shows_fault(other, made_up=True)), None)
 
-    def narrowest(self, case: Case, made_up: bool) -> tuple[Case, dict[int, int]]:
+    def smallest_sizes(self, case: Case, made_up: bool) -> tuple[Case, dict[int, int]]:
         """The case with sizes as small as still show the fault, and the new size for each old one."""
         cuts = {}
         for old in sorted({size for x in case.inputs for size in case.data[x].shape}, reverse=True):
             for new in (size for size in _SIZES if 2 * size <= old and self.tries < MOST_TRIES):
                 with _unless_rejected():
-                    if (other := case.narrowed(old, new, self.settings)) and self.shows_fault(other, made_up):
+                    if (other := case.resized(old, new, self.settings)) and self.shows_fault(other, made_up):
                         case, cuts[old] = other, new
                         break
         return case, cuts

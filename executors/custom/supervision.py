@@ -15,8 +15,9 @@ from tracefuse.tracer.errors import ExtensionError, SourceLine, deliberate, is_d
 from tracefuse.tracer.expr import Expr, Variable
 from tracefuse.tracer.printing import identifier
 from tracefuse.tracer.tensors import is_wrapped, versions_of
+from tracefuse.tracer.torch_private import _storage_Use_Count
 from tracefuse.tracer.trace import Float, Kind, Op, Trace, Value, leaves, map_leaves
-from tracefuse.transforms.authoring.validation import check
+from tracefuse.tracer.verify import check
 
 
 def failure(executor: Executor, doing: str, error: Exception, at: SourceLine | None) -> ExtensionError:
@@ -67,8 +68,8 @@ class Supervised(Executor):
     def fuses(self, op: Op) -> bool:
         return self._ask("fuses", f"to claim {op.symbol}", False, op)
 
-    def adopt(self, trace: Trace, claimed: set[Op], varying: set[Value], options: Options) -> Trace:
-        return self._ask("adopt", "to compile", trace, trace, claimed, varying, options)
+    def adopt(self, trace: Trace, claimed: set[Op], active: set[Value], options: Options) -> Trace:
+        return self._ask("adopt", "to compile", trace, trace, claimed, active, options)
 
     def prepare(self, trace: Trace) -> Trace:
         return self._ask("prepare", "to compile", trace, trace)
@@ -203,6 +204,6 @@ def _unshared(x: Tensor) -> Tensor:
     """A copy, if anything else holds the memory: an argument, another result, or the executor's workspace."""
     storage = x.untyped_storage()
     # The two users are `x` and `storage`. Torch cannot count those of NumPy's or CuPy's memory.
-    if torch._C._storage_Use_Count(storage._cdata) <= 2 and storage.resizable():
+    if _storage_Use_Count(storage._cdata) <= 2 and storage.resizable():
         return x
     return reference.conform(x.clone(), x.shape, x.stride(), x.dtype)

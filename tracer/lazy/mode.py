@@ -10,7 +10,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import FrameType, SimpleNamespace
 from typing import Any, Protocol
 
@@ -18,17 +18,17 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import SourceLine, user_line
+from tracefuse.tracer.record import patches
 from tracefuse.tracer.record.function_mode import is_inside_a_function
 from tracefuse.tracer.state import torch_state
-from tracefuse.tracer.torch_private import saved_tensor_hooks, skip_code
 from tracefuse.tracer.trace import leaves
 
 from .barriers import Role, catching, code_facts, has_distributed_hooks, is_barrier
 from .infer import Layout, NoForm, name_of, predict, take_apart
 from .queue import Pending, Piece, Queue
 
-_C: Any = torch._C
 # A pending tensor answers these as the real one will.
 _METADATA = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride", "dtype"),
@@ -86,12 +86,11 @@ class Splitter(TorchFunctionMode):
         self._uncaught: Exception | None = None  # an error that would have ended the program in eager
         self._has_exported = False  # whether the program has made a NumPy array of a tensor
         self._ambient = self._modes()
-        _intercept_torchscript()
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer: Any = sys.getprofile()
         try:
-            with self:
+            with self, patches.patched(patches.TORCHSCRIPT, self):
                 current.splitter = self
                 sys.setprofile(self._listen)
                 try:
@@ -108,7 +107,7 @@ class Splitter(TorchFunctionMode):
         """Run the queue, and then the block as if the program were not being split."""
         listener = sys.getprofile()
         sys.setprofile(None)
-        modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+        modes = _pop_modes()
         position = modes.index(self) if self in modes else len(modes)
         _push(modes[:position])
         current.splitter = None
@@ -118,10 +117,18 @@ class Splitter(TorchFunctionMode):
             yield
         finally:
             current.splitter = self
-            for _ in range(_C._len_torch_function_stack()):
-                _C._pop_torch_function_stack()
+            _pop_modes()
             _push(modes)
             sys.setprofile(listener)
+
+    def as_barrier(self, method: Any, reason: str) -> Callable[..., Any]:
+        """A native `method` that runs after the queue, and unseen."""
+
+        def call(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with self.aside(reason) if current.splitter is self else nullcontext():
+                return method.__get__(instance)(*args, **kwargs)
+
+        return call
 
     def _new_queue(self) -> Queue:
         return Queue(functools.partial(self._barrier, "native code needs real tensors"))
@@ -201,7 +208,7 @@ class Splitter(TorchFunctionMode):
         cls = type(tensor)
         if cls is Pending and tensor._promise.queue is self._queue:  # type: ignore[attr-defined]
             return tensor._promise.layout  # type: ignore[attr-defined]
-        if (cls is not Tensor and cls is not torch.nn.Parameter) or not _C._has_storage(tensor):
+        if (cls is not Tensor and cls is not torch.nn.Parameter) or not private._has_storage(tensor):
             raise NoForm
         layout = Layout.of(tensor)
         # NumPy may read or write it unseen. A parameter's memory is more likely to be a checkpoint's file.
@@ -210,7 +217,7 @@ class Splitter(TorchFunctionMode):
         return layout
 
     def _modes(self) -> tuple[Any, ...]:
-        hooks = saved_tensor_hooks(True)
+        hooks = private.saved_tensor_hooks(True)
         return hooks, is_inside_a_function(), *(setting.get() for setting in torch_state.MODES)
 
     def _settings(self) -> Any:
@@ -302,7 +309,7 @@ class Splitter(TorchFunctionMode):
 
         stack = ExitStack()
         stack.enter_context(self.aside(f"{sealed.f_code.co_qualname} is called"))
-        skip_code(wait.__code__)  # or Dynamo, called from there, would compile it
+        private.skip_code(wait.__code__)  # or Dynamo, called from there, would compile it
         sys.setprofile(wait)
 
     def _barrier(self, reason: str) -> None:
@@ -317,23 +324,10 @@ def diverted_part(module: nn.Module) -> Callable[..., Any]:
     return module if type(module).__call__ is nn.Module.__call__ else module._call_impl
 
 
+def _pop_modes() -> list[Any]:
+    return [private._pop_torch_function_stack() for _ in range(private._len_torch_function_stack())][::-1]
+
+
 def _push(modes: list[Any]) -> None:
     for mode in modes:
-        _C._push_on_torch_function_stack(mode)
-
-
-@functools.cache
-def _intercept_torchscript() -> None:
-    """Neither a mode nor a profile function is told of a call into TorchScript."""
-
-    def intercepted(call: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if current.splitter is None:
-                return call(*args, **kwargs)
-            with current.splitter.aside("TorchScript is called"):
-                return call(*args, **kwargs)
-
-        return wrapper
-
-    for cls in (_C.ScriptFunction, _C.ScriptMethod):
-        cls.__call__ = intercepted(cls.__call__)
+        private._push_on_torch_function_stack(mode)

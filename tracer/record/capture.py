@@ -16,18 +16,18 @@ from tracefuse.tracer.decompositions.driver import without_hidden_values
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.state import Epilogue, Prologue, Watcher
 from tracefuse.tracer.torch_calls import aten, operator
-from tracefuse.tracer.torch_private import FakeTensor
+from tracefuse.tracer.torch_private import FakeTensor, _foreach_copy_
 from tracefuse.tracer.trace import Builder, Kind, Symbol, Trace, Value, leaves
 
-from . import custom_functions, function_transforms
+from . import patches
 from .autograd import with_freed_graph
 from .collectives import communicates
 from .function_mode import Input, NeedsSymbols, Recorder
 from .functionalize import Alias, Storage
-from .numbers import SYMBOLIC, passing_for_plain
+from .numbers import SYMBOLIC
 from .symbolic import Symbols, Varying
 
-# A recording changes the user's objects and one class of torch's until it ends.
+# A recording changes the user's objects until it ends.
 recording_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit half a recording, or a lock that stays held
     os.register_at_fork(
@@ -86,15 +86,10 @@ def _capture(
     recorder.meta_device = torch.device(meta_device)
     with recording_lock, symbols.active():
         watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
-        numbers = passing_for_plain(symbols) if symbols.env else contextlib.nullcontext()
+        numbers = patches.patched(patches.NUMBERS if symbols.env else [], symbols)
+        functions = patches.patched(patches.FUNCTIONS + patches.TRANSFORMS, recorder)
         try:
-            with (
-                numbers,
-                custom_functions.intercepted(recorder),
-                function_transforms.intercepted(recorder),
-                recorder.listening(),
-                watcher,
-            ):
+            with numbers, functions, recorder.listening(), watcher:
                 result = fn(*watcher.args, **watcher.kwargs)
             results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
             return _Ending(recorder).capture(getattr(fn, "__name__", type(fn).__name__), results, epilogue)
@@ -106,7 +101,7 @@ def _capture(
 
 def _update_together(targets: Any, values: Any, counted: Any) -> None:
     with torch.no_grad():
-        torch._foreach_copy_([x if flag else x.data for x, flag in zip(targets, counted)], list(values))
+        _foreach_copy_([x if flag else x.data for x, flag in zip(targets, counted)], list(values))
 
 
 # `torch_calls.update` for several inputs, none of them tracked.
@@ -126,7 +121,7 @@ class _Ending:
     @functools.cached_property
     def live(self) -> set[Value]:
         has_leaves = any(op.symbol is prims.watch for op in self.recorder.builder.ops)
-        return self.recorder.autograd.live(own_leaves=False) if has_leaves else self.operators.varying
+        return self.recorder.autograd.live(own_leaves=False) if has_leaves else self.operators.active
 
     def _is_spent(self, fake: Tensor) -> bool:
         storage = self.operators.alias(fake).storage
@@ -151,7 +146,7 @@ class _Ending:
         for item in items:
             storage = self.operators.alias(item.fake).storage
             tracked = storage.tracked and item.fake.requires_grad
-            new = self._output(storage.value, tracked and storage.value in self.operators.varying, storage)
+            new = self._output(storage.value, tracked and storage.value in self.operators.active, storage)
             counted = item.fake.is_inference() or item.fake._version > 0
             target = self.operators.inputs[id(item.fake)]
             if trains and not tracked and len(items) > 1:
@@ -190,7 +185,7 @@ class _Ending:
                 self.real[view] = self.effects.add(
                     symbol, (self.real[parent], *step.args), {}, Value(view.type)
                 )
-        if storage.value in self.operators.varying and not fake.requires_grad:
+        if storage.value in self.operators.active and not fake.requires_grad:
             return self.effects.add(operator(aten.detach.default), (self.real[alias],), {}, Value(alias.type))
         return self.real[alias]
 
@@ -242,7 +237,7 @@ class _Ending:
             symbols=recorder.symbols,
             inputs=taken,
             differentiable=differentiable,
-            requires_grad=tuple(value in operators.varying for value in inputs),
+            requires_grad=tuple(value in operators.active for value in inputs),
             mutated=tuple(position for position, value in enumerate(inputs) if storages[value].version),
             saved_by_eager=tuple(s in saved for s in (*(storages[value] for value in inputs), *stored)),
         )
