@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[2]
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "OMP_NUM_THREADS": "1"}
 
 
+@pytest.mark.slow
 def test_every_check_passes_on_both_ranks(cpu, tmp_path):
     """One test, since each start of the two processes costs more than all of the checks."""
     executors = [name for name in EXECUTORS if name != "cuda" and not Executor(name).unavailable()]
@@ -38,6 +39,7 @@ def test_every_check_passes_on_both_ranks(cpu, tmp_path):
     assert codes == [0, 0] and list(map(len, verdicts)) == [runs, runs]
 
 
+@pytest.mark.slow
 def test_the_torchrun_example(cpu):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -18,6 +18,7 @@ def outputs(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", ())]
 
 
+@pytest.mark.slow
 @each_notebook
 def test_runs_without_a_warning(cpu, path):
     shown = outputs(RUNNER["execute"](nbformat.read(path, as_version=4)))
@@ -34,6 +35,7 @@ def test_is_stored_with_modest_outputs(path):
     assert not re.search(r"/(tmp|home|root|Users)/|site-packages", json.dumps(outputs(notebook)))
 
 
+@pytest.mark.slow
 def test_cells_may_redefine_what_a_compiled_function_calls(cpu):
     cells = [
         "import torch, tracefuse\nfrom tracefuse.runtime import progress\ndef helper(x):\n    return x.sin()",

@@ -52,6 +52,7 @@ def loaded(file):
     return runpy.run_path(str(file))
 
 
+@pytest.mark.slow
 def test_a_language_model_trains_at_any_length_where_tracefuse_cannot_be_imported(cpu, tmp_path):
     import transformers
 
@@ -301,5 +302,6 @@ def cuda_export(driver):
     assert {sent.device for sent in driver.launches} == {1}
 
 
+@pytest.mark.slow
 def test_the_cuda_export_compiles_with_nvrtc_and_reaches_the_driver():
     stub_driver.run(cuda_export)

@@ -124,6 +124,7 @@ def test_failing_compiler_warns_once_and_torch_runs(folder, tmp_path, monkeypatc
     assert total.tolist() == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_repro_script_fails_the_same_way_and_runs_once_the_fault_is_gone(folder, tmp_path, monkeypatch):
     working = {**os.environ}
     use_compiler("echo broken toolchain; exit 1", tmp_path / "c++", monkeypatch)

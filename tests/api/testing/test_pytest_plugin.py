@@ -81,11 +81,13 @@ def run_pytest(folder, files, *arguments):
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 def test_a_suite_that_does_not_use_it_keeps_its_fixture_and_imports_no_torch(tmp_path):
     output = run_pytest(tmp_path, {"test_own.py": OWN_FIXTURE, "test_by_hand.py": BY_HAND})
     assert "tracefuse" in output and "= 3 passed in" in output, output
 
 
+@pytest.mark.slow
 def test_a_users_executors_in_their_suite_and_in_the_conformance_tests(tmp_path):
     files = {"mine.py": USERS_EXECUTORS, "test_mine.py": USERS_TESTS}
     option = "--tracefuse-executors=mine:Tanh,mine:Wrong,mine:Absent"

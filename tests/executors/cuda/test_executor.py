@@ -67,6 +67,7 @@ def generated_kernels(driver):
     assert driver.launches[0].shared_bytes == 80000
 
 
+@pytest.mark.slow
 def test_generated_kernels_reach_the_driver():
     stub_driver.run(generated_kernels)
 

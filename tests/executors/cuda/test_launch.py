@@ -57,6 +57,7 @@ def launches(driver):
     assert "out-of-bounds" in str(driver.error)
 
 
+@pytest.mark.slow
 def test_arguments_stream_device_and_limits_reach_the_driver():
     stub_driver.run(launches)
 

@@ -231,6 +231,7 @@ def test_launches_are_checked_against_limits_and_the_signature():
         build("f32* x, f32 s", "")
 
 
+@pytest.mark.slow
 def test_kernels_are_built_after_the_cache_folder_has_gone(tmp_path):
     script = """if True:
         import os, shutil, torch, tracefuse

@@ -369,6 +369,7 @@ def raw_launches(driver):
     ]
 
 
+@pytest.mark.slow
 def test_a_raw_kernel_reaches_the_driver_with_c_types_and_torchs_stream():
     stub_driver.run(raw_launches)
 
