@@ -2,7 +2,7 @@
 
     python benchmarks/against_thunder.py [--device cuda] [--size tiny] [--print] [workload ...]
 
-Each result is first checked against eager's. Kernels are compiled into empty caches.
+Each result is first judged by `accuracy.py`. Kernels are compiled into empty caches.
 """
 
 import argparse

@@ -7,6 +7,8 @@ from functools import partial
 from types import BuiltinMethodType
 from typing import Any
 
+import torch
+
 from tracefuse.tracer.record import patches
 from tracefuse.tracer.torch_private import dynamo_config
 
