@@ -31,17 +31,10 @@ def following_native_apply(tracer: Any) -> Iterator[None]:
     if not _is_native_apply(function.apply):
         yield
         return
-    native = vars(function)["apply"]
-
-    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return native.__get__(None, cls)(*args, **kwargs)
-
-    function.apply = classmethod(apply)
-    try:
+    with patches.patched(patches.FUNCTIONS):  # for its `apply` in Python, which is not called here
+        key = function.apply.__func__
         yield
-    finally:
-        function.apply = native
-    rule, find_rule = tracer._general_jit_lookaside_map[apply], tracer.general_jit_lookaside
+    rule, find_rule = tracer._general_jit_lookaside_map.pop(key), tracer.general_jit_lookaside
 
     def lookaside(fn: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_native_apply(fn):

@@ -9,7 +9,7 @@ from torch import nn
 import tracefuse
 from tests.support import reported
 from tests.support.harness import assert_same, computed_by_torch, run
-from tracefuse.integrations.thunder import shim
+from tracefuse.tracer.record import patches
 
 thunder = pytest.importorskip("thunder")
 pytestmark = pytest.mark.filterwarnings("error::tracefuse.TracefuseWarning", "ignore:.*autocast.*deprecated")
@@ -153,5 +153,5 @@ def test_mistakes_are_named():
 
 
 def test_the_shim_leaves_torch_as_it_was():
-    assert torch.autograd.Function.apply.__module__ != shim.__name__
-    assert getattr(getattr(torch.Tensor, "has_names", None), "__module__", None) != shim.__name__
+    for owner in (torch.Tensor, torch.autograd.Function):
+        assert not any(isinstance(member, patches._Member) for member in vars(owner).values())
