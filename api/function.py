@@ -30,10 +30,11 @@ from tracefuse.tracer.errors import (
 )
 from tracefuse.tracer.lazy.mode import Splitter, current
 from tracefuse.tracer.record.capture import Capture, capture, recording_lock
-from tracefuse.tracer.record.collectives import awaited, communicates
+from tracefuse.tracer.record.collectives import awaited
 from tracefuse.tracer.record.symbolic import Varying
 from tracefuse.tracer.torch_private import _StopRecomputationError, hide_from_dynamo, saved_tensor_hooks
 from tracefuse.tracer.trace import Trace
+from tracefuse.tracer.traits import communicates
 from tracefuse.transforms.interface import inexact, name_of
 
 from .runtime import autograd, output_edges

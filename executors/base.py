@@ -1,6 +1,5 @@
 """Executors, and how they share out a trace: each op goes to the first that claims it."""
 
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,10 +7,10 @@ from typing import Any
 import torch
 
 from tracefuse.tracer import prims
-from tracefuse.tracer.record.collectives import overlapped
-from tracefuse.tracer.trace import Op, Trace, Value, flatten, producers, viewed
-
-_LIBRARY = re.compile(r"aten\.((add|badd)?b?mm_?|(add)?mv|dot|_?convolution\w*|_scaled_dot_product\w*)\.")
+from tracefuse.tracer.analysis import descendants, producers, selected, viewed
+from tracefuse.tracer.trace import Op, Trace, Value, flatten
+from tracefuse.tracer.traits import is_custom
+from tracefuse.transforms.passes.overlap import overlapped
 
 
 @dataclass(frozen=True)
@@ -84,20 +83,10 @@ def _built_in(name: str) -> Executor:
     return BUILT_IN[name]
 
 
-def is_library_call(op: Op) -> bool:
-    """Whether `op` is bound by arithmetic, where torch's tuned kernels are the fastest there are."""
-    return _LIBRARY.match(op.symbol.name) is not None
-
-
 def kept_by_custom_ops(ops: Sequence[Op]) -> set[Value]:
     """The memory that a user's operator has seen. It may hold on to it, so nothing may write over it."""
     producer = producers(ops)
-    custom = (
-        op
-        for op in ops
-        if getattr(getattr(op.symbol.run, "operator", op.symbol.run), "namespace", "aten") != "aten"
-    )
-    return {viewed(value, producer) for op in custom for value in (*op.inputs, *op.outputs)}
+    return {viewed(value, producer) for op in filter(is_custom, ops) for value in (*op.inputs, *op.outputs)}
 
 
 def claimant(op: Op, executors: Sequence[Executor]) -> Executor | None:
@@ -125,11 +114,8 @@ def adopt(
     """Let executors take calls as they were written, before any pass has taken them apart."""
     for executor in filter(adopts, executors):
         claimed = {op for op in claim(trace, executors).ops if claimant(op, executors) is executor}
-        active = {value for value, flag in zip(trace.inputs, requires_grad) if flag}
-        for op in flatten(trace.ops):
-            is_passed = op.symbol is not prims.stop_gradient and not active.isdisjoint(op.inputs)
-            if is_passed or op.symbol is prims.watch:
-                active.update(v for v in op.outputs if v.dtype.is_floating_point or v.dtype.is_complex)
+        watched = [op.result for op in flatten(trace.ops) if op.symbol is prims.watch]
+        active = descendants(trace.ops, [*selected(trace.inputs, requires_grad), *watched])
         trace = executor.adopt(trace, claimed, active, options) if claimed else trace
     return trace
 

@@ -1,8 +1,9 @@
 """The last resort: torch runs whatever is left, library calls such as matrix products among it."""
 
 from tracefuse.tracer import prims, torch_calls
-from tracefuse.tracer.torch_private import OpOverload
-from tracefuse.tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, leaves, substituted
+from tracefuse.tracer.rewrite import rewrite
+from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, builder, leaves
+from tracefuse.tracer.traits import is_torch_call
 
 from .base import Executor, Options
 from .fusion.executor import is_region
@@ -22,8 +23,7 @@ class TorchExecutor(Executor):
         if op.outputs and all(0 in value.shape for value in op.outputs):
             return False  # its children only allocate
         # A torch function depends on settings, and a view on strides: both may differ by now.
-        is_function = op.symbol.name.startswith("torch.") and not isinstance(op.symbol.run, OpOverload)
-        return not is_function and op.symbol.kind is not Kind.VIEW and not _holds_views(op)
+        return not is_torch_call(op) and op.symbol.kind is not Kind.VIEW and not _holds_views(op)
 
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
         ops = (op for op in trace.ops if op.symbol is not free)  # by a subclass earlier in the list
@@ -42,19 +42,17 @@ def _conforming(trace: Trace) -> Trace:
         is_view = op.symbol.kind is Kind.VIEW
         if is_region(op) or (is_view and (op.symbol.infer is None or not counted_on.isdisjoint(op.outputs))):
             counted_on.update(op.inputs)
-    values: dict[Value, Value] = {}
-    with Builder() as builder:
-        for op in trace.ops:
-            builder.append(op.reading(values))
-            builder.line = op.line
-            exact = (
-                is_region(op)
-                or op.symbol.run in _AS_ANNOUNCED
-                or (op.symbol.kind is Kind.VIEW and op.symbol.infer)
-            )
-            for value in () if exact else (v for v in op.outputs if v in counted_on):
-                values[value] = prims.conform(value, value.shape, value.type.strides, value.dtype)
-    return trace.after("torch", builder.ops, outputs=substituted(trace.outputs, values))
+
+    def rule(op: Op) -> list[Value] | None:
+        is_primitive_view = op.symbol.kind is Kind.VIEW and op.symbol.infer is not None
+        if is_region(op) or is_primitive_view or op.symbol.run in _AS_ANNOUNCED:
+            return None
+        builder().append(op)
+        return [
+            prims.conform(y, y.shape, y.type.strides, y.dtype) if y in counted_on else y for y in op.outputs
+        ]
+
+    return rewrite(trace, "torch", rule)
 
 
 def _freeing(trace: Trace) -> Trace:

@@ -1,59 +1,100 @@
-"""Which values gradients can flow between, read off a list of ops."""
+"""Analyses of a list of ops: what defines each value, what shares memory, and where gradients flow."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from . import prims
-from .trace import Op, Value, flatten
-
-# These take no more from their argument than its type.
-SHAPE_ONLY = re.compile(r"aten\.(new_\w+|\w+_like)\.")
+from .trace import Kind, Op, Value, flatten, leaves
+from .traits import has_gradient, is_shape_only
 
 
-def has_gradient(value: object) -> bool:
-    return isinstance(value, Value) and (value.dtype.is_floating_point or value.dtype.is_complex)
+class Producers(dict[Value, Op]):
+    """The op that defines each value. `owners` has, for each view, the value that owns its memory."""
+
+    def __init__(self, ops: Iterable[Op]) -> None:
+        self.owners: dict[Value, Value] = {}
+        for op in ops:
+            for value in op.outputs:
+                self[value] = op
+                if op.symbol.kind is Kind.VIEW:
+                    self.owners[value] = self.owners.get(op.inputs[0], op.inputs[0])
 
 
-def _links(op: Op) -> Iterator[tuple[Sequence[Value], Sequence[Value]]]:
-    """Pairs of results of `op` and the arguments that their gradients go to."""
-    symbol, args = op.symbol, op.args
-    if symbol is prims.keep_gradient:
-        yield op.outputs, args[1:]
-    elif symbol is prims.custom_gradient:
-        yield op.outputs, [x for x, gradient in zip(args[1], args[3].outputs) if gradient is not None]
-    elif symbol is prims.stack_examples:
-        yield from (([stacked], [y]) for stacked, y in zip(op.outputs, args[0]))
-    elif symbol is prims.pull_back:
-        yield op.outputs, (*args[0], *args[2])
-    elif symbol is not prims.stop_gradient and not SHAPE_ONLY.match(symbol.name):
-        yield op.outputs, op.inputs
+def producers(ops: Iterable[Op]) -> Producers:
+    return Producers(ops)
 
 
-def descendants(ops: Iterable[Op], sources: Iterable[Value]) -> set[Value]:
-    """`sources`, and the values whose gradients reach one of them."""
+def viewed(value: Value, producer: Mapping[Value, Op]) -> Value:
+    """The value that owns the memory of `value`."""
+    if isinstance(producer, Producers):
+        value = producer.owners.get(value, value)
+    while (op := producer.get(value)) is not None and op.symbol.kind is Kind.VIEW:
+        value = op.inputs[0]
+    return value
+
+
+def use_counts(ops: Iterable[Op], outputs: Any) -> Counter[Value]:
+    return Counter([*(value for op in ops for value in op.inputs), *leaves(outputs, Value)])
+
+
+def dependents(ops: Iterable[Op], sources: Iterable[Value]) -> set[Value]:
+    """`sources`, and every value that is computed from one of them."""
     found = set(sources)
-    for op in flatten(ops) if found else ():
+    for op in ops:
         if not found.isdisjoint(op.inputs):
-            for results, arguments in _links(op):
-                if not found.isdisjoint(arguments):
-                    found.update(filter(has_gradient, results))
+            found.update(op.outputs)
     return found
 
 
-def ancestors(ops: Iterable[Op], roots: Iterable[Value]) -> set[Value]:
-    """`roots`, and the values that their gradients reach."""
+# Activity analysis
+
+
+def selected(values: Sequence[Any], mask: Sequence[bool] | None) -> list[Value]:
+    """The values that `mask` flags; without one, all that can have a gradient."""
+    chosen = map(has_gradient, values) if mask is None else mask
+    return list(leaves([value for value, flag in zip(values, chosen, strict=True) if flag], Value))
+
+
+def gradient_edges(op: Op, through_none: bool = True) -> list[tuple[list[Value], list[Value]]]:
+    """The edges that autograd would have for `op`: pairs of results, and arguments that they lead back to.
+
+    An edge stays if a custom backward returns None for its argument, unless `through_none` is false.
+    """
+    symbol, args = op.symbol, op.args
+    edges: list[tuple[Sequence[Value], Sequence[Value]]]
+    if symbol is prims.stop_gradient or is_shape_only(op):
+        edges = []
+    elif symbol is prims.keep_gradient:
+        edges = [(op.outputs, args[1:])]
+    elif symbol is prims.custom_gradient:
+        edges = [(op.outputs, [x for x, g in zip(args[1], args[3].outputs) if through_none or g is not None])]
+    elif symbol is prims.stack_examples:
+        edges = [([stacked], [y]) for stacked, y in zip(op.outputs, args[0])]
+    elif symbol is prims.pull_back:
+        edges = [(op.outputs, (*args[0], *args[2]))]
+    else:
+        edges = [(op.outputs, op.inputs)]
+    return [([*filter(has_gradient, ys)], [*filter(has_gradient, xs)]) for ys, xs in edges]
+
+
+def descendants(
+    ops: Iterable[Op], sources: Iterable[Value], keep: Callable[[Op], bool] = lambda op: False
+) -> set[Value]:
+    """The values that require a gradient if `sources` do. Ops that `keep` accepts count as a whole."""
+    found = set(sources)
+    for op in flatten(ops, keep) if found else ():
+        for results, arguments in () if found.isdisjoint(op.inputs) else gradient_edges(op):
+            if not found.isdisjoint(arguments):
+                found.update(results)
+    return found
+
+
+def ancestors(ops: Iterable[Op], roots: Iterable[Value], through_none: bool = False) -> set[Value]:
+    """`roots` and the values that their gradients reach; with `through_none`, all that autograd visits."""
     found = set(roots)
     for op in reversed(list(flatten(ops))):
-        if not found.isdisjoint(op.outputs):
-            for results, arguments in _links(op):
-                if not found.isdisjoint(results):
-                    found.update(filter(has_gradient, arguments))
+        for results, arguments in () if found.isdisjoint(op.outputs) else gradient_edges(op, through_none):
+            if not found.isdisjoint(results):
+                found.update(arguments)
     return found
-
-
-def draws(op: Op) -> bool:
-    """Whether `op` takes random numbers. Torch tags attention as random even where it has no dropout."""
-    declared = getattr(getattr(op.symbol.run, "_schema", None), "arguments", ()) if op.symbol.random else ()
-    given = {a.name: a.default_value for a in declared} | dict(zip((a.name for a in declared), op.args))
-    given |= op.kwargs
-    return op.symbol.random and all(given.get(name) != 0 for name in ("dropout_p", "train", "training"))

@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import traceback
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from types import FrameType
 
@@ -17,7 +17,6 @@ import torch
 class SourceLine:
     file: str
     number: int
-    checkpoint: int | None = field(default=None, compare=False)  # which checkpointed call it ran in
 
     @property
     def text(self) -> str:

@@ -9,7 +9,7 @@ import torch
 from . import prims
 from .expr import Size, same
 from .layout import Shape, dense_strides, replaced, same_layout, view_strides
-from .trace import OPERATORS, Operand, Scalar, Symbol, Value
+from .trace import OPERATORS, Operand, Scalar, Symbol, Value, builder
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -38,6 +38,10 @@ def full_like(x: Value, fill: Scalar, shape: Sequence[Size] | None = None) -> Va
 
 def tensor(x: Operand, dtype: torch.dtype, device: torch.device) -> Value:
     return convert(x, dtype) if isinstance(x, Value) else full((), x, dtype, device)
+
+
+def after(x: Value, *others: Value) -> Value:
+    return builder().add(prims.after, (x, *others), {}, Value(x.type))
 
 
 # Shapes

@@ -211,6 +211,10 @@ def conform(x: Value, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tenso
     return TensorType(shape, dtype, x.device, strides)
 
 
+# Its first argument, once all the others are in memory: it keeps a computation at its place in the trace.
+after = Symbol("after", Kind.VIEW, lambda x, *others: x)
+
+
 # Making and moving elements
 
 

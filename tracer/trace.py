@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -181,9 +181,28 @@ def substituted(tree: Any, values: Mapping[Value, Any]) -> Any:
     return map_leaves(tree, Value, lambda value: values.get(value, value))
 
 
+def signature(tree: Any, by_type: bool = True) -> Hashable:
+    """A key for nested arguments, with each value's type or else the value itself.
+
+    Unlike `==`, it tells 1 from 1.0 and 0.0 from -0.0.
+    """
+    if isinstance(tree, Value):
+        return tree.type if by_type else tree
+    if isinstance(tree, tuple | list):
+        return tuple(signature(item, by_type) for item in tree)
+    if isinstance(tree, dict):
+        return signature(list(tree.items()), by_type)
+    if isinstance(tree, slice):
+        return signature((slice, tree.start, tree.stop, tree.step), by_type)
+    return repr(tree) if isinstance(tree, bool | float | complex) else tree
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
-    """`result = symbol(*args, **kwargs)`. `children`, if any, compute the same result."""
+    """`result = symbol(*args, **kwargs)`. `children`, if any, compute the same result.
+
+    `checkpoint` numbers the `torch.utils.checkpoint` call in which it ran.
+    """
 
     symbol: Symbol
     args: tuple[Any, ...]
@@ -191,6 +210,7 @@ class Op:
     result: Any
     line: SourceLine | None = None
     children: tuple[Op, ...] = ()
+    checkpoint: int | None = None
 
     @cached_property
     def inputs(self) -> tuple[Value, ...]:
@@ -206,7 +226,7 @@ class Op:
             return self
         children = tuple(child.reading(values) for child in self.children)
         args, kwargs = substituted((self.args, self.kwargs), values)
-        return Op(self.symbol, args, kwargs, self.result, self.line, children)
+        return Op(self.symbol, args, kwargs, self.result, self.line, children, self.checkpoint)
 
 
 @dataclass(frozen=True, eq=False)
@@ -252,6 +272,7 @@ class Builder:
 
     ops: list[Op] = field(default_factory=list)
     line: SourceLine | None = None
+    checkpoint: int | None = None
     producers: dict[Value, Op] = field(default_factory=dict)  # the innermost op that defines each value
 
     def __post_init__(self) -> None:
@@ -264,6 +285,10 @@ class Builder:
     def __exit__(self, *error: object) -> None:
         _builder.reset(self._tokens.pop())
 
+    def follow(self, op: Op) -> None:
+        """Give the ops that are added next the source line and the checkpoint of `op`."""
+        self.line, self.checkpoint = op.line, op.checkpoint
+
     def append(self, op: Op) -> Any:
         self.ops.append(op)
         for value in op.outputs:
@@ -271,7 +296,7 @@ class Builder:
         return op.result
 
     def add(self, symbol: Symbol, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
-        return self.append(Op(symbol, tuple(args), kwargs, result, self.line))
+        return self.append(Op(symbol, tuple(args), kwargs, result, self.line, (), self.checkpoint))
 
     @contextmanager
     def nested(self) -> Iterator[list[Op]]:
@@ -286,7 +311,7 @@ class Builder:
         self, symbol: Symbol, args: Sequence[Any], kwargs: dict[str, Any], result: Any, children: list[Op]
     ) -> Any:
         """Add an op made of `children`, or the children alone if the op could not stand for them."""
-        op = Op(symbol, tuple(args), kwargs, result, self.line, tuple(children))
+        op = Op(symbol, tuple(args), kwargs, result, self.line, tuple(children), self.checkpoint)
         defined = {value for child in children for value in child.outputs}
         read = {value for child in children for value in child.inputs}
         defines_outputs = 0 < len(op.outputs) == len(defined.intersection(op.outputs))
@@ -324,42 +349,17 @@ def flatten(ops: Iterable[Op], keep: Callable[[Op], bool] = lambda op: False) ->
             yield op
 
 
-class Producers(dict[Value, Op]):
-    """The op that defines each value. `owners` has, for each view, the value that owns its memory."""
-
-    def __init__(self, ops: Iterable[Op]) -> None:
-        self.owners: dict[Value, Value] = {}
-        for op in ops:
-            for value in op.outputs:
-                self[value] = op
-                if op.symbol.kind is Kind.VIEW:
-                    self.owners[value] = self.owners.get(op.inputs[0], op.inputs[0])
-
-
-def producers(ops: Iterable[Op]) -> Producers:
-    return Producers(ops)
-
-
-def viewed(value: Value, producer: Mapping[Value, Op]) -> Value:
-    """The value that owns the memory of `value`."""
-    if isinstance(producer, Producers):
-        value = producer.owners.get(value, value)
-    while (op := producer.get(value)) is not None and op.symbol.kind is Kind.VIEW:
-        value = op.inputs[0]
-    return value
-
-
 def inline(trace: Trace, inputs: Sequence[Value]) -> tuple[Any, ...]:
     """Add a copy of `trace`, applied to `inputs`, to the trace being built."""
     fresh = dict(zip(trace.inputs, inputs, strict=True))
-    line = builder().line
+    target = builder()
 
     def copy(op: Op) -> Op:
         children = tuple(map(copy, op.children))
         fresh.update({value: Value(value.type) for value in op.outputs if value not in fresh})
         args, kwargs, result = substituted((op.args, op.kwargs, op.result), fresh)
-        return Op(op.symbol, args, kwargs, result, line, children)
+        return Op(op.symbol, args, kwargs, result, target.line, children, target.checkpoint)
 
     for op in trace.ops:
-        builder().append(copy(op))
+        target.append(copy(op))
     return substituted(trace.outputs, fresh)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracefuse.tracer.decompositions.driver import without_hidden_values
 from tracefuse.tracer.errors import ExtensionError, line_of, located
+from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.trace import Trace, flatten
 
 from .authoring.validation import check, check_rewrite, opened_where_stale
@@ -105,7 +105,7 @@ def checked(transform: Callable[[Trace], Trace], changers: set[int]) -> Callable
             trace = transform(before)
             if not isinstance(trace, Trace):
                 raise TypeError(f"it returned {type(trace).__name__}, not a Trace")
-            ops = without_hidden_values(opened_where_stale(trace, before), trace.outputs)
+            ops = inline_escaping(opened_where_stale(trace, before), trace.outputs)
             check_rewrite(trace := trace.after(trace.stage, ops), before)
         if trace.outputs != before.outputs or [*flatten(trace.ops)] != [*flatten(before.ops)]:
             changers.add(id(transform))

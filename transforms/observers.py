@@ -11,8 +11,19 @@ from torch import Tensor
 from tracefuse.tracer import prims
 from tracefuse.tracer.errors import NonFiniteError, located
 from tracefuse.tracer.printing import type_text
+from tracefuse.tracer.rewrite import rewrite
 from tracefuse.tracer.torch_private import _profiler_enabled
-from tracefuse.tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, flatten, leaves, substituted
+from tracefuse.tracer.trace import (
+    Kind,
+    Op,
+    Symbol,
+    Trace,
+    Value,
+    builder,
+    flatten,
+    leaves,
+)
+from tracefuse.tracer.traits import has_gradient
 
 from .authoring.editing import watch, watch_gradient
 from .interface import Transform
@@ -30,35 +41,33 @@ class find_nans(Transform):
         self.inf = inf
 
     def __call__(self, trace: Trace) -> Trace:
-        values: dict[Value, Value] = {}
         unset: set[Value] = set()
         returned, given = set(trace.outputs), set(trace.inputs)
         # An infinity that only becomes an integer or a condition, as in T5's position buckets, is harmless.
         felt = set(_floats(trace.outputs))
         for op in reversed(trace.ops):
             felt.update(() if felt.isdisjoint(op.outputs) else _floats(op.inputs))
-        with Builder() as builder:
-            for op in trace.ops:
-                op, builder.line = op.reading(values), op.line
-                is_view = _only(op, Kind.VIEW)
-                if is_view and op.symbol is not prims.custom_gradient:
-                    builder.append(op)
-                else:
-                    check = functools.partial(self.check_gradient, f"the backward of {_name(op)} gives", op)
-                    builder.append(op.reading({x: watch_gradient(check, x) for x in _floats(op.inputs)}))
-                # Memory from `torch.empty` holds anything, for as long as parts of it are only moved about.
-                if "empty" in op.symbol.name or (
-                    not unset.isdisjoint(op.inputs) and _only(op, Kind.VIEW, Kind.MOVEMENT, prims.copy)
-                ):
-                    unset.update(op.outputs)
-                elif is_view:
-                    given.update(() if given.isdisjoint(op.inputs) else op.outputs)
-                elif results := _floats(op.outputs):
-                    inf = self.inf and not felt.isdisjoint(results)
-                    watch(functools.partial(self.check_result, op, given, inf), results, _floats(op.inputs))
-                check = functools.partial(self.check_gradient, f"the result of {_name(op)} is given", op)
-                values.update({y: watch_gradient(check, y) for y in _floats(op.outputs) if y in returned})
-        return trace.after("find nans", builder.ops, outputs=substituted(trace.outputs, values))
+
+        def rule(op: Op) -> list[Value]:
+            is_view = _only(op, Kind.VIEW)
+            if is_view and op.symbol is not prims.custom_gradient:
+                builder().append(op)
+            else:
+                check = functools.partial(self.check_gradient, f"the backward of {_name(op)} gives", op)
+                builder().append(op.reading({x: watch_gradient(check, x) for x in _floats(op.inputs)}))
+            # Memory from `torch.empty` holds anything, for as long as parts of it are only moved about.
+            only_moves = _only(op, Kind.VIEW, Kind.MOVEMENT, prims.copy)
+            if "empty" in op.symbol.name or (only_moves and not unset.isdisjoint(op.inputs)):
+                unset.update(op.outputs)
+            elif is_view:
+                given.update(() if given.isdisjoint(op.inputs) else op.outputs)
+            elif results := _floats(op.outputs):
+                inf = self.inf and not felt.isdisjoint(results)
+                watch(functools.partial(self.check_result, op, given, inf), results, _floats(op.inputs))
+            check = functools.partial(self.check_gradient, f"the result of {_name(op)} is given", op)
+            return [watch_gradient(check, y) if y in returned and has_gradient(y) else y for y in op.outputs]
+
+        return rewrite(trace, "find nans", rule)
 
     def check_result(self, op: Op, given: set[Value], inf: bool, results: Any, operands: Any) -> None:
         """`given` are the trace's inputs and their views, which no check has seen."""
@@ -87,7 +96,7 @@ def _name(op: Op) -> str:
 
 
 def _floats(values: tuple[Value, ...]) -> tuple[Value, ...]:
-    return tuple(x for x in dict.fromkeys(values) if x.dtype.is_floating_point or x.dtype.is_complex)
+    return tuple(filter(has_gradient, dict.fromkeys(values)))
 
 
 def _spells_infinity(op: Op) -> bool:

@@ -6,13 +6,15 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 
+from tracefuse.tracer.analysis import producers
 from tracefuse.tracer.errors import TracefuseWarning
 from tracefuse.tracer.expr import Expr, Size, hint
-from tracefuse.tracer.trace import Kind, Op, Trace, Value, producers
+from tracefuse.tracer.rewrite import needed_ops
+from tracefuse.tracer.trace import Kind, Op, Trace, Value
+from tracefuse.tracer.traits import contraction_length, has_effect
 
 from .autodiff.min_cut import banned_from_recomputation, in_order_of_need
 from .interface import Transform
-from .passes.simplify import has_effect, needed_ops
 
 _PRODUCTS_PER_ELEMENT = 16  # multiplications that take as long as one element of elementwise work
 _NEGLIGIBLE = 8  # bytes, such as a random seed
@@ -71,18 +73,9 @@ class recompute(Transform):
 
 
 def _work(op: Op) -> float:
-    name, products = op.symbol.name.split(".")[:2][-1], 0
-    if name.endswith("mm"):
-        products = hint(op.inputs[-1].shape[-2]) if op.inputs[-1].rank > 1 else 0
-    elif name == "convolution":
-        products = hint(math.prod(op.inputs[1].shape[1:]))
-    elif name.startswith("_scaled_dot_product"):
-        products = 2 * hint(op.inputs[1].shape[-2])
-    return (
-        0
-        if op.symbol.kind is Kind.VIEW
-        else hint(op.outputs[0].numel) * (1 + products / _PRODUCTS_PER_ELEMENT)
-    )
+    if op.symbol.kind is Kind.VIEW:
+        return 0
+    return hint(op.outputs[0].numel) * (1 + hint(contraction_length(op)) / _PRODUCTS_PER_ELEMENT)
 
 
 def _evictions(ops: list[Op], candidates: set[Op], producer: Mapping[Value, Op]) -> Iterator[Op]:

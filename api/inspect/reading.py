@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from tracefuse.executors import Executor
-from tracefuse.executors.base import is_library_call
 from tracefuse.executors.cpu.products import allocation
 from tracefuse.executors.cuda.codegen.render import CudaKernel, Packed
 from tracefuse.executors.fusion.executor import Fusion, FusionExecutor, is_region
@@ -13,13 +12,14 @@ from tracefuse.executors.torch_executor import free
 from tracefuse.runtime.entry import Entry
 from tracefuse.subjects import without_graphs
 from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer.analysis import producers, viewed
 from tracefuse.tracer.decompositions.table import FUSIBLE_DTYPES
 from tracefuse.tracer.errors import SourceLine
 from tracefuse.tracer.expr import Variable
 from tracefuse.tracer.printing import type_text
 from tracefuse.tracer.record.capture import update_together
-from tracefuse.tracer.record.collectives import is_collective
-from tracefuse.tracer.trace import Kind, Op, Trace, Value, flatten, leaves, producers, viewed
+from tracefuse.tracer.trace import Kind, Op, Trace, Value, flatten, leaves
+from tracefuse.tracer.traits import draws, is_collective, is_library_call
 
 from .findings import Fallback, KernelReport, Report, Saved
 from .stopwatch import Stopwatch
@@ -126,7 +126,7 @@ def why(op: Op, executors: Sequence[Executor]) -> str:
         return "a library call: torch's own kernel is faster"
     if is_collective(op):
         return "a library call that communicates"
-    if op.symbol.random and not op.children:
+    if draws(op) and not op.children:
         return (
             "seeds the kernels' random numbers" if op.symbol is prims.seed else "draws from torch's generator"
         )

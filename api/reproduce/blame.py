@@ -14,6 +14,7 @@ from tracefuse.settings import Settings
 from tracefuse.tracer.errors import SourceLine
 from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import flatten
+from tracefuse.tracer.traits import draws
 
 from .case import Case, copied
 from .compare import by_magnitude, differences
@@ -47,7 +48,7 @@ def first_bad_stage(case: Case, settings: Settings) -> str:
 
 def _first_bad(entry: Entry, inputs: list[Tensor], scalars: Sequence[Any], settings: Settings) -> str:
     stages, signature = entry.stages, entry.program.signature
-    if any(op.symbol.random for op in flatten(stages[0].ops)):
+    if any(draws(op) for op in flatten(stages[0].ops)):
         return ""
     want = list(stages[0].python_callable()(*inputs, *scalars))
     count, ends = len(want), [x for x, flag in zip(want, signature.differentiable) if flag]

@@ -13,6 +13,7 @@ from tracefuse.tracer.expr import hint
 from tracefuse.tracer.layout import span
 from tracefuse.tracer.torch_private import OpOverload
 from tracefuse.tracer.trace import Kind, Op, Value, flatten
+from tracefuse.tracer.traits import arguments_by_name, has_gradient, operator_behind
 
 Fill = dict[str, Any]  # the keywords of `example` that decide the values
 
@@ -93,12 +94,8 @@ def _below(size: Any) -> Fill:
     return {"between": (0, max(hint(size), 1))}
 
 
-def _is_float(x: Any) -> bool:
-    return isinstance(x, Value) and (x.dtype.is_floating_point or x.dtype.is_complex)
-
-
 def _name(op: Op) -> str:
-    operator = getattr(op.symbol.run, "operator", op.symbol.run)
+    operator = operator_behind(op)
     return (
         operator.overloadpacket.__name__
         if isinstance(operator, OpOverload)
@@ -108,8 +105,7 @@ def _name(op: Op) -> str:
 
 def _needs(op: Op) -> Iterator[tuple[Any, Fill]]:
     name, first = _name(op), op.inputs[0] if op.inputs else None
-    schema = getattr(getattr(op.symbol.run, "operator", op.symbol.run), "_schema", None)
-    given = {a.name: value for a, value in zip(schema.arguments if schema else (), op.args)} | op.kwargs
+    given = arguments_by_name(op)
     if first is None:
         return
     if op.symbol is indexing.copy_with_setitem:
@@ -126,22 +122,22 @@ def _needs(op: Op) -> Iterator[tuple[Any, Fill]]:
             given["index"],
             _below(first.shape[given["dim"]] if "dim" in given and first.rank else first.numel),
         )
-    elif isinstance(target := given.get("target"), Value) and not _is_float(target):
+    elif isinstance(target := given.get("target"), Value) and not has_gradient(target):
         yield target, _below(first.shape[min(1, first.rank - 1)])
     elif name in ("binary_cross_entropy", "kl_div"):
         yield from ((x, _FRACTION) for x in op.inputs)
-    elif _OF_FRACTIONS.fullmatch(name) and _is_float(first) and given.get("exponent") not in range(1, 9):
+    elif _OF_FRACTIONS.fullmatch(name) and has_gradient(first) and given.get("exponent") not in range(1, 9):
         yield first, _FRACTION
     elif name in _DIVISIONS:
-        yield op.args[1], {"between": (0.5, 1.5) if _is_float(op.args[1]) else (1, 10)}
+        yield op.args[1], {"between": (0.5, 1.5) if has_gradient(op.args[1]) else (1, 10)}
     elif _PRODUCTS.fullmatch(name):
         weight = op.args[1] if name == "convolution" else op.inputs[-1]
         terms = math.prod(weight.shape[1:]) if name == "convolution" else weight.shape[-min(2, weight.rank)]
         yield weight, {"scale": float(f"{max(hint(terms), 1) ** -0.5:.1g}")}
     elif (
         name == "_to_copy"
-        and not _is_float(first)
-        and (_is_float(op.result) or op.result.dtype is torch.bool)
+        and not has_gradient(first)
+        and (has_gradient(op.result) or op.result.dtype is torch.bool)
     ):
         yield first, {"mask": True}
     yield given.get("running_var"), _FRACTION
@@ -164,11 +160,13 @@ def _passed_back(op: Op, fill: Fill) -> Iterator[tuple[Value, Fill]]:
     name, result = _name(op), op.outputs[0]
     is_same = op.symbol.kind is Kind.VIEW or name in ("clone", "_to_copy", "copy", "convert")
     sources = [
-        x for x in op.inputs if _is_float(x) == _is_float(result) and (is_same or x.dtype is not torch.bool)
+        x
+        for x in op.inputs
+        if has_gradient(x) == has_gradient(result) and (is_same or x.dtype is not torch.bool)
     ]
     if is_same:
         yield from ((x, fill) for x in sources)
-    elif _is_float(result):
+    elif has_gradient(result):
         is_square = len(set(sources)) < len(sources)
         if name in _KEEPS_SIGN and "between" in fill and (name == "addcmul" or not is_square):
             yield from ((x, fill) for x in sources[: 1 if name == "addcmul" else None])
@@ -190,11 +188,11 @@ def _passed_back(op: Op, fill: Fill) -> Iterator[tuple[Value, Fill]]:
 def default_fill(value: Value, wanted: dict[Value, Fill]) -> Fill:
     fill = dict(wanted.get(value, {}))
     is_mask = fill.pop("mask", False) or "mask" in value.name
-    if is_mask and not _is_float(value) and value.dtype is not torch.bool:
+    if is_mask and not has_gradient(value) and value.dtype is not torch.bool:
         fill["between"] = (0, min(2, fill.get("between", (0, 2))[1]))
     if "between" in fill:
         fill.pop("scale", None)
-        if not _is_float(value) and value.dtype is not torch.bool:
+        if not has_gradient(value) and value.dtype is not torch.bool:
             fill["between"] = fill["between"][0], min(fill["between"][1], torch.iinfo(value.dtype).max)
     return fill
 

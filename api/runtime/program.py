@@ -16,13 +16,15 @@ from tracefuse.executors.base import adopt, kept_by_custom_ops
 from tracefuse.executors.fusion.executor import Fusion, is_region
 from tracefuse.executors.fusion.loops import span
 from tracefuse.tracer import prims
-from tracefuse.tracer.decompositions.driver import has_empty, without_hidden_values
+from tracefuse.tracer.analysis import producers, viewed
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.layout import Shape, same_layout
 from tracefuse.tracer.record.capture import recording_lock
 from tracefuse.tracer.record.symbolic import Symbols
+from tracefuse.tracer.rewrite import dce, inline_escaping, needed_ops
 from tracefuse.tracer.torch_calls import aten
-from tracefuse.tracer.trace import Builder, Op, Trace, Value, flatten, producers, viewed
+from tracefuse.tracer.trace import Builder, Op, Trace, Value, flatten
+from tracefuse.tracer.traits import draws, has_effect, has_empty
 from tracefuse.transforms.autodiff.backward import feeding_outputs, gradient_trace, independent_groups
 from tracefuse.transforms.autodiff.cotangents import specialize
 from tracefuse.transforms.autodiff.min_cut import split
@@ -31,10 +33,9 @@ from tracefuse.transforms.interface import apply_executed, apply_split
 from tracefuse.transforms.passes.attention import fold_attention
 from tracefuse.transforms.passes.bounds_checks import keep_checks
 from tracefuse.transforms.passes.chunked_loss import chunk_linear_cross_entropy
-from tracefuse.transforms.passes.idle_draws import without_idle_draws
 from tracefuse.transforms.passes.outputs import own_outputs
 from tracefuse.transforms.passes.rng import seed_once
-from tracefuse.transforms.passes.simplify import dce, has_effect, needed_ops, simplify
+from tracefuse.transforms.passes.simplify import simplify
 
 from .progress import progress
 
@@ -114,7 +115,6 @@ class Program:
             if len(compiler.executors) > 1:  # torch alone runs the program as it was written
                 trace = self._then(fold_attention(trace, self.trains), unless=trace)
                 trace = self._then(chunk_linear_cross_entropy(trace, signature.requires_grad), unless=trace)
-            trace = without_idle_draws(trace)
             trace = self._then(keep_checks(trace), unless=trace)
             self._trace = self._then(seed_once(trace, compiler.fuses), unless=trace)
             if self.trains:
@@ -166,12 +166,12 @@ class Program:
 
         # A second derivative starts again from the inputs, and from the random numbers that were drawn.
         # The parts of an op on empty tensors read nothing, but its gradient has a history all the same.
-        ops = list(flatten(joint.ops, lambda op: op.symbol.random or (has_empty(op) and not has_effect(op))))
+        ops = list(flatten(joint.ops, lambda op: draws(op) or (has_empty(op) and not has_effect(op))))
         read = {value for op in needed_ops(ops, gradients, keep_effects=False) for value in op.inputs}
         self.held = [position for position, value in enumerate(trace.inputs) if value in read]
-        self.draws = tuple(value for op in ops if op.symbol.random for value in op.outputs if value in read)
+        self.draws = tuple(value for op in ops if draws(op) for value in op.outputs if value in read)
         outputs = (*trace.outputs, *self.draws, *gradients)
-        joint = joint.after(joint.stage, without_hidden_values(list(joint.ops), outputs), outputs=outputs)
+        joint = joint.after(joint.stage, inline_escaping(list(joint.ops), outputs), outputs=outputs)
 
         joint = self._then(simplify(self._then(claim(joint, compiler.executors))))
         weights, shareable = self._saving_policy(joint)

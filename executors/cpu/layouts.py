@@ -8,8 +8,9 @@ import torch
 from tracefuse.tracer import ops, prims
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.layout import dense_strides
+from tracefuse.tracer.rewrite import rewrite
 from tracefuse.tracer.torch_calls import aten
-from tracefuse.tracer.trace import Builder, Op, TensorType, Trace, Value, substituted
+from tracefuse.tracer.trace import Op, TensorType, Trace, Value, builder, substituted
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 _LANES = 8
@@ -55,20 +56,18 @@ def _images_to_turn(op: Op) -> int:
 
 def images_channels_last(trace: Trace) -> Trace:
     """The copy into that layout fuses with the kernel before it."""
-    values: dict[Value, Value] = {}
-    with Builder() as builder:
-        for op in (op.reading(values) for op in trace.ops):
-            if not (count := _images_to_turn(op)):
-                builder.append(op)
-                continue
-            builder.line = op.line
-            images = [ops.with_strides(x, _turned(x.type).strides) for x in op.args[:count]]
-            turned = {old: Value(_turned(old.type)) for old in op.outputs}
-            builder.add(op.symbol, [*images, *op.args[count:]], {}, substituted(op.result, turned))
-            for old, new in turned.items():
-                # It is stored, or a norm would read across its lines on every pass.
-                back = ops.with_strides(new, old.type.strides)
-                values[old] = prims.conform(back, old.shape, old.type.strides, old.dtype)
-    if not values:
-        return trace
-    return trace.after("channels last", builder.ops, outputs=substituted(trace.outputs, values))
+    return rewrite(trace, "channels last", _channels_last)
+
+
+def _channels_last(op: Op) -> list[Value] | None:
+    count = _images_to_turn(op)
+    if not count:
+        return None
+    images = [ops.with_strides(x, _turned(x.type).strides) for x in op.args[:count]]
+    turned = {old: Value(_turned(old.type)) for old in op.outputs}
+    builder().add(op.symbol, [*images, *op.args[count:]], {}, substituted(op.result, turned))
+    # Each is stored, or a norm would read across its lines on every pass.
+    return [
+        prims.conform(ops.with_strides(new, old.type.strides), old.shape, old.type.strides, old.dtype)
+        for old, new in turned.items()
+    ]

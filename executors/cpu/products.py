@@ -1,18 +1,18 @@
 """Two ways to speed up the matrix products that torch runs on the CPU."""
 
 from functools import cache
-from typing import Any
 
 import torch
 
 from tracefuse.tracer import ops
 from tracefuse.tracer.expr import hint
+from tracefuse.tracer.rewrite import rewrite
 from tracefuse.tracer.torch_calls import aten, operator
-from tracefuse.tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, substituted
+from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, builder
+from tracefuse.tracer.traits import is_matmul, operator_behind
 
 from .memory import allocate_large
 
-_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
 _ALWAYS_FRESH = 32 << 20  # bytes; from this size on, malloc maps new pages for every buffer
 _THINNEST = 16  # with fewer rows or columns, the casts cost more than the faster product saves
 
@@ -24,7 +24,7 @@ def _is_native(dtype: torch.dtype) -> bool:
 
 
 def _is_slow(op: Op) -> bool:
-    if op.symbol.run not in _PRODUCTS or op.result.device.type != "cpu" or op.result.dtype not in ops.HALVES:
+    if not is_matmul(op) or op.result.device.type != "cpu" or op.result.dtype not in ops.HALVES:
         return False
     return (
         min(map(hint, op.result.shape[-2:])) >= _THINNEST
@@ -35,21 +35,15 @@ def _is_slow(op: Op) -> bool:
 
 def widen_products(trace: Trace) -> Trace:
     """Multiply in float32 and round once. Torch's own loop does the same, many times more slowly."""
-    values: dict[Value, Value] = {}
-    with Builder() as builder:
-        for op in (op.reading(values) for op in trace.ops):
-            if _is_slow(op):
-                builder.line = op.line
-                wide = Value(op.result.type.dense(dtype=torch.float32))
-                builder.add(op.symbol, [ops.widen(x) for x in op.args], op.kwargs, wide)
-                values[op.result] = ops.convert(wide, op.result.dtype)
-            else:
-                builder.append(op)
-    return (
-        trace.after("widen products", builder.ops, outputs=substituted(trace.outputs, values))
-        if values
-        else trace
-    )
+    return rewrite(trace, "widen products", _widened)
+
+
+def _widened(op: Op) -> Value | None:
+    if not _is_slow(op):
+        return None
+    wide = Value(op.result.type.dense(dtype=torch.float32))
+    builder().add(op.symbol, [ops.widen(x) for x in op.args], op.kwargs, wide)
+    return ops.convert(wide, op.result.dtype)
 
 
 def _accumulates(op: Op) -> bool:
@@ -62,25 +56,16 @@ allocation = Symbol("allocate_large", Kind.OPAQUE, allocate_large)
 
 def products_on_huge_pages(trace: Trace) -> Trace:
     """Give the largest products a buffer of ours to write into."""
-    with Builder() as builder:
-        for op in trace.ops:
-            product: Any = op.symbol.run
-            if (
-                product in _PRODUCTS
-                and not _accumulates(op)
-                and op.result.device.type == "cpu"
-                and op.result.type.nbytes >= _ALWAYS_FRESH
-            ):
-                builder.line, type = op.line, op.result.type
-                out = builder.add(
-                    allocation,
-                    (type.shape, type.strides),
-                    {"dtype": type.dtype, "device": type.device},
-                    Value(type),
-                )
-                builder.add(
-                    operator(product.overloadpacket.out), op.args, op.kwargs | {"out": out}, op.result
-                )
-            else:
-                builder.append(op)
-    return trace.after("huge pages", builder.ops) if len(builder.ops) > len(trace.ops) else trace
+    return rewrite(trace, "huge pages", _on_huge_pages)
+
+
+def _on_huge_pages(op: Op) -> Value | None:
+    if not is_matmul(op) or _accumulates(op):
+        return None
+    type = op.result.type
+    if type.device.type != "cpu" or type.nbytes < _ALWAYS_FRESH:
+        return None
+    options = {"dtype": type.dtype, "device": type.device}
+    out = builder().add(allocation, (type.shape, type.strides), options, Value(type))
+    into = operator(operator_behind(op).overloadpacket.out)
+    return builder().add(into, op.args, op.kwargs | {"out": out}, op.result)

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracefuse.executors.base import Options, is_library_call
+from tracefuse.executors.base import Options
 from tracefuse.executors.fusion.executor import Fusion
 from tracefuse.executors.torch_executor import TorchExecutor
+from tracefuse.tracer.analysis import producers, viewed
 from tracefuse.tracer.reference import memory_of
-from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves, producers, viewed
+from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
+from tracefuse.tracer.traits import draws, is_library_call
 
 from .executor import CudaExecutor, copied
 
@@ -54,7 +56,7 @@ class GraphedCudaExecutor(CudaExecutor):
         return (
             not trace.scalars
             and len(devices) == 1
-            and not any(op.symbol.random for op in trace.ops)
+            and not any(draws(op) for op in trace.ops)
             and all(op in claimed or op.symbol.kind is Kind.VIEW or is_library_call(op) for op in trace.ops)
         )
 

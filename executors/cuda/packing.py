@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from tracefuse.executors.fusion.loops import Kernel
 from tracefuse.executors.fusion.partition import Region
 from tracefuse.executors.fusion.writer import bytes_moved
-from tracefuse.tracer.trace import Kind, Op, Trace, Value, producers, viewed
+from tracefuse.tracer.analysis import producers, viewed
+from tracefuse.tracer.trace import Kind, Op, Trace, Value
 
 from .codegen.choices import Choices
 from .codegen.render import Packed, written

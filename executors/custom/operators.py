@@ -9,6 +9,7 @@ from typing import Any
 from tracefuse.executors.base import Executor, Options
 from tracefuse.tracer import expr, prims
 from tracefuse.tracer.expr import Expr
+from tracefuse.tracer.rewrite import rewrite
 from tracefuse.tracer.trace import (
     Builder,
     Float,
@@ -16,11 +17,11 @@ from tracefuse.tracer.trace import (
     Trace,
     Value,
     builder,
-    flatten,
     leaves,
     map_leaves,
     substituted,
 )
+from tracefuse.tracer.traits import has_effect
 from tracefuse.transforms.authoring.aliases import (
     Arguments,
     arguments_for,
@@ -30,11 +31,8 @@ from tracefuse.transforms.authoring.aliases import (
     is_torch_function,
     plain_name,
 )
-from tracefuse.transforms.authoring.editing import edited
 from tracefuse.transforms.autodiff.torch_formula import at_run_time
 from tracefuse.transforms.interface import name_of
-from tracefuse.transforms.passes.idle_draws import is_idle_draw
-from tracefuse.transforms.passes.simplify import has_effect
 
 from .supervision import region_of, supervised_op
 
@@ -85,7 +83,7 @@ class OperatorExecutor(Executor):
             if not calls(op, found.target, operators=True) or not op.outputs:
                 continue
             # Neither backward nor a recomputation could draw the same numbers again.
-            if any(has_effect(part) and not is_idle_draw(part) for part in flatten([op])):
+            if has_effect(op):
                 return None
             arguments = arguments_for(found.forward, op)
             fits = arguments is not None and detached([op], op.inputs, op.outputs) is not None
@@ -117,7 +115,7 @@ class OperatorExecutor(Executor):
                 results, sources, tuple(given), self._backward(found, call, wanted, options)
             )
 
-        return replace(edited(trace, rule), stage=self.name)
+        return rewrite(trace, self.name, rule, descend=True)
 
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
         """What is left to claim here are the calls that later passes have added, as in backward."""
@@ -146,7 +144,7 @@ class OperatorExecutor(Executor):
         """The trace `(*cotangents, *results, *inputs) -> gradients`."""
         function: Any = found.backward
         cotangents = tuple(Value(y.type.dense(), "cotangent") for y in call.outputs)
-        with Builder(line=call.line) as reference:
+        with Builder(line=call.line, checkpoint=call.checkpoint) as reference:
             gradients = tuple(leaves(at_run_time(call, wanted, cotangents), Value))
         results = call.outputs if "result" in inspect.signature(function).parameters else ()
         name = f"{_name(found.forward, call)}_backward"
@@ -175,7 +173,7 @@ class OperatorExecutor(Executor):
 def _apart(op: Op) -> Op:
     """The bare call, on new values of which none is passed twice."""
     args, kwargs, result = map_leaves((op.args, op.kwargs, op.result), Value, lambda x: Value(x.type))
-    return Op(op.symbol, args, kwargs, result, op.line)
+    return replace(op, args=args, kwargs=kwargs, result=result, children=())
 
 
 def _added(op: Op, inputs: Sequence[tuple[Value, Value]]) -> tuple[Value, ...]:

@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from tracefuse.executors.base import Executor, Options
-from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
+from tracefuse.tracer.analysis import use_counts
+from tracefuse.tracer.trace import Kind, Op, Trace, Value
+from tracefuse.tracer.traits import has_effect
 from tracefuse.transforms.authoring.aliases import plain_name
-from tracefuse.transforms.passes.simplify import has_effect
 
 from .supervision import failure, region_of, supervised_op
 
@@ -30,7 +31,7 @@ class RegionExecutor(Executor):
         return True
 
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
-        uses = Counter([*(x for op in trace.ops for x in op.inputs), *leaves(trace.outputs, Value)])
+        uses = use_counts(trace.ops, trace.outputs)
         ops: list[Op] = []
         for step in self._steps(trace.ops, claimed):
             ops += [step] if isinstance(step, Op) else self._fused(step, uses, options)

@@ -180,7 +180,7 @@ def supervised_op(
     kernel: Any = Described(name, text, sum(x.type.nbytes for x in (*region.inputs, *region.outputs)))
     symbol = Fusion(name, Kind.OPAQUE, run, executor=executor, kernels=(kernel,))
     args = (*region.inputs, *(x if isinstance(x, Float) else x.expr for x in scalars))
-    return Op(symbol, args, {}, region.outputs, line)
+    return Op(symbol, args, {}, region.outputs, line, checkpoint=region.ops[-1].checkpoint)
 
 
 def _spoiled(executor: Executor, region: Trace, line: SourceLine | None) -> Exception:

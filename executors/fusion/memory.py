@@ -3,10 +3,11 @@
 import math
 from dataclasses import replace
 
-from tracefuse.executors.base import Options, is_library_call, kept_by_custom_ops
+from tracefuse.executors.base import Options, kept_by_custom_ops
+from tracefuse.tracer.analysis import Producers, producers, viewed
 from tracefuse.tracer.torch_calls import aten, operator
-from tracefuse.tracer.trace import Kind, Op, Producers, Trace, Value, leaves, producers, viewed
-from tracefuse.transforms.passes.simplify import has_effect
+from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
+from tracefuse.tracer.traits import has_effect, is_library_call
 
 from .loops import Kernel, Store, axes_of, ordered
 from .partition import Region

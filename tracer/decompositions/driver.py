@@ -1,6 +1,6 @@
 """Applies the decompositions to a recorded trace."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -13,6 +13,7 @@ from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.expr import same
 from tracefuse.tracer.record.dispatch_mode import OperatorRecorder
 from tracefuse.tracer.record.symbolic import active_symbols
+from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import (
     Builder,
@@ -26,8 +27,10 @@ from tracefuse.tracer.trace import (
     inline,
     leaves,
     map_leaves,
+    signature,
     substituted,
 )
+from tracefuse.tracer.traits import has_empty
 
 from .constants import made_on
 from .table import FUSIBLE_DTYPES, Decomposition, rule_for
@@ -46,24 +49,7 @@ def decompose(trace: Trace) -> Trace:
         for op in trace.ops:
             _expand(op, values)
     inputs, outputs = substituted((trace.inputs, trace.outputs), values)
-    return trace.after(
-        "decompose", without_hidden_values(target.ops, outputs), inputs=inputs, outputs=outputs
-    )
-
-
-def without_hidden_values(ops: list[Op], outputs: Any) -> list[Op]:
-    """Open up each op whose children define a value that is used outside of it."""
-    used = set(leaves(outputs, Value))
-    kept: list[Op] = []
-    pending = list(ops)
-    while pending:
-        op = pending.pop()
-        if any(v in used and v not in op.outputs for child in flatten(op.children) for v in child.outputs):
-            pending += op.children
-        else:
-            kept.append(op)
-            used.update(op.inputs)
-    return kept[::-1]
+    return trace.after("decompose", inline_escaping(target.ops, outputs), inputs=inputs, outputs=outputs)
 
 
 def _settled(type: TensorType) -> TensorType:
@@ -78,7 +64,7 @@ def _expand(op: Op, values: dict[Value, Value]) -> None:
     if symbols.env is not None:
         args, kwargs = symbols.settled((args, kwargs))
         recorded = map_leaves(recorded, Value, lambda value: Value(_settled(value.type)))
-    target.line = op.line
+    target.follow(op)
     if op.children:
         with target.nested() as children:
             for child in op.children:
@@ -92,7 +78,7 @@ def _expand(op: Op, values: dict[Value, Value]) -> None:
     else:
         if op.outputs and rule_for(op.symbol):
             args, kwargs = made_on(op.outputs[0].device, (args, kwargs))
-        result = _apply_rule(Op(op.symbol, args, kwargs, recorded, op.line))
+        result = _apply_rule(replace(op, args=args, kwargs=kwargs, result=recorded))
     values.update(zip(op.outputs, leaves(result, Value), strict=True))
 
 
@@ -133,11 +119,6 @@ def _has_kernels(op: Op) -> bool:
     return all(x.dtype in FUSIBLE_DTYPES and x.device == tensors[0].device for x in tensors)
 
 
-def has_empty(op: Op) -> bool:
-    """Only the first result counts: some operators return empty placeholders beside it."""
-    return any(0 in x.shape for x in (*op.inputs, *op.outputs[:1]))
-
-
 def _fit(value: Value, recorded: Value, kind: Kind) -> Value:
     value = ops.convert(value, recorded.dtype)
     if value.shape != recorded.shape:
@@ -146,23 +127,6 @@ def _fit(value: Value, recorded: Value, kind: Kind) -> Value:
         return value
     repeats = not recorded.type.is_dense and 0 in recorded.type.strides
     return ops.with_strides(value, (recorded.type.dense() if repeats else recorded.type).strides)
-
-
-def signature(tree: Any) -> Hashable:
-    """What two calls share if they record alike. Unlike `==`, it tells 1 from 1.0 and 0.0 from -0.0."""
-    if isinstance(tree, tuple | list):
-        return tuple(map(signature, tree))
-    if isinstance(tree, dict | slice):
-        return signature(
-            list(tree.items()) if isinstance(tree, dict) else (slice, tree.start, tree.stop, tree.step)
-        )
-    return (
-        tree.type
-        if isinstance(tree, Value)
-        else repr(tree)
-        if isinstance(tree, bool | float | complex)
-        else tree
-    )
 
 
 def record_call(function: Callable[..., Any], types: list[TensorType], requires_grad: list[bool]) -> Trace:

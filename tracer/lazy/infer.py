@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tracefuse.tracer.record import collectives
 from tracefuse.tracer.record.symbolic import Symbols
 from tracefuse.tracer.torch_private import OpOverload, OpOverloadPacket
 from tracefuse.tracer.trace import leaves
+from tracefuse.tracer.traits import COLLECTIVE_NAMESPACES
 
 # A call's form is its arguments with the tensors and numbers taken out: it is hashable.
 Form = Any
@@ -121,7 +121,7 @@ def _predict(func: Any, form: Form, layouts: tuple[Layout, ...], numbers: Any, c
     if name in _NOT_ARITHMETIC or home.partition(".")[0] != "torch" or home.startswith("torch.distributed"):
         return None
     namespace = str(func).partition(".")[0] if is_operator else "aten"
-    if namespace in collectives.NAMESPACES:  # other ranks are waiting
+    if namespace in COLLECTIVE_NAMESPACES:  # other ranks are waiting
         return None
     symbols = Symbols()
     fakes = [_fake(symbols, layout) for layout in layouts]

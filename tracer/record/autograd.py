@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from tracefuse.tracer import prims
-from tracefuse.tracer.analysis import SHAPE_ONLY, ancestors, descendants
+from tracefuse.tracer.analysis import ancestors, descendants
 from tracefuse.tracer.errors import Unsupported, UnsupportedContext
 from tracefuse.tracer.state.stores import Fields
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.torch_private import DelayedError, DisableTorchFunction, _disable_current_modes
 from tracefuse.tracer.trace import Kind, Symbol, Value, flatten
+from tracefuse.tracer.traits import is_shape_only
 
 from .dispatch_mode import OperatorRecorder
 from .functionalize import Alias, Storage, ViewStep
@@ -87,7 +88,7 @@ class DifferentiatingRecorder(OperatorRecorder):
         if self.forward_levels and func is aten.detach.default:
             maker = self.builder.producers.get(parent.storage.value)
             # Torch itself detaches the result of a factory, which may be given a tangent later.
-            if maker is None or (maker.inputs and not SHAPE_ONLY.match(maker.symbol.name)):
+            if maker is None or (maker.inputs and not is_shape_only(maker)):
                 alias.step = ViewStep(prims.stop_tangent, (), False)
         return alias
 

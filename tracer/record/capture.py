@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer import prims, torch_calls
-from tracefuse.tracer.decompositions.driver import without_hidden_values
 from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.state import Epilogue, Prologue, Watcher
 from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.torch_private import FakeTensor, _foreach_copy_
 from tracefuse.tracer.trace import Builder, Kind, Symbol, Trace, Value, leaves
+from tracefuse.tracer.traits import communicates
 
 from . import custom_functions, function_transforms
 from .autograd import with_freed_graph
-from .collectives import communicates
 from .function_mode import Input, NeedsSymbols, Recorder
 from .functionalize import Alias, Storage
 from .numbers import SYMBOLIC, patch_builtins
@@ -222,7 +222,7 @@ class _Ending:
         outputs, received, differentiable, stored = zip(*self.outputs) if self.outputs else ((), (), (), ())
         recorder.autograd.require_saved_intact(y for y, flag in zip(outputs, differentiable) if flag)
         saved = {storage for storage, _ in recorder.saved}
-        ops = without_hidden_values(recorder.builder.ops, outputs)
+        ops = inline_escaping(recorder.builder.ops, outputs)
         used = {
             *leaves((outputs, returned), Value),
             *(v for op in (*ops, *self.effects.ops) for v in op.inputs),

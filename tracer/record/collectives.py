@@ -4,7 +4,7 @@ A trace holds them as torch's functional collectives, each followed by its `wait
 effects: they are never dropped, merged, reordered or computed again in backward.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,91 +13,10 @@ from torch import Tensor
 
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.torch_private import OpOverload, finished_work, pytree
-from tracefuse.tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, flatten, leaves
+from tracefuse.tracer.trace import leaves
 
-NAMESPACES = ("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
-_PREFIXES = tuple(f"torch.ops.{namespace}." for namespace in NAMESPACES)
 _functional = torch.ops._c10d_functional
 _DIFFERENTIABLE = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single")
-
-# Its first argument, once the others exist.
-_after = Symbol("after", Kind.VIEW, lambda x, *others: x)
-
-
-def is_collective(op: Op) -> bool:
-    return op.symbol.name.startswith(_PREFIXES)
-
-
-def communicates(trace: Trace) -> bool:
-    return any(map(is_collective, flatten(trace.ops)))
-
-
-def held_back(ops: list[Op], cotangents: Iterable[Value | None]) -> list[Op]:
-    """Keep the collectives of a backward formula in backward, even those that read no cotangent."""
-    if not any(map(is_collective, ops)):
-        return ops
-    anchors = tuple(filter(None, cotangents))
-    later = set(anchors)
-    with Builder() as builder:
-        for op in ops:
-            if is_collective(op) and later.isdisjoint(op.inputs):
-                first, builder.line = op.inputs[0], op.line
-                op = op.reading({first: builder.add(_after, (first, *anchors), {}, Value(first.type))})
-                later.update(op.inputs)
-            if not later.isdisjoint(op.inputs):
-                later.update(op.outputs)
-            builder.append(op)
-    return builder.ops
-
-
-def overlapped(trace: Trace) -> Trace:
-    """Start each collective once its input exists, and wait for it only where its result is first read."""
-    ops: list[Op] = []
-    started: set[Value] = set()
-    delayed: dict[Value, list[Op]] = {}  # a wait and the views of its result, under each of their values
-
-    def release(values: Iterable[Value]) -> None:
-        for waiting in filter(None, map(delayed.get, values)):
-            ops.extend(waiting)
-            waiting.clear()
-
-    for op in trace.ops:
-        if op.symbol.name.startswith("torch.ops._c10d_functional.wait_tensor.") and op.inputs[0] in started:
-            release(op.inputs)
-            delayed[op.inputs[0]] = delayed[op.outputs[0]] = [op]
-        elif op.symbol.kind is Kind.VIEW and len(op.inputs) == 1 and (waiting := delayed.get(op.inputs[0])):
-            waiting.append(op)
-            delayed.update(dict.fromkeys(op.outputs, waiting))
-        else:
-            release(op.inputs)
-            if is_collective(op) and "wait_tensor" not in op.symbol.name:
-                started.update(op.outputs)
-                _start_early(op, ops)
-            else:
-                ops.append(op)
-    release(delayed)
-    return trace.after(trace.stage, ops)
-
-
-def _is_product(op: Op) -> bool:
-    return op.symbol.name in ("aten.mm.default", "aten.bmm.default")
-
-
-def _start_early(start: Op, ops: list[Op]) -> None:
-    """It takes along the views and one matrix product, neither of which writes over a buffer.
-
-    It passes no wait, or all results would be held at once.
-    """
-    moved, passed, needed = [start], [], set(start.inputs)
-    while ops and ops[-1].outputs and not is_collective(ops[-1]):
-        if needed.isdisjoint(ops[-1].outputs):
-            passed.append(ops.pop())
-        elif ops[-1].symbol.kind is Kind.VIEW or (_is_product(ops[-1]) and not any(map(_is_product, moved))):
-            moved.append(ops.pop())
-            needed.update(moved[-1].inputs)
-        else:
-            break
-    ops += reversed([*passed, *moved])
 
 
 def forget_constants(arguments: Any) -> None:

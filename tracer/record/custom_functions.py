@@ -13,8 +13,8 @@ from torch.utils.checkpoint import CheckpointFunction
 from tracefuse.tracer import prims, torch_private
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
+from tracefuse.tracer.traits import is_collective
 
-from .collectives import is_collective
 from .function_mode import Recorder
 from .functionalize import Alias, ViewStep
 

@@ -1,6 +1,5 @@
 """Listens below autograd, and turns the operators that run on fake tensors into functional ops."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -22,6 +21,7 @@ from tracefuse.tracer.torch_private import (
     UnsupportedOperatorException,
 )
 from tracefuse.tracer.trace import Builder, Value, leaves, map_leaves, running
+from tracefuse.tracer.traits import COLLECTIVE_NAMESPACES, has_gradient, is_shape_only
 
 from . import collectives, real_layouts
 from .functionalize import Alias, ViewStep
@@ -33,7 +33,6 @@ _UNRECORDED = {
     torch.ops.profiler._record_function_enter_new.default,
     torch.ops.profiler._record_function_exit._RecordFunction,
 }
-_SHAPE_ONLY = re.compile(r"aten\.(new_\w+|\w+_like)\.")
 
 
 class OperatorRecorder(TorchDispatchMode):
@@ -137,15 +136,13 @@ class OperatorRecorder(TorchDispatchMode):
 
     def propagate(self, inputs: Any, outputs: Any) -> None:
         if not self.active.isdisjoint(leaves(inputs, Value)):
-            self.active.update(
-                v for v in leaves(outputs, Value) if v.dtype.is_floating_point or v.dtype.is_complex
-            )
+            self.active.update(filter(has_gradient, leaves(outputs, Value)))
 
     def _add(self, symbol: Any, args: Any, kwargs: Any, fakes: Any) -> Any:
         result = self.builder.add(symbol, args, kwargs, map_leaves(fakes, Tensor, self._value_like))
         if not torch_private._is_fwd_grad_enabled():
             self.unlinked.update(leaves(result, Value))
-        if not _SHAPE_ONLY.match(symbol.name):
+        if not is_shape_only(self.builder.ops[-1]):
             self.propagate((args, kwargs), result)
         return result
 
@@ -179,7 +176,7 @@ class OperatorRecorder(TorchDispatchMode):
             return self._constant(args[0])
         for tensor in leaves((args, kwargs), Tensor):
             self.alias(tensor)
-        if func.namespace in collectives.NAMESPACES:
+        if func.namespace in COLLECTIVE_NAMESPACES:
             return self._collective(func, args, kwargs)
         if func.namespace == "prims" or torch.is_inference_mode_enabled():
             # Torch's reference primitives, and the composites that autograd would have taken apart.

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tracefuse.tracer import prims, torch_calls, torch_private
-from tracefuse.tracer.errors import SourceLine, Unsupported, user_line
+from tracefuse.tracer.errors import Unsupported, user_line
 from tracefuse.tracer.printing import is_printable
 from tracefuse.tracer.state import Watcher
 from tracefuse.tracer.state.bytecode import passing_answer
@@ -177,7 +177,7 @@ class Recorder(TorchFunctionMode):
         args, kwargs = self.swapped((args, kwargs))
         if name == "lstm" or (name in _RECURRENT and not args[0].is_cpu):
             raise Unsupported(f"{name} keeps a workspace whose size only its library knows")
-        self.builder.line = self._line()
+        self.builder.line, self.builder.checkpoint = user_line(), self._checkpoint_number()
         if func in (Tensor.backward, torch.autograd.backward):
             return self.autograd.backward(*args, **kwargs)
         if func is torch.autograd.grad:
@@ -280,19 +280,19 @@ class Recorder(TorchFunctionMode):
         is_detached = alias.step is not None and alias.step.symbol.run is torch_calls.aten.detach.default
         return data is fake or (is_detached and alias.parent is self.operators.alias(fake))
 
-    def _line(self) -> SourceLine | None:
-        """The user's line, marked if what it computes is to be computed again in backward."""
-        line, checkpoint = user_line(), self.checkpoint
+    def _checkpoint_number(self) -> int | None:
+        """Which checkpointed call is running, if any."""
+        checkpoint = self.checkpoint
         hooks = torch_private.saved_tensor_hooks(True)
         if hooks is not None and hooks[0] != self._pack:
             if getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
                 raise Unsupported("the program sets hooks for saved tensors")
             checkpoint = checkpoint or hooks[0]
         if checkpoint is None:
-            return line
+            return None
         if checkpoint not in self.checkpoints:
             self.checkpoints.append(checkpoint)
-        return replace(line or SourceLine("", 0), checkpoint=self.checkpoints.index(checkpoint))
+        return self.checkpoints.index(checkpoint)
 
     def _count(self, fake: Tensor) -> Number | None:
         alias = self.operators.alias(fake)
@@ -329,8 +329,7 @@ class Recorder(TorchFunctionMode):
             self.builder.ops += children
             raise
         self.autograd.note_saved(leaves(values, Value), self.saved[packed:])
-        line = self.builder.line
-        if line and line.checkpoint is not None and any(s.is_input and s.version != v for s, v in versions):
+        if self.builder.checkpoint is not None and any(s.is_input and s.version != v for s, v in versions):
             raise Unsupported("a checkpointed call changes state, which eager's backward does a second time")
         symbol = torch_calls.function(func) if children else None
         pure = all(storage.version == version for storage, version in versions) and "out" not in kwargs

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tracefuse.tracer import ops, prims, torch_private
-from tracefuse.tracer.analysis import draws, has_gradient
 from tracefuse.tracer.errors import Unsupported, user_line
 from tracefuse.tracer.torch_private import pytree
 from tracefuse.tracer.trace import Value, flatten, leaves, map_leaves
+from tracefuse.tracer.traits import draws, has_gradient
 
 from .function_mode import Recorder
 from .functionalize import Storage
@@ -44,7 +44,7 @@ class _Scope:
     @contextmanager
     def building(self) -> Iterator[None]:
         with self.recorder.quietly(), self.recorder.builder as builder:
-            builder.line = self.line
+            builder.line, builder.checkpoint = self.line, None
             yield
 
     def read(self, tensors: Sequence[Any], with_gradient: bool = True) -> tuple[Value, ...]:

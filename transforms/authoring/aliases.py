@@ -11,6 +11,7 @@ from tracefuse.tracer import prims, torch_calls
 from tracefuse.tracer.record.symbolic import active_symbols
 from tracefuse.tracer.torch_private import OpOverload, OpOverloadPacket
 from tracefuse.tracer.trace import Op, Symbol, Value, flatten, map_leaves
+from tracefuse.tracer.traits import is_torch_call
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -34,11 +35,6 @@ def plain_name(name: str) -> str:
     parts = name.split(".")
     last = parts[1] if parts[0] == "aten" else parts[-2] if name.startswith("torch.ops.") else parts[-1]
     return _OPERATORS.get(last.strip("_"), last.strip("_"))
-
-
-def is_written(op: Op) -> bool:
-    """Whether `op` is a call as the user wrote it, and not one of the operators that ran for such a call."""
-    return op.symbol.name.startswith("torch.") and not isinstance(op.symbol.run, OpOverload)
 
 
 def operator_of(function: Any) -> Any:
@@ -72,7 +68,7 @@ def calls(op: Op, function: Any, operators: bool = False) -> bool:
     if isinstance(function, OpOverload | OpOverloadPacket):
         return function is run or function is getattr(run, "overloadpacket", None)
     symbol = torch_calls.function(function)
-    return symbol is not None and (operators or is_written(op)) and _family(symbol) == _family(op.symbol)
+    return symbol is not None and (operators or is_torch_call(op)) and _family(symbol) == _family(op.symbol)
 
 
 def _signature(function: Any) -> inspect.Signature | None:
@@ -149,7 +145,7 @@ def detached(ops: Iterable[Op], values: Iterable[Value], results: Iterable[Value
     """
     free = set(results)
     stopped: set[Value] = set()
-    for op in reversed(list(flatten(ops, keep=lambda op: not is_written(op)))):
+    for op in reversed(list(flatten(ops, keep=lambda op: not is_torch_call(op)))):
         if not free.isdisjoint(op.outputs):
             (stopped if op.symbol is prims.stop_gradient else free).update(op.inputs)
         if not stopped.isdisjoint(op.outputs):

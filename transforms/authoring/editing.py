@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tracefuse.tracer import ops, prims
+from tracefuse.tracer import prims
 from tracefuse.tracer.errors import deliberate, located
-from tracefuse.tracer.layout import same_layout
 from tracefuse.tracer.printing import identifier, type_text
-from tracefuse.tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, builder, leaves, substituted
+from tracefuse.tracer.rewrite import rewrite
+from tracefuse.tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, builder, leaves
 from tracefuse.transforms.interface import name_of
 
 from .aliases import detached
@@ -23,7 +23,7 @@ def edit(rule: Callable[[Op], Any]) -> Callable[[Trace], Trace]:
 
     @functools.wraps(rule)
     def transform(trace: Trace) -> Trace:
-        return edited(trace, lambda op: _offer(op, rule))
+        return rewrite(trace, "edit", lambda op: _offer(op, rule), descend=True)
 
     transform.exact = False  # type: ignore[attr-defined]
     return transform
@@ -31,44 +31,18 @@ def edit(rule: Callable[[Op], Any]) -> Callable[[Trace], Trace]:
 
 def _offer(op: Op, rule: Callable[[Op], Any]) -> Any:
     stopped = detached([op], op.inputs, op.outputs)
-    return None if stopped is None else rule(op.reading({x: prims.stop_gradient(x) for x in stopped}))
-
-
-def edited(trace: Trace, rule: Callable[[Op], Any]) -> Trace:
-    values: dict[Value, Value] = {}
-
-    def visit(op: Op) -> bool:
-        op, target.line = op.reading(values), op.line
-        with target.nested() as added:
-            result = rule(op)
-            changed = result is not None
-            if changed:
-                values.update(zip(op.outputs, fitted(result, op)))
-            else:
-                added.clear()
-                changed = sum(map(visit, op.children)) > 0
-        target.ops += added if changed else [op]
-        return changed
-
-    with Builder() as target:
-        changes = sum(map(visit, trace.ops))
-    return trace.after("edit", target.ops, outputs=substituted(trace.outputs, values)) if changes else trace
+    result = None if stopped is None else rule(op.reading({x: prims.stop_gradient(x) for x in stopped}))
+    return None if result is None else fitted(result, op)
 
 
 def fitted(result: Any, op: Op) -> Sequence[Value]:
-    """The values that take the place of the outputs of `op`, with the strides that later ops count on."""
+    """The values in a user's `result`, which must have the shapes and dtypes of the outputs of `op`."""
     new = list(leaves(result, Value))
     if len(new) != len(op.outputs) or not all(is_like(a.type, b.type) for a, b in zip(new, op.outputs)):
         given, wanted = (", ".join(type_text(x.type.dense()) for x in xs) for xs in (new, op.outputs))
         message = f"{op.symbol} gives {wanted}, but what replaces it gives {given or type(result).__name__}"
         raise TypeError(located(message, op.line))
-    return [_laid_out(a, b) for a, b in zip(new, op.outputs)]
-
-
-def _laid_out(new: Value, old: Value) -> Value:
-    if old.type.is_dense or same_layout(old.shape, new.type.strides, old.type.strides):
-        return ops.with_strides(new, old.type.strides)
-    return prims.conform(new, old.shape, old.type.strides, old.dtype)
+    return new
 
 
 def watch(callback: Callable[..., Any], *args: Any) -> None:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from tracefuse.tracer import torch_calls
 from tracefuse.tracer.decompositions import decompose
-from tracefuse.tracer.decompositions.driver import without_hidden_values
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.record import custom_functions
 from tracefuse.tracer.record.function_mode import Recorder
 from tracefuse.tracer.record.symbolic import Varying, active_symbols
+from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import Op, Trace, Value, inline, leaves, map_leaves
 
@@ -72,7 +72,7 @@ def record(function: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
         Op(torch_calls.constant, (state.constants[path].detach(),), {}, operators.inputs[id(item.fake)])
         for path, item in recorder.inputs.items()
     ]
-    ops = without_hidden_values([*constants, *recorder.builder.ops], outputs)
+    ops = inline_escaping([*constants, *recorder.builder.ops], outputs)
     return decompose(Trace("call", tuple(inputs), tuple(ops), outputs))
 
 

@@ -13,24 +13,24 @@ from typing import Any
 from torch import Tensor, fx
 
 from tracefuse.tracer import prims
-from tracefuse.tracer.decompositions import signature
+from tracefuse.tracer.analysis import producers
 from tracefuse.tracer.record.symbolic import active_symbols
+from tracefuse.tracer.rewrite import needed_ops, rewrite
 from tracefuse.tracer.trace import (
-    Builder,
     Op,
     Trace,
     Value,
     flatten,
     leaves,
     map_leaves,
-    producers,
+    signature,
     substituted,
 )
+from tracefuse.tracer.traits import has_effect
 from tracefuse.transforms.interface import Transform, name_of
-from tracefuse.transforms.passes.simplify import has_effect, needed_ops
 
 from .aliases import arguments_for, calls, detached, holds, is_torch_function, plain_name
-from .editing import edited, fitted
+from .editing import fitted
 from .emitting import call, record
 
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "to_copy"}
@@ -85,9 +85,9 @@ class replace(Transform):
             stopped = detached([op], op.inputs, op.outputs)
             if stopped is None:
                 raise TypeError(f"{op.symbol} reads one tensor with and without its gradient, at {op.line}")
-            return self._emit(*arguments, stopped)
+            return fitted(self._emit(*arguments, stopped), op)
 
-        return edited(trace, rule)
+        return rewrite(trace, "edit", rule, descend=True)
 
     def _emit(self, args: Any, kwargs: Any, stopped: Sequence[Value]) -> Any:
         self.matches += 1
@@ -96,24 +96,22 @@ class replace(Transform):
 
     def _replace_groups(self, trace: Trace) -> Trace:
         matcher = _Matcher(self.pattern, trace)
-        values: dict[Value, Value] = {}
         replaced: set[Op] = set()
-        with Builder() as builder:
-            for op in trace.ops:
-                for args, group in matcher.matches(op):
-                    stopped = detached(group, leaves(args, Value), op.outputs)
-                    if stopped is not None and replaced.isdisjoint(group) and holds(self.when, args, {}):
-                        builder.line = op.line
-                        result = self._emit(substituted(args, values), {}, substituted(stopped, values))
-                        values[op.result] = fitted(result, op)[0]
-                        replaced.update(group if any(map(has_effect, group)) else [op])
-                        break
-                else:
-                    builder.append(op.reading(values))
+
+        def rule(op: Op) -> Any:
+            original = matcher.producer.get(op.outputs[0]) if op.outputs else None
+            for args, group in matcher.matches(original) if original else ():
+                stopped = detached(group, leaves(args, Value), op.outputs)
+                if stopped is not None and replaced.isdisjoint(group) and holds(self.when, args, {}):
+                    replaced.update(group if any(map(has_effect, group)) else group[-1:])
+                    return fitted(self._emit(args, {}, stopped), op)
+            return None
+
+        result = rewrite(trace, "replace", rule)
         # What only the replaced ops needed goes too, even if it draws random numbers.
-        outputs, gone = substituted(trace.outputs, values), {op.outputs for op in replaced}
-        kept = needed_ops((op for op in builder.ops if op.outputs not in gone), outputs)
-        return trace.after("replace", kept, outputs=outputs) if values else trace
+        gone = {op.outputs for op in replaced}
+        kept = needed_ops((op for op in result.ops if op.outputs not in gone), result.outputs)
+        return result.after("replace", kept) if replaced else trace
 
 
 class _Proxy(fx.Proxy):

@@ -6,14 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from tracefuse.tracer import prims
-from tracefuse.tracer.decompositions import signature
 from tracefuse.tracer.errors import located
 from tracefuse.tracer.expr import same
 from tracefuse.tracer.layout import same_layout
 from tracefuse.tracer.printing import type_text
 from tracefuse.tracer.record.symbolic import active_symbols
 from tracefuse.tracer.torch_private import OpOverload
-from tracefuse.tracer.trace import Kind, Op, TensorType, Trace, Value, leaves, map_leaves
+from tracefuse.tracer.trace import Kind, Op, TensorType, Trace, Value, leaves, map_leaves, signature
 
 
 class InvalidTrace(ValueError):

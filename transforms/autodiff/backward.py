@@ -8,8 +8,9 @@ import networkx
 from tracefuse.tracer import prims
 from tracefuse.tracer.errors import TracefuseError, located
 from tracefuse.tracer.ops import full_like
+from tracefuse.tracer.rewrite import dce
 from tracefuse.tracer.trace import Builder, Kind, Trace, Value, flatten, leaves, substituted
-from tracefuse.transforms.passes.simplify import dce, has_effect
+from tracefuse.tracer.traits import draws, has_effect
 
 from .vjp import vjp
 
@@ -46,8 +47,8 @@ def gradient_trace(
     originals = {probe: stop for stop, probe in probes.items()}
     gradients = substituted(joint.outputs[len(trace.outputs) :], originals)
     ops = []
-    for op in flatten(joint.ops, keep=lambda op: op.symbol.random or not has_effect(op)):
-        if not op.symbol.random:
+    for op in flatten(joint.ops, keep=lambda op: draws(op) or not has_effect(op)):
+        if not draws(op):
             ops.append(op.reading(originals))
         elif op.symbol.name.startswith(_DIFFERENTIABLE_DRAWS) and not set(op.outputs).isdisjoint(given):
             raise TracefuseError(located(f"{op.symbol} cannot be differentiated again under jit", op.line))

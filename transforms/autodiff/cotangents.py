@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from tracefuse.tracer import ops, prims
 from tracefuse.tracer.layout import Shape, same_layout
+from tracefuse.tracer.rewrite import dce
 from tracefuse.tracer.trace import Builder, Trace, Value
-from tracefuse.transforms.passes.simplify import dce
 
 
 def specialize(backward: Trace, strides: Sequence[Shape | None]) -> Trace:

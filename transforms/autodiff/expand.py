@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from tracefuse.tracer import ops, prims
 from tracefuse.tracer.analysis import ancestors
 from tracefuse.tracer.decompositions import decompose
-from tracefuse.tracer.decompositions.driver import without_hidden_values
 from tracefuse.tracer.errors import Unsupported
-from tracefuse.tracer.record.collectives import is_collective
+from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.trace import Builder, Op, Trace, Value, builder, flatten, leaves, substituted
+from tracefuse.tracer.traits import is_collective
 from tracefuse.transforms.passes.attention import fold_attention
 from tracefuse.transforms.passes.chunked_loss import chunk_linear_cross_entropy
 
@@ -64,7 +64,7 @@ def expand_markers(
                 continue
             start = min((starts.get(x, 0) for x in op.args[1]), default=len(target.ops))
             found = _RULES[op.symbol](op, start, expansion)
-            target.line = op.line
+            target.follow(op)
             values.update(
                 (old, ops.with_strides(new, old.type.strides)) for old, new in zip(op.outputs, found)
             )
@@ -97,7 +97,7 @@ def _pulled_back(op: Op, start: int, expansion: _Expansion) -> list[Value]:
 
 
 def _taken_from(start: int, results: Sequence[Value]) -> list[Op]:
-    scope = without_hidden_values(builder().ops[start:], results)
+    scope = inline_escaping(builder().ops[start:], results)
     if collective := next(filter(is_collective, flatten(scope)), None):
         raise Unsupported("jvp or vmap meets a collective", collective.line)
     del builder().ops[start:]
@@ -133,9 +133,9 @@ def with_watched_sources(trace: Trace) -> Trace:
         return trace
     values: dict[Value, Value] = {}
     with Builder() as target:
-        for op in without_hidden_values(list(trace.ops), [*wanted, *trace.outputs]):
+        for op in inline_escaping(list(trace.ops), [*wanted, *trace.outputs]):
             target.append(op.reading(values))
-            target.line = op.line
+            target.follow(op)
             values.update({y: prims.watch(y) for y in op.outputs if y in wanted})
     return trace.after(trace.stage, target.ops, outputs=substituted(trace.outputs, values))
 
@@ -143,7 +143,7 @@ def with_watched_sources(trace: Trace) -> Trace:
 def _without_identities(trace: Trace) -> Trace:
     values: dict[Value, Value] = {}
     kept = []
-    whole = without_hidden_values(list(trace.ops), trace.outputs)
+    whole = inline_escaping(list(trace.ops), trace.outputs)
     for op in flatten(whole, keep=lambda op: all(leaf.symbol not in _IDENTITIES for leaf in flatten([op]))):
         op = op.reading(values)
         if op.symbol in _IDENTITIES:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer import composites, indexing, ops, prims
-from tracefuse.tracer.analysis import SHAPE_ONLY, draws, has_gradient
-from tracefuse.tracer.decompositions.driver import without_hidden_values
+from tracefuse.tracer.analysis import selected
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.printing import identifier
+from tracefuse.tracer.rewrite import inline_escaping, needed_ops
 from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.trace import (
     Builder,
@@ -29,11 +29,11 @@ from tracefuse.tracer.trace import (
     leaves,
     map_leaves,
 )
-from tracefuse.transforms.passes.simplify import needed_ops
+from tracefuse.tracer.traits import draws, has_gradient, is_shape_only
 
 from . import vjp_rules
 from .torch_formula import differentiable, recorded, require_logical
-from .vjp import is_differentiated_whole, selected
+from .vjp import is_differentiated_whole
 
 RULES: dict[Symbol, Callable[..., Any]] = {}
 # Random operators that only fill a tensor like their first argument.
@@ -50,7 +50,7 @@ def jvp(trace: Trace, inputs: Sequence[bool] | None = None) -> Trace:
     with Builder() as target:
         tangents = push_forward(trace.ops, given)
     outputs = (*trace.outputs, *map(tangents.get, trace.outputs))
-    joint = without_hidden_values(target.ops, outputs)
+    joint = inline_escaping(target.ops, outputs)
     return trace.after("jvp", joint, inputs=(*trace.inputs, *given.values()), outputs=outputs)
 
 
@@ -62,7 +62,7 @@ def push_forward(tape: Iterable[Op], given: dict[Value, Value]) -> dict[Value, V
         for op in flatten([whole], keep=lambda op: op.symbol in RULES or _has_formula_only(op)):
             if tangents.keys().isdisjoint(op.inputs) or not any(map(has_gradient, op.outputs)):
                 continue
-            target.line = op.line
+            target.follow(op)
             with target.nested() as added:
                 pairs = zip(op.outputs, _pushed(op, tangents))
                 found = {y: ops.convert(t, y.dtype) for y, t in pairs if t is not None and has_gradient(y)}
@@ -76,7 +76,7 @@ def _has_formula_only(op: Op) -> bool:
 
 
 def _pushed(op: Op, tangents: dict[Value, Value]) -> Sequence[Value | None]:
-    if SHAPE_ONLY.match(op.symbol.name) or op.symbol.name.startswith(_FILLS):
+    if is_shape_only(op) or op.symbol.name.startswith(_FILLS):
         return ()
     if op.symbol in RULES:
         found = RULES[op.symbol](map_leaves(op.args, Value, tangents.get), op.result, *op.args, **op.kwargs)

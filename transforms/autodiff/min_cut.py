@@ -6,8 +6,10 @@ from typing import Any
 import networkx
 import torch
 
-from tracefuse.tracer.trace import Kind, Op, Trace, Value, flatten, leaves, producers, viewed
-from tracefuse.transforms.passes.simplify import has_effect, needed_ops
+from tracefuse.tracer.analysis import producers, viewed
+from tracefuse.tracer.rewrite import needed_ops
+from tracefuse.tracer.trace import Kind, Op, Trace, Value, flatten, leaves
+from tracefuse.tracer.traits import has_effect
 
 _RECOMPUTABLE = (Kind.ELEMENTWISE, Kind.VIEW, Kind.MOVEMENT)
 _TENSOR_OVERHEAD = 1024  # bytes that one more saved tensor is counted as, so that ties go to fewer
@@ -77,8 +79,8 @@ def _is_inlined(op: Op, is_fused: Callable[[Op], bool]) -> bool:
 def _checkpointed(forward: list[Op], results: Any) -> tuple[set[Value], set[Value]]:
     """The values inside `torch.utils.checkpoint` calls, which are never saved, and those that leave one."""
     producer = producers(forward)
-    call = {value: op.line.checkpoint if op.line else None for value, op in producer.items()}
-    used = [(v, op.line.checkpoint if op.line else None) for op in forward for v in op.inputs]
+    call = {value: op.checkpoint for value, op in producer.items()}
+    used = [(v, op.checkpoint) for op in forward for v in op.inputs]
     used += [(v, None) for v in leaves(results, Value)]
     leaving = {viewed(v, producer) for v, user in used if call.get(v) not in (None, user)}
     inside = {v for v, op in producer.items() if call[v] is not None and not has_effect(op)}

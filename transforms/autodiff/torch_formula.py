@@ -8,16 +8,27 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer import prims
-from tracefuse.tracer.analysis import has_gradient
-from tracefuse.tracer.decompositions import decompose, record_call, signature
+from tracefuse.tracer.decompositions import decompose, record_call
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.printing import identifier
 from tracefuse.tracer.record.dispatch_mode import OperatorRecorder
 from tracefuse.tracer.record.symbolic import active_symbols
+from tracefuse.tracer.rewrite import dce
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.torch_private import TorchDispatchMode
-from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, builder, inline, leaves, map_leaves
-from tracefuse.transforms.passes.simplify import dce
+from tracefuse.tracer.trace import (
+    Kind,
+    Op,
+    Symbol,
+    Trace,
+    Value,
+    builder,
+    inline,
+    leaves,
+    map_leaves,
+    signature,
+)
+from tracefuse.tracer.traits import arguments_by_name, draws, has_gradient
 
 # Unable to look for zeros in a fake tensor, this formula takes time quadratic in the length of a row.
 _SLOW_ON_FAKES = {aten.cumprod.default}
@@ -43,7 +54,7 @@ def torch_formula(
         try:
             known[key] = _record(op, wanted, cotangents, create_graph)
         except (Exception, Unsupported) as error:  # it reads values, has no fake kernel, or does not exist
-            if op.symbol.random or _has_sparse_gradient(op):
+            if draws(op) or _has_sparse_gradient(op):
                 raise Unsupported(f"the gradient of {op.symbol} cannot be recorded", op.line) from error
             return at_run_time(op, wanted, cotangents)
     return inline(known[key], (*op.inputs, *filter(None, cotangents), *op.outputs))
@@ -110,8 +121,7 @@ def differentiable(symbol: Symbol) -> Callable[..., Any]:
 
 
 def _has_sparse_gradient(op: Op) -> bool:
-    declared = getattr(getattr(op.symbol.run, "_schema", None), "arguments", ())
-    given = {argument.name: value for argument, value in zip(declared, op.args)} | op.kwargs
+    given = arguments_by_name(op)
     return any(given.get(name) for name in ("sparse", "sparse_grad"))
 
 

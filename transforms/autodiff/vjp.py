@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 from tracefuse.tracer import ops, prims
-from tracefuse.tracer.analysis import has_gradient
+from tracefuse.tracer.analysis import dependents, descendants, selected
 from tracefuse.tracer.decompositions import rule_for
-from tracefuse.tracer.decompositions.driver import has_empty, without_hidden_values
-from tracefuse.tracer.record.collectives import held_back
+from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.trace import (
     Builder,
     Kind,
@@ -23,8 +22,8 @@ from tracefuse.tracer.trace import (
     map_leaves,
     substituted,
 )
-from tracefuse.transforms.passes.chunked_loss import after
-from tracefuse.transforms.passes.simplify import has_effect
+from tracefuse.tracer.traits import has_effect, has_empty
+from tracefuse.transforms.passes.overlap import held_back
 
 from .torch_formula import torch_formula
 from .vjp_rules import RULES
@@ -48,7 +47,7 @@ def vjp(
     with Builder(list(trace.ops)) as target:
         found = pull_back(trace.ops, sources, results, cotangents, create_graph, as_backward=True)
     returned = (*trace.outputs, *found)
-    joint = without_hidden_values(target.ops, returned)
+    joint = inline_escaping(target.ops, returned)
     return trace.after("vjp", joint, inputs=(*trace.inputs, *cotangents), outputs=returned)
 
 
@@ -64,12 +63,9 @@ def pull_back(
 
     `as_backward` says that they will be split off, to run once some of the cotangents have arrived.
     """
-    varying = set(sources)
-    tape = []
-    for op in flatten(earlier, keep=is_differentiated_whole):
-        if op.symbol is not prims.stop_gradient and not varying.isdisjoint(op.inputs):
-            varying.update(filter(has_gradient, op.outputs))
-            tape.append(op)
+    parts = list(flatten(earlier, keep=is_differentiated_whole))
+    active = descendants(parts, sources, keep=lambda op: True)
+    tape = [op for op in parts if not active.isdisjoint(op.inputs) and op.symbol is not prims.stop_gradient]
 
     gradients: dict[Value, Value] = {}
     recomputed: dict[int, dict[Value, Value]] = {}  # for each checkpointed call
@@ -78,7 +74,7 @@ def pull_back(
         if isinstance(value, tuple | list):
             for pair in zip(value, gradient or ()):
                 accumulate(*pair)
-        elif gradient is not None and isinstance(value, Value) and value in varying:
+        elif gradient is not None and isinstance(value, Value) and value in active:
             total = ops.convert(ops.sum_to(gradient, value.shape), value.dtype)
             is_constant = 0 in gradient.shape and gradient.shape != value.shape
             gradient = _tied(total, [gradient], []) if create_graph and is_constant else total
@@ -89,16 +85,17 @@ def pull_back(
     for op in reversed(tape):
         if not any(output in gradients for output in op.outputs):
             continue
-        target.line = op.line
+        target.follow(op)
         arriving = [gradients.get(value) for value in op.outputs]
         with target.nested() as added:
-            arguments, found = _pulled_back(op, arriving, varying, create_graph)
+            arguments, found = _pulled_back(op, arriving, active, create_graph)
         if as_backward:
             added = held_back(added, arriving)
-        elif op.line and (call := op.line.checkpoint) is not None:
-            if call not in recomputed:
-                recomputed[call] = _computed_again(earlier, call, arriving)
-            added = [new.reading(recomputed[call]) for new in added]
+        elif op.checkpoint is not None:
+            if op.checkpoint not in recomputed:
+                inside = [part for part in parts if part.checkpoint == op.checkpoint]
+                recomputed[op.checkpoint] = _computed_again(inside, arriving)
+            added = [new.reading(recomputed[op.checkpoint]) for new in added]
         target.ops += added
         is_telling = (as_backward and len(results) > 1) or (create_graph and has_empty(op))
         accumulate(arguments, _tied(found, arriving, added) if is_telling else found)
@@ -108,31 +105,26 @@ def pull_back(
     ]
 
 
-def _computed_again(earlier: Sequence[Op], call: int, arriving: list[Value | None]) -> dict[Value, Value]:
+def _computed_again(parts: list[Op], arriving: list[Value | None]) -> dict[Value, Value]:
     """Repeat a checkpointed call once a cotangent has arrived, where no later pass will cut the trace."""
-    inside = (op for op in earlier if op.line and op.line.checkpoint == call)
-    parts = list(flatten(inside, keep=is_differentiated_whole))
     drawn = {y for op in parts if has_effect(op) for y in op.outputs}
     parts = [op for op in parts if not has_effect(op)]
     made = dict.fromkeys(y for op in parts for y in op.outputs)
     given = tuple(dict.fromkeys(x for op in parts for x in op.inputs if x not in made))
     # `after` keeps these ops from being merged with the first ones, or moved up to them.
-    held = [
-        x if x in drawn else builder().add(after, (x, *filter(None, arriving)), {}, Value(x.type))
-        for x in given
-    ]
+    held = [x if x in drawn else ops.after(x, *filter(None, arriving)) for x in given]
     return dict(zip(made, inline(Trace("checkpoint", given, tuple(parts), tuple(made)), held)))
 
 
 def _pulled_back(
-    op: Op, arriving: list[Value | None], varying: set[Value], create_graph: bool
+    op: Op, arriving: list[Value | None], active: set[Value], create_graph: bool
 ) -> tuple[Any, Any]:
     """The arguments of `op` and their gradients, by a rule of ours or else by torch's formula."""
     if op.symbol in RULES:
         cotangents = substituted(op.result, dict(zip(op.outputs, arriving)))
         if (found := RULES[op.symbol](cotangents, op.result, *op.args)) is not NotImplemented:
             return op.args, found
-    return op.inputs, torch_formula(op, [value in varying for value in op.inputs], arriving, create_graph)
+    return op.inputs, torch_formula(op, [value in active for value in op.inputs], arriving, create_graph)
 
 
 def _tied(gradients: Any, arriving: list[Value | None], added: list[Op]) -> Any:
@@ -140,11 +132,8 @@ def _tied(gradients: Any, arriving: list[Value | None], added: list[Op]) -> Any:
 
     As in eager, they are then absent if it never arrives, and a second derivative reaches it.
     """
-    dependent = set(leaves(arriving, Value))
+    dependent = dependents(flatten(added), leaves(arriving, Value))
     anchor = next((g for g in leaves(arriving, Value) if not g.dtype.is_complex), None)
-    for op in flatten(added):
-        if not dependent.isdisjoint(op.inputs):
-            dependent.update(op.outputs)
 
     def tie(gradient: Value) -> Value:
         if gradient in dependent or anchor is None or anchor.device != gradient.device:
@@ -156,11 +145,6 @@ def _tied(gradients: Any, arriving: list[Value | None], added: list[Op]) -> Any:
         return ops.where(never, ops.convert(ops.reshape(corner, ()), gradient.dtype), gradient)
 
     return map_leaves(gradients, Value, tie)
-
-
-def selected(values: Sequence[Any], mask: Sequence[bool] | None) -> list[Value]:
-    chosen = map(has_gradient, values) if mask is None else mask
-    return list(leaves([value for value, flag in zip(values, chosen, strict=True) if flag], Value))
 
 
 def is_differentiated_whole(op: Op) -> bool:

@@ -14,7 +14,7 @@ from tracefuse.tracer.layout import Shape, inverse
 from tracefuse.tracer.trace import Operand, Scalar, Symbol, Trace, Value, inline
 
 Gradients = Sequence[Any]
-RULES: dict[Symbol, Callable[..., Gradients]] = {}
+RULES: dict[Symbol, Callable[..., Gradients]] = {prims.after: lambda g, *_: [g]}
 
 
 def vjp_rule(*symbols: Symbol) -> Callable[[Callable[..., Gradients]], Callable[..., Gradients]]:

@@ -15,13 +15,12 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer import composites, ops, prims
-from tracefuse.tracer.analysis import draws
 from tracefuse.tracer.decompositions import rule_for
-from tracefuse.tracer.decompositions.driver import has_empty, without_hidden_values
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.expr import Size
 from tracefuse.tracer.layout import Shape, dense_strides, replaced, span
 from tracefuse.tracer.printing import identifier
+from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.torch_private import _is_vmap_fallback_enabled, _set_vmap_fallback_enabled
 from tracefuse.tracer.trace import (
@@ -37,6 +36,7 @@ from tracefuse.tracer.trace import (
     leaves,
     map_leaves,
 )
+from tracefuse.tracer.traits import draws, has_empty
 
 from .jvp import POINTWISE_COMPOSITES
 from .torch_formula import differentiable, recorded, require_logical
@@ -79,7 +79,7 @@ def vmap(
     with Builder() as target:
         outputs = _Batch(size, randomness, batch(trace.ops, given, size, randomness))(trace.outputs)
     arguments = tuple(given.get(x, x) for x in trace.inputs)
-    return trace.after("vmap", without_hidden_values(target.ops, outputs), inputs=arguments, outputs=outputs)
+    return trace.after("vmap", inline_escaping(target.ops, outputs), inputs=arguments, outputs=outputs)
 
 
 def batch(tape: Iterable[Op], given: dict[Value, Value], size: Size, randomness: str) -> dict[Value, Value]:
@@ -89,7 +89,7 @@ def batch(tape: Iterable[Op], given: dict[Value, Value], size: Size, randomness:
         if not whole.touches(op):
             target.append(op)
             continue
-        target.line = op.line
+        target.follow(op)
         result = RULES[op.symbol](whole, *op.args) if op.symbol in RULES else _by_torch(whole, op)
         whole.values.update(zip(op.outputs, leaves(result, Value), strict=True))
     return whole.values

@@ -8,14 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tracefuse.tracer import ops, prims
-from tracefuse.tracer.decompositions import decompose, record_call, signature
-from tracefuse.tracer.decompositions.driver import without_hidden_values
+from tracefuse.tracer.analysis import dependents, producers, use_counts, viewed
+from tracefuse.tracer.decompositions import decompose, record_call
 from tracefuse.tracer.expr import Expr
 from tracefuse.tracer.record.symbolic import active_symbols
-from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.rewrite import needed_ops, rewrite
 from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import (
-    Builder,
     Float,
     Op,
     Trace,
@@ -24,50 +23,33 @@ from tracefuse.tracer.trace import (
     inline,
     leaves,
     map_leaves,
-    producers,
     running,
+    signature,
     substituted,
-    viewed,
 )
+from tracefuse.tracer.traits import arguments_by_name, has_effect, is_fused_attention
 
-from .simplify import has_effect, needed_ops, simplify
+from .simplify import simplify
 
-_FUSED = {
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-    aten._scaled_dot_product_flash_attention.default,
-    aten._scaled_dot_product_efficient_attention.default,
-    aten._scaled_dot_product_cudnn_attention.default,
-}
 _LARGEST_MASK = 2**27  # elements; the proof is by computing the mask
 
 
 def fold_attention(trace: Trace, trains: bool = False) -> Trace:
     """Turn a constant causal mask into `is_causal=True`, and repeated key/value heads into `enable_gqa`."""
-    calls = [op for op in flatten(trace.ops) if op.symbol.run in _FUSED]
-    if not calls:
-        return trace
     everything = list(flatten(trace.ops))
-    producer = producers(everything)
-    used = {*(value for op in everything for value in op.inputs), *leaves(trace.outputs, Value)}
-    arguments = {op: _arguments(op) for op in calls if used.isdisjoint(op.outputs[1:])}
-    causal = _causal_masks(
-        trace, everything, [given["mask"] for given in arguments.values() if given["mask"]]
-    )
-    values: dict[Value, Value] = {}
-    with Builder() as builder:
-        for op in flatten(trace.ops, keep=lambda op: not any(leaf in arguments for leaf in flatten([op]))):
-            builder.line = op.line
-            result = _folded(arguments[op], causal, producer, values, trains) if op in arguments else None
-            if result is None:
-                builder.append(op.reading(values))
-            else:
-                values[op.outputs[0]] = ops.with_strides(result, op.outputs[0].type.strides)
-    if not values:
+    if not any(map(is_fused_attention, everything)):
         return trace
-    outputs = substituted(trace.outputs, values)
-    return trace.after(
-        "fold attention", needed_ops(without_hidden_values(builder.ops, outputs), outputs), outputs=outputs
-    )
+    producer, uses = producers(everything), use_counts(everything, trace.outputs)
+    calls = (op for op in filter(is_fused_attention, everything) if not any(map(uses.get, op.outputs[1:])))
+    arguments = {op.outputs: arguments_by_name(op) for op in calls}
+    causal = _causal_masks(trace, everything, list(filter(None, map(_mask, arguments.values()))))
+
+    def rule(op: Op) -> Any:
+        given = None if op.children else arguments.get(op.outputs)
+        result = given and _folded(given, causal, producer, trains)
+        return result and (result, *op.outputs[1:])  # nothing reads the others
+
+    return rewrite(trace, "fold attention", rule, descend=True, prune=True)
 
 
 def _small_slices(operands: list[Value], producer: Mapping[Value, Op]) -> list[Value]:
@@ -83,24 +65,15 @@ def _small_slices(operands: list[Value], producer: Mapping[Value, Op]) -> list[V
     ]
 
 
-def _arguments(op: Op) -> dict[str, Any]:
-    named = dict(zip((argument.name for argument in op.symbol.run._schema.arguments), op.args)) | op.kwargs  # type: ignore[attr-defined]
-    return {
-        **{name: named[name] for name in ("query", "key", "value")},
-        "mask": named.get("attn_mask") or named.get("attn_bias"),
-        "options": {
-            name: named.get(name, default)
-            for name, default in (("dropout_p", 0.0), ("is_causal", False), ("scale", None))
-        },
-    }
+def _mask(given: dict[str, Any]) -> Value | None:
+    return given.get("attn_mask") or given.get("attn_bias")
 
 
 def _causal_masks(trace: Trace, everything: list[Op], masks: list[Value]) -> set[Value]:
     """The additive masks that depend on no input, and hide exactly what lies above the diagonal."""
-    varying = set(trace.inputs)
-    for op in everything:
-        if has_effect(op) or not varying.isdisjoint(op.inputs):
-            varying.update(op.outputs)
+    varying = dependents(
+        everything, [*trace.inputs, *(y for op in everything if has_effect(op) for y in op.outputs)]
+    )
     masks = [mask for mask in masks if mask not in varying and isinstance(mask.numel, int)]
     masks = [mask for mask in masks if mask.type.nbytes <= _LARGEST_MASK * mask.dtype.itemsize]
     program = simplify(
@@ -151,29 +124,23 @@ def _unrepeated(x: Value, producer: Mapping[Value, Op]) -> Value | None:
 
 
 def _folded(
-    given: dict[str, Any],
-    causal: set[Value],
-    producer: Mapping[Value, Op],
-    values: dict[Value, Value],
-    trains: bool,
+    given: dict[str, Any], causal: set[Value], producer: Mapping[Value, Op], trains: bool
 ) -> Value | None:
-    query, key, value, mask = (given[name] for name in ("query", "key", "value", "mask"))
-    options = dict(given["options"])
-    if mask in causal and mask.shape[-2:] == (query.shape[-2], key.shape[-2]):
+    query, key, value, mask = given["query"], given["key"], given["value"], _mask(given)
+    options = {name: given[name] for name in ("dropout_p", "is_causal", "scale")}
+    if mask and mask in causal and mask.shape[-2:] == (query.shape[-2], key.shape[-2]):
         mask, options["is_causal"] = None, True
     few_keys, few_values = _unrepeated(key, producer), _unrepeated(value, producer)
-    worth_a_call = mask is not given["mask"] or (trains and _small_slices([query, key, value], producer))
+    worth_a_call = mask is not _mask(given) or (trains and _small_slices([query, key, value], producer))
     attempts = [([query, key, value], options)] if worth_a_call else []
     if few_keys and few_values and few_keys.shape[1] == few_values.shape[1]:
         attempts.insert(0, ([query, few_keys, few_values], options | {"enable_gqa": True}))
     for operands, settings in attempts:
-        copies = {
-            x: ops.with_strides(values.get(x, x), x.type.dense().strides)
-            for x in (_small_slices(operands, producer) if trains else ())
-        }
-        operands = [copies.get(x) or values.get(x, x) for x in ([*operands, mask] if mask else operands)]
+        small = _small_slices(operands, producer) if trains else []
+        copies = {x: ops.with_strides(x, x.type.dense().strides) for x in small}
+        operands = substituted([*operands, mask] if mask else operands, copies)
         call = _recorded(operands, settings)
-        if any(op.symbol.run in _FUSED for op in flatten(call.ops)):  # and not torch's slow, unfused form
+        if any(map(is_fused_attention, flatten(call.ops))):  # and not torch's slow, unfused form
             return inline(call, operands)[0]
     return None
 

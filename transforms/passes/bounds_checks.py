@@ -39,7 +39,7 @@ def keep_checks(trace: Trace) -> Trace:
         whole = all(skipped.get(value) == frozenset() for value in op.outputs)
         _pass_back(parts, skipped, positional)
         if not whole and any(map(is_missed, parts)):
-            result.append(Op(keep, op.outputs, {}, None, op.line))
+            result.append(Op(keep, op.outputs, {}, None, op.line, checkpoint=op.checkpoint))
             skipped.update(dict.fromkeys(op.outputs, frozenset()))
             _pass_back(parts, skipped, positional)
         result.append(op)

@@ -12,27 +12,21 @@ from typing import Any
 import torch
 
 from tracefuse.tracer import composites, ops, prims
+from tracefuse.tracer.analysis import descendants, producers, selected, use_counts
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.layout import dense_strides
+from tracefuse.tracer.rewrite import needed_ops, rewrite
 from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.torch_private import OpOverload
 from tracefuse.tracer.trace import (
     Builder,
-    Kind,
     Op,
-    Symbol,
     TensorType,
     Trace,
     Value,
     builder,
     flatten,
-    leaves,
-    producers,
-    substituted,
 )
-from tracefuse.transforms.autodiff.vjp_rules import RULES
-
-from .simplify import needed_ops
 
 SMALLEST_LOGITS = 2**26  # bytes; below this the memory does not matter
 _MOST_CHUNKS = 16
@@ -40,10 +34,6 @@ _FEWEST_ROWS = 32
 _EFFICIENT_ROWS = 256  # with fewer, adding to the weight's gradient costs more than a chunk's products
 _BETWEEN = {aten.view.default, aten._unsafe_view.default, aten._to_copy.default}
 _MEAN, _SUM = 1, 2
-
-# `x`, once all the arguments are in memory: it keeps their computation at this place in the forward.
-after = Symbol("after", Kind.VIEW, lambda x, *others: x)
-RULES[after] = lambda g, *_: [g]
 
 
 @dataclass
@@ -59,27 +49,20 @@ def chunk_linear_cross_entropy(trace: Trace, requires_grad: Sequence[bool]) -> T
     if not any(op.symbol.run is aten.nll_loss_forward.default for op in _operators(trace.ops)):
         return trace
     operators = needed_ops(_operators(trace.ops), trace.outputs)
-    producer = producers(operators)
-    uses = Counter([*(value for op in operators for value in op.inputs), *leaves(trace.outputs, Value)])
-    varying = {value for value, flag in zip(trace.inputs, requires_grad) if flag}
-    values: dict[Value, Value] = {}
-    with Builder() as target:
-        for op in operators:
-            if op.symbol is not prims.stop_gradient and not varying.isdisjoint(op.inputs):
-                varying.update(op.outputs)
-            match = _match(op, producer, uses)
-            if match is None:
-                target.append(op.reading(values))
-                continue
-            target.line = op.line
-            operands = (match.hidden, match.weight, match.bias)
-            wanted = [value in varying for value in operands]
-            match.hidden, match.weight, match.bias = substituted(operands, values)
-            values[op.outputs[0]] = _chunked(match, wanted, *substituted(op.args[1:], values))
-    if not values:
+    producer, uses = producers(operators), use_counts(operators, trace.outputs)
+    active = descendants(operators, selected(trace.inputs, requires_grad), keep=lambda op: True)
+    matches = {op.outputs: _match(op, producer, uses) for op in operators}
+    if not any(matches.values()):
         return trace
-    outputs = substituted(trace.outputs, values)
-    return trace.after("chunk the loss", needed_ops(target.ops, outputs), outputs=outputs)
+
+    def rule(op: Op) -> tuple[Value, Value] | None:
+        match = matches[op.outputs]
+        if match is None:
+            return None
+        wanted = [value in active for value in (match.hidden, match.weight, match.bias)]
+        return _chunked(match, wanted, *op.args[1:]), op.outputs[1]  # nothing reads the total weight
+
+    return rewrite(trace.after(trace.stage, operators), "chunk the loss", rule, prune=True)
 
 
 def _operators(ops: Sequence[Op]) -> Any:
@@ -122,10 +105,6 @@ def _match(loss: Op, producer: Mapping[Value, Op], uses: Counter[Value]) -> _Mat
     return _Match(hidden, weight, bias[0] if bias else None, scores.dtype, rows)
 
 
-def _after(*values: Value) -> Value:
-    return builder().add(after, values, {}, Value(values[0].type))
-
-
 def _product(a: Value, b: Value, plus: Value | None = None) -> Value:
     shape = (a.shape[0], b.shape[1])
     result = Value(TensorType(shape, a.dtype, a.device, dense_strides(shape)))
@@ -153,11 +132,11 @@ def _chunked(
         start = tokens // chunks * chunk
         length = tokens // chunks if chunk < chunks - 1 else tokens - start
         rows, label = (ops.narrow(x, 0, start, length) for x in (hidden, labels))
-        label = _after(label)  # a tensor of its own, so that all chunks share one kernel
+        label = ops.after(label)  # a tensor of its own, so that all chunks share one kernel
         counts = ops.ne(label, ignored)
         scores = composites.log_softmax(ops.widen(_product(rows, weight, bias)), 1)
         label = ops.where(counts, label, 0)
-        losses.append(_after(ops.where(counts, -composites.pick(scores, 1, label), 0)))
+        losses.append(ops.after(ops.where(counts, -composites.pick(scores, 1, label), 0)))
         share = ops.where(counts, 1.0 / count, 0)
         hit = ops.eq(ops.positions(scores.shape, 1, scores.device), label)
         gradient = ops.convert(prims.exp(scores) * share - ops.where(hit, share, 0), hidden.dtype)
@@ -174,7 +153,7 @@ def _chunked(
     if not pairs:
         return loss
     operands, gradients = zip(*pairs)
-    held = _after(*map(prims.stop_gradient, (loss, *gradients)))
+    held = ops.after(*map(prims.stop_gradient, (loss, *gradients)))
     return prims.custom_gradient((held,), operands, gradients, _scaling(loss, gradients))[0]
 
 

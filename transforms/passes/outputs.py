@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Sequence
 
 from tracefuse.tracer import prims, torch_calls
-from tracefuse.tracer.trace import Builder, Trace, Value, producers, viewed
+from tracefuse.tracer.analysis import producers, viewed
+from tracefuse.tracer.trace import Builder, Trace, Value
 
 
 def own_outputs(trace: Trace, owners: Sequence[Hashable | None], foreign: Sequence[Value]) -> Trace:

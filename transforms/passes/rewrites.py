@@ -1,4 +1,4 @@
-"""Rewrite rules. Each takes an op's arguments, and returns an equal value or None. None changes a bit."""
+"""Algebraic rewrites that keep results bit-identical. Each takes an op's arguments; None means no match."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from tracefuse.tracer.trace import Operand, Symbol, Value, builder
 REWRITES: dict[Symbol, list[Callable[..., Any]]] = {}
 
 
-def rewrite(*symbols: Symbol) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def simplifies(*symbols: Symbol) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(rule: Callable[..., Any]) -> Callable[..., Any]:
         for symbol in symbols:
             REWRITES.setdefault(symbol, []).append(rule)
@@ -28,12 +28,12 @@ def made_by(symbol: Symbol, x: Any) -> tuple[Any, ...]:
     return op.args if op is not None and op.symbol is symbol else ()
 
 
-@rewrite(prims.stop_gradient, prims.keep_gradient, prims.custom_gradient)
+@simplifies(prims.stop_gradient, prims.keep_gradient, prims.custom_gradient)
 def drop_marker(x: Any, *_: Any) -> Any:
     return x
 
 
-@rewrite(prims.copy)
+@simplifies(prims.copy)
 def drop_idle_copy(x: Value, strides: Shape) -> Value | None:
     if same_layout(x.shape, x.type.strides, strides):
         return x
@@ -46,7 +46,7 @@ _HOLDS_EXACTLY = {
 }
 
 
-@rewrite(prims.convert)
+@simplifies(prims.convert)
 def skip_lossless_cast(x: Value, dtype: torch.dtype) -> Value | None:
     """bf16 -> f32 -> bf16 changes nothing; f32 -> bf16 -> f32 rounds, so it stays."""
     inner = made_by(prims.convert, x)
@@ -55,17 +55,17 @@ def skip_lossless_cast(x: Value, dtype: torch.dtype) -> Value | None:
     )
 
 
-@rewrite(prims.mul, prims.div)
+@simplifies(prims.mul, prims.div)
 def drop_unit_scale(x: Operand, scale: Operand) -> Operand | None:
     return x if scale == 1 else None
 
 
-@rewrite(prims.where)
+@simplifies(prims.where)
 def drop_idle_choice(condition: Value, a: Operand, b: Operand) -> Operand | None:
     return a if a is b else None
 
 
-@rewrite(prims.reshape)
+@simplifies(prims.reshape)
 def merge_reshapes(x: Value, shape: Shape) -> Value | None:
     inner = made_by(prims.reshape, x)
     return (
@@ -75,7 +75,7 @@ def merge_reshapes(x: Value, shape: Shape) -> Value | None:
     )
 
 
-@rewrite(prims.permute)
+@simplifies(prims.permute)
 def merge_permutes(x: Value, dims: tuple[int, ...]) -> Value | None:
     return (
         ops.permute(inner[0], [inner[1][dim] for dim in dims])
@@ -89,7 +89,7 @@ def _patched(x: Value, dim: int, start: Size, length: Size, step: Size) -> tuple
     return inner if inner and inner[2:] == (dim, start, step) and inner[1].shape[dim] == length else ()
 
 
-@rewrite(prims.overlay)
+@simplifies(prims.overlay)
 def drop_hidden_patch(x: Value, patch: Value, dim: int, start: Size, step: Size) -> Value | None:
     if made_by(prims.narrow, patch) == (x, dim, start, patch.shape[dim], step):
         return x
@@ -109,7 +109,7 @@ def _is_position(x: Operand, dim: int) -> bool:
     return on_dim and bool(made_by(prims.iota, (made_by(prims.reshape, source) or (source,))[0]))
 
 
-@rewrite(prims.sum)
+@simplifies(prims.sum)
 def sum_of_one_hot(x: Value, dims: tuple[int, ...]) -> Value | None:
     """A row that is zero but for one place adds up to that entry, as in cross entropy's backward."""
     choice = made_by(prims.where, x)

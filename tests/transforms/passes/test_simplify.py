@@ -1,7 +1,8 @@
 import torch
 
 import tracefuse
-from tracefuse.transforms.passes.simplify import cse, dce
+from tracefuse.tracer.rewrite import dce
+from tracefuse.transforms.passes.simplify import cse
 
 
 def recorded(cpu, fn, *args):

@@ -9,6 +9,7 @@ import torch
 from tracefuse.tracer import prims
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.trace import Op, Value
+from tracefuse.tracer.traits import operator_behind
 
 _ADDITIONS = (aten.add.Tensor, aten.add.Scalar, aten._foreach_add.Scalar, aten._foreach_add.Tensor)
 _ROUNDINGS: dict[torch.dtype, Any] = {torch.float32: np.float32, torch.float64: np.float64}
@@ -20,7 +21,7 @@ def increments(value: Value, producers: Mapping[Value, Op]) -> tuple[Value, list
         return None
     added: list[float] = []
     while (op := producers.get(value)) is not None:
-        additions = getattr(op.symbol.run, "operator", op.symbol.run)
+        additions = operator_behind(op)
         if additions not in _ADDITIONS or len(op.args) != 2 or op.kwargs.get("alpha", 1) != 1:
             return None
         source, amount = op.args
