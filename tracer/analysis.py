@@ -1,7 +1,7 @@
 """Analyses of a list of ops: what defines each value, what shares memory, and where gradients flow."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from . import prims
@@ -25,13 +25,9 @@ def producers(ops: Iterable[Op]) -> Producers:
     return Producers(ops)
 
 
-def viewed(value: Value, producer: Mapping[Value, Op]) -> Value:
+def viewed(value: Value, producer: Producers) -> Value:
     """The value that owns the memory of `value`."""
-    if isinstance(producer, Producers):
-        value = producer.owners.get(value, value)
-    while (op := producer.get(value)) is not None and op.symbol.kind is Kind.VIEW:
-        value = op.inputs[0]
-    return value
+    return producer.owners.get(value, value)
 
 
 def use_counts(ops: Iterable[Op], outputs: Any) -> Counter[Value]:

@@ -1,6 +1,6 @@
 """Applies the decompositions to a recorded trace."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -129,17 +129,22 @@ def _fit(value: Value, recorded: Value, kind: Kind) -> Value:
     return ops.with_strides(value, (recorded.type.dense() if repeats else recorded.type).strides)
 
 
-def record_call(function: Callable[..., Any], types: list[TensorType], requires_grad: list[bool]) -> Trace:
-    """Record `function(recorder, *fakes)` on fresh fake tensors of these types."""
-    symbols = active_symbols()
-    recorder = OperatorRecorder(symbols)
+def record_call(function: Callable[..., Any], arguments: Any, requires_grad: Iterable[bool] = ()) -> Trace:
+    """Record `function(recorder, *arguments)`, with a fresh fake tensor for each value among them."""
+    symbols, flags = active_symbols(), iter(requires_grad)
+    recorder, inputs = OperatorRecorder(symbols), []
     recorder.follows_autograd = False
+
+    def fake_of(value: Value) -> Tensor:
+        fake = symbols.fake_of(value.type).requires_grad_(next(flags, False))
+        inputs.append(recorder.add_input(fake, Value(value.type)))
+        return fake
+
     with torch.inference_mode(False), _DisableAutocast():
-        fakes = [symbols.fake_of(type).requires_grad_(flag) for type, flag in zip(types, requires_grad)]
-        inputs = tuple(recorder.add_input(fake, Value(type)) for fake, type in zip(fakes, types))
+        arguments = symbols.for_torch(map_leaves(arguments, Value, fake_of))
         with recorder.listening():
-            outputs = map_leaves(function(recorder, *fakes), Tensor, recorder.read)
-    return Trace("call", inputs, tuple(recorder.builder.ops), tuple(outputs))
+            outputs = map_leaves(function(recorder, *arguments), Tensor, recorder.read)
+    return Trace("call", tuple(inputs), tuple(recorder.builder.ops), tuple(outputs))
 
 
 def _recorded(op: Op, function: Callable[..., Any]) -> Any:
@@ -148,16 +153,14 @@ def _recorded(op: Op, function: Callable[..., Any]) -> Any:
     if operator in _recording.get():
         return NotImplemented
 
-    def call(recorder: OperatorRecorder, *fakes: Tensor) -> list[Tensor]:
-        given = iter(fakes)
-        args, kwargs = symbols.for_torch(map_leaves((op.args, op.kwargs), Value, lambda _: next(given)))
+    def call(recorder: OperatorRecorder, args: Any, kwargs: Any) -> list[Tensor]:
         return list(leaves(function(*args, **kwargs), Tensor))
 
     key = operator, signature((op.args, op.kwargs))
     if key not in symbols.recorded:
         token = _recording.set((*_recording.get(), operator))
         try:
-            trace = decompose(record_call(call, [x.type for x in op.inputs], [False] * len(op.inputs)))
+            trace = decompose(record_call(call, (op.args, op.kwargs)))
         except (Exception, Unsupported):  # torch's decompositions refuse much that its kernels take
             return NotImplemented
         finally:

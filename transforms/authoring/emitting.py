@@ -16,6 +16,7 @@ from tracefuse.tracer.record.symbolic import Varying, active_symbols
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import Op, Trace, Value, inline, leaves, map_leaves
+from tracefuse.tracer.traits import has_gradient
 
 
 class _NoState:
@@ -51,9 +52,7 @@ def record(function: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
 
     def fake_of(value: Value) -> Tensor:
         # With gradients, `detach`, `no_grad` and an `autograd.Function` mean what they do in eager.
-        fake = symbols.fake_of(value.type).requires_grad_(
-            value.dtype.is_floating_point or value.dtype.is_complex
-        )
+        fake = symbols.fake_of(value.type).requires_grad_(has_gradient(value))
         inputs[operators.add_input(fake, Value(value.type))] = fake
         return fake
 

@@ -70,15 +70,14 @@ def recorded(
     symbols, arguments = active_symbols(), (args, kwargs or {})
     values, key = list(leaves(arguments, Value)), (function, signature(arguments))
 
-    def call(recorder: OperatorRecorder, *fakes: Tensor) -> list[Tensor]:
-        remaining, recorder.follows_autograd = iter(fakes), as_autograd_would
-        given, options = symbols.for_torch(map_leaves(arguments, Value, lambda _: next(remaining)))
+    def call(recorder: OperatorRecorder, given: Any, options: Any) -> list[Tensor]:
+        recorder.follows_autograd = as_autograd_would
         with torch.enable_grad(), _AddingToZero(recorder):
             return list(leaves(function(*given, **options), Tensor))
 
     if key not in symbols.recorded:
         flags = [as_autograd_would and has_gradient(x) for x in values]
-        trace = record_call(call, [x.type for x in values], flags)
+        trace = record_call(call, arguments, flags)
         symbols.recorded[key] = decompose(dce(trace.after("formula", map(_with_memory, trace.ops))))
     return inline(symbols.recorded[key], values)
 
@@ -169,14 +168,9 @@ def _gradients(outputs: Iterable[Tensor], cotangents: Any, sources: list[Tensor]
 
 def _record(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None], create_graph: bool) -> Trace:
     """The trace `(*inputs, *cotangents, *outputs) -> gradients`."""
-    given = [*op.inputs, *filter(None, cotangents)]
     stand_ins = [Value(output.type) for output in op.outputs]
 
-    def differentiate(recorder: OperatorRecorder, *fakes: Tensor) -> list[Tensor | None]:
-        remaining = iter(fakes)
-        args, kwargs = active_symbols().for_torch(
-            map_leaves((op.args, op.kwargs), Value, lambda _: next(remaining))
-        )
+    def differentiate(recorder: OperatorRecorder, args: Any, kwargs: Any, arriving: Any) -> list[Any]:
         with torch.enable_grad():
             outputs = list(leaves(differentiable(op.symbol)(*args, **kwargs), Tensor))
         # From here on the formula reads the outputs that the op already made, and does not make them again.
@@ -186,13 +180,11 @@ def _record(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None], 
                 with recorder.builder:
                     alias.storage.value = stand_in if output.requires_grad else prims.stop_gradient(stand_in)
                 alias.storage.version += 1
-        arriving = [cotangent and next(remaining) for cotangent in cotangents]
-        sources = [fake for fake, flag in zip(fakes, wanted) if flag]
+        sources = [fake for fake, flag in zip(leaves((args, kwargs), Tensor), wanted) if flag]
         gradients = iter(_gradients(outputs, arriving, sources, create_graph))
         return [next(gradients) if flag else None for flag in wanted]
 
-    flags = [*wanted, *[False] * (len(given) - len(wanted))]
-    trace = record_call(differentiate, [value.type for value in given], flags)
+    trace = record_call(differentiate, (op.args, op.kwargs, cotangents), wanted)
     return decompose(
         dce(trace.after("formula", trace.ops, inputs=(*trace.inputs, *stand_ins)), keep_effects=False)
     )

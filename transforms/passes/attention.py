@@ -1,6 +1,5 @@
 """Keeps attention on the library's fastest kernels, which an explicit mask or repeated heads rule out."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tracefuse.tracer import ops, prims
-from tracefuse.tracer.analysis import dependents, producers, use_counts, viewed
+from tracefuse.tracer.analysis import Producers, dependents, producers, use_counts, viewed
 from tracefuse.tracer.decompositions import decompose, record_call
 from tracefuse.tracer.expr import Expr
 from tracefuse.tracer.record.symbolic import active_symbols
@@ -52,7 +51,7 @@ def fold_attention(trace: Trace, trains: bool = False) -> Trace:
     return rewrite(trace, "fold attention", rule, descend=True, prune=True)
 
 
-def _small_slices(operands: list[Value], producer: Mapping[Value, Op]) -> list[Value]:
+def _small_slices(operands: list[Value], producer: Producers) -> list[Value]:
     """Those that would keep a much larger result alive until backward, like `v` of a fused `qkv`."""
     bases = {x: viewed(x, producer) for x in operands}
     return [
@@ -79,7 +78,8 @@ def _causal_masks(trace: Trace, everything: list[Op], masks: list[Value]) -> set
     program = simplify(
         Trace("masks", (), tuple(needed_ops(everything, masks, keep_effects=False)), tuple(masks))
     )
-    if any(not isinstance(x.numel, int) for op in program.ops for x in op.outputs) or _has_scalars(program):
+    facts = [(op.args, op.kwargs, [y.shape for y in op.outputs]) for op in program.ops]
+    if list(leaves(facts, Expr | Float)):  # sizes or numbers that vary
         return set()
     computed: dict[Value, Any] = {}
     with running(), torch.no_grad(), _DisableAutocast():
@@ -93,10 +93,6 @@ def _causal_masks(trace: Trace, everything: list[Op], masks: list[Value]) -> set
     return {mask for mask, value in zip(masks, program.outputs) if verdicts[value]}
 
 
-def _has_scalars(program: Trace) -> bool:
-    return any(True for op in program.ops for _ in leaves((op.args, op.kwargs), Expr | Float))
-
-
 def _is_causal(mask: Tensor) -> bool:
     if mask.ndim < 2 or mask.shape[-1] != mask.shape[-2]:
         return False
@@ -106,7 +102,7 @@ def _is_causal(mask: Tensor) -> bool:
     return bool(torch.where(visible, mask == 0, mask.float() < -1e38).all())
 
 
-def _unrepeated(x: Value, producer: Mapping[Value, Op]) -> Value | None:
+def _unrepeated(x: Value, producer: Producers) -> Value | None:
     """`y`, if `x` is `y[:, :, None].expand(...).reshape(...)`: each head of `y` several times in a row."""
     steps = [x]
     for symbol in (prims.reshape, prims.copy, prims.broadcast, prims.reshape):
@@ -123,9 +119,7 @@ def _unrepeated(x: Value, producer: Mapping[Value, Op]) -> Value | None:
     return y if (x.shape, spread.shape, spaced.shape) == shapes else None
 
 
-def _folded(
-    given: dict[str, Any], causal: set[Value], producer: Mapping[Value, Op], trains: bool
-) -> Value | None:
+def _folded(given: dict[str, Any], causal: set[Value], producer: Producers, trains: bool) -> Value | None:
     query, key, value, mask = given["query"], given["key"], given["value"], _mask(given)
     options = {name: given[name] for name in ("dropout_p", "is_causal", "scale")}
     if mask and mask in causal and mask.shape[-2:] == (query.shape[-2], key.shape[-2]):
@@ -151,10 +145,9 @@ def _recorded(operands: list[Value], settings: dict[str, Any]) -> Trace:
     key = "attention", signature((operands, settings))
     if key not in symbols.recorded:
 
-        def attend(recorder: Any, *fakes: Any) -> list[Tensor]:
+        def attend(recorder: Any, fakes: Any, options: Any) -> list[Tensor]:
             with torch.enable_grad():  # so that the kernel also returns what its backward needs
-                return [F.scaled_dot_product_attention(*fakes, **symbols.for_torch(settings))]
+                return [F.scaled_dot_product_attention(*fakes, **options)]
 
-        flags = [position < 3 for position in range(len(operands))]
-        symbols.recorded[key] = decompose(record_call(attend, [x.type for x in operands], flags))
+        symbols.recorded[key] = decompose(record_call(attend, (operands, settings), [True] * 3))
     return symbols.recorded[key]

@@ -1,6 +1,6 @@
 """Common subexpression elimination, together with the algebraic rewrite rules."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 from tracefuse.tracer import prims
@@ -9,7 +9,6 @@ from tracefuse.tracer.rewrite import dce, rewrite
 from tracefuse.tracer.trace import (
     Kind,
     Op,
-    Symbol,
     Trace,
     Value,
     builder,
@@ -24,22 +23,13 @@ from .rewrites import REWRITES
 _LONGEST_VIEW_CHAIN = 24
 
 
-def cse(trace: Trace) -> Trace:
-    """Compute equal ops once."""
-    return _rewrite(trace, "cse", {})
-
-
 def simplify(trace: Trace) -> Trace:
     """DCE, CSE and the rewrite rules. It drops the gradient markers, so it comes after the VJP."""
-    return _rewrite(trace, "simplify", REWRITES)
-
-
-def _rewrite(trace: Trace, stage: str, rules: dict[Symbol, list[Callable[..., Any]]]) -> Trace:
     seen: dict[Hashable, Op] = {}
     views: dict[Value, int] = {}  # how many lead up to each
 
     def simpler(op: Op) -> Any:
-        for rule in rules.get(op.symbol, ()):
+        for rule in REWRITES.get(op.symbol, ()):
             result = rule(*op.args)
             if result is not None and all(map(_can_stand_for, leaves(result, Value), op.outputs)):
                 return result
@@ -54,8 +44,8 @@ def _rewrite(trace: Trace, stage: str, rules: dict[Symbol, list[Callable[..., An
                 return prims.conform(builder().append(op), view.shape, view.type.strides, view.dtype)
         return None
 
-    trace = rewrite(dce(trace), stage, simpler, repeat=True, prune=True)
-    return trace.after(stage, trace.ops)
+    trace = rewrite(dce(trace), "simplify", simpler, repeat=True, prune=True)
+    return trace.after("simplify", trace.ops)
 
 
 def _can_stand_for(new: Value, old: Value) -> bool:

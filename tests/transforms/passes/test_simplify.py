@@ -2,7 +2,7 @@ import torch
 
 import tracefuse
 from tracefuse.tracer.rewrite import dce
-from tracefuse.transforms.passes.simplify import cse
+from tracefuse.transforms.passes.simplify import simplify
 
 
 def recorded(cpu, fn, *args):
@@ -26,7 +26,7 @@ def test_cse_tells_signed_zeros_and_random_draws_apart(cpu):
     def fn(x):
         return x.exp() + x.exp(), 1 / (x * 0.0), 1 / (x * -0.0), (torch.randn(3) == torch.randn(3)).any()
 
-    found = names(cse(recorded(cpu, fn, torch.rand(3))))
+    found = names(simplify(recorded(cpu, fn, torch.rand(3))))
     assert (found.count("exp"), found.count("mul"), found.count("randn")) == (1, 2, 2)
 
 
