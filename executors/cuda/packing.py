@@ -1,11 +1,11 @@
 """Fewer launches: neighbouring regions become one, and their independent kernels share a grid."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from tracefuse.executors.fusion.loops import Kernel
 from tracefuse.executors.fusion.partition import Region
 from tracefuse.executors.fusion.writer import bytes_moved
-from tracefuse.tracer.analysis import producers, viewed
+from tracefuse.tracer.analysis import Producers, producers, viewed
 from tracefuse.tracer.trace import Kind, Op, Trace, Value
 
 from .codegen.choices import Choices
@@ -70,7 +70,7 @@ def _overwritten(kernel: Kernel) -> list[Value]:
     return [store.reuses for store in kernel.stores if store.reuses is not None]
 
 
-def _levels(kernels: Sequence[Kernel], makers: Mapping[Value, Op]) -> list[list[Kernel]]:
+def _levels(kernels: Sequence[Kernel], makers: Producers) -> list[list[Kernel]]:
     """Groups of kernels that need only what earlier groups wrote, and overwrite only what those have read."""
     levels: list[list[Kernel]] = []
     ready: dict[Value, int] = {}

@@ -3,18 +3,15 @@
 One pass in order meets the innermost first. Each becomes ordinary ops, which the next one transforms in turn.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tracefuse.tracer import ops, prims
 from tracefuse.tracer.analysis import ancestors
-from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.errors import Unsupported
-from tracefuse.tracer.rewrite import inline_escaping
+from tracefuse.tracer.rewrite import inline_escaping, rewrite
 from tracefuse.tracer.trace import Builder, Op, Trace, Value, builder, flatten, leaves, substituted
 from tracefuse.tracer.traits import is_collective
-from tracefuse.transforms.passes.attention import fold_attention
-from tracefuse.transforms.passes.chunked_loss import chunk_linear_cross_entropy
 
 from .jvp import push_forward
 from .vjp import pull_back
@@ -34,22 +31,8 @@ def has_markers(trace: Trace) -> bool:
     return any(op.symbol in _RULES or op.symbol in _STARTS for op in trace.ops)
 
 
-def expand_markers(
-    trace: Trace,
-    requires_grad: Sequence[bool],
-    rewrite: bool = False,
-    adopt: Callable[[Trace], Trace] = lambda trace: trace,
-) -> Trace:
-    """Decompose a recorded trace, and work out what its markers ask for.
-
-    With `rewrite`, a plain training step first gets the rewrites that must come before differentiation.
-    `adopt` lets executors take calls with their gradients. They bring no rules for `jvp` and `vmap`.
-    """
-    trace = decompose(with_watched_sources(trace))
-    if not any(op.symbol in (prims.push_forward, prims.stack_examples) for op in trace.ops):
-        trace = adopt(trace)
-    if rewrite and not any(op.symbol in _STARTS for op in trace.ops):
-        trace = chunk_linear_cross_entropy(fold_attention(trace), requires_grad)
+def expand_markers(trace: Trace) -> Trace:
+    """Work out what the markers of a decomposed trace ask for."""
     values: dict[Value, Value] = {}
     starts: dict[Value, int] = {}  # where each was defined
     expansion = _Expansion(_differentiated(trace))
@@ -131,23 +114,17 @@ def with_watched_sources(trace: Trace) -> Trace:
     wanted -= {*trace.inputs, *(op.result for op in trace.ops if op.symbol is prims.watch)}
     if not wanted:
         return trace
-    values: dict[Value, Value] = {}
-    with Builder() as target:
-        for op in inline_escaping(list(trace.ops), [*wanted, *trace.outputs]):
-            target.append(op.reading(values))
-            target.follow(op)
-            values.update({y: prims.watch(y) for y in op.outputs if y in wanted})
-    return trace.after(trace.stage, target.ops, outputs=substituted(trace.outputs, values))
+
+    def rule(op: Op) -> list[Value]:
+        builder().append(op)
+        return [prims.watch(y) if y in wanted else y for y in op.outputs]
+
+    opened = trace.after(trace.stage, inline_escaping(trace.ops, [*wanted, *trace.outputs]))
+    return rewrite(opened, trace.stage, rule)
 
 
 def _without_identities(trace: Trace) -> Trace:
-    values: dict[Value, Value] = {}
-    kept = []
-    whole = inline_escaping(list(trace.ops), trace.outputs)
-    for op in flatten(whole, keep=lambda op: all(leaf.symbol not in _IDENTITIES for leaf in flatten([op]))):
-        op = op.reading(values)
-        if op.symbol in _IDENTITIES:
-            values[op.result] = op.args[0]
-        else:
-            kept.append(op)
-    return trace.after(trace.stage, kept, outputs=substituted(trace.outputs, values))
+    trace = trace.after(trace.stage, inline_escaping(trace.ops, trace.outputs))
+    return rewrite(
+        trace, trace.stage, lambda op: op.args[0] if op.symbol in _IDENTITIES else None, descend=True
+    )
