@@ -1,0 +1,47 @@
+"""Has tracefuse's CUDA executors launch in the simulator, and models the capture of a CUDA graph."""
+
+from tracefuse.executors import BUILT_IN
+from tracefuse.executors.cuda import launch
+from tracefuse.executors.cuda.executor import CudaExecutor
+from tracefuse.executors.cuda.graphs import GraphedCudaExecutor
+
+from . import probes
+
+_SHARED_BYTES = 227 * 1024  # for each block of an H100
+
+
+def install():
+    simulated = BUILT_IN["cuda-sim"]
+    launch.missing = simulated.missing
+    launch.shared_limit = lambda device: _SHARED_BYTES
+    CudaExecutor._more = type(simulated)._more  # each launch is also given its tensors
+    CudaExecutor.load = _load
+    GraphedCudaExecutor.record = _record
+
+
+def _load(executor, kernels, device):
+    loaded = BUILT_IN["cuda-sim"].load(kernels, device)
+    return [_only_on(device, kernel.name, function) for kernel, function in zip(kernels, loaded)]
+
+
+def _only_on(device, name, function):
+    def checked(*arguments):
+        devices = [tensor.device for tensor in arguments[-1]]
+        if set(devices) != {device}:
+            raise RuntimeError(f"illegal address: {name} runs on {device}, and is given tensors on {devices}")
+        function(*arguments)
+
+    return checked
+
+
+def _record(executor, run, device):
+    """A replay runs the function again, and copies into the results of the first run."""
+
+    def replay():
+        with probes.capturing():
+            for old, new in zip(results, run()):
+                old.copy_(new)
+
+    with probes.capturing():
+        results = run()
+    return replay, results
