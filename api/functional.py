@@ -1,7 +1,7 @@
 """`grad`, `value_and_grad`, `vjp`, `jvp` and `vmap`: `torch.func`'s transforms, compiled.
 
 Each is `torch.func`'s own function under `jit`. A recording turns that into transforms of the trace
-(`tracer/function_transforms.py`), and what cannot be recorded is thereby run by `torch.func`.
+(`tracer/record/function_transforms.py`), and what cannot be recorded is thereby run by `torch.func`.
 """
 
 import functools
@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from tracefuse.executors import resolve
-from tracefuse.tracer.torch_private import functorch_vmap, pytree
+from tracefuse.tracer.torch_private import _are_functorch_transforms_active, functorch_vmap, pytree
 
-from .closures import Closure
 from .compile import function_of
 from .function import JitFunction, is_dynamo_tracing, this_thread
+from .runtime.closures import Closure
 from .settings import Settings
 
 Function = Callable[..., Any]
@@ -124,7 +124,7 @@ def _is_tracked(y: Tensor, own: Sequence[Tensor]) -> bool:
 
 def _is_nested() -> bool:
     """Whether a recording, Dynamo or a transform of `torch.func` is running, and follows the call itself."""
-    return is_dynamo_tracing() or this_thread.recording or torch._C._are_functorch_transforms_active()
+    return is_dynamo_tracing() or this_thread.recording or _are_functorch_transforms_active()
 
 
 def _compiled(name: str, func: Function, transformed: Function) -> Function:

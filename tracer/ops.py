@@ -9,7 +9,7 @@ import torch
 from . import prims
 from .expr import Size, same
 from .layout import Shape, dense_strides, replaced, same_layout, view_strides
-from .trace import Operand, Scalar, Symbol, Value
+from .trace import OPERATORS, Operand, Scalar, Symbol, Value
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -85,7 +85,7 @@ def narrow(x: Value, dim: int, start: Size, length: Size, step: Size = 1) -> Val
     return x if (start, length, step) == (0, x.shape[dim], 1) else prims.narrow(x, dim, start, length, step)
 
 
-def overlay(x: Value, patch: Value, dim: int, start: Size, step: Size = 1) -> Value:
+def slice_scatter(x: Value, patch: Value, dim: int, start: Size, step: Size = 1) -> Value:
     if patch.shape[dim] == 0:
         return x
     return patch if patch.shape[dim] == x.shape[dim] else prims.overlay(x, patch, dim, start, step)
@@ -93,7 +93,7 @@ def overlay(x: Value, patch: Value, dim: int, start: Size, step: Size = 1) -> Va
 
 def pad(x: Value, dim: int, before: Size, after: Size, fill: Scalar = 0) -> Value:
     background = full_like(x, fill, replaced(x.shape, dim, before + x.shape[dim] + after))
-    return overlay(background, x, dim, before)
+    return slice_scatter(background, x, dim, before)
 
 
 def positions(shape: Sequence[Size], dim: int, device: torch.device) -> Value:
@@ -168,3 +168,7 @@ def sum_to(x: Value, shape: Sequence[Size]) -> Value:
     """Undo broadcasting from `shape` by adding up."""
     padded = ((1,) * x.rank + tuple(shape))[len(shape) :]
     return reshape(sum(x, [dim for dim in range(x.rank) if not same(x.shape[dim], padded[dim])]), shape)
+
+
+OPERATORS.update(add=add, sub=sub, mul=mul, div=div, neg=neg, lt=lt, le=le)
+OPERATORS.update(bitwise_and=bitwise_and, bitwise_or=bitwise_or, bitwise_not=bitwise_not)

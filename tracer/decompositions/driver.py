@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import indexing, ops, prims
-from ..errors import Unsupported
-from ..expr import same
-from ..operators import OperatorRecorder
-from ..symbolic import active_symbols
-from ..trace import (
+from tracefuse.tracer import indexing, ops, prims
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.expr import same
+from tracefuse.tracer.record.dispatch_mode import OperatorRecorder
+from tracefuse.tracer.record.symbolic import active_symbols
+from tracefuse.tracer.torch_private import _DisableAutocast
+from tracefuse.tracer.trace import (
     Builder,
     Kind,
     Op,
@@ -27,6 +28,7 @@ from ..trace import (
     map_leaves,
     substituted,
 )
+
 from .constants import made_on
 from .table import FUSIBLE_DTYPES, Decomposition, rule_for
 from .trial import eager_refuses
@@ -168,7 +170,7 @@ def record_call(function: Callable[..., Any], types: list[TensorType], requires_
     symbols = active_symbols()
     recorder = OperatorRecorder(symbols)
     recorder.follows_autograd = False
-    with torch.inference_mode(False), torch._C._DisableAutocast():
+    with torch.inference_mode(False), _DisableAutocast():
         fakes = [symbols.fake_of(type).requires_grad_(flag) for type, flag in zip(types, requires_grad)]
         inputs = tuple(recorder.add_input(fake, Value(type)) for fake, type in zip(fakes, types))
         with recorder.listening():

@@ -11,23 +11,16 @@ from typing import Any
 import torch
 
 from tracefuse.tracer.errors import Unsupported, user_line
-from tracefuse.tracer.state import torch_state
-from tracefuse.tracer.state.bytecode import writes_nonlocal
-from tracefuse.tracer.state.epilogue import Epilogue, EpilogueWriter
-from tracefuse.tracer.state.graph import Graph
-from tracefuse.tracer.state.listener import Listener
-from tracefuse.tracer.state.prologue import Prologue, PrologueWriter
-from tracefuse.tracer.state.stores import (
-    Access,
-    Contents,
-    Fields,
-    Node,
-    Store,
-    accesses,
-    identical,
-    reachable,
-)
-from tracefuse.tracer.state.values import MISSING, Sort, sort_of
+from tracefuse.tracer.torch_private import DisableTorchFunction, _is_any_autocast_enabled
+
+from . import torch_state
+from .bytecode import writes_nonlocal
+from .epilogue import Epilogue, EpilogueWriter
+from .graph import Graph
+from .listener import Listener
+from .prologue import Prologue, PrologueWriter
+from .stores import Access, Contents, Fields, Node, Store, accesses, identical, reachable
+from .values import MISSING, Sort, sort_of
 
 _FAKE_TENSOR_ATTRIBUTES = {"constant", "fake_device", "fake_mode", "real_tensor", "pytype", "dispatch_keys"}
 
@@ -94,7 +87,7 @@ class Watcher:
         sys.setprofile(None)
         self._pauses = sys.maxsize
         try:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 self._undo()
                 self._graph.settle()
         finally:
@@ -229,7 +222,7 @@ class Watcher:
     def prologue(self, inputs: Sequence[str], dynamic: Container[str] = ()) -> Prologue:
         """The guard. `inputs` are the paths of what the trace takes; `dynamic` tensors may have any sizes."""
         settings = [*torch_state.MODES, *torch_state.OTHER, *self._listener.probes.values()]
-        if torch._C._is_any_autocast_enabled() or "get_autocast_dtype" in self._graph.names:
+        if _is_any_autocast_enabled() or "get_autocast_dtype" in self._graph.names:
             settings += torch_state.AUTOCAST
         if torch_state.default_devices():
             settings.append(torch_state.DEFAULT_DEVICE)
@@ -248,7 +241,7 @@ class Watcher:
     def _paused(self) -> Iterator[None]:
         self.pause()
         try:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 yield
         finally:
             self.resume()

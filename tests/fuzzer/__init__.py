@@ -1,1 +1,0 @@
-"""Random tensor programs, compared with eager. `python tests/fuzz.py --help` runs many."""

@@ -1,0 +1,248 @@
+"""Runs a function once on fake tensors, and gives a pure trace with all that must happen around it."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer.decompositions.driver import without_hidden_values
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.state import Epilogue, Prologue, Watcher
+from tracefuse.tracer.torch_calls import aten, operator
+from tracefuse.tracer.torch_private import FakeTensor, _foreach_copy_
+from tracefuse.tracer.trace import Builder, Kind, Symbol, Trace, Value, leaves
+
+from . import custom_functions, function_transforms
+from .autograd import with_freed_graph
+from .collectives import communicates
+from .function_mode import Input, NeedsSymbols, Recorder
+from .functionalize import Alias, Storage
+from .numbers import SYMBOLIC, patch_builtins
+from .symbolic import Symbols, Varying
+
+# A recording changes the user's objects and one class of torch's until it ends.
+recording_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit half a recording, or a lock that stays held
+    os.register_at_fork(
+        before=recording_lock.acquire,
+        after_in_parent=recording_lock.release,
+        after_in_child=recording_lock.release,
+    )
+
+
+@dataclass
+class Capture:
+    """A call runs `prologue`, then `trace`, `effects` and `epilogue`.
+
+    `effects` takes the inputs and outputs of `trace`. Under torch's own autograd it writes changed
+    inputs back and takes the views that the caller gets, so that these alias as they do in eager.
+    """
+
+    trace: Trace
+    effects: Trace
+    prologue: Prologue
+    epilogue: Epilogue
+    symbols: Symbols
+    inputs: list[Input]  # what the prologue returns; the trace takes the first of them
+    differentiable: tuple[bool, ...]  # for each output
+    requires_grad: tuple[bool, ...]  # for each input
+    mutated: tuple[int, ...]  # positions of the inputs that are written
+    saved_by_eager: tuple[bool, ...]  # for each input, then each output
+
+    def scalars_function(self) -> Callable[..., tuple[Any, ...] | None]:
+        """From the inputs to the trace's scalars, or None if they break what was assumed of their sizes."""
+        return self.symbols.scalars_function([(i.fake, i.formulas, i.item_name) for i in self.inputs])
+
+
+def capture(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    varying: Varying,
+    meta_device: str = "meta",
+) -> Capture:
+    """Record `fn(*args, **kwargs)`, leaving every real object as it was.
+
+    Tensors on the meta device are taken to be on `meta_device`.
+    Raises `Unsupported` where it cannot follow the program.
+    """
+    if not varying:
+        with contextlib.suppress(NeedsSymbols):
+            return _capture(fn, args, kwargs, varying, meta_device, Symbols())
+    return _capture(fn, args, kwargs, varying, meta_device, Symbols(varying=True))
+
+
+def _capture(
+    fn: Any, args: Any, kwargs: Any, varying: Varying, meta_device: str, symbols: Symbols
+) -> Capture:
+    recorder = Recorder(symbols, varying)
+    recorder.meta_device = torch.device(meta_device)
+    with recording_lock, symbols.active():
+        watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
+        numbers = patch_builtins(symbols) if symbols.env else contextlib.nullcontext()
+        try:
+            with (
+                numbers,
+                custom_functions.intercepted(recorder),
+                function_transforms.intercepted(recorder),
+                recorder.listening(),
+                watcher,
+            ):
+                result = fn(*watcher.args, **watcher.kwargs)
+            results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
+            return _Ending(recorder).capture(getattr(fn, "__name__", type(fn).__name__), results, epilogue)
+        finally:
+            watcher.release()
+            # The fakes' autograd nodes hold the recorder, in a cycle that the collector cannot see.
+            recorder.operators.aliases, recorder.operators.failure = {}, None
+
+
+def _update_together(targets: Any, values: Any, counted: Any) -> None:
+    with torch.no_grad():
+        _foreach_copy_([x if flag else x.data for x, flag in zip(targets, counted)], list(values))
+
+
+# `torch_calls.update` for several inputs, none of them tracked.
+update_together = Symbol("update_together", Kind.OPAQUE, _update_together)
+
+
+class _Ending:
+    """Decides what the trace returns, and how the caller's tensors are made from that."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.operators = recorder, recorder.operators
+        self.effects = Builder()
+        self.outputs: list[tuple[Value, Value, bool, Storage]] = []  # in the trace, in the effects, ...
+        self.real: dict[Alias, Value] = {}
+        self.spent = recorder.autograd.spent()
+
+    @functools.cached_property
+    def live(self) -> set[Value]:
+        has_leaves = any(op.symbol is prims.watch for op in self.recorder.builder.ops)
+        return self.recorder.autograd.live(own_leaves=False) if has_leaves else self.operators.active
+
+    def _is_spent(self, fake: Tensor) -> bool:
+        storage = self.operators.alias(fake).storage
+        return fake.requires_grad and not storage.is_input and storage.value in self.spent
+
+    def _output(self, value: Value, differentiable: bool, storage: Storage) -> Value:
+        self.outputs.append((value, Value(value.type, "output"), differentiable, storage))
+        return self.outputs[-1][1]
+
+    def _has_history(self, fake: Tensor) -> bool:
+        if self._is_spent(fake):
+            return False
+        if fake.requires_grad and id(fake) not in self.operators.inputs:
+            if fake.is_leaf or self.operators.alias(fake).storage.value not in self.live:
+                raise Unsupported("the result requires a gradient of a tensor that the function made itself")
+            return True
+        return fake.requires_grad
+
+    def _write_back(self, items: list[Input], trains: bool) -> None:
+        """Kernels write in place only where nothing trains. Otherwise one call copies all it can."""
+        together = []
+        for item in items:
+            storage = self.operators.alias(item.fake).storage
+            tracked = storage.tracked and item.fake.requires_grad
+            new = self._output(storage.value, tracked and storage.value in self.operators.active, storage)
+            counted = item.fake.is_inference() or item.fake._version > 0
+            target = self.operators.inputs[id(item.fake)]
+            if trains and not tracked and len(items) > 1:
+                together.append((target, new, counted))
+            else:
+                self.effects.add(torch_calls.update, (target, new, tracked, counted), {}, None)
+        if together:
+            self.effects.add(update_together, tuple(zip(*together)), {}, None)
+
+    def _result(self, fake: Tensor, siblings: list[Tensor]) -> Value:
+        if self.recorder.autograd.has_grad(fake):
+            raise Unsupported("a tensor that the function made outlives it with a `grad`")
+        if self.operators.alias(fake).storage.is_view_in_eager:
+            raise Unsupported("a view at a position that is a tensor outlives the call")
+        value = self._tensor(fake, siblings)
+        return (
+            self.effects.add(with_freed_graph, (value,), {}, Value(value.type))
+            if self._is_spent(fake)
+            else value
+        )
+
+    def _tensor(self, fake: Tensor, siblings: list[Tensor]) -> Value:
+        alias = self.operators.alias(fake)
+        storage, root = alias.storage, alias.root
+        if not storage.is_input and len(siblings) == 1 and alias.type.is_dense:
+            return self._output(self.operators.read(fake), self._has_history(fake), storage)
+        if root not in self.real:
+            self.real[root] = self._output(storage.value, any(map(self._has_history, siblings)), storage)
+        for view, step, parent in reversed(list(alias.chain())):
+            if view.unreadable:
+                raise Unsupported(view.unreadable)
+            if view not in self.real:
+                symbol = (
+                    operator(aten.alias.default) if step.symbol.run is aten.detach.default else step.symbol
+                )
+                self.real[view] = self.effects.add(
+                    symbol, (self.real[parent], *step.args), {}, Value(view.type)
+                )
+        if storage.value in self.operators.active and not fake.requires_grad:
+            return self.effects.add(operator(aten.detach.default), (self.real[alias],), {}, Value(alias.type))
+        return self.real[alias]
+
+    def capture(self, name: str, results: list[Any], epilogue: Epilogue) -> Capture:
+        recorder, operators = self.recorder, self.operators
+        for refusal in recorder.autograd.frozen.values():
+            raise refusal
+        if recorder.assumption is not None and communicates(Trace(name, (), tuple(recorder.builder.ops), ())):
+            raise recorder.assumption  # if it failed, one rank alone could not run the call again
+        tensors = {
+            operators.inputs[id(i.fake)]: i for i in recorder.inputs.values() if isinstance(i.fake, Tensor)
+        }
+        storages = {value: operators.alias(item.fake).storage for value, item in tensors.items()}
+        for value, item in tensors.items():
+            self.real[operators.alias(item.fake)] = value
+        trains = any(
+            x.requires_grad and not (x.is_leaf or self._is_spent(x)) for x in leaves(results, Tensor)
+        )
+        self._write_back([item for value, item in tensors.items() if storages[value].version], trains)
+        siblings: dict[Storage, list[Tensor]] = {}
+        for fake in leaves(results, Tensor):
+            siblings.setdefault(operators.alias(fake).storage, []).append(fake)
+        returned = tuple(
+            self._result(leaf, siblings[operators.alias(leaf).storage])
+            if isinstance(leaf, Tensor)
+            else recorder.symbols.for_trace(leaf)
+            for leaf in results
+        )
+        outputs, received, differentiable, stored = zip(*self.outputs) if self.outputs else ((), (), (), ())
+        recorder.autograd.require_saved_intact(y for y, flag in zip(outputs, differentiable) if flag)
+        saved = {storage for storage, _ in recorder.saved}
+        ops = without_hidden_values(recorder.builder.ops, outputs)
+        used = {
+            *leaves((outputs, returned), Value),
+            *(v for op in (*ops, *self.effects.ops) for v in op.inputs),
+        }
+        inputs = tuple(value for value in tensors if value in used)
+        taken = [tensors[value] for value in inputs]
+        others = (item for item in recorder.inputs.values() if item.formulas or item.item_name)
+        known = set(map(id, taken))
+        taken += [item for item in others if id(item) not in known]
+        dynamic = {item.path for item in taken if item.formulas}
+        scalars = recorder.symbols.parameters
+        return Capture(
+            trace=Trace(name, inputs, tuple(ops), outputs, scalars),
+            effects=Trace("effects", (*inputs, *received), tuple(self.effects.ops), returned, scalars),
+            prologue=recorder.watcher.prologue([item.path for item in taken], dynamic),
+            epilogue=epilogue,
+            symbols=recorder.symbols,
+            inputs=taken,
+            differentiable=differentiable,
+            requires_grad=tuple(value in operators.active for value in inputs),
+            mutated=tuple(position for position, value in enumerate(inputs) if storages[value].version),
+            saved_by_eager=tuple(s in saved for s in (*(storages[value] for value in inputs), *stored)),
+        )
