@@ -13,6 +13,7 @@ from tracefuse.executors import resolve
 from tracefuse.function import JitFunction
 from tracefuse.settings import Settings
 from tracefuse.tracer import expr, prims
+from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.errors import CompileError, Unsupported
 from tracefuse.tracer.expr import Expr, Variable, hint
 from tracefuse.tracer.printing import define
@@ -21,7 +22,7 @@ from tracefuse.tracer.record.numbers import Number
 from tracefuse.tracer.reference import memory_of
 from tracefuse.tracer.torch_private import _DisableAutocast, pytree
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
-from tracefuse.transforms.autodiff.expand import expand_markers, has_markers
+from tracefuse.transforms.autodiff.expand import expand_markers, has_markers, with_watched_sources
 
 from .bundle import Bundle, BundledPrinter
 from .made_up import Fill, default_fill, example, fills
@@ -92,7 +93,7 @@ class Case:
         if has_markers(trace):
             try:
                 with capture.symbols.active():
-                    trace = expand_markers(trace, capture.requires_grad)
+                    trace = expand_markers(decompose(with_watched_sources(trace)))
             except (Exception, Unsupported):  # this is the fault to reproduce
                 return Case.before_derivatives(capture, tensors)
         inputs, before, after = list(trace.inputs), [], []
