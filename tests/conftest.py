@@ -1,9 +1,11 @@
+import importlib
 import os
 
 import hypothesis
 import pytest
 import torch
 
+from tests.support import hostgpu
 from tests.support.harness import EXECUTORS, Executor
 from tracefuse.pipeline import Passes
 from tracefuse.transforms import check
@@ -29,11 +31,30 @@ def pytest_configure(config):
     config.option.tracefuse_executors = config.option.tracefuse_executors or [",".join(EXECUTORS)]
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     def is_idle(item):
         return "fusing" in item.fixturenames and item.callspec.params["tracefuse_executor"] == "torch"
 
     items[:] = [item for item in items if not is_idle(item)]
+    for item in filter(_needs_cuda, items):
+        item.add_marker("cuda")
+
+
+def _needs_cuda(item):
+    """Whether the test takes the `cuda` fixture, or has the `cuda` executor as a parameter."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    executors = [parameters.get(name) for name in ("tracefuse_executor", "executor")]
+    return "cuda" in item.fixturenames or "cuda" in executors
+
+
+def pytest_runtest_setup(item):
+    if not item.get_closest_marker("cuda"):
+        return
+    if reason := Executor("cuda").unavailable():
+        pytest.skip(f"executor cuda: {reason}")
+    if hostgpu.is_active() and (mark := item.get_closest_marker("real_gpu")):
+        pytest.skip(f"the stand-in for a GPU has no {mark.args[0]}")
 
 
 @pytest.fixture
@@ -55,6 +76,20 @@ def cpu():
     if reason := executor.unavailable():
         pytest.skip(f"executor cpu: {reason}")
     return executor
+
+
+@pytest.fixture
+def cuda():
+    """For what only CUDA tensors meet."""
+    return Executor("cuda")
+
+
+@pytest.fixture
+def probes(cuda):
+    """What the stand-in for a GPU has seen. A real GPU does not tell."""
+    if not hostgpu.is_active():
+        pytest.skip("needs the stand-in for a GPU")
+    return importlib.import_module("tests.support.hostgpu.probes")
 
 
 @pytest.fixture(autouse=True)

@@ -243,7 +243,9 @@ def test_the_hugging_face_trainer(fusing, tmp_path, monkeypatch):
             learning_rate=0.1, optim="sgd", logging_steps=1, use_cpu=fusing.device == "cpu", report_to=[],
             disable_tqdm=True, **options,
         )  # fmt: skip
+        arguments._n_gpu = min(arguments.n_gpu, 1)  # with more, it would wrap the model in DataParallel
         trainer = transformers.Trainer(model, arguments, train_dataset=data)
+        torch.backends.cuda.matmul.allow_tf32 = False  # Accelerate allows it along with any Dynamo backend
         trainer.train()
         saved = transformers.LlamaForCausalLM.from_pretrained(tmp_path / name / "checkpoint-3")
         return [entry["loss"] for entry in trainer.state.log_history[:3]], saved.state_dict()

@@ -90,6 +90,7 @@ def busy(x, batch, *more, scale):
     return {"pair": Pair(y, [z, None]), "view": batch["total"][1:], "rows": len(y)}
 
 
+@pytest.mark.real_gpu("CUDA driver")
 def test_containers_writes_views_and_other_strides(executor, tmp_path):
     def arguments(x):
         batch = {"rows": torch.tensor([2, 0, 2]), "total": torch.ones(8)[::2]}
@@ -197,6 +198,7 @@ def test_without_weights_the_caller_gives_them(cpu, tmp_path):
     assert_same(model.bias.grad, torch.full((2,), 4.0))
 
 
+@pytest.mark.real_gpu("CUDA driver")
 def test_an_edited_kernel_is_built_again_and_never_overwritten(fusing, tmp_path):
     compiled, x = fusing.jit(lambda x: x * 3 + 0.8125), torch.arange(5.0, device=fusing.device)
     compiled(x)

@@ -31,7 +31,9 @@ def test_gradcheck_and_gradgradcheck(cpu):
 def test_cotangents_of_any_layout(executor):
     x = torch.randn(4, 6, device=executor.device, requires_grad=True)
     compiled, big = executor.jit(torch.sin), torch.randn(40, 40, device=executor.device)
-    layouts = [big[:6, :4].t(), big[0, :6].expand(4, 6), big[0, 0].expand(4, 6), big[:4, :6].to_sparse()]
+    layouts = [big[:6, :4].t(), big[0, :6].expand(4, 6), big[0, 0].expand(4, 6)]
+    if executor.device == "cpu":  # the stand-in for a GPU has no sparse tensors
+        layouts.append(big[:4, :6].to_sparse())
     for cotangent in (*layouts, *(big[1 : 1 + 4 * n : n, 1:7] for n in range(1, 10))):
         assert_same(torch.autograd.grad(compiled(x), x, cotangent)[0], x.cos() * cotangent.to_dense())
 

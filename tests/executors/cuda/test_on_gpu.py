@@ -1,4 +1,4 @@
-"""What only a GPU can show: streams, graphs, several devices, timing and device-side asserts."""
+"""What needs a CUDA device: streams, graphs, several devices, timing and device-side asserts."""
 
 import subprocess
 import sys
@@ -10,11 +10,6 @@ import torch.nn.functional as F
 import tracefuse
 from tests.support.harness import Executor, assert_same, run
 
-pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU is present"),
-    pytest.mark.parametrize("name", ["cuda"]),  # the GPU command picks tests by this parameter
-]
-
 
 def block(x, weight):
     return F.layer_norm(F.gelu(x @ weight), weight.shape[1:]).softmax(-1)
@@ -25,8 +20,9 @@ def arguments(device="cuda", rows=64, grad=False):
     return x.requires_grad_(grad), weight.requires_grad_(grad)
 
 
-def test_kernels_wait_for_work_on_the_current_stream(name):
-    compiled, x = Executor(name).jit(lambda x: x * 2 + 1), torch.zeros(4096, device="cuda")
+@pytest.mark.real_gpu("asynchronous work")
+def test_kernels_wait_for_work_on_the_current_stream(cuda):
+    compiled, x = cuda.jit(lambda x: x * 2 + 1), torch.zeros(4096, device="cuda")
     compiled(x)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -36,13 +32,14 @@ def test_kernels_wait_for_work_on_the_current_stream(name):
     assert result.eq(7).all()
 
 
-def test_training_on_a_side_stream(name):
+def test_training_on_a_side_stream(cuda):
     with torch.cuda.stream(torch.cuda.Stream()):
-        Executor(name).check(block, *arguments(grad=True))
+        cuda.check(block, *arguments(grad=True))
 
 
-def test_the_callers_graph_records_our_kernels(name):
-    compiled, (x, weight) = Executor(name).jit(block), arguments()
+@pytest.mark.real_gpu("torch.cuda.CUDAGraph")
+def test_the_callers_graph_records_our_kernels(cuda):
+    compiled, (x, weight) = cuda.jit(block), arguments()
     compiled(x, weight)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -53,52 +50,55 @@ def test_the_callers_graph_records_our_kernels(name):
         assert_same(result, block(x, weight))
 
 
-def test_our_graphs_keep_earlier_results_valid(name):
-    compiled, (_, weight) = Executor(f"{name}-graphs").jit(block), arguments()
+def test_our_graphs_keep_earlier_results_valid(cuda):
+    compiled, (_, weight) = Executor("cuda-graphs").jit(block), arguments()
     inputs = [arguments()[0] for _ in range(5)]
     assert_same([compiled(x, weight) for x in inputs], [block(x, weight) for x in inputs])
     assert "cuda_graph" in str(tracefuse.last_traces(compiled)[-1])
 
 
-def test_our_graphs_train(name):
-    compiled = Executor(f"{name}-graphs").jit(block)
+def test_our_graphs_train(cuda):
+    compiled = Executor("cuda-graphs").jit(block)
     for _ in range(5):
         args = arguments(grad=True)
         assert_same(run(compiled, args, "cuda"), run(block, args, "cuda"))
 
 
-def test_tuned_kernels_match_eager(name):
+@pytest.mark.real_gpu("meaningful timings")
+def test_tuned_kernels_match_eager(cuda):
     args = arguments(rows=8192)
-    assert_same(Executor(f"{name}-tuned").jit(block)(*args), block(*args))
+    assert_same(Executor("cuda-tuned").jit(block)(*args), block(*args))
 
 
-def test_a_device_that_is_not_the_current_one(name):
+def test_a_device_that_is_not_the_current_one(cuda):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     args = arguments("cuda:1", grad=True)
-    assert_same(run(Executor(name).jit(block), args, "cuda:1"), run(block, args, "cuda:1"))
+    assert_same(run(cuda.jit(block), args, "cuda:1"), run(block, args, "cuda:1"))
     assert torch.cuda.current_device() == 0
 
 
-def test_a_cpu_scalar_among_cuda_tensors(name):
+def test_a_cpu_scalar_among_cuda_tensors(cuda):
     def fn(x, scale):
         return (x * scale.exp()).relu() + scale
 
     x, scale = torch.randn(100, device="cuda"), torch.tensor(0.5)
-    assert_same(Executor(name).jit(fn)(x, scale), fn(x, scale))
+    assert_same(cuda.jit(fn)(x, scale), fn(x, scale))
 
 
-def test_more_elements_than_32_bits_can_count(name):
+@pytest.mark.real_gpu("time for 2**31 elements")
+def test_more_elements_than_32_bits_can_count(cuda):
     x = torch.ones(2**31 + 24, dtype=torch.int8, device="cuda")
-    doubled, total = Executor(name).jit(lambda x: (x + x, x.sum()))(x)
+    doubled, total = cuda.jit(lambda x: (x + x, x.sum()))(x)
     assert total == x.numel() and doubled[-64:].eq(2).all() and doubled.min() == 2
 
 
-def test_a_bad_index_is_a_device_side_assert(name):
-    script = f"""
+@pytest.mark.real_gpu("device-side asserts")
+def test_a_bad_index_is_a_device_side_assert(cuda):
+    script = """
 import torch, tracefuse
 x = torch.ones(4, device="cuda")
-tracefuse.jit(lambda x, i: x[i] + 1, executors=["{name}"])(x, torch.tensor([9], device="cuda"))
+tracefuse.jit(lambda x, i: x[i] + 1, executors=["cuda"])(x, torch.tensor([9], device="cuda"))
 torch.cuda.synchronize()"""
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode != 0 and "tracefuse: index out of range" in result.stdout + result.stderr

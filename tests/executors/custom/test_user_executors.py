@@ -335,6 +335,7 @@ def leaky_executor(launch):
     return only(F.leaky_relu, forward)
 
 
+@pytest.mark.real_gpu("CUDA driver")
 def test_a_raw_kernel_is_an_operator(executor, leaky):
     compiled = jit(lambda x: F.leaky_relu(x.T + 1, 0.3) * 2, leaky_executor(leaky), executor.name)
     agrees(compiled, leaf(7, 5), device=executor.device)

@@ -13,7 +13,7 @@ from . import probes
 from .attention_math import Attention, draw_seed
 
 KERNELS = {}
-# The strides of the cotangent and the output with which cuDNN's backward was planned. They are not in the key.
+# The strides of the cotangent and output with which cuDNN's backward was planned. They are not in its key.
 cudnn_plans = {}
 
 

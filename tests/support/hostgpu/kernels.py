@@ -1,4 +1,4 @@
-"""Operators that have no CPU kernel, or whose CPU kernel accepts less than the CUDA one."""
+"""Operators that have no CPU kernel, or whose CPU kernel has another contract than the CUDA one."""
 
 import warnings
 from functools import partial
@@ -46,7 +46,14 @@ def _rms_norm(x, shape, weight, eps):
     return result.to(x.dtype).contiguous(), rstd
 
 
+def _padded(op, x, padding):
+    """Only the CPU kernels keep a channels-last layout."""
+    return op.out(x.contiguous(), padding, out=x.new_empty(0))
+
+
+_PADS = [f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (2, 3)]
 KERNELS = {
+    **{name: partial(_padded, getattr(aten, name)) for name in _PADS},
     "cudnn_batch_norm": _batch_norm,
     "cudnn_batch_norm_backward": _batch_norm_backward,
     "_softmax": partial(_softmax, aten._softmax),

@@ -1,12 +1,12 @@
 """The bindings that a CUDA build of torch has, so that `torch.cuda` runs its own Python code."""
 
 import importlib
+import time
 from types import SimpleNamespace
 
 import torch
 
 from . import probes
-from .install import native
 
 DEVICES = 2
 CARD = SimpleNamespace(
@@ -33,6 +33,13 @@ class _EventBase(torch.Event):
     def cuda_event(self):
         return self.event_id
 
+    def record(self, stream):
+        super().record(stream)
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return (end._seconds - self._seconds) * 1e3
+
 
 def install():
     _install_devices()
@@ -48,10 +55,15 @@ def _install_devices():
     cuda._get_device_properties = lambda index: CARD
     cuda.is_bf16_supported = lambda including_emulation=True: True
     cuda.default_generators = (torch.default_generator,) * DEVICES
-    cuda._exchange_device = cuda._maybe_exchange_device = native.hostgpu_exchange_device
+    cuda._exchange_device = _exchange_device
+    cuda._maybe_exchange_device = lambda index: _exchange_device(index)  # Dynamo tells the two apart
     bindings._cuda_setDevice = bindings._accelerator_setDeviceIndex
     bindings._cuda_getDevice = bindings._accelerator_getDeviceIndex
-    bindings._cuda_synchronize = native.hostgpu_synchronize
+    bindings._cuda_synchronize = lambda: bindings._accelerator_synchronizeDevice(cuda.current_device())
+
+
+def _exchange_device(index):
+    return -1 if index < 0 else torch._C._accelerator_exchangeDevice(index)
 
 
 def _install_streams():

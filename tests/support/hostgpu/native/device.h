@@ -6,7 +6,6 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <atomic>
-#include <chrono>
 #include <utility>
 
 namespace hostgpu {
@@ -29,8 +28,6 @@ inline Device cuda_device(int index) {
 inline DeviceIndex exchange_device(int index) { return std::exchange(current_device, cuda_device(index).index()); }
 
 struct Guard : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
-  using Clock = std::chrono::steady_clock;  // an event is the time at which it was recorded
-
   DeviceIndex deviceCount() const noexcept override { return device_count; }
   Device getDevice() const override { return cuda_device(current_device); }
   Device exchangeDevice(Device d) const override { return cuda_device(exchange_device(d.index())); }
@@ -47,11 +44,7 @@ struct Guard : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   }
 
   void record(void** event, const Stream&, const DeviceIndex, const c10::EventFlag) const override {
-    *event = reinterpret_cast<void*>(Clock::now().time_since_epoch().count());
-  }
-  double elapsedTime(void* start, void* end, const DeviceIndex) const override {
-    Clock::duration ticks(reinterpret_cast<intptr_t>(end) - reinterpret_cast<intptr_t>(start));
-    return std::chrono::duration<double, std::milli>(ticks).count();
+    *event = &streams_made;  // anything but null
   }
   bool queryEvent(void*) const override { return true; }
   void block(void*, const Stream&) const override { stream_waits++; }

@@ -10,8 +10,6 @@ void hostgpu_register_operators() {
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(&hostgpu::choose_attention);
 }
 
-int hostgpu_exchange_device(int index) { return index < 0 ? -1 : hostgpu::exchange_device(index); }
-void hostgpu_synchronize() { hostgpu::host_waits++; }
 int hostgpu_host_waits() { return hostgpu::host_waits; }
 int hostgpu_stream_waits() { return hostgpu::stream_waits; }
 void hostgpu_observe(hostgpu::Observer observer) { hostgpu::observer = observer; }
