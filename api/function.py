@@ -26,9 +26,10 @@ from tracefuse.tracer.errors import (
 )
 from tracefuse.tracer.lazy.mode import Splitter, current
 from tracefuse.tracer.record.capture import capture, recording_lock
-from tracefuse.tracer.record.collectives import awaited, communicates
+from tracefuse.tracer.record.collectives import awaited
 from tracefuse.tracer.record.symbolic import Varying
 from tracefuse.tracer.torch_private import _StopRecomputationError, saved_tensor_hooks
+from tracefuse.tracer.traits import communicates
 
 from .pipeline import compile_recording
 from .runtime import autograd

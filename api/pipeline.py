@@ -12,13 +12,14 @@ from tracefuse.executors.base import adopt, adopts, kept_by_custom_ops
 from tracefuse.executors.fusion.executor import is_region
 from tracefuse.executors.registry import usable
 from tracefuse.tracer import prims
+from tracefuse.tracer.analysis import producers, viewed
 from tracefuse.tracer.decompositions import decompose
-from tracefuse.tracer.decompositions.driver import without_hidden_values
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.layout import Shape
 from tracefuse.tracer.record.capture import Capture
+from tracefuse.tracer.rewrite import dce, inline_escaping
 from tracefuse.tracer.torch_private import _is_any_autocast_enabled
-from tracefuse.tracer.trace import Trace, Value, flatten, producers, viewed
+from tracefuse.tracer.trace import Trace, Value, flatten
 from tracefuse.transforms.autodiff.backward import (
     feeding_outputs,
     gradient_trace,
@@ -34,10 +35,9 @@ from tracefuse.transforms.interface import apply_executed, apply_split, checked,
 from tracefuse.transforms.passes.attention import fold_attention
 from tracefuse.transforms.passes.bounds_checks import keep_checks
 from tracefuse.transforms.passes.chunked_loss import chunk_linear_cross_entropy
-from tracefuse.transforms.passes.idle_draws import without_idle_draws
 from tracefuse.transforms.passes.outputs import exact_strides, own_outputs
 from tracefuse.transforms.passes.rng import seed_once
-from tracefuse.transforms.passes.simplify import dce, simplify
+from tracefuse.transforms.passes.simplify import simplify
 
 from .runtime.entry import Entry
 from .runtime.program import Backward, Compiler, Program, Tape
@@ -153,7 +153,6 @@ def compile_program(
     passes, trains, count = Passes(trace), any(signature.differentiable), len(trace.outputs)
     with compiler.stage("transform"):
         _before_autodiff(passes, signature.requires_grad, compiler, trains=trains)
-        passes.trace = without_idle_draws(passes.trace)
         passes.run(keep_checks)
         passes.run(seed_once, compiler.fuses)
         trace = passes.trace
@@ -186,7 +185,7 @@ def _differentiate(passes: Passes, signature: Signature, compiler: Compiler) -> 
     gradient_owners = [None if g is None or viewed(g, producer) in cotangents else id(g) for g in gradients]
     held, draws = second_order_inputs(joint, len(trace.inputs), gradients)
     outputs = (*trace.outputs, *draws, *gradients)
-    passes.trace = joint.after(joint.stage, without_hidden_values(list(joint.ops), outputs), outputs=outputs)
+    passes.trace = joint.after(joint.stage, inline_escaping(joint.ops, outputs), outputs=outputs)
     passes.run(claim, compiler.executors)
     passes.run(simplify)
 

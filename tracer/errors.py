@@ -7,7 +7,7 @@ import sysconfig
 import traceback
 import warnings
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from types import FrameType
 
@@ -18,7 +18,6 @@ import torch
 class SourceLine:
     file: str
     number: int
-    checkpoint: int | None = field(default=None, compare=False)  # which checkpointed call it ran in
 
     @property
     def text(self) -> str:
