@@ -31,10 +31,11 @@ def _instead(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
     return lambda subject, original: functools.partial(function, subject)
 
 
-def _removed_method(subject: None, original: None) -> Callable[..., Any]:
+def _removed_method(name: str, subject: None, original: None) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"torch {torch.__version__} has no named tensors")
 
+    method.__name__ = name  # Thunder looks the method up again by it
     return method
 
 
@@ -60,7 +61,7 @@ TORCHSCRIPT = [
 ]
 # For the import of `thunder.torch`, which lists methods that torch no longer has.
 NAMED_TENSORS = [
-    Patch(torch.Tensor, name, _removed_method)
+    Patch(torch.Tensor, name, functools.partial(_removed_method, name))
     for name in ("align_as", "align_to", "has_names", "refine_names", "rename")
     if not hasattr(torch.Tensor, name)
 ]
