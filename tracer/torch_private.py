@@ -20,7 +20,7 @@ from torch._C import (
     _get_deterministic_algorithms, _get_function_stack_at, _get_math_sdp_enabled, _has_storage, _is_tracing,
     _get_mem_efficient_sdp_enabled, _is_any_autocast_enabled, _is_fwd_grad_enabled, _len_torch_dispatch_stack,
     _len_torch_function_stack, _pop_torch_function_stack, _push_on_torch_function_stack, _set_grad_enabled,
-    _set_deterministic_algorithms, _set_sdp_use_cudnn, _set_sdp_use_flash, _set_sdp_use_math,
+    _set_sdp_use_cudnn, _set_sdp_use_flash, _set_sdp_use_math,
     _set_sdp_use_mem_efficient, _storage_Use_Count, _swap_tensor_impl, _will_engine_execute_node,
 )
 from torch._C._autograd import (

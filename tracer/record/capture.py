@@ -14,7 +14,7 @@ from torch import Tensor
 from tracefuse.tracer import prims, torch_calls
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.rewrite import inline_escaping
-from tracefuse.tracer.state import Epilogue, Prologue, Watcher
+from tracefuse.tracer.state import Epilogue, Prologue, Watcher, other_threads_paused
 from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.torch_private import FakeTensor, _foreach_copy_
 from tracefuse.tracer.trace import Builder, Kind, Symbol, Trace, Value, leaves
@@ -84,7 +84,9 @@ def _capture(
 ) -> Capture:
     recorder = Recorder(symbols, varying)
     recorder.meta_device = torch.device(meta_device)
-    with recording_lock, symbols.active():
+    # Torch's own backward threads would be paused too.
+    in_this_thread = torch.autograd.set_multithreading_enabled
+    with recording_lock, other_threads_paused(), in_this_thread(False), symbols.active():
         watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
         numbers = patches.patched(patches.NUMBERS if symbols.env else [], symbols)
         functions = patches.patched(patches.FUNCTIONS + patches.TRANSFORMS, recorder)

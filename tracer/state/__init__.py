@@ -1,12 +1,15 @@
 """The Python side of a recording: the state that a run reads (prologue) and writes (epilogue).
 
-`watcher` listens to the run. `graph` follows the names in the executed code (`bytecode`) to the objects
-(`values`) and their contents (`stores`) that it could reach. `effects` refuses what cannot be replayed.
+`watcher` runs the function while `threads` pauses all others, and `listener` hears what it calls. `graph`
+follows the names in the executed code (`bytecode`, `reflection`) to the objects (`values`) and their contents
+(`stores`, `caches`) that it could reach. `effects` lists the calls that are known to be pure; any other is a
+graph break, and `proxies` give away those that the listener would miss.
 """
 
 from .bulk import Miss
 from .epilogue import Epilogue
 from .prologue import Prologue
+from .threads import other_threads_paused
 from .watcher import Watcher
 
-__all__ = ["Epilogue", "Miss", "Prologue", "Watcher"]
+__all__ = ["Epilogue", "Miss", "Prologue", "Watcher", "other_threads_paused"]

@@ -12,6 +12,7 @@ from typing import Any
 
 from tracefuse.tracer.torch_private import dict_version
 
+from .caches import ENTRIES, table_of
 from .stores import ATTRIBUTES, ELEMENTS, ITEMS, Access, Contents, Fields, accesses, namespace
 from .values import MISSING, NUMBERS, describe, is_python_class, same
 
@@ -116,6 +117,9 @@ class Bulk:
             self.empties.append(vars(entry.owner))
         elif isinstance(entry.owner, _IMMUTABLE) and isinstance(entry.access, Fields):
             return
+        elif entry.access is ENTRIES:
+            self.dicts.append(table_of(entry.owner))
+            self._of_dicts.append(entry)
         elif entry.access in (ATTRIBUTES, ITEMS):
             self.dicts.append(namespace(entry.owner) if entry.access is ATTRIBUTES else entry.owner)
             self._of_dicts.append(entry)

@@ -21,6 +21,7 @@ class Names:
     globals: tuple[str, ...]
     attributes: tuple[str, ...]
     stored: tuple[str, ...]  # the attributes that it assigns or deletes
+    stored_globals: tuple[str, ...]
     imports: tuple[str, ...]
     reflects: bool  # it has native code look up attributes, as `reduce(getattr, ...)` and `attrgetter` do
 
@@ -28,7 +29,8 @@ class Names:
 @functools.lru_cache(maxsize=8192)
 def names_in(code: CodeType) -> Names:
     """Sort `co_names` by use. This reads the raw bytes because `dis` would double the time of a recording."""
-    found: dict[str, dict[str, None]] = {"globals": {}, "attributes": {}, "stored": {}, "imports": {}}
+    uses = ("globals", "attributes", "stored", "stored_globals", "imports")
+    found: dict[str, dict[str, None]] = {use: {} for use in uses}
     raw, extended, reflects = code.co_code, 0, not _NATIVE_LOOKUPS.isdisjoint(code.co_names)
     for op, byte in zip(raw[::2], raw[1::2]):
         argument, extended = extended | byte, (extended | byte) << 8 if op == dis.EXTENDED_ARG else 0
@@ -38,6 +40,8 @@ def names_in(code: CodeType) -> Names:
         name = code.co_names[argument >> _flag_bits(opname)]
         if opname in _GLOBAL_OPS:
             found["globals"][name] = None
+            if opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+                found["stored_globals"][name] = None
             reflects |= name == "getattr" and not argument & 1  # the flag says that it is about to be called
         elif opname == "IMPORT_NAME":
             found["imports"][name] = None

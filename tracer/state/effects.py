@@ -1,41 +1,85 @@
-"""Calls whose effect or result cannot be replayed."""
+"""Which calls are known to be pure. A replay skips the program's Python, so any other is a graph break."""
 
 import os
+import re
 import types
+import warnings
 from typing import Any
 
-from .stores import builtin_base
-from .values import Origin, file_origin, package_of
+import torch
 
-# C functions from anywhere else are refused.
+from .stores import builtin_base
+from .values import LOCKS, PLAIN_MODULES, Origin, file_origin, is_python_class, package_of
+
+# Packages whose native functions and classes only compute, except for those in `_IMPURE_NAMES`.
 _PURE_PACKAGES = {
-    *("builtins", "math", "cmath", "operator", "functools", "itertools", "collections", "abc", "sys", "re"),
-    *("sre", "contextvars", "thread", "weakref", "struct", "json", "heapq", "bisect", "string", "typing"),
-    *("types", "decimal", "datetime", "unicodedata", "codecs", "hashlib", "ast", "opcode", "imp", "gc"),
-    *("statistics", "torch", "numpy"),
+    *("builtins", "math", "cmath", "operator", "functools", "itertools", "collections", "abc", "re", "sre"),
+    *("contextvars", "weakref", "struct", "json", "heapq", "bisect", "string", "typing", "types", "stat"),
+    *("datetime", "unicodedata", "codecs", "hashlib", "binascii", "zlib", "ast", "opcode", "statistics"),
+    *("array", "torch", "numpy"),
 }
 _IMPURE_NAMES = {
-    *("print", "input", "open", "breakpoint", "now", "utcnow", "today", "start_new_thread"),
-    *("start_joinable_thread", "fromfile", "tofile"),
+    *("print", "input", "open", "breakpoint", "__import__", "now", "utcnow", "today", "fromfile", "tofile"),
+    *("dump", "cache_clear", "cache_info"),
 }
-_PURE_NAMES = {"fspath", "_path_normpath", "getpid", "_filters_mutated", "_filters_mutated_lock_held"}
-_GENERATOR_STATE = {
-    "manual_seed",
-    "seed",
-    "get_state",
-    "set_state",
-    "initial_seed",
-    "set_offset",
-    "get_offset",
+# The pure functions of other packages.
+_PURE_FUNCTIONS = {
+    "sys": {
+        "getrecursionlimit",
+        "intern",
+        "exc_info",
+        "exception",
+        "getsizeof",
+        "audit",
+        "_getframe",
+        "_getframemodulename",
+    },
+    "posix": {"fspath", "_path_normpath", "_path_splitroot_ex"},
+    "thread": {"allocate_lock", "RLock", "lock", "_local"},
+    "imp": {"acquire_lock", "release_lock"},
+    "warnings": {"_filters_mutated", "_filters_mutated_lock_held", "_acquire_lock", "_release_lock"},
 }
-_TORCH_EFFECTS = {
-    "random.py": {"manual_seed", "manual_seed_all", "seed", "get_rng_state", "set_rng_state", "initial_seed"},
-    "serialization.py": {"save", "load"},
-    "__init__.py": {"compile"},
-    "eval_frame.py": {"compile_wrapper"},
-    "_fsdp_state.py": {"_pre_forward"},
-    "fully_sharded_data_parallel.py": {"forward"},
+# Standard modules whose Python reads attributes of the objects that it is given.
+INSPECTING_MODULES = {*PLAIN_MODULES, "enum", "json", "operator", "pprint", "reprlib", "string"}
+# Standard modules whose Python keeps no state that a result depends on, or whose state the listener guards.
+_KNOWN_MODULES = {
+    *INSPECTING_MODULES,
+    *("ast", "base64", "bisect", "codecs", "dis", "encodings", "fnmatch", "fractions", "genericpath"),
+    *("hashlib", "heapq", "importlib", "inspect", "keyword", "logging", "ntpath", "numbers", "os", "pathlib"),
+    *("posixpath", "re", "statistics", "textwrap", "warnings", "_py_warnings", "annotationlib", "stat"),
 }
+# These take locks and ask which thread they are in only to keep their own books.
+_BOOKKEEPERS = {"dataclasses", "functools", "importlib", "logging", "reprlib", "_py_warnings"}
+
+# Python functions of torch and NumPy, by file, that change state before any native call gives them away.
+_LIBRARY_EFFECTS = {
+    "random.py": "manual_seed(_all)?|seed|[gs]et_rng_state|initial_seed",
+    "__init__.py": "compile",
+    "eval_frame.py": "compile_wrapper",
+    "_fsdp_state.py": "_pre_forward",
+    "fully_sharded_data_parallel.py": "forward",
+    "distributed_c10d.py": r"(init|destroy)_process_group|(new|split|shrink)_\w*group\w*|monitored_barrier",
+    "_ufunc_config.py": "[gs]eterr",
+    "arrayprint.py": "[gs]et_printoptions",
+}
+# Torch's modules whose Python makes native calls only to compute, or to enter a mode that the recorder sees.
+_COMPUTING_MODULES = re.compile(
+    r"torch\.(nn|optim|autograd(?!\.anomaly_mode)|amp|distributed|distributions|func|functional|library|overrides"
+    r"|utils\.checkpoint|utils\._\w+|_(?!inductor|export)\w+)(\.|$)"
+)
+_OPERATOR_MODULES = ("_nn", "_linalg", "_special", "_fft", "_nested", "_sparse")
+_TORCH_VALUES = (type, torch.Tensor, torch.Size, torch.dtype, torch.device)
+# Native functions of torch that give a constant, a guarded setting or a fact about their arguments.
+_KNOWN_NATIVES = re.compile(
+    r"_?set_grad_enabled|is_grad_enabled|is_inference_mode_enabled|_?[gs]et_default_dtype|get_num_threads"
+    r"|(is|get|set)_autocast_\w+|_is_any_autocast_enabled|_is_autocast_available|_get_default_device"
+    r"|_is_tracing|_get_tracing_state|_are_functorch_transforms_active|_len_torch_\w+_stack"
+    r"|_has_torch_function\w*|_is_torch_function_\w+|_log_api_usage_once|_get_privateuse1_backend_name"
+    r"|_\w+_(getDeviceCount|isInBadFork|isCurrentStreamCapturing|getCompiledVersion|getArchFlags)"
+    r"|_get_device_properties|_accelerator_getAccelerator|_get_accelerator|_mps_is_available|_has_\w+"
+    r"|is_functorch_wrapped_tensor|_is_alias_of|_set_sdp_\w+|_get_sdp_priority_order|rank|size|name|wait"
+)
+_GENERATOR_METHODS = re.compile(r"(manual_|initial_)?seed|[gs]et_(state|offset)|clone_state")
 
 
 def package_of_builtin(function: Any) -> str:
@@ -45,33 +89,90 @@ def package_of_builtin(function: Any) -> str:
     return package_of(module).lstrip("_")
 
 
+def _is_pure(package: str, name: str) -> bool:
+    if package in _PURE_PACKAGES:
+        return name not in _IMPURE_NAMES
+    return name in _PURE_FUNCTIONS.get(package, ())
+
+
 def effect_of(function: Any) -> str | None:
-    """The name of a C function, if a replay that skipped calling it could go wrong."""
+    """The name of a native function that is not known to be pure. For torch's, see `is_known_to_torch`."""
     if not isinstance(function, types.BuiltinFunctionType):
         return None
     name, package = function.__name__, package_of_builtin(function)
-    impure = name in _IMPURE_NAMES or (package == "torch" and name in _GENERATOR_STATE)
-    if name in _PURE_NAMES or (package in _PURE_PACKAGES and not impure):
+    if _is_pure(package, name) and not (package == "torch" and _GENERATOR_METHODS.fullmatch(name)):
         return None
     return f"{name}()" if package == "builtins" else f"{package}.{name}()"
 
 
-def is_torch_effect(code: types.CodeType) -> bool:
-    """Whether this Python function of torch's uses a file, the state of a generator, or Dynamo."""
-    return code.co_name in _TORCH_EFFECTS.get(os.path.basename(code.co_filename), ())
+def needs_tripwire(value: Any) -> bool:
+    """Whether this is a lock, or a native callable that is not known to be pure."""
+    cls = type(value)
+    if cls in LOCKS:
+        return True
+    if issubclass(cls, types.BuiltinFunctionType):
+        is_exempt = package_of_builtin(value) == "torch" or value is warnings.warn  # which counts frames
+        return not is_exempt and effect_of(value) is not None
+    if issubclass(cls, type) and not is_python_class(value) and not issubclass(value, BaseException):
+        return not _is_pure(package_of(value.__module__).lstrip("_"), value.__name__)
+    return False
+
+
+def is_known_module(module: object) -> bool:
+    """Whether a standard module's Python may run in a recording."""
+    return package_of(module) in _KNOWN_MODULES or not isinstance(module, str) or "namedtuple_" in module
+
+
+def keeps_own_books(frame: types.FrameType) -> bool:
+    return package_of(module_of(frame)) in _BOOKKEEPERS
+
+
+def is_library_effect(code: types.CodeType) -> bool:
+    pattern = _LIBRARY_EFFECTS.get(os.path.basename(code.co_filename))
+    return pattern is not None and re.fullmatch(pattern, code.co_name) is not None
+
+
+def is_operator(function: Any) -> bool:
+    """Whether a native function of torch works on tensors, so that the recorder's modes see it."""
+    if function.__module__ is None:
+        return isinstance(function.__self__, (*_TORCH_VALUES, torch.autograd.function.FunctionCtx))
+    is_method = function.__qualname__.startswith("_VariableFunctions")
+    return is_method or function.__module__.rpartition(".")[2] in _OPERATOR_MODULES
+
+
+def is_known_to_torch(function: Any) -> bool:
+    return is_operator(function) or _KNOWN_NATIVES.fullmatch(function.__name__) is not None
+
+
+def only_computes(frame: types.FrameType) -> bool:
+    return _COMPUTING_MODULES.match(module_of(frame)) is not None
+
+
+def module_of(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def caller_origin(frame: types.FrameType | None) -> Origin:
+    """Whose code is behind this frame, if the standard library only works for it."""
+    while frame is not None and file_origin(frame.f_code.co_filename) is Origin.STDLIB:
+        frame = frame.f_back
+    return Origin.OURS if frame is None else file_origin(frame.f_code.co_filename)
 
 
 def asked_by_user(frame: types.FrameType | None) -> bool:
     """Whether the user's code is behind this frame, rather than torch or tracefuse keeping their books."""
-    while frame is not None and file_origin(frame.f_code.co_filename) is Origin.STDLIB:
-        frame = frame.f_back
-    return frame is not None and file_origin(frame.f_code.co_filename) is Origin.USER
+    return caller_origin(frame) is Origin.USER
+
+
+def asked_by_program(frame: types.FrameType | None) -> bool:
+    """Whether eager would run this frame too."""
+    return caller_origin(frame) not in (Origin.OURS, Origin.TRACING)
 
 
 def is_checkpointing(frame: types.FrameType | None) -> bool:
     """`checkpoint` saves and restores the generator around the user's code, which changes nothing."""
     while frame is not None and file_origin(frame.f_code.co_filename) is not Origin.USER:
-        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+        if module_of(frame) == "torch.utils.checkpoint":
             return True
         frame = frame.f_back
     return False

@@ -11,9 +11,10 @@ from tracefuse.tracer.errors import Unsupported
 
 from .bytecode import writes_nonlocal
 from .graph import Graph, make_tuple
+from .proxies import Proxy, target_of
 from .source import Constants, comment
 from .stores import ATTRIBUTES, CELL, ELEMENTS, ITEMS, MAXLEN, Access, Changes, Node, accesses, builtin_base
-from .values import MISSING, Origin, Sort, file_origin, sort_of
+from .values import LOCKS, MISSING, Origin, Sort, file_origin, sort_of
 
 _EMPTY_THEN_FILLED = {
     *(object, dict, list, set, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace),
@@ -111,6 +112,8 @@ class EpilogueWriter:
         if self._is_traced(value):
             self.leaves.append(value)
             return f"values[{len(self.leaves) - 1}]"
+        if issubclass(type(value), Proxy):
+            return self._constant(target_of(value))
         if id(value) in self._graph.nodes:
             return self._existing(self._graph.nodes[id(value)])
         if self._is_constant(value, set()):
@@ -148,7 +151,7 @@ class EpilogueWriter:
         if isinstance(value, types.BuiltinFunctionType):
             return value.__module__ is not None
         is_plain = sort_of(value) in (Sort.ATOM, Sort.LEAF) or isinstance(value, types.ModuleType)
-        return is_plain and not isinstance(value, torch.Generator)
+        return is_plain and not isinstance(value, (torch.Generator, *LOCKS))
 
     def _creation(self, value: Any) -> str:
         cls, base = type(value), builtin_base(type(value))

@@ -4,9 +4,10 @@ Containers are followed whole. An attribute is followed once some executed code 
 function's closure once its code runs. So every object is snapshotted before the run can write to it.
 """
 
-import functools
+import enum
 import logging
 import re
+import sys
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable
@@ -16,12 +17,15 @@ import torch
 
 from tracefuse.tracer.errors import Unsupported
 
-from .effects import effect_of
+from . import proxies
+from .caches import ENTRIES, CacheUse
+from .effects import needs_tripwire
 from .stores import (
     ATTRIBUTES,
     CELL,
     ELEMENTS,
     ITEMS,
+    TARGET,
     Access,
     Fields,
     Node,
@@ -29,6 +33,7 @@ from .stores import (
     accesses,
     builtin_base,
     held_by,
+    namespace,
     reachable,
 )
 from .torch_state import require_plain_tensor
@@ -51,6 +56,7 @@ _IMPLICIT_NAMES = {
     *("__call__", "__getattr__", "__enter__", "__exit__", "__next__", "__missing__", "__set_name__"),
     *("__matmul__", "__rmatmul__", "__imatmul__", "__itruediv__", "__instancecheck__"),
 } - {"__doc__", "__class__", "__name__"}
+_SYS_MODULES = sys.modules
 _LONGEST_PATH = 256  # of attributes, as text
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _METHOD_HOLDERS = (type, property, staticmethod, classmethod)
@@ -85,21 +91,24 @@ class Graph:
         self.paths: dict[str, Node] = {}
         self.stores: list[Store] = []
         self.names = set(_IMPLICIT_NAMES)
-        self.cached: dict[types.CodeType, Any] = {}  # code behind `lru_cache` -> its wrapper
+        self.cached_code: set[types.CodeType] = set()  # of the functions behind an `lru_cache`
         self.functions: dict[types.CodeType, list[Node]] = defaultdict(list)
         self._stand_in, self._symbolic = stand_in, symbolic
         self._ran: set[types.CodeType] = set()
         self._globals: dict[int, Store] = {}
         self._waiting: dict[str, list[Store]] = defaultdict(list)  # attributes that nothing has named yet
+        self._user_names: set[str] = set()  # the attributes that the user's own code has named
+        self._waiting_for_user: dict[str, list[Store]] = defaultdict(list)
+        self._caches: dict[Node, CacheUse] = {}
+        self._module_names: set[str] = set()  # the entries of `sys.modules` that the run depends on
         self._reached_as: dict[str, list[Node]] = defaultdict(list)
         self._module_tables: dict[Node, str] = {}
         self._todo: deque[Node] = deque()
         self._argument_data: set[int] = set()
         self._methods: set[Node] = set()
-        self._placing = False
+        self._placing = self._reads_defaults = False
         self._texts: set[str] = set()  # the guarded strings that have not been taken for names
         self.reflects = False  # whether the run looks up attributes by names that cannot be seen
-        self.has_symbolic_numbers = bool(symbolic)
 
     def add_arguments(self, arguments: dict[str, Any]) -> Store:
         """Watch the arguments, given by path. The store's baseline is what the run should be given."""
@@ -114,6 +123,24 @@ class Graph:
             self._node(value, path).pinned = True
             self._drain()
 
+    def add_module(self, name: str) -> None:
+        """Watch the entry of `sys.modules` under `name`, or that there is none."""
+        self._module_names.add(name)
+        self.add(_SYS_MODULES.get(name), name)
+
+    def add_cached_result(self, result: Any, function: str) -> None:
+        if sort_of(result) is not Sort.ATOM:
+            self._node(result, f"{function}()")
+            self._drain()
+
+    def pin(self, value: Any) -> None:
+        """The run depends on the identity of `value`."""
+        if id(value) in self.nodes:
+            node = self.nodes[id(value)]
+            if id(node.value) in self._argument_data:
+                raise Unsupported(f"the program depends on the identity of the argument {node.path}")
+            node.pinned = True
+
     def place_stand_ins(self) -> None:
         """Put the stand-ins into the objects that hold their leaves, from now on."""
         self._placing = True
@@ -126,9 +153,13 @@ class Graph:
         self._drain()
         return store
 
-    def name(self, names: Iterable[str]) -> None:
+    def name(self, names: Iterable[str], by_user: bool = False) -> None:
         """The run may now use attributes with these names."""
         for name in names:
+            if by_user and name not in self._user_names:
+                self._user_names.add(name)
+                for store in self._waiting_for_user.pop(name, ()):
+                    self._follow(store, name)
             if name not in self.names:
                 self.names.add(name)
                 for store in self._waiting.pop(name, ()):
@@ -155,6 +186,18 @@ class Graph:
                 self._follow(store, name, is_global=True)
         self._drain()
 
+    def name_builtins(self, frame: types.FrameType, names: Iterable[str]) -> None:
+        """Guard the builtins among the global `names`, and shadow those that need a proxy."""
+        store = self._globals_store(frame.f_globals)
+        builtins = [name for name in names if name in frame.f_builtins and name not in frame.f_globals]
+        if builtins:
+            self.name_globals(frame.f_builtins, builtins)
+        for name in builtins:
+            value = frame.f_builtins[name]
+            proxy = proxies.Tripwire(value) if needs_tripwire(value) else proxies.BUILTINS.get(id(value))
+            if proxy is not None:
+                frame.f_globals[name] = store.swapped[name] = proxy
+
     def run(self, code: types.CodeType) -> None:
         """`code` is about to run, so the closures and defaults of its functions matter."""
         if code not in self._ran:
@@ -162,6 +205,18 @@ class Graph:
             for node in list(self.functions.get(code, ())):
                 self._enter_function(node)
             self._drain()
+
+    def watch_defaults(self, function: Any) -> None:
+        """The run reads the signature of a function that it need not call."""
+        if id(function) in self.nodes and isinstance(function, types.FunctionType):
+            self.run(function.__code__)
+
+    def watch_all_defaults(self) -> None:
+        """The same, for any function of the user's that is not a method."""
+        self._reads_defaults = True
+        for code, nodes in list(self.functions.items()):
+            if file_origin(code.co_filename) is Origin.USER and not self._methods.issuperset(nodes):
+                self.run(code)
 
     def open(self, values: Iterable[Any], names: Iterable[str]) -> None:
         """The run may use any attribute of `values`, or of an object that was reached by one of `names`."""
@@ -188,6 +243,25 @@ class Graph:
         if store.whole:
             store.before = {key: store.before[key] for key in current if key in store.before}
         self._drain()
+
+    def guard_tables(self) -> None:
+        """After the run: guard the entries of caches and of `sys.modules` that it has used."""
+        for node, use in self._caches.items():
+            entries = use.entries()
+            self._add_entries(node, ENTRIES, entries, set())
+            for key, result in entries.items():
+                for value in (result, *(key if type(key) is tuple else [key])):
+                    if id(value) in self.nodes:
+                        self.nodes[id(value)].pinned = True
+        modules = {name: _SYS_MODULES[name] for name in self._module_names if name in _SYS_MODULES}
+        table = self._register(Node(_SYS_MODULES, "sys.modules", Sort.ENTITY, pinned=True))
+        self._add_entries(table, ATTRIBUTES, modules, self._module_names)
+
+    def _add_entries(self, node: Node, access: Access, entries: dict[Any, Any], names: set[str]) -> None:
+        if entries or names:
+            store = Store(node, access, entries, watched=dict(entries), global_names=names)
+            node.stores.append(store)
+            self.stores.append(store)
 
     def settle(self) -> None:
         """Pin what pinned objects hold, except where calls are expected to put something new."""
@@ -225,13 +299,17 @@ class Graph:
         self.paths[node.path] = node
         return node
 
-    def _node(self, value: Any, path: str) -> Node:
+    def _node(self, value: Any, path: str, library: bool = False) -> Node:
         if id(value) in self.nodes:
             return self.nodes[id(value)]
+        if value is _SYS_MODULES or needs_tripwire(value):
+            return self._proxied(value, path)
         sort = sort_of(value)
         if sort is Sort.FOREIGN:
             raise Unsupported(f"{path} is a {type(value).__name__}, whose state cannot be guarded")
-        node = self._register(Node(value, path, sort, pinned=sort in (Sort.LEAF, Sort.ENTITY)))
+        node = self._register(
+            Node(value, path, sort, pinned=sort in (Sort.LEAF, Sort.ENTITY), library=library)
+        )
         self.nodes[id(value)] = node
         if sort is Sort.TUPLE:
             self._expand_tuple(node)
@@ -244,6 +322,13 @@ class Graph:
             self.nodes[id(node.stand_in)] = node
         return node
 
+    def _proxied(self, value: Any, path: str) -> Node:
+        if id(value) not in self.nodes:
+            proxy = proxies.ModuleTable(value) if value is _SYS_MODULES else proxies.Tripwire(value)
+            node = self._register(Node(value, path, Sort.LEAF, stand_in=proxy, pinned=True))
+            self.nodes[id(value)] = self.nodes[id(proxy)] = node
+        return self.nodes[id(value)]
+
     def _expand_tuple(self, node: Node) -> None:
         """At once, since a tuple that holds a stand-in needs a stand-in itself."""
         try:
@@ -252,12 +337,13 @@ class Graph:
             raise Unsupported("tuples are nested too deeply to be guarded") from None
         if node.stores[0].swapped:
             node.stand_in = make_tuple(type(node.value), node.stores[0].baseline().values())
+            if ATTRIBUTES in accesses(type(node.value)):
+                object.__setattr__(node.stand_in, "__dict__", namespace(node.value))
 
     def _expand(self, node: Node) -> None:
         value, cls = node.value, type(node.value)
         if node.sort is Sort.LEAF:
-            if isinstance(value, logging.Logger):  # for methods that log only once
-                self._node(cls, cls.__name__)
+            self._expand_leaf(node)
         elif isinstance(value, type):
             self._expand_class(node)
         elif isinstance(value, types.ModuleType):
@@ -268,17 +354,38 @@ class Graph:
             if value.__module__ is None and not isinstance(value.__self__, types.ModuleType):
                 self._add_store(node, Fields("__self__"), swap=False)
         elif isinstance(value, LruCache):
-            if isinstance(value.__wrapped__, types.FunctionType):
-                self.cached[value.__wrapped__.__code__] = value
+            self._expand_cache(node)
         elif getattr(cls, "_tracefuse_opaque", False):
             self._add_store(node, Fields("__wrapped__"))
+            if getattr(cls, "_tracefuse_user_attributes", False):
+                self._add_store(node, ATTRIBUTES)
         else:
-            if isinstance(value, functools.partial) and (effect := effect_of(value.func)):
-                raise Unsupported(f"{node.path} calls {effect}")
             for access in accesses(cls):
-                self._add_store(node, access)
+                self._add_store(node, access, library=node.library)
             if node.sort is not Sort.TENSOR and is_python_class(cls):
                 self._node(cls, cls.__name__)
+
+    def _expand_leaf(self, node: Node) -> None:
+        """A few leaves do hold something that can change."""
+        value, cls = node.value, type(node.value)
+        is_logger = isinstance(value, logging.Logger | logging.LoggerAdapter)
+        if is_logger or (isinstance(value, enum.Enum) and not is_library(cls.__module__)):
+            self._add_store(node, ATTRIBUTES, library=is_logger)
+            self._node(cls, cls.__name__)
+        elif isinstance(value, frozenset):
+            for member in value:
+                self._pin_key(member, node.path)
+
+    def _expand_cache(self, node: Node) -> None:
+        function = node.value.__wrapped__
+        code = getattr(function, "__code__", None)
+        if code is not None:
+            self.cached_code.add(code)
+        if code is None or file_origin(code.co_filename) is Origin.USER:  # libraries cache constants
+            self._caches[node] = CacheUse(node.value)
+            for result in ENTRIES.read(node.value).values():
+                if sort_of(result) is not Sort.ATOM:
+                    self._node(result, f"{node.path}()")
 
     def _expand_class(self, node: Node) -> None:
         cls = node.value
@@ -300,6 +407,8 @@ class Graph:
         self.functions[code].append(node)
         if file_origin(code.co_filename) is Origin.USER and node not in self._methods:
             self._add_store(node, ATTRIBUTES)
+            if self._reads_defaults:
+                self._ran.add(code)
         if code in self._ran:
             self._enter_function(node)
 
@@ -356,11 +465,10 @@ class Graph:
         if type(store.watched.get(key)) is Node or key not in store.before:
             return
         value = store.watched[key] = store.before[key]
-        if store.access is ITEMS:
-            self._pin_key(key, store)
-        elif isinstance(store.owner.value, set):
-            self._pin_key(value, store)
-            swap = False
+        is_set = isinstance(store.owner.value, set)
+        if (store.access is ITEMS or is_set) and not store.library:
+            self._pin_key(value if is_set else key, f"{store.owner.path}.keys()[{len(store.watched) - 1}]")
+        swap = swap and not is_set
         if key == "__match_args__" and type(value) is tuple:
             self.name(name for name in value if type(name) is str)
         if type(value) is str and not store.library and not (type(key) is str and key.startswith("__")):
@@ -396,33 +504,52 @@ class Graph:
             node = self._register(Node(value, self.path(store, key), Sort.ATOM))
             node.stand_in = self._stand_in(value, node.path)
             return node
-        if store.library:
-            if store.owner.path.startswith("numpy.random") and callable(value) and not key.startswith("_"):
-                raise Unsupported("numpy's random numbers cannot be replayed")
-            is_hook_table = is_global and isinstance(value, dict) and "hooks" in key
-            if not is_hook_table and (store.whole or not isinstance(value, _CODE)):
-                return None
-        if id(value) in self.nodes:
+        if id(value) in self.nodes and not store.library:
             return self.nodes[id(value)]
-        return self._node(value, key if is_global else self.path(store, key))
+        path = key if is_global else self.path(store, key)
+        return self._library_child(store, key, path, is_global) if store.library else self._node(value, path)
+
+    def _library_child(self, store: Store, key: Any, path: str, is_global: bool) -> Node | None:
+        """In a library follow code, whatever is the user's, and one level of the library's own data."""
+        value, sort = store.before[key], sort_of(store.before[key])
+        is_namespace = not store.owner.library
+        is_public = is_namespace and not store.whole and not key.startswith("_")
+        is_random = is_public and callable(value) and store.owner.path.startswith("numpy.random")
+        if value is _SYS_MODULES or is_random or needs_tripwire(value):
+            if is_namespace and key in self._user_names and store.owner.path != "builtins":
+                return self._proxied(value, path)
+            self._waiting_for_user[key].append(store)
+            return None
+        if sort is Sort.FOREIGN or (is_namespace and store.whole):
+            return None
+        if isinstance(value, type):
+            return self._node(value, path) if is_namespace else None
+        is_hook = callable(value) and not is_namespace
+        is_users = sort is Sort.TENSOR or not is_library(type(value).__module__)
+        if isinstance(value, _CODE) or is_hook or is_users:
+            return self._node(value, path)
+        if sort is Sort.DATA and (is_global or is_public) and not callable(value):
+            return self._node(value, path, library=True)
+        return None
 
     def _place(self, store: Store, key: Any) -> None:
-        if store.owner.sort is Sort.TUPLE:
+        if store.owner.sort is Sort.TUPLE and not store.access.by_name:
             return
         if store.access.by_name and store.current().get(key) is not store.before[key]:
             return  # The run has already written here.
         try:
             store.access.write(store.owner.value, [(key, store.swapped[key])])
         except AttributeError:  # A real tensor may stay: it is swapped when it reaches a torch call.
-            if not isinstance(store.swapped.pop(key), torch.Tensor | tuple):
-                raise Unsupported(f"{self.path(store, key)} is read-only and cannot be symbolic") from None
+            is_tensor = isinstance(store.swapped.pop(key), torch.Tensor | tuple)
+            if not is_tensor or store.access is TARGET:  # which the run would compare with the stand-in
+                raise Unsupported(f"{self.path(store, key)} is read-only, and needs a stand-in") from None
 
-    def _pin_key(self, key: Any, store: Store) -> None:
+    def _pin_key(self, key: Any, path: str) -> None:
         if sort_of(key) is Sort.ATOM:
             return
-        node = self._node(key, f"{store.owner.path}.keys()[{len(store.watched) - 1}]")
-        if node.stand_in is not MISSING:
-            raise Unsupported(f"the argument {node.path} is also a key of {store.owner.path}")
+        node = self._node(key, path)
+        if node.stand_in is not MISSING and node.sort is not Sort.LEAF:
+            raise Unsupported(f"the argument {node.path} is also {path}")
         node.pinned = True
 
 

@@ -1,49 +1,51 @@
 """The profile function: it tells the graph what each function about to run can name, and stops effects."""
 
-import dis
 import gc
 import logging
 import os
 import re
 import sys
 import types
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from tracefuse.tracer.errors import Unsupported, UnsupportedContext, user_line
-from tracefuse.tracer.torch_private import FakeTensor, native_function
 
-from .bytecode import assigned_variables, call_argument, dict_owners, exact_type_tests, names_in, variable_of
-from .effects import asked_by_user, effect_of, is_checkpointing, is_torch_effect
+from . import effects, reflection
+from .bytecode import names_in
+from .effects import asked_by_program, asked_by_user, module_of
 from .graph import Graph
+from .proxies import TRACED, ModuleTable, Tripwire, identity, target_of
 from .stores import Store, identical, reachable
-from .torch_state import Setting
-from .values import PLAIN_MODULES, TENSOR_TYPES, Origin, file_origin, package_of
+from .torch_state import Setting, default_group
+from .values import LOCKS, Origin, Sort, file_origin, is_library, package_of, sort_of
 
-_BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
-_WHOLESALE = {"vars", "dir", "__reduce_ex__", "__getstate__"}
-_NAMED_LOADS = ("LOAD_ATTR", "LOAD_GLOBAL")
-_TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _DEPRECATIONS = {"DeprecationWarning", "FutureWarning", "PendingDeprecationWarning"}
 # Dynamo's graphs call these with no `finally`, so a later refusal would leave torch inside the transform.
 _LEVELS = {"_enter_dual_level", *(f"_{name}_increment_nesting" for name in ("grad", "jvp", "vmap"))}
+# These have their effects only once, in eager too: an import, and how Hugging Face models install their hooks.
+_RUN_ONCE = {"_find_and_load", "maybe_install_capturing_hooks"}
+_LOGGING_EFFECTS = {"_log", "handle", "setLevel", "addHandler", "removeHandler", "basicConfig", "disable"}
+_FUNCTION_FIELDS = {"__defaults__", "__kwdefaults__", "__closure__"}
+_GETTER = re.compile(r"_?(\w+_)?(get|is)_?\w+")
+_BACKEND_FLAG = re.compile(r"_get_\w+_(enabled|tf32|benchmark|deterministic|precision)")
 _ENVIRON: Any = os.environ
 Frame = types.FrameType
+Handler = Callable[[Frame], None]
 
 
 class Listener:
     def __init__(self, graph: Graph) -> None:
         self.refusal: Unsupported | None = None
         self.probes: dict[str, Setting] = {}  # what the run read from outside the graph
-        self.flags: dict[Setting, Any] = {}  # torch's lesser settings, as the run found them
         self.stored: set[str] = set()  # the attributes that the user's code assigns
+        self.stored_globals: set[str] = set()
         self.inner: set[types.CodeType] = set()  # the code of functions that the run may have made
-        self.on_user_call: Callable[[Frame], None] | None = None
+        self.on_user_call: Handler | None = None
         self._graph = graph
-        self._handlers: dict[tuple[int, int], Callable[[Frame], None] | None] = {}
+        self._handlers: dict[tuple[int, int], Handler | None] = {}
         self._seen: list[Any] = []  # keeps the ids in `_handlers` valid
         self._imports: set[str] = set()
         self._ignored: Frame | None = None
@@ -59,7 +61,8 @@ class Listener:
                 if key not in self._handlers:
                     self._seen.append((frame.f_code, frame.f_globals))
                     self._handlers[key] = self._meet(frame)
-                if handler := self._handlers[key]:
+                handler = self._handlers[key]
+                if handler is not None:
                     handler(frame)
                 if self.on_user_call and file_origin(frame.f_code.co_filename) is Origin.USER:
                     self.on_user_call(frame)
@@ -67,9 +70,8 @@ class Listener:
                 self._c_call(frame, argument)
         except BaseException as error:
             self._survive(frame)
-            if isinstance(
-                error, Exception
-            ):  # It must not look like the user's error, which they could catch.
+            # It must not look like the user's error, which they could catch.
+            if isinstance(error, Exception):
                 self.refusal = self.refusal or Unsupported(f"the program's state cannot be read: {error!r}")
                 raise self.refusal from error
             if isinstance(error, Unsupported):
@@ -95,37 +97,54 @@ class Listener:
             unwinding.f_trace = reinstall
         sys.settrace(reinstall)
 
-    def _meet(self, frame: Frame) -> Callable[[Frame], None] | None:
+    def _meet(self, frame: Frame) -> Handler | None:
         """Take in code that runs for the first time. Returns what to do on each of its calls."""
         code, origin = frame.f_code, file_origin(frame.f_code.co_filename)
-        module = frame.f_globals.get("__name__")
         if origin is Origin.OURS:
-            return None
+            return partial(_PROXY_HANDLERS[code], self) if code in _PROXY_HANDLERS else None
         if origin is Origin.TRACING or code.co_name == "_showwarnmsg":
             return self._ignore
-        if code.co_name == "_find_and_load" or code in self._graph.cached:
+        if code.co_name in _RUN_ONCE or code in self._graph.cached_code:
             return self._run_once
-        if origin is Origin.STDLIB and package_of(module) not in PLAIN_MODULES:
-            return {"os": self._read_environment, "logging": self._log}.get(package_of(module))
-        if origin is Origin.LIBRARY and is_torch_effect(code):
-            return self._torch_effect
+        if origin is Origin.STDLIB:
+            return self._meet_standard_library(frame)
+        if origin is Origin.LIBRARY and effects.is_library_effect(code):
+            return self._library_effect
+        self._name_attributes(code)
         names = names_in(code)
-        self.inner.update(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-        self._graph.run(code)
-        self._graph.name(names.attributes)
-        if origin in (Origin.USER, Origin.LAYERS):
+        if module_of(frame).startswith("torch.distributed"):
+            self._probe("the default process group", default_group)
+        elif not module_of(frame).startswith("torch._dynamo"):
             self._graph.name_globals(frame.f_globals, names.globals)
+            self.stored_globals.update(names.stored_globals)
         if origin is not Origin.USER:
             return None
         if not _LEVELS.isdisjoint(code.co_names):
             raise UnsupportedContext("the program enters a torch.func transform by itself", user_line(frame))
-        tested = exact_type_tests(code)
-        if tested & TENSOR_TYPES or (tested & {"int", "float"} and self._graph.has_symbolic_numbers):
-            raise Unsupported("the program tests the exact type of a value", user_line(frame))
+        self._graph.name_builtins(frame, names.globals)
         self.stored.update(names.stored)
         self._find_function(code)
         self._note_imports(names.imports, frame.f_globals.get("__package__") or "")
-        return self._look_up if names.reflects or "__dict__" in names.attributes else None
+        if not _FUNCTION_FIELDS.isdisjoint(names.attributes):
+            self._graph.watch_all_defaults()
+        if names.reflects or "__dict__" in names.attributes:
+            return partial(reflection.watch_lookups, self._graph)
+        return None
+
+    def _meet_standard_library(self, frame: Frame) -> Handler | None:
+        module = frame.f_globals.get("__name__")
+        if not effects.is_known_module(module):
+            return self._unknown_module
+        if package_of(module) in effects.INSPECTING_MODULES:
+            self._name_attributes(frame.f_code)
+        if frame.f_code.co_name == "_signature_from_function":
+            return lambda frame: self._graph.watch_defaults(frame.f_locals["func"])
+        return {"os": self._read_environment, "logging": self._log}.get(package_of(module))
+
+    def _name_attributes(self, code: types.CodeType) -> None:
+        self.inner.update(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+        self._graph.run(code)
+        self._graph.name(names_in(code).attributes, by_user=file_origin(code.co_filename) is Origin.USER)
 
     def _find_function(self, code: types.CodeType) -> None:
         """Watch a closure that was called from somewhere unwatched, such as a library's registry."""
@@ -149,7 +168,10 @@ class Listener:
 
     def _watch_imports(self) -> None:
         for name in sorted(name for name in self._imports if name in sys.modules):
-            self._graph.add(sys.modules[name], name)
+            if is_library(name):
+                self._graph.add(sys.modules[name], name)
+            else:
+                self._graph.add_module(name)
 
     def _ignore(self, frame: Frame) -> None:
         self._ignored = frame
@@ -161,44 +183,30 @@ class Listener:
 
     def _run_once(self, frame: Frame) -> None:
         """An import or the filling of an `lru_cache` happens once in eager too, so its effects stay."""
-        cache = self._graph.cached.get(frame.f_code)
-        if cache is not None and _holds_traced(list(frame.f_locals.values())):
-            raise Unsupported(f"{frame.f_code.co_name} caches its results, and is given a traced value")
+        code = frame.f_code
+        if code in self._graph.cached_code and holds_traced(list(frame.f_locals.values())):
+            raise Unsupported(f"{code.co_name} caches its results, and is given a traced value")
+        imported = frame.f_locals["name"] if code.co_name == "_find_and_load" else None
         untouched = [store for store in self._graph.stores if identical(store.current(), store.baseline())]
-        self._ignored, self._after_ignored = frame, partial(self._keep_writes, untouched, cache)
+        self._ignored, self._after_ignored = frame, partial(self._keep_writes, untouched, code, imported)
 
-    def _keep_writes(self, stores: list[Store], cache: Any, result: Any) -> None:
-        if cache is not None and _holds_traced(result):
-            raise Unsupported(f"{cache.__name__} would cache a traced tensor")
+    def _keep_writes(
+        self, stores: list[Store], code: types.CodeType, imported: str | None, result: Any
+    ) -> None:
+        is_cached = code in self._graph.cached_code
+        if is_cached and holds_traced(result):
+            raise Unsupported(f"{code.co_name} would cache a traced tensor")
         for store in stores:
             current = store.current()
             if not identical(current, store.baseline()):
                 changes = store.access.changes(store.baseline(), current)
-                if not _holds_traced([value for _, value in changes]):
+                if not holds_traced([value for _, value in changes]):
                     self._graph.adopt(store, dict(changes), current)
+        if is_cached and file_origin(code.co_filename) is Origin.USER:
+            self._graph.add_cached_result(result, code.co_name)
+        if imported is not None:
+            self._graph.add_module(imported)
         self._watch_imports()
-
-    def _open(self, frame: Frame, source: dis.Instruction | None) -> None:
-        """Watch every attribute of the object that `source` loads, or else of all that the frame can name."""
-        if variable := variable_of(source):
-            self._graph.open([frame.f_locals.get(variable)], ())
-        elif source is not None and source.opname in _NAMED_LOADS:
-            self._graph.open((), [source.argval])
-        else:
-            self._graph.open(list(frame.f_locals.values()), frame.f_code.co_names)
-
-    def _name_texts(self, frame: Frame) -> None:
-        constants = [text for text in frame.f_code.co_consts if type(text) is str]
-        self._graph.name_texts(
-            [*constants, *(v for v in frame.f_locals.values() if type(v) is str)], constants
-        )
-
-    def _look_up(self, frame: Frame) -> None:
-        if names_in(frame.f_code).reflects:
-            self._name_texts(frame)
-        for source in dict_owners(frame.f_code):
-            # The frame is only starting, so a variable that it assigns does not have its value yet.
-            self._open(frame, None if variable_of(source) in assigned_variables(frame.f_code) else source)
 
     def _read_environment(self, frame: Frame) -> None:
         if frame.f_code.co_qualname == "_Environ.__getitem__":
@@ -212,25 +220,63 @@ class Listener:
         if frame.f_code is logging.Logger.isEnabledFor.__code__ and asked_by_user(frame):
             logger, level = frame.f_locals["self"], frame.f_locals["level"]
             self._probe(f"level {level} of the logger {logger.name}", partial(logger.isEnabledFor, level))
-        elif frame.f_code.co_name in ("_log", "setLevel", "addHandler"):
+        elif frame.f_code is logging.Logger.getEffectiveLevel.__code__:
+            if _is_called_by_user(frame):
+                logger = frame.f_locals["self"]
+                self._probe(f"the level of the logger {logger.name}", logger.getEffectiveLevel)
+        elif frame.f_code.co_name in _LOGGING_EFFECTS:
             if asked_by_user(frame):
                 raise Unsupported("logging cannot be replayed", user_line(frame))
             self._ignore(frame)
 
-    def _torch_effect(self, frame: Frame) -> None:
-        if not is_checkpointing(frame):
-            raise Unsupported(f"torch.{frame.f_code.co_name}() cannot be replayed", user_line(frame))
+    def _unknown_module(self, frame: Frame) -> None:
+        if asked_by_program(frame):
+            name = f"{module_of(frame)}.{frame.f_code.co_qualname}()"
+            raise Unsupported(f"{name} cannot be replayed", user_line(frame))
+
+    def _library_effect(self, frame: Frame) -> None:
+        if effects.is_checkpointing(frame):
+            self._ignore(frame)
+        else:
+            name = f"{package_of(module_of(frame))}.{frame.f_code.co_name}()"
+            raise Unsupported(f"{name} cannot be replayed", user_line(frame))
 
     def _probe(self, name: str, get: Callable[[], Any]) -> None:
         self.probes[name] = Setting(name, get)
+
+    # Proxies
+
+    def _tripped(self, frame: Frame) -> None:
+        target, caller = target_of(frame.f_locals["self"]), frame.f_back
+        if caller is not None and asked_by_program(caller) and not effects.keeps_own_books(caller):
+            name = "a lock" if isinstance(target, LOCKS) else effects.effect_of(target)
+            raise Unsupported(f"{name or target.__name__ + '()'} cannot be replayed", user_line(frame))
+
+    def _module_looked_up(self, frame: Frame) -> None:
+        if _is_called_by_user(frame):
+            self._graph.add_module(frame.f_locals["key"])
+
+    def _module_table_used(self, frame: Frame) -> None:
+        if _is_called_by_user(frame) and frame.f_locals.get("name") not in ("get", "__class__"):
+            raise Unsupported("this use of `sys.modules` cannot be replayed", user_line(frame))
+
+    def _identity_taken(self, frame: Frame) -> None:
+        value = frame.f_locals["value"]
+        if issubclass(type(value), TRACED):
+            raise Unsupported("the program depends on the identity of a traced value", user_line(frame))
+        self._graph.pin(value)
+
+    # Native functions
 
     def _c_call(self, frame: Frame, function: Any) -> None:
         origin, name = file_origin(frame.f_code.co_filename), function.__name__
         if origin is Origin.OURS:
             return
-        if name in _BY_NAME or name in _WHOLESALE:
-            if origin is not Origin.STDLIB or package_of(frame.f_globals.get("__name__")) in PLAIN_MODULES:
-                self._reflect(frame, name)
+        if name in reflection.BY_NAME or name in reflection.ALL_ATTRIBUTES:
+            if origin is not Origin.STDLIB or package_of(module_of(frame)) in effects.INSPECTING_MODULES:
+                names = reflection.watch_call(self._graph, frame, name)
+                if name in ("setattr", "delattr") and origin is Origin.USER:
+                    self.stored.update(names)
         elif name in ("split", "format") and type(function.__self__) is str and origin is Origin.USER:
             if name == "format":
                 self._graph.name(re.findall(r"\.(\w+)(?=[^{}]*})", function.__self__))
@@ -238,56 +284,73 @@ class Listener:
                 self._graph.name_texts([function.__self__])
         elif name in ("globals", "eval", "exec") and origin is Origin.USER:
             self._graph.open_globals(frame.f_globals)
-        elif name == "warn" and _warns_of_deprecation(frame.f_code):
-            return  # Said once, while recording, which is as often as Python's default filter shows it.
-        elif name.startswith("_get_") and function is native_function(name):
-            self._probe_torch_flag(function)
-        elif name.startswith("_set_") and function is native_function(name):
-            self._probe_torch_flag(native_function(name.replace("_set_", "_get_", 1)))
-        elif (
-            origin in (Origin.USER, Origin.STDLIB)
-            and (effect := effect_of(function))
-            and asked_by_user(frame)
-        ):
-            raise Unsupported(f"{effect} cannot be replayed", user_line(frame))
+        elif function is warnings.warn and (_warns_of_deprecation(frame.f_code) or not asked_by_user(frame)):
+            # Said once, while recording, which is as often as Python's default filter shows it.
+            self._probe("the warnings that are errors", _error_filters)
+        elif effects.effect_of(function) is not None:
+            self._impure_call(frame, function)
+        elif effects.package_of_builtin(function) == "torch" and not effects.is_known_to_torch(function):
+            self._torch_call(frame, function)
 
-    def _probe_torch_flag(self, getter: Any) -> None:
-        """Guard a flag behind `torch.backends`."""
-        if getter is None or getter.__name__ in self.probes:
+    def _impure_call(self, frame: Frame, function: Any) -> None:
+        is_threading = effects.package_of_builtin(function) == "thread"
+        if not asked_by_program(frame) or (is_threading and effects.keeps_own_books(frame)):
             return
-        if getter.__name__.endswith(("_enabled", "_tf32", "_benchmark", "_deterministic", "_precision")):
-            try:
-                value = getter()
-            except (TypeError, RuntimeError):  # It takes arguments.
-                return
-            self._probe(getter.__name__, getter)
-            setter = native_function(getter.__name__.replace("_get_", "_set_", 1))
-            self.flags[Setting(getter.__name__.removeprefix("_get_"), getter, setter)] = value
+        refusal = Unsupported(f"{effects.effect_of(function)} cannot be replayed", user_line(frame))
+        if not (is_threading and function.__name__ == "__exit__"):
+            raise refusal
+        self.refusal = (
+            self.refusal or refusal
+        )  # The lock had no tripwire, so it is held and must be released.
 
-    def _reflect(self, frame: Frame, function: str) -> None:
-        """`getattr` and its kin: name the attribute if the bytecode shows it, or else all of them."""
-        code, offset = frame.f_code, frame.f_lasti
-        argument = call_argument(code, offset, 1) if function in _BY_NAME else None
-        if argument is not None and argument.opname == "LOAD_CONST":
-            names = [argument.argval]
-        elif variable := variable_of(argument):
-            names = [frame.f_locals.get(variable)]
-        else:
-            owner = None if function.startswith("__") else call_argument(code, offset, 0)
-            self._open(frame, owner)
-            is_unknown = not variable_of(owner) and (owner is None or owner.opname not in _NAMED_LOADS)
-            if is_unknown and function in _BY_NAME and file_origin(code.co_filename) is Origin.USER:
-                self._name_texts(frame)
+    def _torch_call(self, frame: Frame, function: Any) -> None:
+        """One of torch's native functions that no mode sees: a flag is guarded, and all else is refused."""
+        name = function.__name__
+        if effects.only_computes(frame) and not _BACKEND_FLAG.fullmatch(name):
             return
-        names = [name for name in names if isinstance(name, str)]
-        self._graph.name(names)
-        if function in ("setattr", "delattr") and file_origin(frame.f_code.co_filename) is Origin.USER:
-            self.stored.update(names)
+        if name in self.probes or (_GETTER.fullmatch(name) and _gives_a_flag(function)):
+            self._probe(name, function)
+        elif not effects.only_computes(frame):
+            raise Unsupported(f"torch's {name}() cannot be replayed", user_line(frame))
+
+
+_PROXY_HANDLERS = {
+    method.__code__: handler
+    for handler, methods in {
+        Listener._tripped: (Tripwire.__call__, Tripwire.__enter__, Tripwire.__exit__),
+        Listener._module_looked_up: (ModuleTable.get, ModuleTable.__getitem__, ModuleTable.__contains__),
+        Listener._module_table_used: (
+            *(ModuleTable.__getattribute__, ModuleTable.__setitem__, ModuleTable.__delitem__),
+            *(ModuleTable.__iter__, ModuleTable.__len__),
+        ),
+        Listener._identity_taken: (identity,),
+    }.items()
+    for method in methods
+}
+
+
+def _is_called_by_user(frame: Frame) -> bool:
+    return frame.f_back is not None and file_origin(frame.f_back.f_code.co_filename) is Origin.USER
+
+
+def _gives_a_flag(getter: Any) -> bool:
+    if not isinstance(getter.__self__, types.ModuleType | None) and getter.__module__ is None:
+        return False  # a method of a stream or an event
+    try:
+        return sort_of(getter()) is Sort.ATOM
+    except (TypeError, RuntimeError):  # It takes arguments.
+        return False
 
 
 def _warns_of_deprecation(code: types.CodeType) -> bool:
     return code.co_qualname.startswith("deprecated.") or not _DEPRECATIONS.isdisjoint(code.co_names)
 
 
-def _holds_traced(value: Any) -> bool:
-    return any(isinstance(item, _TRACED) for item in reachable([value]))
+def _error_filters() -> str:
+    """The filters up to the last one that turns a warning into an error."""
+    errors = [position for position, (action, *_) in enumerate(warnings.filters) if action == "error"]
+    return repr(warnings.filters[: errors[-1] + 1]) if errors else ""
+
+
+def holds_traced(value: Any) -> bool:
+    return any(issubclass(type(item), TRACED) for item in reachable([value]))

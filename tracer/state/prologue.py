@@ -168,7 +168,7 @@ class PrologueWriter:
         self.lines += [Line(code, subject) for code, subject in self.bulk.conditions()]
         for store in self._pinned_stores:
             if not _in_bulk(store):
-                if store.owner.sort is not Sort.TUPLE:
+                if store.owner.sort is not Sort.TUPLE or store.access.by_name:
                     self._store(store)
                 continue
             for key, child in store.children():

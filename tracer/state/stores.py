@@ -209,6 +209,7 @@ class Node:
     sort: Sort
     stand_in: Any = MISSING  # what the run sees in its place
     pinned: bool = False  # guarded by identity; otherwise fetched and inspected on every call
+    library: bool = False  # data of torch, NumPy or the standard library, which is watched one level deep
     stores: list["Store"] = field(default_factory=list)
 
 
@@ -224,7 +225,7 @@ class Store:
     written: Changes = field(default_factory=list)
     unguarded: Set[Any] = frozenset()  # keys that a library wrote for its own purposes
     whole: bool = False  # every key is watched, and so is their order
-    library: bool = False  # a module or class of a library, whose data is its own business
+    library: bool = False  # the owner is a module, a class or data of a library
     global_names: set[str] | None = None  # for globals that no code reaches as a module
 
     def current(self) -> Contents:

@@ -1,11 +1,13 @@
 """Torch's global settings, and the tensors that can be guarded."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import UnsupportedContext
@@ -35,12 +37,8 @@ def default_devices() -> tuple[Any, ...]:
 BASIC = [
     Setting("grad mode", torch.is_grad_enabled, private._set_grad_enabled),
     Setting("default dtype", torch.get_default_dtype, torch.set_default_dtype),
-    Setting(
-        "deterministic algorithms",
-        private._get_deterministic_algorithms,
-        private._set_deterministic_algorithms,
-    ),
-    Setting("number of threads", torch.get_num_threads, torch.set_num_threads),
+    Setting("deterministic algorithms", private._get_deterministic_algorithms),
+    Setting("number of threads", torch.get_num_threads),
 ]
 AUTOCAST = [*_autocast("cpu"), *_autocast("cuda")]
 OTHER = [
@@ -61,6 +59,12 @@ MODES = [
     Setting("forward AD level", private.forward_ad_level),
 ]
 DEFAULT_DEVICE = Setting("default device", default_devices)
+
+
+def default_group() -> weakref.ref | None:
+    """The default process group. A guard must not keep it, and so its sockets, alive."""
+    group = dist.group.WORLD if dist.is_available() else None
+    return None if group is None else weakref.ref(group)
 
 
 def read_settings() -> dict[Setting, Any]:

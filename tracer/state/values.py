@@ -22,6 +22,7 @@ TENSOR_TYPES = {"Tensor", "Parameter"}
 FLOATS = (float, np.float64)
 NUMBERS = (int, *FLOATS)  # the types of those that may vary between calls
 LruCache: Any = type(functools.cache(len))
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
 class Origin(enum.Enum):
@@ -80,17 +81,12 @@ _ATOMS = {
 _LEAVES = (
     *(enum.Enum, frozenset, types.CodeType, types.GenericAlias, types.UnionType, types.MethodWrapperType),
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
-    *(
-        types.GetSetDescriptorType,
-        types.MemberDescriptorType,
-        type(threading.Lock()),
-        type(threading.RLock()),
-    ),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, *LOCKS),
     *(type(os.environ), type(collections.namedtuple("Point", "x").x), torch.Generator),  # type: ignore[attr-defined]
     *(np.dtype, np.ufunc, type(np.sum)),
 )
 _LEAF_MODULES = {
-    *("typing", "typing_extensions", "re", "pathlib", "datetime", "decimal", "fractions", "inspect"),
+    *("typing", "typing_extensions", "re", "pathlib", "datetime", "fractions", "inspect"),
     *("dataclasses", "logging", "torch._ops", "packaging.version", "__future__", "annotationlib"),
     "torch.distributed.device_mesh",
 }

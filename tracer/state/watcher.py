@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from tracefuse.tracer.errors import Unsupported, user_line
+from tracefuse.tracer.errors import Unsupported, UnsupportedContext, user_line
 from tracefuse.tracer.torch_private import DisableTorchFunction, _is_any_autocast_enabled
 
 from . import torch_state
 from .bytecode import writes_nonlocal
 from .epilogue import Epilogue, EpilogueWriter
 from .graph import Graph
-from .listener import Listener
+from .listener import Listener, holds_traced
 from .prologue import Prologue, PrologueWriter
 from .stores import Access, Contents, Fields, Node, Store, accesses, identical, reachable
 from .values import MISSING, Sort, sort_of
@@ -37,6 +37,20 @@ def argument_paths(fn: Any, args: tuple, kwargs: dict) -> list[str]:
     return paths + [key if key.isidentifier() and key not in paths else f"kwargs[{key!r}]" for key in kwargs]
 
 
+def require_restorable_profiler() -> None:
+    """Python cannot put back a native profile function, such as that of `torch.profiler` with stacks."""
+    profiler = sys.getprofile()
+    if not (profiler is None or callable(profiler) or hasattr(profiler, "enable")):
+        raise UnsupportedContext("a native profiler is recording Python's calls")
+
+
+def restore_profiler(profiler: Any) -> None:
+    if hasattr(profiler, "enable"):  # cProfile
+        profiler.enable()
+    else:
+        sys.setprofile(profiler)
+
+
 class Watcher:
     """Call `fn(*watcher.args, **watcher.kwargs)` inside `with watcher:`, then ask for the results.
 
@@ -52,6 +66,7 @@ class Watcher:
         symbolic: Container[str] = (),
     ) -> None:
         torch_state.require_no_modes()
+        require_restorable_profiler()
         self._graph = Graph(stand_in, symbolic)
         self._listener = Listener(self._graph)
         self._used: set[Node] = set()
@@ -89,15 +104,14 @@ class Watcher:
         try:
             with DisableTorchFunction():
                 self._undo()
+                if error is None:
+                    self._graph.guard_tables()
                 self._graph.settle()
         finally:
-            changed = torch_state.restore_settings(self._listener.flags | self._settings)
+            changed = torch_state.restore_settings(self._settings)
             if self._was_collecting:
                 gc.enable()
-            if hasattr(self._outer_profiler, "enable"):  # cProfile
-                self._outer_profiler.enable()
-            else:
-                sys.setprofile(self._outer_profiler)
+            restore_profiler(self._outer_profiler)
         if torch_state.default_devices() != self._devices:
             changed.append("default device")
         if error is not None and not isinstance(error, Exception):
@@ -275,8 +289,9 @@ class Watcher:
 
     def _is_bookkeeping(self, store: Store, key: Any, value: Any) -> bool:
         """Whether a write is Python's or a library's own, to be neither undone nor replayed."""
-        if store.library:
-            return key not in self._listener.stored
+        if store.library and not store.owner.library:  # a module or class
+            is_assigned = key in self._listener.stored or key in self._listener.stored_globals
+            return not (is_assigned or key in store.swapped or holds_traced(value))
         if not store.access.by_name:
             return False
         is_submodule = isinstance(value, types.ModuleType) and value.__name__.endswith(f".{key}")
