@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .integrations import import_hooks
+from .version import __version__  # noqa: F401
 
 if TYPE_CHECKING:
     from .compile import *  # noqa: F403
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
     from .integrations.thunder import thunder_executor  # noqa: F401
     from .reproduce import CheckError, check, save_repro  # noqa: F401
     from .tracer.errors import *  # noqa: F403
-
-__version__ = "0.1.0"
 
 _NAMES = {
     ".compile": "jit last_traces last_backward_traces last_prologue_traces cache_hits cache_misses",

@@ -15,9 +15,8 @@ _HELP = (
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("tracefuse").addoption(
-        "--tracefuse-executors", action="append", metavar="A,B", help=_HELP
-    )
+    group = parser.getgroup("tracefuse")
+    group.addoption("--tracefuse-executors", action="append", metavar="A,B", help=_HELP)
     parser.addini("tracefuse_executors", _HELP, type="args")
 
 
@@ -37,8 +36,9 @@ def _named(config: pytest.Config, name: str) -> "ExecutorUnderTest":
     try:
         _ = found.executor
     except (ValueError, ImportError, AttributeError) as error:
-        advice = "; `python -m pytest` also imports from the current folder" * isinstance(error, ImportError)
-        message = f"--tracefuse-executors: {name}: {error}{advice}"
+        message = f"--tracefuse-executors: {name}: {error}"
+        if isinstance(error, ImportError):
+            message += "; `python -m pytest` also imports from the current folder"
         raise pytest.fail.Exception(message, pytrace=False) from None
     return found
 

@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_leaves
 
 import tracefuse
 from tracefuse.executors.cuda import nvrtc
-from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
 from tracefuse.executors.cuda.simulator import simulator
+from tracefuse.executors.cuda.simulator.executor import SimulatedCudaExecutor
 from tracefuse.executors.fusion.loops import axes_of, count, span
 
 # The arrays as large as the first argument that a backward must read or write.

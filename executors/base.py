@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import SupportsIndex
 
 import torch
 
@@ -26,6 +26,7 @@ class Options:
 
 class Executor:
     name: str
+    prelude = ""  # the text that comes before the body of each of its kernels
 
     def missing(self) -> str | None:
         """What must be installed before this executor can run anything; None if nothing."""
@@ -67,19 +68,20 @@ class Executor:
         """Replace the `claimed` ops by calls that run them."""
         raise NotImplementedError
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        from . import BUILT_IN
-
-        return (
-            (_built_in, (self.name,)) if BUILT_IN.get(self.name) is self else super().__reduce_ex__(protocol)
-        )
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        if BUILT_IN.get(self.name) is self:
+            return _built_in, (self.name,)
+        return super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
         return f"<executor {self.name}>"
 
 
+BUILT_IN: dict[str, Executor] = {}  # filled by `registry`, which the package imports
+
+
 def _built_in(name: str) -> Executor:
-    from . import BUILT_IN
+    """What a pickle calls to get a built-in executor back."""
 
     return BUILT_IN[name]
 

@@ -4,24 +4,16 @@ from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
-from .base import Executor
+from .base import BUILT_IN, Executor
 from .cpu.executor import CpuExecutor
-from .cuda.executor import CudaExecutor, SimulatedCudaExecutor
+from .cuda.executor import CudaExecutor
 from .cuda.graphs import GraphedCudaExecutor
+from .cuda.simulator.executor import SimulatedCudaExecutor
 from .cuda.tuning import TunedCudaExecutor
 from .torch_executor import TorchExecutor
 
-BUILT_IN: dict[str, Executor] = {
-    executor.name: executor
-    for executor in (
-        CudaExecutor(),
-        CpuExecutor(),
-        SimulatedCudaExecutor(),
-        TunedCudaExecutor(),
-        GraphedCudaExecutor(),
-        TorchExecutor(),
-    )
-}
+_CLASSES = CudaExecutor, CpuExecutor, SimulatedCudaExecutor, TunedCudaExecutor, GraphedCudaExecutor
+BUILT_IN.update({cls.name: cls() for cls in (*_CLASSES, TorchExecutor)})
 DEFAULT = ("cuda", "cpu", "torch")
 GROUP = "tracefuse.executors"
 
@@ -73,9 +65,9 @@ def _named(name: object) -> Executor:
 
 def resolve(executors: Iterable[str | Executor] | None) -> tuple[Executor, ...]:
     """Executors in priority order, from names or objects. Torch is always the last."""
-    items = (
-        DEFAULT if executors is None else [executors] if isinstance(executors, str | Executor) else executors
-    )
+    if isinstance(executors, str | Executor):
+        executors = [executors]
+    items = DEFAULT if executors is None else executors
     chosen = [item if isinstance(item, Executor) else _named(item) for item in items]
     last = BUILT_IN["torch"]
     return (*dict.fromkeys(chosen[: chosen.index(last)] if last in chosen else chosen), last)

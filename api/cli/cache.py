@@ -16,8 +16,8 @@ def status() -> str:
     entries, size = cache.usage()
     used, most = (naturalsize(number, binary=True) for number in (size, cache.limit()))
     nearest = next(place for place in (cache.folder(), *cache.folder().parents) if os.path.exists(place))
-    problem = not (nearest.is_dir() and os.access(nearest, os.W_OK))
-    advice = "; it cannot be written, so set TRACEFUSE_CACHE_DIR to another folder" * problem
+    is_writable = nearest.is_dir() and os.access(nearest, os.W_OK)
+    advice = "" if is_writable else "; it cannot be written, so set TRACEFUSE_CACHE_DIR to another folder"
     return f"{cache.folder()}: {_entries(entries)}, {used} of at most {most}{advice}"
 
 

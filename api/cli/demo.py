@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from tracefuse.compile import jit, last_traces
 from tracefuse.inspect.explaining import explain
+from tracefuse.reproduce.compare import listed
+from tracefuse.reproduce.trial import Trial
 
 WIDTH, HEADS, LAYERS, VOCABULARY = 128, 4, 2, 8192
-TOLERANCE = 1e-4
 
 
 class Norm(nn.Module):
@@ -84,7 +85,7 @@ def run(device: str) -> int:
         return loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))
 
     first = _seconds(lambda: step(compiled), device)
-    error = max(((a - b).norm() / b.norm()).item() for a, b in zip(step(compiled), step(model)))
+    verdict = Trial(model, (text[:, :-1], text[:, 1:]), {}).compare(compiled)
     rounds = [
         (_seconds(lambda: step(model), device), _seconds(lambda: step(compiled), device)) for _ in range(9)
     ]
@@ -95,8 +96,8 @@ def run(device: str) -> int:
     print(report)
     for kernel in [kernel for kernel in report.kernels if "rsqrt" in kernel.name][1:2]:
         print(f"\nOne of the kernels, a residual sum and a norm:\n\n{kernel.body}")
-    matches = error <= TOLERANCE
-    print(f"Loss and gradients {'match' if matches else 'DO NOT match'} eager (relative error {error:.1e})")
+    matches, found = verdict.kind is None, verdict.error or listed(verdict.differences)
+    print("Loss and gradients", "match eager" if matches else f"DO NOT match eager:\n{found}")
     print(f"First step, with compilation: {first:.1f} s")
     print(
         f"Step on {device}: eager {eager * 1e3:.1f} ms, tracefuse {fused * 1e3:.1f} ms, "

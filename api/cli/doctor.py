@@ -18,6 +18,7 @@ from tracefuse.executors import Executor, known
 from tracefuse.executors.build import toolchain
 from tracefuse.executors.cuda import nvrtc
 from tracefuse.inspect.explaining import explain
+from tracefuse.testing import assert_matches_eager
 
 from . import cache
 
@@ -50,16 +51,12 @@ def _installation() -> Iterator[tuple[str, str]]:
     yield "tracefuse", __version__
     yield "Python", f"{platform.python_version()} on {platform.platform()}"
     yield "torch", torch.__version__ + (f", for CUDA {torch.version.cuda}" if torch.version.cuda else "")
-    versions = (
-        f"{name} {found.version}" for name in _COMPANIONS for found in metadata.distributions(name=name)
-    )
-    yield "Packages", ", ".join(dict.fromkeys(versions))
+    found = {f"{name} {d.version}": None for name in _COMPANIONS for d in metadata.distributions(name=name)}
+    yield "Packages", ", ".join(found)
     yield "CPU", f"{torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
     yield "C++ compiler", _compiler()
-    yield (
-        "NVRTC",
-        ".".join(map(str, nvrtc._version(library))) if (library := nvrtc._library()) else "not found",
-    )
+    library = nvrtc._library()
+    yield "NVRTC", ".".join(map(str, nvrtc._version(library))) if library else "not found"
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         gpu = torch.cuda.get_device_properties(index)
         yield f"GPU {index}", f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {naturalsize(gpu.total_memory, True)}"
@@ -81,15 +78,11 @@ def _compiler() -> str:
 
 
 def _advice(executor: Executor) -> str | None:
-    """All that stands in the way, so that one round of installing is enough."""
+    """Everything that the executor lacks on this machine, or None."""
     reasons = [executor.unavailable(), executor.missing()]
     if executor.testing_device() == "cuda" and not torch.cuda.is_available():
-        needs = (
-            "an NVIDIA GPU and its driver"
-            if torch.version.cuda
-            else "an NVIDIA GPU and a CUDA build of torch"
-        )
-        reasons[0] = f"it needs {needs}"
+        software = "its driver" if torch.version.cuda else "a CUDA build of torch"
+        reasons[0] = f"it needs an NVIDIA GPU and {software}"
     return "; ".join(dict.fromkeys(filter(None, reasons))) or None
 
 
@@ -99,9 +92,7 @@ def _try(executor: Executor) -> str:
 
     x = torch.linspace(-2, 2, 8 * 33, device=executor.testing_device()).view(8, 33).requires_grad_()
     compiled = jit(program, executors=[executor], on_error="raise", fullgraph=True)
-    got, want = ((y, *torch.autograd.grad(y, x, x.detach())) for y in (compiled(x), program(x)))
-    torch.testing.assert_close(got, want)
-    kernels = len(explain(compiled).kernels)
+    kernels = len(explain(assert_matches_eager(compiled, x)).kernels)
     if kernels or executor.name == "torch":
-        return "works" + f" ({kernels} kernels built and run)" * bool(kernels)
+        return f"works ({kernels} kernels built and run)" if kernels else "works"
     return "loads, but claimed nothing in the trial program"

@@ -38,9 +38,8 @@ class Arguments:
         except (SyntaxError, ValueError):
             return None
         nodes, parameters = list(ast.walk(tree)), {text.lstrip("*") for text in self.parameters}
-        is_plain = tree.end_col_offset == len(path.encode()) and all(
-            isinstance(n, _PATH_NODES) for n in nodes
-        )
+        is_whole = tree.end_col_offset == len(path.encode())
+        is_plain = is_whole and all(isinstance(node, _PATH_NODES) for node in nodes)
         names = {node.id for node in nodes if isinstance(node, ast.Name)}
         return ast.unparse(tree) if is_plain and len(names) == 1 and names <= parameters else None
 

@@ -1,7 +1,7 @@
 """The kernels of an export: their source files, and the Python that builds and launches them."""
 
 from collections.abc import Iterable, Iterator
-from importlib import resources
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from tracefuse.executors.build import cache, toolchain
 from tracefuse.executors.cpu import build
 from tracefuse.executors.cpu.executor import CpuExecutor, bind, slots_of
 from tracefuse.executors.cuda import launch, nvrtc
-from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
 from tracefuse.executors.cuda.simulator import simulator
+from tracefuse.executors.cuda.simulator.executor import SimulatedCudaExecutor, simulate
 from tracefuse.executors.fusion.executor import is_region
 from tracefuse.reproduce.bundle import Bundle
 from tracefuse.tracer.trace import Op
@@ -53,10 +53,9 @@ class Kernels:
             if is_cpu:
                 yield f"_built = {spell(build.load)}([{read}(file) for file in _files])"
             elif isinstance(executor, SimulatedCudaExecutor):
-                self.sources["simulator.h"] = (
-                    resources.files(simulator.__package__) / "simulator.h"
-                ).read_text()
-                yield f"_built = list(map({spell(standalone.simulated)}, {spell(simulator.load)}({pairs})))"
+                self.sources["simulator.h"] = simulator.HEADER
+                launcher = spell(partial(simulate, any_order=True))
+                yield f"_built = [functools.partial({launcher}, k) for k in {spell(simulator.load)}({pairs})]"
             else:
                 yield f"_built = {spell(launch.load)}({pairs}, {launch.ordinal(device)})"
             for position, (name, kernel) in enumerate(kernels.items()):

@@ -88,7 +88,7 @@ class Results:
             items = ", ".join(map(inner, value))
             fields = getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
             if fields is None:
-                return f"({items}{',' * (len(value) == 1)})"
+                return f"({items},)" if len(value) == 1 else f"({items})"
             self._bundle.imports.add("collections")
             return f"collections.namedtuple('Result', {list(fields)!a}, rename=True)({items})"
         if sort_of(value) is Sort.ATOM:

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from tracefuse.executors.build import cache, toolchain
 from tracefuse.tracer.layout import dense_strides
-from tracefuse.tracer.reference import conform, memory_of, overlap
+from tracefuse.tracer.reference import conform, overlap
 
 HERE = Path(__file__).resolve().parent
 
 
 def source(file: str) -> str:
-    """A kernel's first line is left out: the prelude is put once before all kernels."""
+    """A kernel's text without its `#include`, since the prelude is put once before all kernels."""
     return re.sub(r'\A#include "prelude.\w+"', f'#line 2 "{file}"', (HERE / file).read_text("utf-8"))
 
 
@@ -47,35 +47,13 @@ def load_libraries(
             raise RuntimeError("the kernels need a C++ compiler: install g++ or clang++, or set CXX")
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "kernels.cpp").write_text(text, "utf-8")
-            steps = [["kernels.cpp", "-fPIC", *flags, "-shared", "-o", name]]
-            if link_flags is not None:
-                steps = [
-                    ["kernels.cpp", "-fPIC", *flags, "-c"],
-                    ["kernels.o", *link_flags, "-shared", "-o", name],
-                ]
-            for step in steps:
-                done = subprocess.run(
-                    [*shlex.split(command), *step], cwd=scratch, capture_output=True, text=True
-                )
+            for step in toolchain.build_steps("kernels", flags, link_flags):
+                words = [*shlex.split(command), *step]
+                done = subprocess.run(words, cwd=scratch, capture_output=True, text=True)
                 if done.returncode:
                     raise RuntimeError(f"the kernels do not compile:\n{done.stdout}{done.stderr}")
-            store(name, Path(scratch, name).read_bytes())
+            store(name, Path(scratch, "kernels.so").read_bytes())
     return [ctypes.CDLL(str(lookup(name)))] * len(units)
-
-
-def simulated(kernel: Any) -> Any:
-    """Launches a kernel in the simulator, which lets it touch only the tensors that it is given."""
-
-    def launch(
-        blocks: int, threads: int, shared_bytes: int, args: Sequence[Any], tensors: Sequence[Tensor]
-    ) -> None:
-        args = tuple(
-            float(x) if kind == "d" else int(x) for x, kind in zip(args, kernel.signature, strict=True)
-        )
-        memory = [(x.data_ptr(), memory_of(x).nbytes) for x in tensors]
-        kernel(blocks, threads, shared_bytes, args, (), memory, any_order=True)
-
-    return launch
 
 
 class State(dict[str, Any]):
@@ -126,7 +104,7 @@ def require_apart(inputs: Sequence[Any], written: Sequence[int]) -> None:
 
 
 def fresh(outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Autograd restricts writes to a view made out of its sight."""
+    """Detach views, since autograd restricts writes to a view that it did not see made."""
     return tuple(x.detach() if x._is_view() else x for x in outputs)
 
 

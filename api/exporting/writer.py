@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from tracefuse.executors.build.samples import example
 from tracefuse.reproduce.bundle import Bundle, BundledPrinter
 from tracefuse.reproduce.case import Case, number_of
-from tracefuse.reproduce.made_up import example
 from tracefuse.reproduce.script import comments, custom_operator_notes, versions
 from tracefuse.runtime.entry import Entry
 from tracefuse.runtime.program import Program
@@ -59,10 +59,8 @@ class Writer:
         parts += [self._function()] if self.compiled.trains else []
         parts += [self._scalars()] if self.entry.scalars else []
         saved = f"torch.load({bundle.spell_global(vars(standalone), 'HERE')} / 'state.pt', weights_only=True)"
-        setup = [
-            *self.kernels.loading(),
-            f"STATE = {bundle.spell(standalone.State)}({saved * self.has_weights})",
-        ]
+        state = f"STATE = {bundle.spell(standalone.State)}({saved if self.has_weights else ''})"
+        setup = [*self.kernels.loading(), state]
         main = self._main()
         helpers = ["# Helpers, copied from tracefuse.", *bundle.definitions]
         devices = {str(value.device) for op in self.capture.trace.ops for value in op.outputs}
@@ -97,11 +95,11 @@ class Writer:
         lines.append("]")
         if capture.mutated:
             lines.append(f"{spell(standalone.require_apart)}(inputs[:{count}], {list(capture.mutated)})")
-        lines.append(
-            f"scalars = {f'scalars_of(*tensors, *inputs[{count}:])' if self.entry.scalars else '()'}"
-        )
-        if self.entry.scalars:
+        if not self.entry.scalars:
+            lines.append("scalars = ()")
+        else:
             lines += [
+                f"scalars = scalars_of(*tensors, *inputs[{count}:])",
                 "if scalars is None:",
                 "    raise ValueError('these sizes, strides or numbers break a condition in scalars_of')",
             ]
@@ -122,7 +120,7 @@ class Writer:
             f"{given}(arriving[{p}], {t.shape}, {t.strides}, {t.dtype}, {str(t.device)!r})"
             for p, t in zip(positions, program.cotangents)
         )
-        lines = [f"cotangents, chosen = [{first}], backward{'_of_first' * bool(others)}"]
+        lines = [f"cotangents, chosen = [{first}], backward{'_of_first' if others else ''}"]
         if others:
             lines.append(f"if any(arriving[position] is not None for position in {positions[1:]}):")
             lines += ["    chosen = backward", *(f"    cotangents.append({text})" for text in others)]
@@ -158,7 +156,7 @@ class Writer:
     def _main(self) -> str:
         spell, case = self.bundle.spell, Case.of(self.capture)
         calls = enumerate(case.example_arguments(self.bundle))
-        texts = [f"{spell(example)}({text}){'.clone()' * (at in case.tracked)}" for at, text in calls]
+        texts = [f"{spell(example)}({text}){'.clone()' if at in case.tracked else ''}" for at, text in calls]
         for item in self.capture.inputs[len(texts) :]:
             is_tensor = isinstance(item.fake, torch.Tensor)
             texts.append(f"torch.zeros({item.shape})" if is_tensor else spell(number_of(item.fake)))

@@ -36,7 +36,7 @@ class Diff:
         removed, added = (sum(line[0] == mark for line in self.lines) for mark in "-+")
         summary = f"{removed:,} lines removed, {added:,} added" if self.lines else "no difference"
         title = f'<div class="tf-title">{escape(self.before)} &rarr; {escape(self.after)}: {summary}</div>'
-        return markup.styled(title + markup.box(rows, len(self.lines) - len(shown)) * bool(rows))
+        return markup.styled(title + markup.box(rows, len(self.lines) - len(shown)) if rows else title)
 
 
 def diff(subject: Any, /, *stages: Trace | Stage, backward: bool = False, context: int = 3) -> Diff:
@@ -64,7 +64,7 @@ def diff(subject: Any, /, *stages: Trace | Stage, backward: bool = False, contex
 
 
 def _texts(before: Trace, after: Trace) -> tuple[list[str], list[str]]:
-    """A value that is in both has one name, or one new op would renumber every line after it."""
+    """The lines of both traces. A value in both has one name, or a new op would renumber all after it."""
     printer = Printer(before)
     old = printer.definition()
     known = {*before.inputs, *(value for op in flatten(before.ops) for value in op.outputs)}

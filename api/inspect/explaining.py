@@ -76,7 +76,7 @@ def explain(
 
 
 def _breaks(refusals: Sequence[Unsupported]) -> list[Fallback]:
-    """One for each line."""
+    """One graph break for each source line."""
     return [*{item.at: Fallback(GRAPH_BREAK, item.reason, item.at) for item in refusals}.values()]
 
 

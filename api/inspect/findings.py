@@ -26,9 +26,10 @@ class KernelReport:
     schedule: str = ""
     seconds: float | None = None  # of one launch, if it was measured
     bandwidth_share: float | None = None  # 1.0 is as fast as a plain copy that moves as many bytes
+    loop_ir: str = field(default="", repr=False)  # what `body` was rendered from
 
     def _repr_html_(self) -> str:
-        from .notebook import kernel_html
+        from .display import kernel_html
 
         return kernel_html(self)
 
@@ -75,7 +76,7 @@ class Report:
 
     def text(self, full: bool = False) -> str:
         """The report for a terminal. If `full`, no row or line is left out, and kernels have their source."""
-        from .terminal import report_text
+        from .display import report_text
 
         return report_text(self, full)
 
@@ -83,6 +84,6 @@ class Report:
         return self.text()
 
     def _repr_html_(self) -> str:
-        from .notebook import report_html
+        from .display import report_html
 
         return report_html(self)

@@ -85,12 +85,14 @@ def repeats(keys: Sequence[Hashable], least: float) -> Iterator[tuple[int, int, 
     while start < len(codes):
         spared, best, other = 0, 1, start
         for _ in range(_CANDIDATES):
-            if (other := following[other]) >= len(codes) - spared or least > len(codes):
+            other = following[other]
+            if other >= len(codes) - spared or least > len(codes):
                 break
             period, end = other - start, other
             while end < len(codes) and codes[end] == codes[end - period]:
                 end += 1
-            end -= rest if 2 * (rest := (end - start) % period) <= period else 0
+            rest = (end - start) % period
+            end -= rest if 2 * rest <= period else 0
             if end - other >= max(least, period, spared + 1):
                 spared, best = end - other, period
         yield start, best, start + best + spared
@@ -112,7 +114,7 @@ def flow_of(traces: Sequence[Trace], saved: Container[Value], detail: bool | Non
         if is_full := first >= MOST_BOXES:
             flow.add(Box("gap", [f"{len(alike) - position:,} more graphs"], None))
         else:
-            title = f"graph {at + 1}" + f", and {len(twins)} more like it" * bool(twins)
+            title = f"graph {at + 1}" + (f", and {len(twins)} more like it" if twins else "")
             group = Group("graph", title) if len(traces) > 1 else None
             _Drawing(flow, traces[at], saved, group, detail).draw(graphs[at], fold)
         if boxes := flow.boxes[first:]:
@@ -168,8 +170,8 @@ class _Drawing:
     def draw(self, ops: list[Op], fold: bool) -> None:
         for start, period, end in repeats([*map(_key, ops)], _WORTH_FOLDING if fold else math.inf):
             times, short = -((start - end) // period), (start - end) % period
-            title = f"repeated {times} times" + f", the last without {counted(short, 'step')}" * bool(short)
-            repeat = Group("repeat", title, self.group) if times > 1 else None
+            lack = f", the last without {counted(short, 'step')}" if short else ""
+            repeat = Group("repeat", f"repeated {times} times{lack}", self.group) if times > 1 else None
             for at in range(start, start + period):
                 if len(self.flow.boxes) >= MOST_BOXES:
                     gap = Box("gap", [f"{counted(len(ops) - at, 'more step')}"], self.group)
@@ -208,7 +210,7 @@ class _Drawing:
             return None
         telling = sorted(inner, key=lambda op: (op.symbol.kind is Kind.MOVEMENT, short_name(op) in _COMMON))
         names = ", ".join(dict.fromkeys(map(short_name, telling)))
-        work = shorten(f"{counted(len(inner), 'op')}: {names}", _WIDEST, placeholder=" ...") * bool(inner)
+        work = shorten(f"{counted(len(inner), 'op')}: {names}", _WIDEST, placeholder=" ...") if inner else ""
         text = [op.symbol.name, *filter(None, [work, " ".join(self._facts(op))])]
         self._connect([op], self.flow.add(Box("region", text, group, _tip(op.children), colour)))
 
@@ -217,7 +219,7 @@ class _Drawing:
         self._connect([op], self.flow.add(Box("op", text, group, _tip([op]))))
 
     def _facts(self, op: Op) -> list[str]:
-        more = f" +{len(op.outputs) - 1}" * (len(op.outputs) > 1)
+        more = f" +{len(op.outputs) - 1}" if len(op.outputs) > 1 else ""
         facts = [_type(max(op.outputs, key=lambda x: x.type.nbytes)) + more] if op.outputs else []
         lines = Counter(part.line for part in op.children or [op] if part.line and not _is_free(part))
         return facts + [str(line) for line, _ in lines.most_common(1)]
@@ -231,7 +233,7 @@ class _Drawing:
         self.boxes.update((value, box) for op in ops for value in op.outputs)
 
     def _ends(self) -> None:
-        """Where there are many, as a model's weights and saved values are, only the tips name them."""
+        """Draw the inputs and outputs. Where there are many, as a model's weights are, tips name them."""
         inputs = [(x, x.name or "saved") for x in self.trace.inputs]
         inputs = [(x, name) for x, name in inputs if x in self.readers]
         drawn = self._few(inputs, lambda name: "." in name or name == "saved")

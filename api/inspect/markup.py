@@ -75,8 +75,8 @@ def dim(text: str) -> str:
 
 
 def folded(summary: str, content: str, is_open: bool = False) -> str:
-    """Both are HTML."""
-    return f"<details{' open' * is_open}><summary>{summary}</summary>{content}</details>"
+    """A section that opens on a click. `summary` and `content` are HTML."""
+    return f"<details{' open' if is_open else ''}><summary>{summary}</summary>{content}</details>"
 
 
 def styled(content: str) -> str:

@@ -39,9 +39,8 @@ class Picture:
         write_files({path: self.svg.replace('style="', style, 1).encode()}, overwrite)
 
     def __repr__(self) -> str:
-        return (
-            f"<dataflow of {_printable(self.summary)}; a notebook draws it, and .save('flow.svg') writes it>"
-        )
+        summary = _printable(self.summary)
+        return f"<dataflow of {summary}; a notebook draws it, and .save('flow.svg') writes it>"
 
     def _repr_html_(self) -> str:
         caption = markup.dim(f"{self.summary}. {_LEGEND}")
@@ -75,7 +74,7 @@ def dataflow(
     flow = flow_of(traces, saved, detail, fold)
     when = "as it runs" if programs and stage == -1 else f"after {traces[0].stage!r}"
     summary = f"{traces[0].name}, {when}"
-    summary += f", without its {flow.dropped:,} longest arrows" * bool(flow.dropped)
+    summary += f", without its {flow.dropped:,} longest arrows" if flow.dropped else ""
     return Picture(_svg(flow, summary), summary)
 
 
@@ -92,10 +91,8 @@ def _laid_out(flow: Flow) -> tuple[Any, dict[Group | None, Any]]:
         if group is not None and group not in subgraphs:
             size = f'width="{len(group.title) * _LETTER:.0f}" height="{_LINE - 4}"'
             blank = f'<<table border="0"><tr><td fixedsize="true" {size}></td></tr></table>>'
-            parent = subgraph(group.parent)
-            subgraphs[group] = parent.add_subgraph(
-                name=f"cluster{len(subgraphs)}", label=blank, labeljust="l"
-            )
+            parent, name = subgraph(group.parent), f"cluster{len(subgraphs)}"
+            subgraphs[group] = parent.add_subgraph(name=name, label=blank, labeljust="l")
         return subgraphs[group]
 
     names = {box: at for at, box in enumerate(flow.boxes)}
@@ -114,7 +111,7 @@ def _size(box: Box) -> tuple[float, float]:
 
 
 def _svg(flow: Flow, title: str) -> str:
-    """Graphviz counts upwards, so each y changes its sign."""
+    """The picture of `flow`. Graphviz counts upwards, so each y changes its sign."""
     graph, subgraphs = _laid_out(flow)
     parts = []
     for group, subgraph in subgraphs.items():

@@ -61,14 +61,14 @@ def _kernels(op: Op, region: Fusion, phase: str, watch: Stopwatch | None) -> Ite
         own = _ops_of(k, op.children, producer) if len(region.kernels) > 1 and isinstance(k, Rendered) else ()
         lines = lines_of(own or op.children or [op])
         measured = watch.kernel(op, k) if watch else (None, None)
-        source = executor.prelude + k.body
+        source, ir = executor.prelude + k.body, str(k.kernel) if isinstance(k, Rendered) else ""
         yield KernelReport(
-            k.name, executor.name, phase, source, k.bytes, k.body, lines, _schedule(k), *measured
+            k.name, executor.name, phase, source, k.bytes, k.body, lines, _schedule(k), *measured, ir
         )
 
 
 def lines_of(ops: Sequence[Op]) -> tuple[SourceLine, ...]:
-    """Views cause no work, and a constant or a range may be shared with any other line."""
+    """The user's lines of `ops`, without those of views and constants, which other lines may share."""
     working = [op for op in ops if op.symbol.kind is not Kind.VIEW and op.inputs]
     return tuple(dict.fromkeys(op.line for op in working or ops if op.line))
 
@@ -77,7 +77,8 @@ def _ops_of(k: Rendered, ops: Sequence[Op], producer: dict[Value, Op]) -> list[O
     """Those ops of a region that lie between what the kernel reads and what it writes."""
     reads, todo, reached = set(k.kernel.reads), list(k.kernel.writes), set()
     while todo:
-        if (op := producer.get(todo.pop())) is not None and op not in reached:
+        op = producer.get(todo.pop())
+        if op is not None and op not in reached:
             reached.add(op)
             todo += [value for value in op.inputs if value not in reads]
     return [op for op in ops if op in reached]
@@ -94,7 +95,7 @@ def _schedule(k: Rendered) -> str:
         passes = len(kernel.passes()) if kernel.rows else 1
         groups = {"parallel": kernel.outer, "serial": kernel.serial, "inner": kernel.inner}
         loops = ", ".join(f"{count(axes)} {name}" for name, axes in groups.items() if axes)
-        family = _FAMILIES.get(kernel.family, kernel.family) + f" in {passes} passes" * (passes > 1)
+        family = _FAMILIES.get(kernel.family, kernel.family) + (f" in {passes} passes" if passes > 1 else "")
         parts = [family, f"loops: {loops or 'none'}"]
     if isinstance(k, CudaKernel):
         means = [f"grid {k.blocks} x {k.threads} threads", *sorted(k.features)]

@@ -1,30 +1,24 @@
 """Times kernels and torch's operators one by one, on made-up data, so the user's is never touched."""
 
 import re
-import time
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
-from tracefuse.executors.cuda.tuning import gpu_seconds
-from tracefuse.executors.fusion.executor import FusionExecutor
-from tracefuse.executors.fusion.loops import span
+from tracefuse.executors.build import timing
+from tracefuse.executors.build.samples import example_for_timing
+from tracefuse.executors.cuda.simulator.executor import SimulatedCudaExecutor
 from tracefuse.executors.fusion.writer import Rendered
-from tracefuse.tracer.errors import KernelFault
 from tracefuse.tracer.expr import Expr, hint
-from tracefuse.tracer.printing import define
 from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import Float, Op, Value, leaves, map_leaves
 
 _OURS = ("aten.", "prims.", "indexing.", "composites.")  # other operators may have effects
 # Zero is a valid index for these. To others, an integer may be a pivot or a length that they do not check.
 _TAKES_ZEROS = re.compile(r"prims\.|index|gather|scatter|embedding|pool|attention|sort|topk|nll_loss")
-_ROUNDS, _ENOUGH = range(3, 25), 0.05  # at least, at most, and the seconds after which to stop in between
 
 
 class Stopwatch:
@@ -40,7 +34,8 @@ class Stopwatch:
             return None, None
         seconds: float | None
         if isinstance(kernel, Rendered):
-            seconds = self._time((kernel.name, kernel.bytes), device, partial(_launcher, executor, kernel))
+            key = kernel.name, kernel.bytes
+            seconds = self._time(key, device, lambda: next(timing.launches(executor, [kernel])))
         else:  # a user's function, which is all of its region
             seconds = self._call(region)
         copy = seconds and self._time(kernel.bytes, device, partial(_copier, kernel.bytes, device))
@@ -72,52 +67,19 @@ class Stopwatch:
         if (key, device) not in self._known:
             rng = torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
             with rng, torch.no_grad(), _DisableAutocast():
-                self._known[key, device] = _seconds(prepare(), device)
+                self._known[key, device] = timing.seconds(prepare(), device)
             self.notes.append(
                 "Each call was timed by itself on made-up data; a whole step takes longer than their sum."
             )
         return self._known[key, device]
 
 
-def _made_up(item: Value | Expr | Float, indices: int = 1) -> Any:
-    """Floats lie within 0 and 1, which most functions take, and integers below `indices`."""
-    if not isinstance(item, Value):
-        return 0.5 if isinstance(item, Float) else hint(item)
-    memory = torch.empty(max(hint(span(item)), 1), dtype=item.dtype, device=item.device)
-    if item.dtype.is_floating_point or item.dtype.is_complex:
-        memory.uniform_(0.1, 0.9)
-    else:
-        memory.random_(2 if item.dtype == torch.bool else min(indices, torch.iinfo(item.dtype).max))
-    return memory.as_strided([*map(hint, item.shape)], [*map(hint, item.type.strides)])
-
-
-def _launcher(executor: FusionExecutor, rendered: Rendered) -> Callable[[], Any]:
-    """A kernel clamps a bad index before it reports it, so here the report is left out."""
-    kernel = rendered.kernel
-    indices = min((hint(node.index) for node in kernel.nodes if node.op == "clamp"), default=2)
-    buffers = {f"buffer{at}": _made_up(x, indices) for at, x in enumerate((*kernel.reads, *kernel.writes))}
-    numbers = {s.name: 0.5 if isinstance(s, Float) else s.hint for s in kernel.scalars}
-    rendered = replace(rendered, body=rendered.body.replace("tf::fault();", ";"))
-    (loaded,) = executor.load([rendered], kernel.writes[0].device)
-    lines = executor.launch(rendered, list(buffers), list(numbers))
-    source = "\n        ".join([f"def trial({', '.join(buffers)}):\n    try:", *lines])
-    names = executor.namespace() | numbers | {rendered.name: loaded, "KernelFault": KernelFault}
-    trial = define(f"{source}\n    except KernelFault:\n        pass\n", "trial", names)
-    return partial(trial, *buffers.values())
+def _made_up(item: Value | Expr | Float) -> Tensor | float:
+    if isinstance(item, Value):
+        return example_for_timing(item)
+    return 0.5 if isinstance(item, Float) else hint(item)
 
 
 def _copier(moved: int, device: torch.device) -> Callable[[], Tensor]:
     source = torch.ones(max(1, moved // 8), dtype=torch.float32, device=device)
     return partial(torch.zeros_like(source).copy_, source)
-
-
-def _seconds(run: Callable[[], Any], device: torch.device) -> float:
-    if device.type == "cuda":
-        return gpu_seconds(run, device)
-    run()
-    times: list[float] = []
-    while len(times) < _ROUNDS.start or (len(times) < _ROUNDS.stop and sum(times) < _ENOUGH):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return min(times)  # whatever else the machine does only ever adds time

@@ -46,7 +46,7 @@ class Table:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def clipped(text: str, width: int) -> str:
@@ -131,10 +131,10 @@ def _fallbacks(report: Report) -> Table:
             "op": first.op,
             "calls": str(len(group)),
             "time": _time(seconds),
-            "why": first.reason + f", and those of {others} more" * (others > 0),
+            "why": first.reason + (f", and those of {others} more" if others else ""),
         }
         # Unless times say otherwise, what could have been fused matters more than what never is.
-        weight = seconds or len(group) * 1e-12 + (first.reason != "a library call") * 1e-8
+        weight = seconds or len(group) * 1e-12 + (0 if first.reason == "a library call" else 1e-8)
         rows.append(Row(cells, _lines(f.line for f in group), weight))
     return Table("Left to torch", rows)
 
@@ -151,10 +151,8 @@ def _saved(report: Report) -> Table:
             "bytes": _size(size),
         }
         rows.append(Row(cells, _lines([first.line]), size))
-    own = sum(s.bytes for s in report.saved if s.kind == "intermediate")
-    title = (
-        f"Saved for backward ({_size(report.saved_bytes)}, of which {_size(own)} is not an input or output)"
-    )
+    own = _size(sum(s.bytes for s in report.saved if s.kind == "intermediate"))
+    title = f"Saved for backward ({_size(report.saved_bytes)}, of which {own} is not an input or output)"
     return Table(title, sorted(rows, key=lambda row: -row.weight), most=8)
 
 
@@ -165,4 +163,5 @@ def tables(report: Report) -> list[Table]:
 
 def footer(report: Report) -> list[str]:
     stages = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in report.seconds.items())
-    return [f"Compile time {sum(report.seconds.values()):.2f} s: {stages}"] * bool(stages) + report.notes
+    timed = f"Compile time {sum(report.seconds.values()):.2f} s: {stages}"
+    return [timed, *report.notes] if stages else report.notes

@@ -1,7 +1,8 @@
 """`check` and `save_repro`. Scripts that users have stored import `example`, `main` and `with_history`."""
 
+from tracefuse.executors.build.samples import example
+
 from .checking import CheckError, CheckReport, check
-from .made_up import example
 from .runner import main
 from .script import save_repro
 from .trial import with_history

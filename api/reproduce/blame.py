@@ -31,7 +31,7 @@ def kernels_of(compiled: JitFunction, lines: Sequence[SourceLine]) -> list[str]:
 
 
 def first_bad_stage(case: Case, settings: Settings) -> str:
-    """Torch runs the primitives of each stage in turn. Empty where that cannot tell."""
+    """The first stage whose primitives, run by torch, give a wrong result. Empty if that cannot be told."""
     compiled, args = JitFunction(case.function(), settings), case.arguments()
     try:
         with torch.enable_grad(), _DisableAutocast(), torch.random.fork_rng():
@@ -70,6 +70,6 @@ def _first_bad(entry: Entry, inputs: list[Tensor], scalars: Sequence[Any], setti
 
 
 def _differ(got: Sequence[Any], want: Sequence[Any]) -> bool:
-    """Named as gradients, for which None counts as zeros."""
+    """Whether any pair differs. Each is named as a gradient, so that None counts as zeros."""
     pairs = {f"gradient {at}": pair for at, pair in enumerate(zip(got, want))}
     return any(differences({name: a}, {name: b}, by_magnitude) for name, (a, b) in pairs.items())

@@ -51,7 +51,7 @@ class Bundle:
         self._alive.append(item)
 
     def name(self, wish: str) -> str:
-        stem = name = "_" * wish.startswith("_") + identifier(wish)
+        stem = name = f"_{identifier(wish)}" if wish.startswith("_") else identifier(wish)
         count = 1
         while name in self.taken:
             count += 1
@@ -68,7 +68,7 @@ class Bundle:
             return Printer(Trace("", (), (), ())).text(item)
         if kind in (tuple, list, torch.Size):
             inner = ", ".join(map(self.spell, item))
-            return f"[{inner}]" if kind is list else f"({inner}{',' * (len(item) == 1)})"
+            return f"[{inner}]" if kind is list else f"({inner}{',' if len(item) == 1 else ''})"
         if kind is dict:
             pairs = (f"{self.spell(key)}: {self.spell(value)}" for key, value in item.items())
             return f"{{{', '.join(pairs)}}}"
@@ -118,8 +118,9 @@ class Bundle:
             node, scope = _function_node(inner.__code__), inner.__globals__
             cells = dict(zip(inner.__code__.co_freevars, (c.cell_contents for c in inner.__closure__ or ())))
             node.decorator_list = [] if inner is item else node.decorator_list
-        elif isinstance(item, type) and (node := _statements(item.__module__).get(item.__name__)):
-            node, scope, cells = copy.deepcopy(node), vars(sys.modules[item.__module__]), {}
+        elif isinstance(item, type) and item.__name__ in _statements(item.__module__):
+            node = copy.deepcopy(_statements(item.__module__)[item.__name__])
+            scope, cells = vars(sys.modules[item.__module__]), {}
         else:
             raise NoSource(f"{item!r} cannot be written as Python source")
         is_named = node.name not in ("run", "region", "<lambda>")
@@ -137,9 +138,8 @@ class Bundle:
         value, home = scope[name], scope.get("__name__")
         statement: Any = _statements(home).get(name) if id(value) not in self._swaps else None
         if isinstance(statement, ast.ImportFrom):
-            module = importlib.util.resolve_name(
-                "." * statement.level + (statement.module or ""), scope["__package__"]
-            )
+            relative = "." * statement.level + (statement.module or "")
+            module = importlib.util.resolve_name(relative, scope["__package__"])
             original = next(a.name for a in statement.names if (a.asname or a.name) == name)
             if _is_ours(module):
                 return self.spell_global(vars(sys.modules[module]), original)
@@ -279,8 +279,9 @@ def _function_node(code: types.CodeType) -> Any:
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
             if min([node.lineno, *(part.lineno for part in node.decorator_list)]) == code.co_firstlineno:
                 return copy.deepcopy(node)
-        elif (
-            isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and code.co_firstlineno == node.lineno
+        elif isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == (
+            "<lambda>",
+            node.lineno,
         ):
             parts = (part for part in ast.walk(node.body) if isinstance(part, ast.expr))
             if not places.isdisjoint((part.lineno, part.col_offset) for part in parts):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tracefuse.executors import resolve
+from tracefuse.executors.build.samples import example
 from tracefuse.function import JitFunction
 from tracefuse.settings import Settings
 from tracefuse.tracer import expr, prims
@@ -24,7 +25,7 @@ from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, flatte
 from tracefuse.transforms.autodiff.expand import expand_markers, has_markers
 
 from .bundle import Bundle, BundledPrinter
-from .made_up import Fill, default_fill, example, fills
+from .made_up import Fill, default_fill, fills
 from .trial import Trial, with_history
 
 # What a printed program may call by a dotted name.
@@ -165,9 +166,8 @@ class Case:
         with torch.enable_grad():
             results = replace(self, ops=ops, outputs=made).function()(*self.arguments())
         grads = {*self.grads, *(value for value, x in zip(made, results) if x.requires_grad)}
-        return replace(
-            self, grads=grads, data=self.data | {value: x.detach() for value, x in zip(made, results)}
-        )
+        data = self.data | {value: x.detach() for value, x in zip(made, results)}
+        return replace(self, grads=grads, data=data)
 
     def _specs(self) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
         """For each input, the arguments of `example`."""
@@ -214,7 +214,7 @@ class Case:
         return [*texts, main]
 
     def function(self) -> Callable[..., Any]:
-        """Made from the text that a script would hold."""
+        """The case as a function, made from the text that a script would hold."""
         bundle = Bundle("program", *MODULES)
         definitions = self.definitions("program", bundle)
         header = [
@@ -230,7 +230,8 @@ def recorded_cases(trial: Trial, settings: Settings, with_forwards: bool = False
     cases = []
 
     def note(capture: Capture, args: Any, kwargs: Any) -> None:
-        if capture.trace.ops and (found := capture.prologue.check(args, kwargs)) is not None:
+        found = capture.prologue.check(args, kwargs) if capture.trace.ops else None
+        if found is not None:
             if with_forwards and has_markers(capture.trace):
                 cases.append(Case.before_derivatives(capture, found[0]))
             cases.append(Case.of(capture, found[0]))
@@ -242,7 +243,7 @@ def recorded_cases(trial: Trial, settings: Settings, with_forwards: bool = False
 
 
 def _opened(ops: Sequence[Op]) -> Iterator[Op]:
-    """A call that stops gradients shows that only in its parts."""
+    """Take apart each call that has an autograd marker among its children."""
     return flatten(ops, keep=lambda op: not any(x.symbol in _UNDER_AUTOGRAD for x in flatten(op.children)))
 
 
@@ -282,7 +283,7 @@ def _misalignment(x: Tensor) -> int:
 
 
 def copied(x: Tensor) -> Tensor:
-    """With the same strides and alignment, and nothing else of the storage that `x` lies in."""
+    """A copy with the same strides and alignment, without the rest of the storage that `x` lies in."""
     x, offset = x.detach().resolve_conj().resolve_neg(), _misalignment(x)
     memory = torch.cat([x.new_zeros(offset), memory_of(x)])
     return memory.as_strided(x.shape, x.stride(), offset).data

@@ -47,7 +47,7 @@ class CheckReport:
         lines = [f"The compiled call {'differs from eager' if self.error is None else 'fails'}:"]
         lines += [f"  {line}" for line in found]
         if self.ops:
-            ops = ", ".join(self.ops[:12]) + ", ..." * (len(self.ops) > 12)
+            ops = ", ".join(self.ops[:12]) + (", ..." if len(self.ops) > 12 else "")
             lines.append(f"The first bad region is {self.region}: {ops}")
             lines += [f"  {line}  {line.text}" for line in self.lines[:12]]
         lines += [f"It goes wrong in {self.stage}."] if self.stage else []
@@ -91,6 +91,7 @@ def check(
     trial = Trial(original, args, kwargs)
     verdict = trial.judge(replace(settings, fullgraph=False))
     report = CheckReport(verdict.differences, verdict.error, verdict.notes)
+    function = function_of(fn)
     if not report:
         try:
             with progress("shrinking"):
@@ -99,7 +100,7 @@ def check(
             report.notes.append(f"Shrinking stopped at {described(error)[0]}")
     elif not last_entries(verdict.compiled):
         report.notes.append(f"nothing was compiled, so both runs were eager: {verdict.compiled.last}")
-    elif executors is None and (function := function_of(fn)) is not None and function.entries:
+    elif executors is None and function is not None and function.entries:
         report = _check_cached(trial, fn, function)
     if not report and raise_exception:
         raise CheckError(report) from report.error
@@ -107,7 +108,7 @@ def check(
 
 
 def _check_cached(trial: Trial, fn: Any, function: JitFunction) -> CheckReport:
-    """A fresh compilation matches. One from earlier calls may not, if its guards have missed a change."""
+    """Check the compilation that earlier calls left in the cache, whose guards may have missed a change."""
     before = {name: getattr(function, name) for name in ("entries", "last", "hits", "misses")}
     try:
         verdict = trial.compare(fn)
@@ -125,7 +126,7 @@ def _locate(
     for number, case in enumerate(cases, 1):
         shrinker = Shrinker(case, settings, verdict.kind)
         if (small := shrinker.smallest()) is not None:
-            report.region = _region(small, case) + f" in graph {number}" * (len(cases) > 1)
+            report.region = _region(small, case) + (f" in graph {number}" if len(cases) > 1 else "")
             break
     else:
         report.notes.append(

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tracefuse.tracer.torch_private import pytree
+
 Facts = dict[str, Any]  # what a caller can see of a call, by names such as "gradient of x"
 Tolerance = Callable[[str, Tensor], tuple[float, float]]  # (a fact's name, eager's value) -> (rtol, atol)
 
@@ -45,15 +47,20 @@ def differences(got: Facts, want: Facts, tolerance: Tolerance = by_dtype) -> dic
     return {name: text for name, text in found if text is not None}
 
 
-def assert_same(got: Facts, want: Facts, tolerance: Tolerance = by_dtype) -> None:
+def assert_same(got: object, want: object, tolerance: Tolerance = by_magnitude) -> None:
+    """Compare two results, which may be nested in tuples, lists and dicts."""
     __tracebackhide__ = True
-    if found := differences(got, want, tolerance):
+    (gots, got_structure), (wants, want_structure) = pytree.tree_flatten(got), pytree.tree_flatten(want)
+    if got_structure != want_structure:
+        raise AssertionError(f"the structure is {got_structure}, in eager {want_structure}")
+    ours, eagers = ({f"leaf {at}": x for at, x in enumerate(leaves)} for leaves in (gots, wants))
+    if found := differences(ours, eagers, tolerance):
         raise AssertionError(listed(found))
 
 
 def listed(found: dict[str, str], most: int = 6) -> str:
     lines = [f"{name}: {text}" for name, text in list(found.items())[:most]]
-    return "\n".join(lines + [f"and {len(found) - most} more"] * (len(found) > most))
+    return "\n".join([*lines, f"and {len(found) - most} more"] if len(found) > most else lines)
 
 
 def distances(name: str, got: Facts, want: Facts, tolerance: Tolerance) -> Tensor:
@@ -62,7 +69,7 @@ def distances(name: str, got: Facts, want: Facts, tolerance: Tolerance) -> Tenso
     if type(a) is float and type(b) is float:
         a, b = torch.tensor(a), torch.tensor(b)
     if not (isinstance(a, Tensor) and isinstance(b, Tensor) and _type(a) == _type(b) and b.numel()):
-        return torch.tensor(_FAR * (_difference(name, a, b, tolerance) is not None))
+        return torch.tensor(0.0 if _difference(name, a, b, tolerance) is None else _FAR)
     rtol, atol = tolerance(name, b)
     if not (rtol or atol):
         return (a != b) * _FAR

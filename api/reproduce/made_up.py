@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tracefuse.tracer import indexing, prims
 from tracefuse.tracer.expr import hint
-from tracefuse.tracer.layout import span
 from tracefuse.tracer.torch_private import OpOverload
 from tracefuse.tracer.trace import Kind, Op, Value, flatten
 
@@ -21,50 +20,6 @@ _OF_FRACTIONS = re.compile(r"r?sqrt|log(2|10|1p|it)?|pow|a(sin|cos|tanh)|erfinv|
 _KEEPS_SIGN = {"add", "mul", "div", "clone", "_to_copy", "sum", "mean", "cat", "stack", "addcmul"}
 _DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
 _PRODUCTS = re.compile(r"(add|badd)?b?mm|(add)?mv|convolution")
-
-
-def example(
-    shape: Sequence[int],
-    strides: Sequence[int],
-    dtype: torch.dtype,
-    device: str = "cpu",
-    *,
-    grad: bool = False,
-    offset: int = 0,
-    scale: float = 1.0,
-    between: tuple[float, float] | None = None,
-    step: float = 0,
-    special: Sequence[float] = (),
-    ascending: bool = False,
-    count: int | None = None,
-) -> Tensor:
-    """A tensor of made-up numbers, from torch's generator.
-
-    Floats are normal times `scale`, or uniform `between` two bounds; then rounded to multiples of `step`,
-    and sprinkled with `special` ones. Integers lie `between`, and are distinct where there is room.
-    A mask has `count` true entries, or else some of each kind in every row.
-    """
-    length = offset + (span(shape, strides) if 0 not in shape else 0)
-    low, high = between or (0, 2 if dtype is torch.bool else 10)
-    is_mask = not dtype.is_floating_point and (low, high) == (0, 2) and not ascending
-    if dtype.is_floating_point or dtype.is_complex:
-        data = torch.randn(length, dtype=torch.complex128 if dtype.is_complex else torch.float64) * scale
-        data = data if between is None else torch.rand_like(data) * (high - low) + low
-        data = (data / step).round() * step if step else data
-        for number in special:
-            data[torch.randperm(length)[: length // 8 + 1]] = number
-    elif is_mask:
-        data = torch.rand(length) < 0.75 if count is None else torch.randperm(length) < count
-    elif length <= high - low <= 2**24:
-        data = torch.randperm(int(high - low))[:length] + int(low)
-    else:
-        data = torch.randint(int(low), int(high), (length,))
-    if ascending and length:
-        data = data.sort().values - (0 if dtype.is_floating_point else data.min())
-    tensor = data.to(device, dtype).as_strided(shape, strides, offset).detach()
-    if is_mask and count is None and length and shape and shape[-1] > 1:
-        tensor[..., 0], tensor[..., -1] = True, False
-    return tensor.requires_grad_(grad)
 
 
 def fills(ops: Sequence[Op]) -> dict[Value, Fill]:
@@ -99,11 +54,9 @@ def _is_float(x: Any) -> bool:
 
 def _name(op: Op) -> str:
     operator = getattr(op.symbol.run, "operator", op.symbol.run)
-    return (
-        operator.overloadpacket.__name__
-        if isinstance(operator, OpOverload)
-        else op.symbol.name.split(".")[-1]
-    )
+    if isinstance(operator, OpOverload):
+        return operator.overloadpacket.__name__
+    return op.symbol.name.split(".")[-1]
 
 
 def _needs(op: Op) -> Iterator[tuple[Any, Fill]]:
@@ -122,12 +75,10 @@ def _needs(op: Op) -> Iterator[tuple[Any, Fill]]:
         yield given["indices"], _below(given["weight"].shape[0])
         yield given.get("offsets"), _below(given["indices"].numel) | {"ascending": True}
     elif isinstance(given.get("index"), Value):
-        yield (
-            given["index"],
-            _below(first.shape[given["dim"]] if "dim" in given and first.rank else first.numel),
-        )
-    elif isinstance(target := given.get("target"), Value) and not _is_float(target):
-        yield target, _below(first.shape[min(1, first.rank - 1)])
+        size = first.shape[given["dim"]] if "dim" in given and first.rank else first.numel
+        yield given["index"], _below(size)
+    elif isinstance(given.get("target"), Value) and not _is_float(given["target"]):
+        yield given["target"], _below(first.shape[min(1, first.rank - 1)])
     elif name in ("binary_cross_entropy", "kl_div"):
         yield from ((x, _FRACTION) for x in op.inputs)
     elif _OF_FRACTIONS.fullmatch(name) and _is_float(first) and given.get("exponent") not in range(1, 9):
@@ -138,12 +89,9 @@ def _needs(op: Op) -> Iterator[tuple[Any, Fill]]:
         weight = op.args[1] if name == "convolution" else op.inputs[-1]
         terms = math.prod(weight.shape[1:]) if name == "convolution" else weight.shape[-min(2, weight.rank)]
         yield weight, {"scale": float(f"{max(hint(terms), 1) ** -0.5:.1g}")}
-    elif (
-        name == "_to_copy"
-        and not _is_float(first)
-        and (_is_float(op.result) or op.result.dtype is torch.bool)
-    ):
-        yield first, {"mask": True}
+    elif name == "_to_copy" and (_is_float(op.result) or op.result.dtype is torch.bool):
+        if not _is_float(first):
+            yield first, {"mask": True}
     yield given.get("running_var"), _FRACTION
     yield given.get("sorted_sequence", given.get("boundaries")), {"ascending": True}
 
@@ -153,8 +101,8 @@ def _indices(shape: Sequence[Any], indices: Sequence[Any], value: Any) -> Iterat
     for index in indices:
         if not indexing.is_mask(index):
             yield index, _below(shape[dim])
-        elif isinstance(value, Value) and value.rank >= (place := len(shape) - dim - index.rank + 1):
-            count = hint(value.shape[-place])
+        elif isinstance(value, Value) and value.rank > len(shape) - dim - index.rank:
+            count = hint(value.shape[dim + index.rank - len(shape) - 1])
             yield index, {"between": (0, 2)} | ({"count": count} if count != 1 else {})
         dim += index.rank if indexing.is_mask(index) else 1
 

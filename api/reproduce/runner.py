@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tracefuse.compile import jit
 from tracefuse.executors import known
-from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
+from tracefuse.executors.cuda.simulator.executor import SimulatedCudaExecutor
 from tracefuse.subjects import original_of
 from tracefuse.tracer.reference import memory_of
 
@@ -57,11 +57,9 @@ def main(
 def _trial(program: Any, inputs: list[Tensor], memories: list[Tensor] | None) -> Trial:
     for x, memory in zip(inputs, memories or ()):
         memory_of(x.data).copy_(memory)
+    integers = [x for x in inputs if not (x.is_floating_point() or x.is_complex() or x.dtype is torch.bool)]
     while True:
         trial = Trial(program, inputs, {})
-        integers = [
-            x for x in inputs if not (x.is_floating_point() or x.is_complex() or x.dtype is torch.bool)
-        ]
         try:
             trial.eager(is_reference=True)
             return trial
@@ -78,9 +76,8 @@ def _check(trial: Trial, executors: Sequence[Any], device: torch.device, options
     label = " + ".join(executor.name for executor in used[:-1]) or "torch"
     reasons = [reason for executor in used if (reason := executor.unavailable())]
     if reasons or (len(used) == 1 and len(executors) == 1 and executors[0] != "torch"):
-        print(
-            f"  {executors[0]}: cannot run here: {reasons[0] if reasons else f'the inputs are on {device}'}"
-        )
+        reason = reasons[0] if reasons else f"the inputs are on {device}"
+        print(f"  {executors[0]}: cannot run here: {reason}")
         return False
     verdict = trial.judge(settings)
     if verdict.error is not None:
@@ -113,9 +110,8 @@ def _benchmark(trial: Trial, executors: Sequence[Any], options: dict[str, Any]) 
     compiled = {
         getattr(e, "name", e): jit(trial.fn, executors=[e], on_error="raise", **options) for e in executors
     }
-    print(
-        f"  median time of forward{' and backward' * bool(sources)}, on {torch.get_num_threads()} thread(s):"
-    )
+    phases = "forward and backward" if sources else "forward"
+    print(f"  median time of {phases}, on {torch.get_num_threads()} thread(s):")
     times: list[float] = []
     for name, fn in {"eager": trial.fn, **compiled}.items():
         try:

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-import tracefuse
 from tracefuse.compile import function_of, last_entries
 from tracefuse.executors import BUILT_IN, known
 from tracefuse.executors.build import cache, toolchain
@@ -26,6 +25,7 @@ from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.reference import memory_of
 from tracefuse.tracer.trace import Op
 from tracefuse.transforms.interface import having, name_of
+from tracefuse.version import __version__
 
 from .bundle import Bundle
 from .case import MODULES, Case, recorded_cases
@@ -142,19 +142,11 @@ def write_script(
 
 
 def versions(devices: set[str]) -> str:
-    software = (
-        f"tracefuse {tracefuse.__version__}, torch {torch.__version__}, Python {platform.python_version()}"
-    )
+    software = f"tracefuse {__version__}, torch {torch.__version__}, Python {platform.python_version()}"
     compiler = os.path.basename(toolchain.compiler() or "no C++ compiler")
     gpus = (device for device in sorted(devices) if device.startswith("cuda") and torch.cuda.is_available())
-    return ", ".join(
-        [
-            software,
-            f"{platform.system()} {platform.machine()}",
-            compiler,
-            *map(torch.cuda.get_device_name, gpus),
-        ]
-    )
+    system = f"{platform.system()} {platform.machine()}"
+    return ", ".join([software, system, compiler, *map(torch.cuda.get_device_name, gpus)])
 
 
 def _text(
@@ -186,7 +178,7 @@ def _text(
     header = [f"Written with {versions(devices)}.", *([""] if notes else []), *notes, ""]
     header += _USAGE.format(name=name).splitlines()
     imports = [*(["from pathlib import Path"] if data else []), *bundle.import_lines()]
-    helpers = "example, main" + ", with_history" * ("with_history(" in body)
+    helpers = "example, main, with_history" if "with_history(" in body else "example, main"
     imports.append(f"from tracefuse.reproduce import {helpers}")
     imports += [f"from tracefuse.tracer import {module}" for module in MODULES if f"{module}." in body]
     imports += ["", "aten = torch.ops.aten"] if "aten." in body else []

@@ -1,6 +1,6 @@
 """Finds the first part of a failing program that fails by itself, and makes it as small as it can."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -64,7 +64,7 @@ class Shrinker:
         end = middle + self._fewest(lambda count: ops[: middle + count], len(ops) - middle)
         return ops[middle - self._fewest(lambda count: ops[middle - count : end], middle) : end]
 
-    def _fewest(self, part: Any, most: int) -> int:
+    def _fewest(self, part: Callable[[int], Sequence[Op]], most: int) -> int:
         """The least count for which `part(count)` fails, as it does for `most`. It is mostly small."""
         passing, failing = 0, most
         while failing - passing > 1:
@@ -101,7 +101,8 @@ class Shrinker:
         for old in sorted({size for x in case.inputs for size in case.data[x].shape}, reverse=True):
             for new in (size for size in _SIZES if 2 * size <= old and self.tries < MOST_TRIES):
                 with _unless_rejected():
-                    if (other := case.resized(old, new, self.settings)) and self.shows_fault(other, made_up):
+                    other = case.resized(old, new, self.settings)
+                    if other and self.shows_fault(other, made_up):
                         case, cuts[old] = other, new
                         break
         return case, cuts
@@ -109,7 +110,7 @@ class Shrinker:
 
 @contextmanager
 def _unless_rejected() -> Iterator[None]:
-    """Eager may reject a part of a program, or other numbers or sizes for it."""
+    """Suppress errors: eager may reject a part of a program, or other numbers or sizes for it."""
     try:
         yield
     except torch.OutOfMemoryError:

@@ -209,7 +209,7 @@ class Trial:
         if found and tolerance is None:
             left = beyond_rounding(list(found), got, want, rounded_otherwise)
             if excused := [name for name in found if name not in left]:
-                some = ", ".join(excused[:3]) + f" and {len(excused) - 3} more" * (len(excused) > 3)
+                some = ", ".join(excused[:3]) + (f" and {len(excused) - 3} more" if excused[3:] else "")
                 notes.append(f"no further apart than eager is from itself when it rounds otherwise: {some}")
             found = {name: found[name] for name in left}
         return Verdict(found, error, notes, compiled)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import tracefuse
+from tracefuse.reproduce.compare import assert_same, within
 
 from . import ExecutorUnderTest, assert_matches_eager
 from .fuzzing import fair_program
@@ -140,10 +141,10 @@ def test_results_outlive_later_calls(tested: ExecutorUnderTest) -> None:
     compiled, first, second = tested.jit(mixture), arguments(tested.device), arguments(tested.device)
     got, want = compiled(*first), mixture(*first)
     compiled(*second)
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    assert_same(got, want, within(1e-4, 1e-4))
     for keep in (True, False):
-        gradients = (torch.autograd.grad(r[2].sum(), first[::2], retain_graph=keep) for r in (got, want))
-        torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+        ours, eagers = (torch.autograd.grad(r[2].sum(), first[::2], retain_graph=keep) for r in (got, want))
+        assert_same(ours, eagers, within(1e-3, 1e-3))
 
 
 def test_second_derivatives(tested: ExecutorUnderTest) -> None:
@@ -155,14 +156,14 @@ def test_second_derivatives(tested: ExecutorUnderTest) -> None:
         return F.gelu(x) * x.tanh()
 
     x = arguments(tested.device)[0]
-    torch.testing.assert_close(curvature(tested.jit(program)), curvature(program), rtol=1e-3, atol=1e-4)
+    assert_same(curvature(tested.jit(program)), curvature(program), within(1e-3, 1e-4))
 
 
 def test_threads(tested: ExecutorUnderTest) -> None:
     compiled, calls = tested.jit(mixture), [arguments(tested.device) for _ in range(8)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda args: compiled(*args), calls))
-    torch.testing.assert_close(results, [mixture(*args) for args in calls], rtol=1e-4, atol=1e-4)
+    assert_same(results, [mixture(*args) for args in calls], within(1e-4, 1e-4))
 
 
 def test_a_bad_index_raises(tested: ExecutorUnderTest) -> None:

@@ -29,7 +29,7 @@ class Drawing:
         self.count = 0
         self.trains = self.chance(0.7)
         self.special = not self.trains and self.chance(0.2)
-        self.floats = FLOATS + HALVES * 4 * self.chance(0.25)
+        self.floats = FLOATS + HALVES * 4 if self.chance(0.25) else FLOATS
 
     def chance(self, share: float) -> bool:
         return self.random.random() < share

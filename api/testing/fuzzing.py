@@ -71,7 +71,7 @@ def observe(program: Program, function: Callable[..., Any], device: str = "cpu")
 
 
 def program_differences(program: Program, got: Facts, want: Facts) -> dict[str, str]:
-    """Values that are exact in any order of summing must be equal."""
+    """How the facts differ. Values that are exact in any order of summing get no tolerance."""
     rehearsed = cache(lambda: Rehearsal(program.inputs, program.statements))
 
     def tolerance(fact: str, expected: Tensor) -> tuple[float, float]:

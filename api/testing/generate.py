@@ -92,7 +92,8 @@ def reshape(draw: Drawing, x: str) -> str:
 @maker(2)
 def expand(draw: Drawing, x: str) -> str:
     sizes = [draw.pick(SMALL) if size == 1 else -1 for size in draw[x].shape]
-    return f"{x}.expand({[draw.pick(SMALL)] * draw.chance(0.6) + sizes})"
+    leading = draw.pick(SMALL)
+    return f"{x}.expand({[leading, *sizes] if draw.chance(0.6) else sizes})"
 
 
 @maker(2)

@@ -106,7 +106,7 @@ def _files(place: Path) -> Iterator[tuple[Path, os.stat_result]]:
 
 
 def _objects(root: Path) -> list[tuple[Path, os.stat_result]]:
-    """With the halves that killed processes left."""
+    """The object files, and the partial files that killed processes left."""
     found = [item for item in _files(root / "objects") if _OBJECT.fullmatch(item[0].name)]
     places = (root / "objects", root / "names")
     return found + [item for place in places for item in _files(place) if _PARTIAL.fullmatch(item[0].name)]
@@ -117,20 +117,19 @@ def _names(root: Path) -> dict[Path, str]:
     found = {}
     for path, status in _files(root / "names"):
         with contextlib.suppress(OSError, ValueError):
-            if status.st_size == 32 + len(path.suffix) and _OBJECT.fullmatch(text := path.read_text("ascii")):
+            text = path.read_text("ascii") if status.st_size == 32 + len(path.suffix) else ""
+            if _OBJECT.fullmatch(text):
                 found[path] = text
     return found
 
 
 def _size(root: Path) -> int:
-    names = (
-        status.st_size for path, status in _files(root / "names") if status.st_size == 32 + len(path.suffix)
-    )
-    return sum(status.st_size for _, status in _objects(root)) + sum(names)
+    names = [item for item in _files(root / "names") if item[1].st_size == 32 + len(item[0].suffix)]
+    return sum(status.st_size for _, status in (*_objects(root), *names))
 
 
 def _trim(root: Path, spare: float) -> None:
-    """Trimming from nine tenths of the limit leaves room for what is written until the next look."""
+    """Evict entries once the cache is nine tenths full, which leaves room until it is next measured."""
     most, size = limit(), _size(root)
     if size > 0.9 * most and size - _evict(root, size - 0.75 * most, spare) > 0.9 * most and spare > 0:
         _trim_at_exit(root)

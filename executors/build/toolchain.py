@@ -132,17 +132,20 @@ def _build(
         stems = [f"kernels{index}" for index in range(len(sources))]
         for stem, source in zip(stems, sources):
             Path(scratch, f"{stem}.cpp").write_text(source, "utf-8")
-        if link_flags is None:
-            _run_all(
-                [[*command, f"{s}.cpp", "-fPIC", *flags, "-shared", "-o", f"{s}.so"] for s in stems], scratch
-            )
-        else:
-            _run_all([[*command, f"{s}.cpp", "-fPIC", *flags, "-c", "-o", f"{s}.o"] for s in stems], scratch)
-            _run_all([[*command, f"{s}.o", *link_flags, "-shared", "-o", f"{s}.so"] for s in stems], scratch)
+        for step in zip(*(build_steps(stem, flags, link_flags) for stem in stems)):
+            _run_all([[*command, *arguments] for arguments in step], scratch)
         try:
             return [Path(scratch, f"{stem}.so").read_bytes() for stem in stems]
         except OSError as error:
             raise CompileError(f"{shlex.join(command)} reported success but wrote no library") from error
+
+
+def build_steps(stem: str, flags: Sequence[str], link_flags: Sequence[str] | None) -> list[list[str]]:
+    """The compiler's arguments for each step from `stem.cpp` to `stem.so`."""
+    compiling, linking = [f"{stem}.cpp", "-fPIC", *flags], ["-shared", "-o", f"{stem}.so"]
+    if link_flags is None:
+        return [[*compiling, *linking]]
+    return [[*compiling, "-c", "-o", f"{stem}.o"], [f"{stem}.o", *link_flags, *linking]]
 
 
 def _run_all(commands: list[list[str]], scratch: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tracefuse.executors.build import toolchain
-from tracefuse.executors.fusion.executor import FusionExecutor
+from tracefuse.executors.fusion.executor import FusionExecutor, Launcher
 from tracefuse.executors.fusion.loops import Kernel
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.tracer.errors import KernelFault
@@ -32,7 +32,7 @@ _FASTER_IN_TORCH = (
 _WORTH_A_CALL = 1 << 16  # bytes of the result
 
 
-class CpuExecutor(FusionExecutor):
+class CpuExecutor(FusionExecutor[Rendered]):
     name = "cpu"
     machine = render.MACHINE
     prelude = build.PRELUDE
@@ -54,7 +54,7 @@ class CpuExecutor(FusionExecutor):
     def render(self, kernel: Kernel) -> Rendered:
         return render.render(kernel)
 
-    def load(self, kernels: Sequence[Rendered], device: torch.device) -> list[Any]:
+    def load(self, kernels: Sequence[Rendered], device: torch.device) -> list[Launcher]:
         libraries = build.load([rendered.body for rendered in kernels])
         return [bind(library, k.name, slots_of(k)) for k, library in zip(kernels, libraries)]
 
@@ -62,12 +62,9 @@ class CpuExecutor(FusionExecutor):
         arguments = ", ".join([*(f"{tensor}.data_ptr()" for tensor in tensors), *scalars, "threads()"])
         return [f"if {kernel.name}({kernel.name}.pack({arguments})):", f"    raise fault({kernel.name!r})"]
 
-    def namespace(self) -> dict[str, Any]:
-        return super().namespace() | {
-            "threads": torch.get_num_threads,
-            "fault": _fault,
-            "allocate_large": allocate_large,
-        }
+    def namespace(self) -> dict[str, object]:
+        own = {"threads": torch.get_num_threads, "fault": _fault, "allocate_large": allocate_large}
+        return super().namespace() | own
 
 
 def slots_of(rendered: Rendered) -> str:
@@ -77,7 +74,7 @@ def slots_of(rendered: Rendered) -> str:
     return "P" * (len(kernel.reads) + len(kernel.writes)) + scalars + "q"
 
 
-def bind(library: ctypes.CDLL, name: str, slots: str) -> Any:
+def bind(library: ctypes.CDLL, name: str, slots: str) -> Launcher:
     """The kernel as a function, which is called as `f(f.pack(*arguments))`."""
     function: Any = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)((name, library))
     function.pack = struct.Struct(slots).pack

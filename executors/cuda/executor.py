@@ -1,15 +1,12 @@
-"""The "cuda" executor, and "cuda-sim", which runs the same kernels on CPU tensors."""
+"""The "cuda" executor."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from tracefuse.executors.build import toolchain
-from tracefuse.executors.fusion.executor import FusionExecutor
+from tracefuse.executors.fusion.executor import FusionExecutor, Launcher
 from tracefuse.executors.fusion.loops import Kernel
 from tracefuse.executors.fusion.partition import Region
 from tracefuse.tracer import prims
@@ -21,7 +18,6 @@ from . import launch, nvrtc
 from .codegen.choices import MACHINE, Choices
 from .codegen.render import CudaKernel, render
 from .packing import pack
-from .simulator import simulator
 
 _LONGEST_THREAD_SCAN = 64  # of few columns, which take one thread each
 _LONGEST_BLOCK_SCAN = 2**15  # of few rows, which take one block each
@@ -52,7 +48,7 @@ def _is_order_sensitive(op: Op) -> bool:
     return op.result.dtype.is_floating_point and op.args[-1] in ("sum", "prod")
 
 
-class CudaExecutor(FusionExecutor):
+class CudaExecutor(FusionExecutor[CudaKernel]):
     name = "cuda"
     machine = MACHINE
     choices = Choices()
@@ -84,14 +80,12 @@ class CudaExecutor(FusionExecutor):
         room = launch.shared_limit(launch.ordinal(device)) - _STATIC_SHARED_BYTES
         return replace(self.choices, shared_bytes=min(self.choices.shared_bytes, room))
 
-    def load(self, kernels: Sequence[CudaKernel], device: torch.device) -> list[Any]:
+    def load(self, kernels: Sequence[CudaKernel], device: torch.device) -> Sequence[Launcher]:
         return launch.load([(kernel.name, kernel.body) for kernel in kernels], launch.ordinal(device))
 
     def launch(self, kernel: CudaKernel, tensors: Sequence[str], scalars: Sequence[str]) -> list[str]:
-        arguments = "".join(
-            f"{text}, " for text in (*(f"{tensor}.data_ptr()" for tensor in tensors), *scalars)
-        )
-        lines = [f"args = ({arguments})"]
+        arguments = [*(f"{tensor}.data_ptr()" for tensor in tensors), *scalars]
+        lines = [f"args = ({', '.join(arguments)}, )"]
         if strict := [at for at, buffer in enumerate(kernel.kernel.reads) if buffer in kernel.aligned]:
             lines += [
                 f"if ({' | '.join(f'args[{at}]' for at in strict)}) % 16:",
@@ -99,53 +93,10 @@ class CudaExecutor(FusionExecutor):
                 f"    {lines[0]}",
             ]
         shape = f"{kernel.blocks}, {kernel.threads}, {kernel.shared_bytes}"
-        return [*lines, f"{kernel.name}({shape}, args{self._more(tensors)})"]
+        return [*lines, f"{kernel.name}({shape}, args{self._more_arguments(tensors)})"]
 
-    def _more(self, tensors: Sequence[str]) -> str:
+    def _more_arguments(self, tensors: Sequence[str]) -> str:
         return ""
 
-    def namespace(self) -> dict[str, Any]:
+    def namespace(self) -> dict[str, object]:
         return super().namespace() | {"aligned": _aligned, "reuse": _aligned}
-
-
-class SimulatedCudaExecutor(CudaExecutor):
-    """`traffic`, while it is a list, gets each launch's kernel and what the simulator counted."""
-
-    name = "cuda-sim"
-    traffic: list[tuple[CudaKernel, simulator.Traffic]] | None = None
-
-    def runs_on(self, device: torch.device) -> bool:
-        return device.type == "cpu"
-
-    def missing(self) -> str | None:
-        return None if toolchain.compiler() else "the simulator needs a C++ compiler: install g++, or set CXX"
-
-    def load(self, kernels: Sequence[CudaKernel], device: torch.device) -> list[Any]:
-        built = simulator.load([(kernel.name, kernel.body) for kernel in kernels])
-        return [partial(self._simulate, kernel, function) for kernel, function in zip(kernels, built)]
-
-    def _more(self, tensors: Sequence[str]) -> str:
-        return f", [{', '.join(tensors)}]"
-
-    def _simulate(self, kernel: CudaKernel, function: simulator.HostKernel, *given: Any) -> None:
-        blocks, threads, shared_bytes, args, tensors = given
-        args = tuple(
-            float(x) if kind == "d" else int(x) for x, kind in zip(args, function.signature, strict=True)
-        )
-        ranges = [(x.data_ptr(), memory_of(x).nbytes) for x in tensors]
-        reads = len(kernel.kernel.reads)
-        any_order = any(
-            store.combine and store.value.dtype.is_floating_point for store in kernel.kernel.stores
-        )
-        counted = function(
-            blocks,
-            threads,
-            shared_bytes,
-            args,
-            ranges[:reads],
-            ranges[reads:],
-            any_order,
-            count_sectors=self.traffic is not None,
-        )
-        if self.traffic is not None:
-            self.traffic.append((kernel, counted))

@@ -50,7 +50,7 @@ def _runs(steps: Sequence[Op | Region], trace: Trace) -> Iterator[list[Op | Regi
             joins = step.symbol.kind is Kind.VIEW
         else:
             joins = (
-                step.outputs[0].device == run[0].outputs[0].device
+                step.device == run[0].device
                 and views.isdisjoint(reads)
                 and made.isdisjoint(value for kernel in kernels for value in _overwritten(kernel))
                 and sum(value.type.nbytes for value in delayed) <= _DELAYED_BYTES

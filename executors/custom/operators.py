@@ -2,7 +2,7 @@
 
 import inspect
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,8 +49,6 @@ class _Implementation:
 
 class OperatorExecutor(Executor):
     """Runs the calls of each torch function that is registered with it."""
-
-    prelude = ""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -113,22 +111,20 @@ class OperatorExecutor(Executor):
             if found.backward is None or not any(wanted) or active.isdisjoint(op.outputs):
                 return results
             sources = tuple(x for x, flag in zip(given, wanted) if flag)
-            return prims.custom_gradient(
-                results, sources, tuple(given), self._backward(found, call, wanted, options)
-            )
+            backward = self._backward(found, call, wanted, options)
+            return prims.custom_gradient(results, sources, tuple(given), backward)
 
         return replace(edited(trace, rule), stage=self.name)
 
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
-        """What is left to claim here are the calls that later passes have added, as in backward."""
+        """Run the claimed calls that passes have added since `adopt`, such as those of backward."""
         ops = []
         for op in trace.ops:
-            if op in claimed and (found := self._implementation(op)):
+            found = self._implementation(op) if op in claimed else None
+            if found is not None:
                 call = _apart(op)
-                op = replace(
-                    self._forward(found, call, options).reading(dict(zip(call.inputs, op.inputs))),
-                    result=op.outputs,
-                )
+                own = self._forward(found, call, options).reading(dict(zip(call.inputs, op.inputs)))
+                op = replace(own, result=op.outputs)
             ops.append(op)
         return trace.after(self.name, ops)
 
@@ -153,9 +149,8 @@ class OperatorExecutor(Executor):
         region = region_of(name, reference.ops, (*cotangents, *results, *call.inputs), gradients)
         args, kwargs = arguments_for(found.forward, call) or ((), {})
         grad = substituted(call.result, dict(zip(call.outputs, cotangents)))
-        arguments = _builder_of(
-            ((grad, *args), kwargs | ({"result": call.result} if results else {})), region
-        )
+        keywords = kwargs | {"result": call.result} if results else kwargs
+        arguments = _builder_of(((grad, *args), keywords), region)
         parameters, sources = (*args, *kwargs.values()), [x for x, flag in zip(call.inputs, wanted) if flag]
 
         def backward(*given: Any) -> list[Any]:
@@ -173,15 +168,14 @@ class OperatorExecutor(Executor):
 
 
 def _apart(op: Op) -> Op:
-    """The bare call, on new values of which none is passed twice."""
+    """A copy of `op` without children, with a new value for each argument and result."""
     args, kwargs, result = map_leaves((op.args, op.kwargs, op.result), Value, lambda x: Value(x.type))
     return Op(op.symbol, args, kwargs, result, op.line)
 
 
 def _added(op: Op, inputs: Sequence[tuple[Value, Value]]) -> tuple[Value, ...]:
-    return builder().append(
-        replace(op.reading(dict(inputs)), result=tuple(Value(y.type) for y in op.outputs))
-    )
+    results = tuple(Value(y.type) for y in op.outputs)
+    return builder().append(replace(op.reading(dict(inputs)), result=results))
 
 
 def _builder_of(arguments: Arguments | None, region: Trace) -> Callable[..., Arguments]:
@@ -197,7 +191,7 @@ def _builder_of(arguments: Arguments | None, region: Trace) -> Callable[..., Arg
     return build
 
 
-def _paired(arguments: Sequence[Any], gradients: Sequence[Any]) -> Any:
+def _paired(arguments: Sequence[Any], gradients: Sequence[Any]) -> Iterator[tuple[Value, Any]]:
     for argument, gradient in zip(arguments, gradients):
         if isinstance(argument, Value):
             yield argument, gradient

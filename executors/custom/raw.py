@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tracefuse.executors.cuda import launch
 from tracefuse.executors.cuda.simulator import simulator
-from tracefuse.tracer.layout import span
+from tracefuse.tracer.reference import memory_of
 
 Dims = int | Sequence[int]
 
@@ -72,15 +72,24 @@ def launcher(kernel: Any) -> Callable[..., None]:
             raise TypeError(f"{kernel.name} takes {len(parameters)} arguments, not {len(args)}")
         values = [_value(parameter, item, kernel.name) for parameter, item in zip(parameters, args)]
         devices = {item.device for item in args if isinstance(item, Tensor)}
-        if len(devices) != 1 or (device := devices.pop()).type not in ("cpu", "cuda"):
+        device = devices.pop() if len(devices) == 1 else None
+        if device is None or device.type not in ("cpu", "cuda"):
             raise ValueError(f"the tensors of {kernel.name} must be on one GPU, or all on the CPU")
         grid, block = _three(grid), _three(block)
         if 0 in grid:
             return
         if device.type == "cuda":
-            _on_gpu(kernel, parameters, grid, block, values, shared_mem, launch.ordinal(device))
-        else:
-            _in_simulator(kernel, parameters, grid, block, values, shared_mem, args)
+            kinds = ("uint64" if p.is_pointer else str(p.dtype).removeprefix("torch.") for p in parameters)
+            typed = tuple(numpy.dtype(kind).type(value) for kind, value in zip(kinds, values))
+            index = launch.ordinal(device)
+            with torch.cuda.device(index):
+                kernel(grid, block, typed, shared_mem=shared_mem, stream=launch.stream_of(index))
+            return
+        shapes = (None if dims[1:] == (1, 1) else dims for dims in (grid, block))
+        built = _simulated(kernel.code, kernel.name, tuple(parameters), *shapes)
+        reads, writes = (_ranges(parameters, args, is_constant) for is_constant in (True, False))
+        is_atomic = "atomic" in kernel.code
+        built(math.prod(grid), math.prod(block), shared_mem, tuple(values), reads, writes, is_atomic)
 
     return run
 
@@ -99,9 +108,7 @@ def _parameters(code: str, name: str) -> list[_Parameter]:
         raise ValueError(f"the code defines no __global__ function {name}")
     parameters = []
     for text in found[1].split(","):
-        *words, own = [
-            w for w in re.findall(r"\w+", text) if not re.fullmatch(r"const|volatile|__restrict(__)?", w)
-        ]
+        *words, own = re.findall(r"\w+", re.sub(r"\b(const|volatile|__restrict(__)?)\b", " ", text))
         dtype, is_pointer = _DTYPES.get(" ".join(words)), "*" in text or "[" in text
         if not is_pointer and dtype in (None, torch.bfloat16):
             raise TypeError(
@@ -115,9 +122,8 @@ def _value(parameter: _Parameter, item: Any, kernel: str) -> int | float:
     name, dtype = f"{parameter.name} of {kernel}", parameter.dtype
     if parameter.is_pointer:
         if item is not None and not (isinstance(item, Tensor) and dtype in (None, item.dtype)):
-            raise TypeError(
-                f"{name} must be a tensor of {dtype}, not {getattr(item, 'dtype', type(item).__name__)}"
-            )
+            given = getattr(item, "dtype", type(item).__name__)
+            raise TypeError(f"{name} must be a tensor of {dtype}, not {given}")
         return 0 if item is None else item.data_ptr()
     assert dtype is not None
     if isinstance(item, Tensor) or (isinstance(item, float) and not dtype.is_floating_point):
@@ -129,35 +135,9 @@ def _value(parameter: _Parameter, item: Any, kernel: str) -> int | float:
     return int(item)
 
 
-def _on_gpu(
-    kernel: Any,
-    parameters: list[_Parameter],
-    grid: Any,
-    block: Any,
-    values: Any,
-    shared_mem: int,
-    device: int,
-) -> None:
-    kinds = ("uint64" if p.is_pointer else str(p.dtype).removeprefix("torch.") for p in parameters)
-    args = tuple(numpy.dtype(kind).type(value) for kind, value in zip(kinds, values))
-    with torch.cuda.device(device):
-        kernel(grid, block, args, shared_mem=shared_mem, stream=launch.stream_of(device))
-
-
-def _in_simulator(
-    kernel: Any, parameters: list[_Parameter], grid: Any, block: Any, values: Any, shared_mem: int, args: Any
-) -> None:
-    reads: list[simulator.Range] = []
-    writes: list[simulator.Range] = []
-    for parameter, x in zip(parameters, args):
-        if isinstance(x, Tensor) and x.numel():
-            extent = x.data_ptr(), span(x.shape, x.stride()) * x.element_size()
-            (reads if parameter.is_constant else writes).append(extent)
-    shapes = (None if dims[1:] == (1, 1) else dims for dims in (grid, block))
-    built = _simulated(kernel.code, kernel.name, tuple(parameters), *shapes)
-    built(
-        math.prod(grid), math.prod(block), shared_mem, tuple(values), reads, writes, "atomic" in kernel.code
-    )
+def _ranges(parameters: list[_Parameter], args: Sequence[object], is_constant: bool) -> list[simulator.Range]:
+    tensors = (x for p, x in zip(parameters, args) if isinstance(x, Tensor) and p.is_constant == is_constant)
+    return [(x.data_ptr(), memory_of(x).nbytes) for x in tensors]
 
 
 @functools.lru_cache(256)

@@ -16,8 +16,6 @@ from .supervision import failure, region_of, supervised_op
 class RegionExecutor(Executor):
     """Give it a `name`, and define `claims` and `fuse`. It runs forward and backward alike."""
 
-    prelude = ""
-
     def fuse(self, region: Trace) -> Callable[..., Any]:
         """A function from the region's `inputs`, then its `scalars`, to its `outputs`."""
         raise NotImplementedError
@@ -50,22 +48,18 @@ class RegionExecutor(Executor):
                 made.update(op.outputs)
             else:
                 yield op
-        yield from [region] if region else []
+        if region:
+            yield region
 
     def _fused(self, ops: list[Op], uses: Counter[Value], options: Options) -> list[Op]:
-        made, inner = (
-            dict.fromkeys(y for op in ops for y in op.outputs),
-            Counter(x for op in ops for x in op.inputs),
-        )
-        names = list(
-            dict.fromkeys(plain_name(op.symbol.name) for op in ops if op.symbol.kind is not Kind.VIEW)
-        )
-        outputs = [y for y in made if uses[y] > inner[y]]
+        made = {y for op in ops for y in op.outputs}
+        inner = Counter(x for op in ops for x in op.inputs)
+        names = [*dict.fromkeys(plain_name(op.symbol.name) for op in ops if op.symbol.kind is not Kind.VIEW)]
+        outputs = [y for op in ops for y in op.outputs if uses[y] > inner[y]]
         if not names or not outputs:  # views alone cost nothing in torch
             return ops
-        region = region_of(
-            "_".join([self.name, *names[:4]]), ops, [x for x in inner if x not in made], outputs
-        )
+        inputs = [x for x in inner if x not in made]
+        region = region_of("_".join([self.name, *names[:4]]), ops, inputs, outputs)
         try:
             function = self.fuse(region) if options.load else region.python_callable()
             if not callable(function):

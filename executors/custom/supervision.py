@@ -46,10 +46,8 @@ class Supervised(Executor):
             if is_deliberate(error):
                 raise
             self._is_broken = True
-            ops = [x for x in args if isinstance(x, Op)] or [
-                x for xs in args if isinstance(xs, set) for x in xs
-            ]
-            lines = (op.line for op in ops if isinstance(op, Op) and op.line)
+            ops = (op for x in args for op in (x if isinstance(x, set) else [x]) if isinstance(op, Op))
+            lines = (op.line for op in ops if op.line)
             self._failed(failure(self, doing, error, min(lines, key=str, default=None)), self._trace)
             return otherwise
 
@@ -112,9 +110,7 @@ def _tensors(result: Any, types: Sequence[Sequence[Any]]) -> list[Tensor]:
         given = f"{len(tensors)} tensors" if tensors else type(result).__name__
         raise TypeError(f"it returned {given}, where the op gives {len(types)}")
     for x, (shape, dtype, *_) in zip(tensors, types):
-        if x.shape != shape and (
-            x.ndim != len(shape) or any(b not in (a, None) for a, b in zip(x.shape, shape))
-        ):
+        if x.ndim != len(shape) or any(wanted not in (size, None) for size, wanted in zip(x.shape, shape)):
             raise TypeError(f"it returned the shape {list(x.shape)}, where the op gives {list(shape)}")
         if x.dtype != dtype:
             raise TypeError(f"it returned {x.dtype}, where the op gives {dtype}")
@@ -167,7 +163,9 @@ def supervised_op(
                 fault = failure(executor, f"to run {region.name}", error, line)
             finally:
                 if versions != versions_of(tensors):
-                    raise _spoiled(executor, region, line)
+                    # There is no falling back from this: the values that torch would need are gone.
+                    changed = ValueError("it changed an argument in place")
+                    raise deliberate(failure(executor, f"to run {region.name}", changed, line))
         # If the fault is the program's, this raises its own error.
         results = _fitted(by_torch()(*args[:taken]), expected)
         if not failures:
@@ -181,13 +179,6 @@ def supervised_op(
     symbol = Fusion(name, Kind.OPAQUE, run, executor=executor, kernels=(kernel,))
     args = (*region.inputs, *(x if isinstance(x, Float) else x.expr for x in scalars))
     return Op(symbol, args, {}, region.outputs, line)
-
-
-def _spoiled(executor: Executor, region: Trace, line: SourceLine | None) -> Exception:
-    """There is no falling back from this: the values that torch would need are gone."""
-    return deliberate(
-        failure(executor, f"to run {region.name}", ValueError("it changed an argument in place"), line)
-    )
 
 
 def _fitted(result: Any, types: Sequence[Any]) -> list[Tensor]:

@@ -1,15 +1,15 @@
 """Executors that generate code: they turn each region into a Python function that launches its kernels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from tracefuse.executors.base import Executor, Options
 from tracefuse.tracer import expr, prims
 from tracefuse.tracer.decompositions.table import FUSIBLE_DTYPES
-from tracefuse.tracer.expr import Expr, Variable
+from tracefuse.tracer.expr import Expr
 from tracefuse.tracer.printing import define
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, leaves
 
@@ -19,6 +19,8 @@ from .memory import order_library_calls, reuse_buffers
 from .partition import Region, partition
 from .writer import Rendered
 
+Launcher = Callable[..., object]  # a loaded kernel, as the lines of `FusionExecutor.launch` call it
+_Rendered = TypeVar("_Rendered", bound=Rendered)
 _LARGE_BYTES = 4 << 20
 _MAX_CAT_PARTS = 16  # every part is a branch in the kernel; beyond this, torch copies faster
 
@@ -27,7 +29,7 @@ _MAX_CAT_PARTS = 16  # every part is a branch in the kernel; beyond this, torch 
 class Fusion(Symbol):
     """The symbol of a region: `run` allocates its outputs and launches its `kernels`."""
 
-    executor: Any = None
+    executor: Executor = field(kw_only=True)
     kernels: tuple[Rendered, ...] = ()
 
 
@@ -35,26 +37,25 @@ def is_region(op: Op) -> bool:
     return isinstance(op.symbol, Fusion)
 
 
-class FusionExecutor(Executor):
+class FusionExecutor(Executor, Generic[_Rendered]):
     machine: Machine
-    prelude: str  # the text that comes before each kernel's body
 
     def arrange(self, steps: list[Op | Region], trace: Trace) -> list[Op | Region]:
         """A last chance to join regions, and to join their kernels into fewer launches."""
         return steps
 
-    def render(self, kernel: Kernel) -> Rendered:
+    def render(self, kernel: Kernel) -> _Rendered:
         raise NotImplementedError
 
-    def load(self, kernels: Sequence[Any], device: torch.device) -> list[Any]:
+    def load(self, kernels: Sequence[_Rendered], device: torch.device) -> Sequence[Launcher]:
         """Compile the kernels; what this returns for each is known by its name to the lines of `launch`."""
         raise NotImplementedError
 
-    def launch(self, kernel: Any, tensors: Sequence[str], scalars: Sequence[str]) -> list[str]:
+    def launch(self, kernel: _Rendered, tensors: Sequence[str], scalars: Sequence[str]) -> list[str]:
         """Lines of Python that run `kernel` on these variables."""
         raise NotImplementedError
 
-    def namespace(self) -> dict[str, Any]:
+    def namespace(self) -> dict[str, object]:
         """The names that those lines may use.
 
         `allocate` and `allocate_large` have the signature of `torch.empty_strided`.
@@ -69,18 +70,15 @@ class FusionExecutor(Executor):
 
     def claims(self, op: Op) -> bool:
         symbol = op.symbol
-        if (
-            symbol.infer is None
-            or symbol is prims.conform
-            or (symbol.kind is Kind.OPAQUE and symbol is not prims.uniform)
-        ):
+        if symbol.infer is None or symbol is prims.conform:
+            return False
+        if symbol.kind is Kind.OPAQUE and symbol is not prims.uniform:
             return False
         if symbol is prims.cat and len(op.inputs) > _MAX_CAT_PARTS:
             return False
         tensors = (*op.inputs, *op.outputs)
-        return all(x.dtype in FUSIBLE_DTYPES and 0 not in x.shape for x in tensors) and self.runs_on(
-            tensors[0].device
-        )
+        is_fusible = all(x.dtype in FUSIBLE_DTYPES and 0 not in x.shape for x in tensors)
+        return is_fusible and self.runs_on(tensors[0].device)
 
     def fuses(self, op: Op) -> bool:
         return True
@@ -91,80 +89,49 @@ class FusionExecutor(Executor):
             order_library_calls(steps, trace, options)
             reuse_buffers(steps, trace, options)
             steps = self.arrange(steps, trace)
-            regions = {
-                step: [self.render(kernel) for kernel in step.kernels]
-                for step in steps
-                if isinstance(step, Region)
-            }
+            regions = {s: [*map(self.render, s.kernels)] for s in steps if isinstance(s, Region)}
+            namespaces = {region.device: self.namespace() for region in regions}
+            for device, namespace in namespaces.items() if options.load else ():
+                here = {k.name: k for region in regions if region.device == device for k in regions[region]}
+                namespace.update(zip(here, self.load(list(here.values()), device)))
         except Exception as error:
             options.failed(error, trace)
             return trace
-        namespaces = {device: self.namespace() for device in {region.outputs[0].device for region in regions}}
-        for device, namespace in namespaces.items() if options.load else ():
-            here = {
-                k.name: k
-                for region, kernels in regions.items()
-                if region.outputs[0].device == device
-                for k in kernels
-            }
-            try:
-                namespace.update(zip(here, self.load(list(here.values()), device)))
-            except Exception as error:
-                options.failed(error, trace)
-                return trace
-        ops = [
-            self._call(step, regions[step], namespaces[step.outputs[0].device])
-            if isinstance(step, Region)
-            else step
-            for step in steps
-        ]
+        ops = (self._call(s, regions[s], namespaces[s.device]) if isinstance(s, Region) else s for s in steps)
         return trace.after(self.name, ops)
 
-    def _call(self, region: Region, kernels: list[Rendered], namespace: dict[str, Any]) -> Op:
+    def _call(self, region: Region, kernels: list[_Rendered], namespace: dict[str, Any]) -> Op:
         made = list(dict.fromkeys(buffer for k in kernels for buffer in k.kernel.writes))
-        inputs = list(
-            dict.fromkeys(buffer for k in kernels for buffer in k.kernel.reads if buffer not in made)
-        )
+        reads = [buffer for k in kernels for buffer in k.kernel.reads if buffer not in made]
         donors = {s.buffer: s.reuses for k in kernels for s in k.kernel.stores if s.reuses is not None}
-        inputs = list(dict.fromkeys([*inputs, *donors.values()]))
+        inputs = list(dict.fromkeys([*reads, *donors.values()]))
         sizes = leaves([(x.shape, x.type.strides) for x in (*inputs, *made)], Expr)
-        wanted = [
-            *(s for k in kernels for s in k.kernel.scalars),
-            *(v for size in sizes for v in expr.variables(size)),
-        ]
-        scalars: list[Variable | Float] = [
-            s for s in dict.fromkeys(wanted) if not isinstance(s, ScalarArgument)
-        ]
-        names: dict[Any, str] = {x: f"in{i}" for i, x in enumerate(inputs)} | {
-            x: f"out{i}" for i, x in enumerate(made)
-        }
-        names |= {scalar: scalar.name for scalar in wanted}
+        wanted = [scalar for k in kernels for scalar in k.kernel.scalars]
+        wanted += [variable for size in sizes for variable in expr.variables(size)]
+        scalars = [s for s in dict.fromkeys(wanted) if not isinstance(s, ScalarArgument)]
+        names: dict[object, str] = {scalar: scalar.name for scalar in wanted}
+        names |= {x: f"in{i}" for i, x in enumerate(inputs)} | {x: f"out{i}" for i, x in enumerate(made)}
         lines = [f"{names[x]} = {_memory_for(x, donors.get(x), names)}" for x in made]
         for rendered in kernels:
             kernel = rendered.kernel
             tensors = [names[x] for x in (*kernel.reads, *kernel.writes)]
             lines += self.launch(rendered, tensors, [names[s] for s in kernel.scalars])
         lines.append(f"return {', '.join(names[x] for x in region.outputs)}")
-        source = (
-            "\n    ".join([f"def region({', '.join(names[x] for x in (*inputs, *scalars))}):", *lines]) + "\n"
-        )
+        parameters = ", ".join(names[x] for x in (*inputs, *scalars))
+        source = "\n    ".join([f"def region({parameters}):", *lines]) + "\n"
         namespace["device"] = made[0].device
-        run: Callable[..., Any] = namespace.get(source) or define(source, "region", namespace)
-        namespace[source] = run
-        symbol = Fusion(
-            kernels[-1 if kernels[-1].kernel.is_scatter else 0].name,
-            Kind.OPAQUE,
-            run,
-            executor=self,
-            kernels=tuple(kernels),
-        )
+        if source not in namespace:  # equal regions share one function
+            namespace[source] = define(source, "region", namespace)
+        name = kernels[-1 if kernels[-1].kernel.is_scatter else 0].name
+        symbol = Fusion(name, Kind.OPAQUE, namespace[source], executor=self, kernels=tuple(kernels))
         args = (*inputs, *(s if isinstance(s, Float) else s.expr for s in scalars))
         result = tuple(region.outputs) if len(region.outputs) > 1 else region.outputs[0]
         return Op(symbol, args, {}, result, region.ops[-1].line, tuple(region.ops))
 
 
-def _memory_for(x: Value, donor: Value | None, names: dict[Any, str]) -> str:
+def _memory_for(x: Value, donor: Value | None, names: dict[object, str]) -> str:
     if donor is None:
         allocate = "allocate_large" if x.type.nbytes >= _LARGE_BYTES else "allocate"
         return f"{allocate}({x.shape}, {x.type.strides}, dtype={x.dtype}, device=device)"
-    return f"reuse({names[donor]})" + f".as_strided_({x.shape}, {x.type.strides})" * (donor.type != x.type)
+    reused = f"reuse({names[donor]})"
+    return reused if donor.type == x.type else f"{reused}.as_strided_({x.shape}, {x.type.strides})"

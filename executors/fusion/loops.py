@@ -7,7 +7,7 @@ renderer needs to place it in the right loop. Half types exist only in memory: n
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
@@ -54,9 +54,8 @@ class Node:
         self.op, self.dtype, self.args, self.index, self.attr = op, dtype, args, index, attr
         self.operands = (*args, *gathers(index))
         self.axes: frozenset[Axis] = axes_of(index).union(*(arg.axes for arg in args))
-        self.awaits: frozenset[Node] = frozenset().union(
-            *(n.awaits for n in self.operands)
-        )  # the nearest reductions
+        # The nearest reductions that it depends on.
+        self.awaits: frozenset[Node] = frozenset().union(*(n.awaits for n in self.operands))
         self.is_fold = isinstance(attr, Fold)
         if self.is_fold:
             self.axes = frozenset(attr.kept if op == "reduce" else (*attr.kept, *attr.over))
@@ -75,7 +74,7 @@ class Fold:
 
 
 class ScalarArgument(Variable):
-    """A number that is known, but passed at launch: kernels that differ in nothing else are one kernel."""
+    """A known number that is passed at launch, so that kernels which differ only in it compile once."""
 
     def __init__(self, number: int) -> None:
         super().__init__(str(number), number)
@@ -164,32 +163,31 @@ def as_index(node: Node) -> Size | None:
     return index if all(abs(c) < 2**28 for c in expr.terms(index).values()) else None
 
 
-def _fold_holds(dtype: torch.dtype, args: Any, index: Size, attr: Any) -> Node | None:
+def _fold_holds(dtype: torch.dtype, args: Sequence[Node], index: Size, attr: None) -> Node | None:
     if expr.is_nonnegative(index) or expr.is_nonnegative(-index - 1):
         return TRUE if expr.is_nonnegative(index) else FALSE
     # g * a + b >= 0 is a >= 0 where 0 <= b < g. This makes a condition one for all lanes of a vector.
-    for factor in sorted(
-        {abs(c) for monomial, c in expr.terms(index).items() if monomial} - {1}, reverse=True
-    ):
+    factors = {abs(c) for monomial, c in expr.terms(index).items() if monomial}
+    for factor in sorted(factors - {1}, reverse=True):
         coarse, fine = expr.divide(index, factor)
         if expr.is_within(fine, factor) or expr.is_within(fine + factor, factor):
             return holds(coarse + fine // factor)
     return None
 
 
-def _fold_load(dtype: torch.dtype, args: Any, offset: Size, buffer: Value) -> Node | None:
+def _fold_load(dtype: torch.dtype, args: Sequence[Node], offset: Size, buffer: Value) -> Node | None:
     if args and args[0] is FALSE:
         return FALSE if dtype == torch.bool else const(0, dtype)
     unguarded = args and (args[0] is TRUE or expr.is_within(offset, span(buffer)))
     return make("load", dtype, (), offset, buffer) if unguarded else None
 
 
-def _fold_and(dtype: torch.dtype, args: Any, *_: Any) -> Node | None:
+def _fold_and(dtype: torch.dtype, args: Sequence[Node], *_: object) -> Node | None:
     a, b = args
     return FALSE if FALSE in args else b if a is TRUE or a is b else a if b is TRUE else None
 
 
-def _fold_where(dtype: torch.dtype, args: Any, *_: Any) -> Node | None:
+def _fold_where(dtype: torch.dtype, args: Sequence[Node], *_: object) -> Node | None:
     condition, a, b = args
     return a if condition is TRUE or a is b else b if condition is FALSE else None
 
@@ -203,8 +201,8 @@ def _fits_half(node: Node, half: torch.dtype, depth: int = 4) -> bool:
     return (node.op == "load" and node.attr.dtype == half) or (node.op == "to_half" and node.attr == half)
 
 
-def _on_indices(build: Callable[[Any, Any], Node | None]) -> Callable[..., Node | None]:
-    def fold(dtype: torch.dtype, args: Any, *_: Any) -> Node | None:
+def _on_indices(build: Callable[[Size, Size], Node | None]) -> Callable[..., Node | None]:
+    def fold(dtype: torch.dtype, args: Sequence[Node], *_: object) -> Node | None:
         a, b = map(as_index, args)
         return None if a is None or b is None else build(a, b)
 
@@ -229,7 +227,7 @@ _FOLDS: dict[str, Callable[..., Node | None]] = {
 }
 
 
-def ordered(roots: Iterable[Node], known: Any = ()) -> list[Node]:
+def ordered(roots: Iterable[Node], known: Container[object] = ()) -> list[Node]:
     """`roots` and all that they need, operands first, stopping at `known` nodes."""
     done: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
@@ -247,7 +245,8 @@ class Rewriter:
     """Rebuilds expressions with some axes replaced by index expressions, and some nodes by others."""
 
     def __init__(self, axes: Mapping[Axis, Size], nodes: Mapping[Node, Node] | None = None) -> None:
-        self.axes, self.nodes = axes, dict(nodes or {})
+        self.axes: dict[Variable, Size] = dict(axes.items())
+        self.nodes = dict(nodes or {})
 
     def node(self, root: Node) -> Node:
         for old in ordered([root], self.nodes):
@@ -262,7 +261,7 @@ class Rewriter:
         return make(op, dtype, args, index, attr)
 
     def index(self, index: Size) -> Size:
-        def value_of(v: Any) -> Size:
+        def value_of(v: Variable) -> Size:
             return self.node(v.node).variable.expr if isinstance(v, Gathered) else self.axes.get(v, v.expr)
 
         changes = any(v in self.axes or isinstance(v, Gathered) for v in expr.variables(index))
@@ -274,6 +273,9 @@ class Rewriter:
 
     def store(self, store: Store) -> Store:
         return replace(store, offset=self.index(store.offset), value=self.node(store.value))
+
+    def stores(self, kernel: Kernel) -> tuple[Store, ...]:
+        return tuple(map(self.store, kernel.stores))
 
 
 @dataclass(frozen=True, eq=False)
@@ -305,13 +307,22 @@ class Kernel:
     stores: tuple[Store, ...]
     limit: tuple[Axis, Size] | None = None
 
+    def __str__(self) -> str:
+        from .printing import LoopPrinter
+
+        return LoopPrinter(self).text()
+
     @property
     def axes(self) -> tuple[Axis, ...]:
         return (*self.outer, *self.serial, *self.inner)
 
     @cached_property
+    def roots(self) -> list[Node]:
+        return [root for store in self.stores for root in store.roots]
+
+    @cached_property
     def nodes(self) -> list[Node]:
-        return ordered(root for store in self.stores for root in store.roots)
+        return ordered(self.roots)
 
     @cached_property
     def rows(self) -> list[Node]:
@@ -337,15 +348,10 @@ class Kernel:
         for node in self.nodes:
             after[node] = max((after[n] for n in node.operands), default=0) + (node in self.rows)
         folds, stores = [*self.rows, *self.columns], self.stores_over(serial=True, inner=True)
-        last = max(
-            after[node] for node in (*(fold.args[0] for fold in folds), *(store.value for store in stores))
-        )
+        roots = [*(fold.args[0] for fold in folds), *(store.value for store in stores)]
         return [
-            (
-                [n for n in folds if after[n.args[0]] == number],
-                [s for s in stores if after[s.value] == number],
-            )
-            for number in range(last + 1)
+            ([n for n in folds if after[n.args[0]] == at], [s for s in stores if after[s.value] == at])
+            for at in range(max(after[root] for root in roots) + 1)
         ]
 
     @property
@@ -364,19 +370,15 @@ class Kernel:
     def family(self) -> str:
         if self.is_scatter or any(node.op == "scan" for node in self.columns):
             return "scatter" if self.is_scatter else "scan"
-        return (
-            "_".join(name for name, found in (("row", self.rows), ("column", self.columns)) if found)
-            or "pointwise"
-        )
+        if self.rows:
+            return "row_column" if self.columns else "row"
+        return "column" if self.columns else "pointwise"
 
     @cached_property
     def indices(self) -> list[Size]:
         """Every index expression in the kernel."""
-        found = [
-            *(n.index for n in self.nodes),
-            *(s.offset for s in self.stores),
-            *(a.extent for a in self.axes),
-        ]
+        found = [*(node.index for node in self.nodes), *(store.offset for store in self.stores)]
+        found += [axis.extent for axis in self.axes]
         return [*found, self.limit[1]] if self.limit else found
 
     @cached_property

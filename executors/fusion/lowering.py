@@ -1,8 +1,9 @@
 """From primitives to scalar expressions: views, pads, cats and gathers become index arithmetic."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from itertools import accumulate, product
+from operator import mul
 from typing import Any
 
 import torch
@@ -94,15 +95,15 @@ def converted(node: Node, dtype: torch.dtype) -> Node:
 
 
 @lru_cache(maxsize=1024)
-def _rounded(number: Any, text: str, dtype: torch.dtype) -> Any:
+def _rounded(number: float, text: str, dtype: torch.dtype) -> float:
     return reference.full((), number, dtype, torch.device("cpu")).item()
 
 
 def scalar(number: Operand, dtype: torch.dtype) -> Node:
-    if isinstance(number, Expr | Float):
-        return converted(
-            size(number) if isinstance(number, Expr) else make("float", torch.float64, attr=number), dtype
-        )
+    if isinstance(number, Expr):
+        return converted(size(number), dtype)
+    if isinstance(number, Float):
+        return converted(make("float", torch.float64, attr=number), dtype)
     return const(_rounded(number, repr(number), dtype), compute_dtype(dtype))
 
 
@@ -152,9 +153,8 @@ moves(prims.flip)(
 def _reshaped(point: Point, x: Value, shape: Shape) -> Point:
     source: list[Size] = [0] * x.rank
     for old, new in _matching_runs(x.shape, shape):
-        place = sum(
-            point[dim] * stride for dim, stride in zip(new, dense_strides(tuple(shape[d] for d in new)))
-        )
+        strides = dense_strides(tuple(shape[dim] for dim in new))
+        place = sum(point[dim] * stride for dim, stride in zip(new, strides))
         for dim in reversed(old[1:]):
             place, source[dim] = place // x.shape[dim], place % x.shape[dim]
         source[old[0]] = place
@@ -167,12 +167,8 @@ def _matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     olds, news = ([dim for dim, size in enumerate(shape) if size != 1] for shape in (old, new))
     runs = []
     while olds:
-        pairs = ((i, j) for i in range(1, len(olds)) for j in range(1, len(news)))
-        matches = (
-            p
-            for p in pairs
-            if math.prod(old[d] for d in olds[: p[0]]) == math.prod(new[d] for d in news[: p[1]])
-        )
+        left, right = (accumulate((s[d] for d in dims[:-1]), mul) for s, dims in ((old, olds), (new, news)))
+        matches = ((i, j) for (i, a), (j, b) in product(enumerate(left, 1), enumerate(right, 1)) if a == b)
         i, j = next(matches, (len(olds), len(news)))
         runs.append((olds[:i], news[:j]))
         olds, news = olds[i:], news[j:]
@@ -190,13 +186,11 @@ def _placed(
     return inside, low.at(patch, replaced(point, dim, index), both(mask, inside))
 
 
-def _overlay(
-    low: Lowering, point: Point, mask: Node, out: Value, x: Value, patch: Value, *window: Any
-) -> Node:
-    inside, element = _placed(low, point, mask, patch, *window)
-    return (
-        element if inside is TRUE else make("where", element.dtype, (inside, element, low.at(x, point, mask)))
-    )
+def _slice_scatter(low: Lowering, point: Point, mask: Node, out: Value, x: Value, *window: Any) -> Node:
+    inside, element = _placed(low, point, mask, *window)
+    if inside is TRUE:
+        return element
+    return make("where", element.dtype, (inside, element, low.at(x, point, mask)))
 
 
 def _cat(low: Lowering, point: Point, mask: Node, out: Value, parts: Sequence[Value], dim: int) -> Node:
@@ -204,11 +198,9 @@ def _cat(low: Lowering, point: Point, mask: Node, out: Value, parts: Sequence[Va
     start: Size = 0
     for part in parts:
         _, element = _placed(low, point, mask, part, dim, start, 1)
-        result = (
-            element
-            if result is None
-            else make("where", element.dtype, (holds(point[dim] - start), element, result))
-        )
+        if result is not None:
+            element = make("where", element.dtype, (holds(point[dim] - start), element, result))
+        result = element
         start = start + part.shape[dim]
     assert result is not None
     return result
@@ -217,13 +209,11 @@ def _cat(low: Lowering, point: Point, mask: Node, out: Value, parts: Sequence[Va
 def indexed(low: Lowering, point: Point, mask: Node, x: Value, indices: Sequence[Value]) -> Point:
     """Where in `x` the element at `point` of `x[indices]` lies."""
     rank = indices[0].rank
-    return (
-        *(low.index(index, point[:rank], mask, extent) for index, extent in zip(indices, x.shape)),
-        *point[rank:],
-    )
+    gathered = (low.index(index, point[:rank], mask, extent) for index, extent in zip(indices, x.shape))
+    return *gathered, *point[rank:]
 
 
-_RULES[prims.overlay] = _overlay
+_RULES[prims.overlay] = _slice_scatter
 _RULES[prims.cat] = _cat
 _RULES[prims.take] = lambda low, point, mask, out, x, indices: low.at(
     x, indexed(low, point, mask, x, indices), mask

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Machine:
-    """Splits follow from these numbers and the sizes alone, so no result depends on the thread count."""
+    """Thresholds for splitting work. No split, and so no result, depends on the number of threads."""
 
     tasks: int  # independent pieces of work that keep the machine busy
     task_elements: int  # the least that is worth a task

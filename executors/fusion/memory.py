@@ -54,11 +54,8 @@ def reuse_buffers(steps: list[Op | Region], trace: Trace, options: Options) -> N
         alone = [value for value in reads if bases.count(value) == 1]  # neither a view nor read through one
         dying = [value for value in alone if value in owned and last_use[value] == position]
         if isinstance(step, Op):
-            if (
-                step.symbol.run is aten.addmm.default
-                and step.args[0] in dying
-                and step.args[0].type == step.result.type
-            ):
+            is_addmm = step.symbol.run is aten.addmm.default
+            if is_addmm and step.args[0] in dying and step.args[0].type == step.result.type:
                 steps[position] = replace(step, symbol=operator(aten.addmm_.default))
             if step.symbol.kind is not Kind.VIEW and step.symbol.name.startswith(("aten.", "prims.")):
                 owned.update(step.outputs)
@@ -67,23 +64,16 @@ def reuse_buffers(steps: list[Op | Region], trace: Trace, options: Options) -> N
             output: target
             for output in (step.outputs if position > last_risk else ())
             if (target := options.targets.get(output)) is not None
-            and last_use.get(target, -1) <= position
-            and (target in alone or target not in bases)
+            if last_use.get(target, -1) <= position and (target in alone or target not in bases)
         }
         for number, kernel in enumerate(step.kernels):
             later = {value for other in step.kernels[number + 1 :] for value in other.reads}
             stores = []
             for store in kernel.stores:
-                choices = [free_targets[store.buffer]] if store.buffer in free_targets else dying
-                if store.buffer in free_targets and choices[0].type != store.buffer.type:
-                    choices = dying
+                target = free_targets.get(store.buffer)
+                choices = [target] if target is not None and target.type == store.buffer.type else dying
                 donor = next(
-                    (
-                        value
-                        for value in choices
-                        if value not in later and _can_overwrite(kernel, store, value)
-                    ),
-                    None,
+                    (x for x in choices if x not in later and _can_overwrite(kernel, store, x)), None
                 )
                 dying = [value for value in dying if value is not donor]
                 stores.append(replace(store, reuses=donor))
@@ -114,18 +104,14 @@ def _may_fail(step: Op | Region) -> bool:
 def _can_overwrite(kernel: Kernel, store: Store, donor: Value) -> bool:
     """Whether each element of `donor` is last read at the very point that stores over it."""
     buffer = store.buffer
-    alike = donor.type == buffer.type or (
-        (donor.dtype, donor.device, donor.numel) == (buffer.dtype, buffer.device, buffer.numel)
-        and donor.type.is_dense
-        and buffer.type.is_dense
-    )
+    is_as_large = (donor.dtype, donor.device, donor.numel) == (buffer.dtype, buffer.device, buffer.numel)
+    alike = donor.type == buffer.type or (is_as_large and donor.type.is_dense and buffer.type.is_dense)
     loads = [node for node in kernel.nodes if node.op == "load" and node.attr is donor]
     if store.combine or not alike or not loads:
         return alike and not store.combine
     if store in kernel.reduction_epilogue:  # all tasks have ended by then
-        return set(loads).isdisjoint(
-            ordered((last.value for last in kernel.reduction_epilogue), kernel.spanning)
-        )
+        values = (last.value for last in kernel.reduction_epilogue)
+        return set(loads).isdisjoint(ordered(values, kernel.spanning))
     if len(loads) > 1 or loads[0].index != store.offset or axes_of(store.offset) != set(kernel.axes):
         return False
     # A thread then loads the element before it stores, in its last pass over the row.

@@ -32,9 +32,8 @@ class Domain:
     def open(self) -> tuple[list[Axis], Point]:
         """An axis for each dim that needs one, slowest first, and the point that they stand for."""
         axes = {dim: Axis(self.shape[dim]) for dim in self.order if self.shape[dim] != 1}
-        return list(axes.values()), tuple(
-            axes[dim].expr if dim in axes else 0 for dim in range(len(self.shape))
-        )
+        point = tuple(axes[dim].expr if dim in axes else 0 for dim in range(len(self.shape)))
+        return list(axes.values()), point
 
 
 def _spread(domain: Domain, axes: Sequence[Axis]) -> tuple[dict[int, list[Axis]], dict[Axis, Size]] | None:
@@ -79,7 +78,8 @@ class LoopNest:
         if len(self.roots) >= _MAX_ROOTS:
             return False
         for domain, axes in self._placements(op):
-            if (spread := _spread(domain, axes)) is not None and (may_cut or not spread[1]):
+            spread = _spread(domain, axes)
+            if spread is not None and (may_cut or not spread[1]):
                 state = self.axes, self.roots, self.folds, self._lowering
                 try:
                     self._place(op, domain, *spread)
@@ -124,10 +124,8 @@ class LoopNest:
         else:
             node = operand = self._lowering.apply(op, point)
         # A result that is complete only when the kernel ends can feed nothing but values of its own shape.
-        if any(
-            self.ends_late(n.attr) and (node is not operand or used != set(n.attr.kept))
-            for n in operand.awaits
-        ):
+        late = [n.attr for n in operand.awaits if self.ends_late(n.attr)]
+        if any(node is not operand or used != set(fold.kept) for fold in late):
             raise CannotFuse
         self.roots[op.result], self.folds = (point, node), folds
         self.domains.append(domain)
@@ -144,10 +142,9 @@ class LoopNest:
         return self.axes[-1] in fold.over
 
     def ends_late(self, fold: Fold) -> bool:
-        return (
-            not self.is_row(fold)
-            or self.machine.row_chunk(hint(count(fold.kept)), hint(count(fold.over))) is not None
-        )
+        """Whether the result of `fold` is complete only when the kernel ends."""
+        rows, length = hint(count(fold.kept)), hint(count(fold.over))
+        return not self.is_row(fold) or self.machine.row_chunk(rows, length) is not None
 
     def _can_schedule(self, folds: list[Fold]) -> bool:
         rows = {fold.over for fold in folds if self.is_row(fold)}
@@ -159,9 +156,8 @@ class LoopNest:
         row = next(fold for fold in folds if self.is_row(fold))
         length = count(row.over)
         fits = isinstance(length, int) and length * len(columns) <= self.machine.accumulators
-        return (
-            fits and not self.ends_late(row) and not any(column.intersection(row.over) for column in columns)
-        )
+        is_apart = all(column.isdisjoint(row.over) for column in columns)
+        return fits and is_apart and not self.ends_late(row)
 
 
 def _fastest(domain: Domain) -> int | None:

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
 
@@ -27,6 +29,10 @@ class Region:
     ops: list[Op]
     kernels: list[Kernel]
     outputs: list[Value]
+
+    @property
+    def device(self) -> torch.device:
+        return self.outputs[0].device
 
 
 @dataclass(eq=False)
@@ -81,9 +87,9 @@ def _group(ops: Sequence[Op], claimed: Container[Op], roots: Roots, machine: Mac
         yield from sorted({maker[v] for v in reads if v in maker}, key=lambda step: -step.position)
         by_size = sorted((v for v in reads if v in reader), key=lambda v: -v.type.nbytes)
         yield from (reader[v] for v in by_size[:3] if latest - reader[v].position < _NEARBY)
-        for step in itertools.takewhile(
-            lambda s: s.fused or s.ops[0].symbol.kind is Kind.VIEW, steps[:-_NEARBY:-1]
-        ):
+        for step in steps[:-_NEARBY:-1]:
+            if not step.fused and step.ops[0].symbol.kind is not Kind.VIEW:
+                break
             if len(step.reads) + len(reads) <= _MAX_UNRELATED_BUFFERS:
                 yield step
 

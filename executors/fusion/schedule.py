@@ -34,12 +34,12 @@ def schedule(axes: Sequence[Axis], stores: Sequence[Store], machine: Machine) ->
     kernel = _merged(Kernel(outer, serial, inner, tuple(stores)))
     tasks, width = hint(count(outer)), hint(count(inner))
     if columns:
-        tasks = tasks if row else ceil_divide(tasks * width, machine.columns_per_task)  # type: ignore[assignment]
-        chunk = machine.column_chunk(
-            tasks, width if row else min(width, machine.columns_per_task), hint(count(serial)), bool(row)
-        )
+        if not row:
+            tasks, width = -(-tasks * width // machine.columns_per_task), min(width, machine.columns_per_task)
+        chunk = machine.column_chunk(tasks, width, hint(count(serial)), bool(row))
         return _in_two_steps(kernel, kernel.serial, chunk, machine)
-    if row and (chunk := machine.row_chunk(tasks, width)) and _rows_end_late(kernel):
+    chunk = machine.row_chunk(tasks, width) if row else None
+    if chunk and _rows_end_late(kernel):
         return _in_two_steps(kernel, kernel.inner, chunk, machine)
     return [kernel]
 
@@ -61,10 +61,9 @@ def _merged(kernel: Kernel) -> Kernel:
                 expr.substitute(index, as_one) == index for index in kernel.indices
             ):
                 joined = Axis(slow.extent * fast.extent)
-                stores = tuple(map(Rewriter({slow: 0, fast: joined.expr}).store, kernel.stores))
-                kernel = replace(
-                    kernel, stores=stores, **{group: (*axes[: position - 1], joined, *axes[position + 1 :])}
-                )
+                stores = Rewriter({slow: 0, fast: joined.expr}).stores(kernel)
+                axes = (*axes[: position - 1], joined, *axes[position + 1 :])
+                kernel = replace(kernel, stores=stores, **{group: axes})
             else:
                 position += 1
     return kernel
@@ -79,7 +78,7 @@ def _chunked(kernel: Kernel, group: tuple[Axis, ...], chunk: int) -> Kernel:
     if length >= hint(axis.extent):
         return kernel
     pieces, within = Axis(ceil_divide(axis.extent, length)), Axis(length)
-    stores = tuple(map(Rewriter({axis: linear([pieces, within])}).store, kernel.stores))
+    stores = Rewriter({axis: linear([pieces, within])}).stores(kernel)
     limit = None if pieces.extent * length == axis.extent else (within, axis.extent - pieces.expr * length)
     serial, inner = (
         tuple(within if a is axis else a for a in axes) for axes in (kernel.serial, kernel.inner)
@@ -126,13 +125,12 @@ def _in_two_steps(
     for store in epilogue:
         node = next(node for node in spanning if node in store.value.awaits)
         across, kept = finished[node].attr.over, node.attr.kept
-        by_shape.setdefault((*kept, *across) if node in kernel.rows else (*across, *kept), []).append(
-            rewriter.store(store)
-        )
+        shape = (*kept, *across) if node in kernel.rows else (*across, *kept)
+        by_shape.setdefault(shape, []).append(rewriter.store(store))
     last_step = replace(machine, longest_column=_MOST_PARTS, one_step_elements=2**62)
-    return kernels + [
-        second for axes, stores in by_shape.items() for second in schedule(axes, stores, last_step)
-    ]
+    for axes, stores in by_shape.items():
+        kernels += schedule(axes, stores, last_step)
+    return kernels
 
 
 def schedule_alone(op: Op, inlined: Mapping[Value, Op], machine: Machine) -> list[Kernel]:
@@ -143,10 +141,8 @@ def schedule_alone(op: Op, inlined: Mapping[Value, Op], machine: Machine) -> lis
     if op.symbol.kind is Kind.SCAN:
         _, dim, combine = op.args
         at = axes.index(next(iter(axes_of(point[dim]))))
-        node = make(
-            "scan", start.dtype, (start,), attr=Fold(combine, (axes[at],), (*axes[:at], *axes[at + 1 :]))
-        )
-        stores = (Store(result, offset(result, point), node),)
+        fold = Fold(combine, (axes[at],), (*axes[:at], *axes[at + 1 :]))
+        stores = (Store(result, offset(result, point), make("scan", start.dtype, (start,), attr=fold)),)
         return [_merged(Kernel(tuple(axes[:at]), (axes[at],), tuple(axes[at + 1 :]), stores))]
     filling = schedule(axes, [Store(result, offset(result, point), start)], machine)
     _, indices, updates, combine = op.args
@@ -157,7 +153,5 @@ def schedule_alone(op: Op, inlined: Mapping[Value, Op], machine: Machine) -> lis
     apart = [axis for axis in axes if axis.expr in target]
     inner = tuple(axis for axis in axes[-1:] if axis in apart)
     outer = tuple(axis for axis in apart if axis not in inner)
-    return [
-        *filling,
-        _merged(Kernel(outer, tuple(axis for axis in axes if axis not in apart), inner, (store,))),
-    ]
+    serial = tuple(axis for axis in axes if axis not in apart)
+    return [*filling, _merged(Kernel(outer, serial, inner, (store,)))]

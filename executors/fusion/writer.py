@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +12,10 @@ import numpy
 import torch
 
 from tracefuse.tracer import expr
-from tracefuse.tracer.expr import Quotient, Size, hint
+from tracefuse.tracer.expr import Atom, Quotient, Size, hint
 from tracefuse.tracer.trace import Float, Value
 
-from .loops import Axis, Gathered, Kernel, Node, axes_of, count, ordered
+from .loops import Axis, Gathered, Kernel, Node, Store, axes_of, count, ordered
 from .realize import COSTLY
 
 C_TYPES = {
@@ -34,6 +34,9 @@ _INFIX |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 _UNSIGNED = {torch.int32: "u32", torch.int64: "u64"}
 NAME = "KERNEL_NAME"
 
+Texts = dict[Node, str]
+Assignment = tuple[Callable[[str], str], Node]  # makes a statement from the text of a value
+
 
 @dataclass(frozen=True)
 class Rendered:
@@ -49,16 +52,29 @@ def stored_type(dtype: torch.dtype) -> str:
     return "u8" if dtype == torch.bool else "u16" if dtype in _HALVES else C_TYPES[dtype]
 
 
-def literal(number: Any, dtype: torch.dtype) -> str:
+def assignments(places: Texts) -> list[Assignment]:
+    return [(f"{place} = {{}};".format, node) for node, place in places.items()]
+
+
+def roots_of(stores: Sequence[Store], others: Sequence[Assignment]) -> list[Node]:
+    return [*(root for store in stores for root in store.roots), *(node for _, node in others)]
+
+
+def totals_in(entries: Texts) -> Texts:
+    """The value of each reduction, from the text of its accumulator, which may be wider."""
+    return {node: f"{C_TYPES[node.dtype]}({entry})" for node, entry in entries.items()}
+
+
+def literal(number: float, dtype: torch.dtype) -> str:
     type = C_TYPES[dtype]
+    if dtype == torch.bool:
+        return "true" if number else "false"
     if not dtype.is_floating_point:
-        return (
-            str(bool(number)).lower()
-            if type == "bool"
-            else f"{type}({int(number)}{'ULL' * (number == -(2**63))})"
-        )
-    if not math.isfinite(number):
-        return f"tf::nan<{type}>()" if math.isnan(number) else f"({'-' * (number < 0)}tf::inf<{type}>())"
+        return f"{type}({int(number)}{'ULL' if number == -(2**63) else ''})"
+    if math.isnan(number):
+        return f"tf::nan<{type}>()"
+    if math.isinf(number):
+        return f"({'-' if number < 0 else ''}tf::inf<{type}>())"
     text = f"{numpy.float32(number)!s}f" if dtype == torch.float32 else repr(float(number))
     return f"({text})" if text.startswith("-") else text
 
@@ -66,10 +82,9 @@ def literal(number: Any, dtype: torch.dtype) -> str:
 def identity(combine: str, dtype: torch.dtype) -> str:
     if combine in ("sum", "prod") or dtype == torch.bool:
         return literal(int(combine in ("prod", "amin")), dtype)
-    least, most = (
-        (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    )
-    return literal(least if combine == "amax" else most, dtype)
+    if dtype.is_floating_point:
+        return literal(-math.inf if combine == "amax" else math.inf, dtype)
+    return literal(torch.iinfo(dtype).min if combine == "amax" else torch.iinfo(dtype).max, dtype)
 
 
 def combined(combine: str, type: str, a: str, b: str) -> str:
@@ -125,9 +140,7 @@ class Writer:
         """The kernel's name, which says what it does and is unique to its text, and that text."""
         text = "\n".join([f"{signature} {{", *self.lines, "}", ""])
         telling = [n.attr.combine if n.op in ("reduce", "scan") else n.op for n in self.kernel.nodes]
-        rare = [
-            op for op in telling if op in COSTLY or op in ("sum", "prod", "amax", "amin", "sqrt", "rsqrt")
-        ]
+        rare = [op for op in telling if op in {*COSTLY, "sum", "prod", "amax", "amin", "sqrt", "rsqrt"}]
         common = [op for op in telling if op in ("add", "sub", "mul", "div", "where")]
         words = list(dict.fromkeys([*rare, *common]))[:3] or ["copy" if self.kernel.reads else "fill"]
         name = "_".join([self.kernel.family, *words, hashlib.sha256(text.encode()).hexdigest()[:10]])
@@ -138,7 +151,7 @@ class Writer:
     def index(self, index: Size) -> str:
         return expr.render(index, self._atom)
 
-    def _atom(self, atom: Any) -> str:
+    def _atom(self, atom: Atom) -> str:
         if not isinstance(atom, Quotient):
             return self.value(atom.node) if isinstance(atom, Gathered) else self.names[atom]
         dividend, divisor = self.index(atom.dividend), self.index(atom.divisor)
@@ -157,11 +170,8 @@ class Writer:
         The nodes in `later` will be at hand inside the loop, so nothing is computed for them.
         """
         for node in ordered(roots, {*self.names, *later}):
-            if (
-                node.axes.isdisjoint(inside)
-                and all(operand in self.names for operand in node.operands)
-                and not node.is_fold
-            ):
+            is_ready = all(operand in self.names for operand in node.operands)
+            if is_ready and node.axes.isdisjoint(inside) and not node.is_fold:
                 self._define(node)
 
     def _define(self, node: Node) -> None:
@@ -180,10 +190,10 @@ class Writer:
         op, type = node.op, C_TYPES[node.dtype]
         if op == "load":
             return from_memory(self.load(node), node.attr.dtype)
-        if op in ("size", "holds", "float"):
-            return (
-                self.names[node.attr] if op == "float" else self.index(node.index) + " >= 0" * (op == "holds")
-            )
+        if op == "float":
+            return self.names[node.attr]
+        if op in ("size", "holds"):
+            return self.index(node.index) + (" >= 0" if op == "holds" else "")
         if op == "clamp":
             return f"tf::select<i64>(u64({args[0]}) < u64({self.index(node.index)}), {args[0]}, 0)"
         if op == "to_half":
@@ -201,11 +211,8 @@ class Writer:
 
     def load(self, node: Node) -> str:
         element = f"{self.names[node.attr]}[{self.index(node.index)}]"
-        return (
-            f"{self.names[node.args[0]]} ? {element} : {stored_type(node.attr.dtype)}(0)"
-            if node.args
-            else element
-        )
+        zero = f"{stored_type(node.attr.dtype)}(0)"
+        return f"{self.names[node.args[0]]} ? {element} : {zero}" if node.args else element
 
     def to_memory(self, node: Node, dtype: torch.dtype) -> str:
         """The text of `node` as a buffer of `dtype` holds it."""
@@ -222,6 +229,10 @@ class Writer:
         raise NotImplementedError
 
 
+def is_small(index: Size, limit: int = 2**30) -> bool:
+    return all(isinstance(end, int) and abs(end) < limit for end in expr.bounds(index))
+
+
 def _grouped(text: str) -> str:
     return f"({text})" if " " in text else text
 
@@ -232,11 +243,13 @@ def _conversion(text: str, source: Node, dtype: torch.dtype) -> str:
         return f"tf::select<{type}>({text}, 1, 0)"
     if source.dtype.is_floating_point and not dtype.is_floating_point:
         return f"tf::to_int<{type}>({text})"
-    if source.op == "size" and all(
-        isinstance(end, int) and abs(end) < 2**31 for end in expr.bounds(source.index)
-    ):
+    if source.op == "size" and is_small(source.index, 2**31):
         text = f"i32({text})"  # vectorises where a 64-bit conversion does not
     return f"{text} != 0" if dtype == torch.bool else f"{type}({text})"
+
+
+def bytes_touched(buffer: Value, index: Size) -> int:
+    return hint(count(axes_of(index))) * buffer.dtype.itemsize
 
 
 def bytes_moved(kernel: Kernel, passes: dict[Node, int] | None = None) -> int:
@@ -245,6 +258,6 @@ def bytes_moved(kernel: Kernel, passes: dict[Node, int] | None = None) -> int:
     repeats: dict[Value, int] = {}
     accesses = [(n.attr, n.index, (passes or {}).get(n, 1)) for n in kernel.nodes if n.op == "load"]
     for buffer, index, times in (*accesses, *((s.buffer, s.offset, 1) for s in kernel.stores)):
-        touched[buffer] = touched.get(buffer, 0) + hint(count(axes_of(index))) * buffer.dtype.itemsize
+        touched[buffer] = touched.get(buffer, 0) + bytes_touched(buffer, index)
         repeats[buffer] = max(repeats.get(buffer, 1), times)
     return sum(min(total, buffer.type.nbytes) * repeats[buffer] for buffer, total in touched.items())

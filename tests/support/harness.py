@@ -3,14 +3,13 @@
 import copy
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 import tracefuse
-from tracefuse.reproduce import compare
+from tracefuse.reproduce.compare import TOLERANCE, assert_same  # noqa: F401
 from tracefuse.testing import ExecutorUnderTest
 
 EXECUTORS = ("cpu", "cuda-sim", "cuda", "torch")
-TOLERANCE = compare.TOLERANCE
 
 
 class Executor(ExecutorUnderTest):
@@ -62,11 +61,3 @@ def run(fn, args, device):
     strides = [[s for s, size in zip(x.stride(), x.shape) if size > 1] for x in tensors if x.numel()]
     flags = [x.requires_grad for x in tensors]
     return {"results": results, "strides": strides, "flags": flags, "inputs": args, "gradients": gradients}
-
-
-def assert_same(got, want):
-    """Within a tolerance that scales with the dtype and the values, however a program magnifies rounding."""
-    (gots, got_structure), (wants, want_structure) = tree_flatten(got), tree_flatten(want)
-    assert got_structure == want_structure
-    facts = ({f"leaf {i}": x for i, x in enumerate(leaves)} for leaves in (gots, wants))
-    compare.assert_same(*facts, compare.by_magnitude)

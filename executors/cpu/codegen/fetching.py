@@ -6,13 +6,12 @@ from contextlib import contextmanager
 import torch
 
 from tracefuse.executors.fusion.loops import Axis, Kernel, Node, count, gathers
-from tracefuse.executors.fusion.writer import C_TYPES
+from tracefuse.executors.fusion.writer import C_TYPES, Texts
 from tracefuse.tracer import expr
 from tracefuse.tracer.expr import Size, hint
 from tracefuse.tracer.trace import Value
 
 from .lanes import step_along
-from .simd import Texts
 from .strips import STRIP, StripWriter
 
 _LEAST_SIDE = 8  # of an operand that is worth transposing
@@ -80,7 +79,7 @@ class FetchingWriter(StripWriter):
             step = step_along(index, axis)
             moves = step in (1, 2) and all(step_along(index, a) for a in ahead)
             if moves and not gathers(index) and buffer not in self.uncached:
-                skip = "strip" + " * 2" * (step == 2) + f" / {parts}" * (parts > 1)
+                skip = ("strip * 2" if step == 2 else "strip") + (f" / {parts}" if parts > 1 else "")
                 length = -(-STRIP * hint(step or 0) // parts)
                 lines[self.names[buffer]] = self._prefetch(buffer, index, ahead, length, skip)
         return list(lines.values())
@@ -88,12 +87,13 @@ class FetchingWriter(StripWriter):
     def next_row(self, part: int, parts: int) -> list[str]:
         """Each pass asks for a part of the next row, so that memory stays busy while this one is folded."""
         loops, (axis, *others) = (*self.kernel.outer, *self.kernel.serial), self.kernel.inner
-        if not loops or others or not STRIP <= (length := hint(axis.extent)) <= _LONGEST_PREFETCH:
+        length = hint(axis.extent)
+        if not loops or others or not STRIP <= length <= _LONGEST_PREFETCH:
             return []
         return self.prefetches({axis: part * length // parts, loops[-1]: loops[-1].expr + 1}, parts)
 
     def prefetch_short_runs(self, loops: list[Axis], axis: Axis) -> None:
-        """The hardware cannot guess the next of an operand's short runs that lie far apart: ask for it."""
+        """Prefetch the next short run of each operand whose runs lie too far apart for the hardware."""
         asked = set()
         for node in self.kernel.nodes:
             if node.op != "load" or node.attr.type.nbytes < _BEYOND_CACHE or gathers(node.index):
@@ -101,10 +101,8 @@ class FetchingWriter(StripWriter):
             steps = expr.terms(node.index)
             run = hint(axis.extent) * steps.get((axis,), 0)
             size = run * node.attr.dtype.itemsize
-            scattered = (
-                steps.get((axis,)) in (1, 2) and steps.get((loops[-1],), 0) > run and size <= _SHORT_RUN
-            )
-            if scattered and node.attr not in asked:
+            is_scattered = steps.get((axis,)) in (1, 2) and steps.get((loops[-1],), 0) > run
+            if is_scattered and size <= _SHORT_RUN and node.attr not in asked:
                 asked.add(node.attr)
                 # Each run is followed by a neighbour in memory, but many runs later it has left the cache.
                 onward = (

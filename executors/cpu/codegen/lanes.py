@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tracefuse.executors.fusion.loops import Axis, Kernel, Node, Rewriter, axes_of, const, count, linear, make
+from tracefuse.executors.fusion.writer import is_small
 from tracefuse.tracer import expr
 from tracefuse.tracer.expr import Quotient, Size, exact_quotient, hint
 
@@ -25,7 +26,7 @@ def for_vectors(kernel: Kernel) -> Kernel:
         kernel = _four_rows_at_once(kernel) or kernel
         kernel = _in_pairs(kernel) or kernel
     if any(node.dtype == torch.int64 for node in kernel.nodes):
-        kernel = replace(kernel, stores=tuple(map(_SmallIntegers({}).store, kernel.stores)))
+        kernel = replace(kernel, stores=_SmallIntegers().stores(kernel))
     return kernel
 
 
@@ -55,9 +56,10 @@ def _free_axis(kernel: Kernel) -> Axis | None:
 
 def _without_short_loop(kernel: Kernel) -> Kernel | None:
     """Write out a loop that is too short for vectors, so that the next one is vectorised."""
-    if (axis := _free_axis(kernel)) is None or not isinstance(length := axis.extent, int):
+    axis = _free_axis(kernel)
+    if axis is None or not isinstance(axis.extent, int):
         return None
-    outer, inner = (kernel.outer, kernel.inner[:-1])
+    length, outer, inner = axis.extent, kernel.outer, kernel.inner[:-1]
     if kernel.serial:  # its columns become rows
         if inner or kernel.family == "scan":
             return None
@@ -89,7 +91,7 @@ def _without_division(kernel: Kernel) -> Kernel | None:
         return _unrolled(replace(kernel, inner=(*kernel.inner[:-1], slow)), axis, copies)
     if kernel.columns:
         return None
-    stores = tuple(map(Rewriter({axis: linear([slow, fast])}).store, kernel.stores))
+    stores = Rewriter({axis: linear([slow, fast])}).stores(kernel)
     return replace(kernel, inner=(*kernel.inner[:-1], slow, fast), stores=stores)
 
 
@@ -100,21 +102,18 @@ def _in_pairs(kernel: Kernel) -> Kernel | None:
         return None
     if all(buffer.dtype != torch.bfloat16 for buffer, _ in kernel.accesses):
         return None
-    moving = [
-        (buffer, step_along(index, axis)) for buffer, index in kernel.accesses if axis in axes_of(index)
-    ]
+    moving = [(buffer, step_along(at, axis)) for buffer, at in kernel.accesses if axis in axes_of(at)]
     if any(step != 1 or buffer.dtype.itemsize == 1 for buffer, step in moving):
         return None
     if 2 * sum(buffer.dtype == torch.bfloat16 for buffer, _ in moving) <= len(moving):
         return None
     half = Axis(axis.extent // 2)
-    return _unrolled(
-        replace(kernel, inner=(*kernel.inner[:-1], half)), axis, [half.expr * 2, half.expr * 2 + 1]
-    )
+    pair = [half.expr * 2, half.expr * 2 + 1]
+    return _unrolled(replace(kernel, inner=(*kernel.inner[:-1], half)), axis, pair)
 
 
 def _four_rows_at_once(kernel: Kernel) -> Kernel | None:
-    """A plain column sum waits for its own stores unless each adds up several rows."""
+    """Unroll a plain column sum by four rows, so that it waits less often for its own stores."""
     axis = kernel.serial[-1] if kernel.family == "column" and len(kernel.nodes) <= 8 else None
     if axis is None or not isinstance(axis.extent, int) or axis.extent % 4 or kernel.limit:
         return None
@@ -167,25 +166,18 @@ _RANGES: dict[str, Callable[..., Any]] = {
 }
 
 
-def is_small(index: Size) -> bool:
-    return all(isinstance(end, int) and abs(end) < _SMALL for end in expr.bounds(index))
-
-
 class _SmallIntegers(Rewriter):
     """Computes in 32 bits what is known to fit: twice the lanes, and AVX2 cannot convert 64-bit integers."""
 
-    def __init__(self, axes: Any) -> None:
-        super().__init__(axes)
+    def __init__(self) -> None:
+        super().__init__({})
         self.int32_twins: dict[Node, tuple[Node, Range]] = {}  # for an int64 node, its int32 twin
 
     def rebuilt(self, op: str, dtype: torch.dtype, args: list[Node], index: Size, attr: Any) -> Node:
         twins = [self.int32_twins[arg][0] if arg in self.int32_twins else arg for arg in args]
         if op in ("eq", "ne", "lt", "le") and twins != args:
-            return make(
-                op,
-                dtype,
-                [make("saturate", torch.int32, [n]) if n.dtype == torch.int64 else n for n in twins],
-            )
+            saturated = [make("saturate", torch.int32, [n]) if n.dtype == torch.int64 else n for n in twins]
+            return make(op, dtype, saturated)
         if dtype != torch.int64:
             return make(op, dtype, twins if op == "convert" else args, index, attr)
         ends = self._ends(op, args, index, attr)

@@ -11,18 +11,20 @@ from tracefuse.executors.fusion.realize import COSTLY
 from tracefuse.executors.fusion.writer import (
     C_TYPES,
     NAME,
+    Assignment,
     Rendered,
+    Texts,
+    assignments,
     bytes_moved,
     combined,
     identity,
     stored_type,
+    totals_in,
 )
 from tracefuse.tracer.expr import hint
 
 from .fetching import FetchingWriter, transposed
 from .lanes import step_along
-from .simd import Assignment, Texts
-from .strips import assignments
 
 MACHINE = Machine(
     tasks=32,
@@ -50,7 +52,6 @@ def render(kernel: Kernel) -> Rendered:
 class _CpuWriter(FetchingWriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        self.roots = [root for store in self.kernel.stores for root in store.roots]
         self.shared: Texts = {}
 
     def function(self) -> tuple[str, str]:
@@ -58,10 +59,12 @@ class _CpuWriter(FetchingWriter):
         for slot, (type, name) in enumerate(self.slots):
             self.line(f"{type} const {name} = tf::bit_cast<{type}>(slots[{slot}]);")
         self.line("int fault = 0;")
+        is_pointwise = self.vector and not kernel.rows and not kernel.serial
+        crossing = transposed(kernel, kernel.inner[:-1]) if is_pointwise else None
         with self._shared_totals():
             if kernel.rows:
                 self._rows()
-            elif self.vector and not kernel.serial and (crossing := transposed(kernel, kernel.inner[:-1])):
+            elif self.vector and crossing:
                 self._panels(self.vector, *crossing)
             else:
                 self._columns()
@@ -91,7 +94,7 @@ class _CpuWriter(FetchingWriter):
         work = count(self.kernel.axes) * sum(12 if node.op in COSTLY else 1 for node in self.kernel.nodes)
         if parallel and headers and not (isinstance(work, int) and work < _THREADED_WORK):
             enough = "" if isinstance(work, int) else f" if({self.index(work)} >= {_THREADED_WORK})"
-            clauses = f"{enough}{self.checks}{' ordered schedule(static, 1)' * bool(self.shared)}"
+            clauses = f"{enough}{self.checks}{' ordered schedule(static, 1)' if self.shared else ''}"
             self.line(f"#pragma omp parallel for collapse({len(headers)}) num_threads(threads){clauses}")
         with ExitStack() as stack:
             for header in headers:
@@ -108,30 +111,27 @@ class _CpuWriter(FetchingWriter):
             type = stored_type(node.dtype) if short and not shared else _wide(node)
             self.line(f"alignas(64) {type} {name}[{size}];")
             self.line("#pragma omp simd")
-            self.line(
-                f"for (i64 k = 0; k < {size}; ++k) {name}[k] = {identity(node.attr.combine, node.dtype)};"
-            )
+            start = identity(node.attr.combine, node.dtype)
+            self.line(f"for (i64 k = 0; k < {size}; ++k) {name}[k] = {start};")
             entries[node] = f"{name}[{position}]"
         return entries
 
     @contextmanager
     def _shared_totals(self) -> Iterator[None]:
         """Around the tasks: the totals of the columns that span them, and the stores that need those."""
-        inner = self.kernel.inner
+        inner, epilogue = self.kernel.inner, self.kernel.reduction_epilogue
         self.shared = self._accumulators(hint(count(inner)), self.index(linear(inner)), shared=True)
         yield
         if self.shared:
             with self._nested([self._header(axis) for axis in inner[:-1]]):
-                self.simd(
-                    "0", self._end(inner[-1]), self.kernel.reduction_epilogue, kept=_totals(self.shared)
-                )
+                self.simd("0", self._end(inner[-1]), epilogue, kept=totals_in(self.shared))
 
     def _end_columns(self, entries: Texts, slow: list[str], first: str, end: str) -> None:
         """Store a task's column sums, or add them to the shared ones: in task order, so always alike."""
         ends = self.kernel.stores_over(serial=False, inner=True)
         if stores := [store for store in ends if store not in self.kernel.reduction_epilogue]:
             with self._nested(slow):
-                self.simd(first, end, stores, kept=_totals(entries))
+                self.simd(first, end, stores, kept=totals_in(entries))
         if self.shared:
             self.line("#pragma omp ordered")
             with self.block(), self._nested(slow):
@@ -139,7 +139,7 @@ class _CpuWriter(FetchingWriter):
                     (f"{total} = {combined(node.attr.combine, _wide(node), total, '{}')};".format, node)
                     for node, total in self.shared.items()
                 ]
-                self.simd(first, end, (), sums, _totals(entries))
+                self.simd(first, end, (), sums, totals_in(entries))
 
     # Schedules
 
@@ -158,12 +158,13 @@ class _CpuWriter(FetchingWriter):
                 self.line(f"const i64 stop = tf::minimum<i64>(start + {size}, {end});")
                 first, end = "start", "stop"
             width = size if tiled else hint(axis.extent) if axis else 1
-            entries = self._accumulators(width, f"{self.names[axis]}{' - start' * tiled}" if axis else "0")
-            self.hoist(self.roots, [*kernel.serial, *kernel.inner[-1:]])
+            position = self.names[axis] if axis else "0"
+            entries = self._accumulators(width, f"{position} - start" if tiled else position)
+            self.hoist(self.kernel.roots, [*kernel.serial, *kernel.inner[-1:]])
             if axis and parallel and not kernel.serial and not tiled:
                 self.prefetch_short_runs(parallel, axis)
             with self._each_row(kernel.serial) as places:
-                scans = {node: total for node, total in _totals(entries).items() if node.op == "scan"}
+                scans = {node: total for node, total in totals_in(entries).items() if node.op == "scan"}
                 stores = kernel.stores_over(serial=True, inner=True)
                 hints = self.prefetches({axis: _AHEAD}) if axis and tiled and not kernel.serial else []
                 self.simd(first, end, stores, _updates(entries), scans | places, hints)
@@ -221,21 +222,16 @@ class _CpuWriter(FetchingWriter):
                     or not all(n not in entries and _lies_ready(n.args[0], self.vector) for n in folds)
                 ]
                 for number, (folds, stores) in enumerate(passes):
-                    self.hoist(self.roots, kernel.inner)
+                    self.hoist(self.kernel.roots, kernel.inner)
                     roots = [*(fold.args[0] for fold in folds), *(store.value for store in stores)]
-                    fresh = {
-                        n: f"{arrays[n]}[{position}]"
-                        for n in ordered(roots, {*self.names, *kept})
-                        if n in arrays
-                    }
+                    needed = ordered(roots, {*self.names, *kept})
+                    fresh = {n: f"{arrays[n]}[{position}]" for n in needed if n in arrays}
                     others = _updates({n: entries[n] for n in folds if n in entries})
                     others += assignments(fresh)
                     hints = self.next_row(looping.index(number), len(looping)) if number in looping else []
                     rows = [node for node in folds if node not in entries]
-                    ready = {
-                        n: f"&{arrays[n]}[{self.index(linear(kernel.inner) - self.vector.expr)}]"
-                        for n in fresh
-                    }
+                    row_start = self.index(linear(kernel.inner) - self.vector.expr)
+                    ready = {n: f"&{arrays[n]}[{row_start}]" for n in fresh}
                     self._pass(slow, rows, stores, others, kept, hints, ready)
                     kept |= fresh
                 self.body(kernel.stores_over(serial=True, inner=False))
@@ -294,17 +290,10 @@ def _wide(node: Node) -> str:
     return "f64" if node.dtype == torch.float32 and node.attr.combine == "sum" else stored_type(node.dtype)
 
 
-def _totals(entries: Texts) -> Texts:
-    return {node: f"{C_TYPES[node.dtype]}({entry})" for node, entry in entries.items()}
-
-
 def _updates(entries: Texts) -> list[Assignment]:
     return [
-        (
-            f"{entry} = {combined(node.attr.combine, stored_type(node.dtype), entry, '{}')};".format,
-            node.args[0],
-        )
-        for node, entry in entries.items()
+        (f"{entry} = {combined(n.attr.combine, stored_type(n.dtype), entry, '{}')};".format, n.args[0])
+        for n, entry in entries.items()
     ]
 
 
@@ -325,10 +314,7 @@ def _worth_keeping(kernel: Kernel, passes: list[tuple[list[Node], list[Store]]])
         roots = [*(fold.args[0] for fold in folds), *(store.value for store in stores)]
         again = {n for n in seen if varies(n) and (n.op in COSTLY or joins_rows(n))}
         needed = ordered(roots, {*kernel.rows, *again})
-        keep += [
-            n
-            for n in dict.fromkeys([*roots, *(o for node in needed for o in node.operands)])
-            if n in again and n not in keep
-        ]
+        used = dict.fromkeys([*roots, *(operand for node in needed for operand in node.operands)])
+        keep += [n for n in used if n in again and n not in keep]
         seen.update(needed)
     return keep[: _KEPT_ELEMENTS // max(hint(length), 1)]

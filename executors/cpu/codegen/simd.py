@@ -1,23 +1,20 @@
 """The innermost loop of a C++ kernel, written so that the compiler vectorises it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tracefuse.executors.fusion.loops import Axis, Kernel, Node, Store, axes_of, gathers, ordered, span
-from tracefuse.executors.fusion.writer import C_TYPES, Writer, combined
+from tracefuse.executors.fusion.writer import C_TYPES, Assignment, Texts, Writer, combined, is_small, roots_of
 from tracefuse.tracer import expr
 from tracefuse.tracer.expr import Size
 from tracefuse.tracer.trace import Value
 
-from .lanes import for_vectors, is_small, step_along
+from .lanes import for_vectors, step_along
 
 _SHUFFLED_STEPS = (-1, 0, 1, 2, 3, 4, 8)
 _PASS_NANS_ON = frozenset("const add sub mul div neg abs sqrt rsqrt where maximum minimum exp reduce".split())
-
-Assignment = tuple[Callable[[str], str], Node]  # makes a statement from the text of a value
-Texts = dict[Node, str]
 
 
 class SimdWriter(Writer):
@@ -27,7 +24,7 @@ class SimdWriter(Writer):
         self.kernel = kernel = for_vectors(kernel)
         self.names.update({axis: self.fresh("i") for axis in kernel.axes})
         self.vector = kernel.inner[-1] if kernel.inner else None
-        self.checks = " reduction(|:fault)" * any(node.op == "check" for node in kernel.nodes)
+        self.checks = " reduction(|:fault)" if any(node.op == "check" for node in kernel.nodes) else ""
         self._bfloats = {n for n in kernel.nodes if n.op == "to_half" and n.attr == torch.bfloat16}
         self._places: dict[Node | Store, str] = {}  # elements that the open loop reaches in a special way
         self._staged: dict[Store, str] = {}
@@ -44,7 +41,8 @@ class SimdWriter(Writer):
             return f"tf::{'first' if node is first else 'second'}_bf16({self.load(first)})"
         if not _is_small_position(node):
             return super()._expression(node, args)
-        return (self._places.get(node) or f"i32({self.index(node.index)})") + " >= 0" * (node.op == "holds")
+        position = self._places.get(node) or f"i32({self.index(node.index)})"
+        return f"{position} >= 0" if node.op == "holds" else position
 
     def rounding(self, verb: str, node: Node, dtype: torch.dtype) -> str:
         if dtype == torch.bfloat16 and all(map(_keeps_nans_short, ordered([node], self._bfloats))):
@@ -104,7 +102,7 @@ class SimdWriter(Writer):
             if isinstance(step := step_along(n.index, axis), int)
         }
         self._places, flags = places | positions, self._flags(pending)
-        clauses = self.checks * any(node.op == "check" for node in pending)
+        clauses = self.checks if any(node.op == "check" for node in pending) else ""
         if positions:
             self.line(f"i32 {lane} = {first};")
             clauses += f" linear({lane})"
@@ -116,20 +114,17 @@ class SimdWriter(Writer):
                 self.line(f"++{lane};")
         self._places, self._pairs, self._staged = {}, {}, {}
 
-    def _place(self, axis: Axis, buffer: Value, index: Size, mask: Node | None = None) -> Any:
+    def _place(self, axis: Axis, buffer: Value, index: Size, mask: Node | None = None) -> str | None:
         """The text of an element, where the plain one would keep GCC from vectorising; else None."""
         step = step_along(index, axis)
         if mask is None and (not isinstance(step, int) or step in _SHUFFLED_STEPS):
             return None
         along, rest = expr.partition(index, lambda monomial, _: axis in monomial)
-        if axis in axes_of(rest) or (
-            mask and (mask not in self.names or not expr.is_within(along, span(buffer)))
-        ):
+        is_safe = mask is None or (mask in self.names and expr.is_within(along, span(buffer)))
+        if axis in axes_of(rest) or not is_safe:
             return None
         within = self.index(along)
-        if (
-            isinstance(step, int) and step not in _SHUFFLED_STEPS
-        ):  # only an unknown step is taken lane by lane
+        if isinstance(step, int) and step not in _SHUFFLED_STEPS:  # GCC gathers only with an unknown step
             name = self.fresh("step")
             self.line(f"const i64 {name} = tf::opaque<i64>({step});")
             within = f"{self.names[axis]} * {name}"
@@ -164,10 +159,6 @@ def _paired(axis: Axis, accesses: dict[tuple[Value, Any, Size], Any]) -> dict[An
 
 def _is_small_position(node: Node) -> bool:
     return (node.op == "holds" or (node.op == "size" and node.dtype == torch.int32)) and is_small(node.index)
-
-
-def roots_of(stores: Sequence[Store], others: Sequence[Assignment]) -> list[Node]:
-    return [*(root for store in stores for root in store.roots), *(node for _, node in others)]
 
 
 def _keeps_nans_short(node: Node) -> bool:

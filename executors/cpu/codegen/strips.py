@@ -6,25 +6,15 @@ from itertools import pairwise
 
 import torch
 
-from tracefuse.executors.fusion.loops import (
-    FALSE,
-    TRUE,
-    Axis,
-    Kernel,
-    Node,
-    Rewriter,
-    Store,
-    axes_of,
-    gathers,
-    ordered,
-)
-from tracefuse.executors.fusion.writer import C_TYPES, stored_type
+from tracefuse.executors.fusion import loops
+from tracefuse.executors.fusion.loops import Axis, Kernel, Node, Rewriter, Store, axes_of, gathers, ordered
+from tracefuse.executors.fusion.writer import C_TYPES, Assignment, Texts, assignments, roots_of, stored_type
 from tracefuse.tracer import expr
 from tracefuse.tracer.expr import Size, hint
 from tracefuse.tracer.trace import Value
 
 from .lanes import step_along
-from .simd import Assignment, SimdWriter, Texts, roots_of
+from .simd import SimdWriter
 
 STRIP = 64  # elements
 _UNCACHED = 64 << 20  # bytes of results, which would leave the cache before anything reads them
@@ -70,9 +60,8 @@ class StripWriter(SimdWriter):
         if len(cuts) > 8 or not all(expr.is_nonnegative(high - low) for low, high in pairwise(cuts)):
             edges, cuts = {}, []
         for passed, (low, high) in enumerate(pairwise([None, *map(self.index, cuts), None])):
-            settled = {
-                n: TRUE if (at in cuts[:passed]) == rising else FALSE for n, (at, rising) in edges.items()
-            }
+            holding = {n: (at in cuts[:passed]) == rising for n, (at, rising) in edges.items()}
+            settled = {n: loops.TRUE if holds else loops.FALSE for n, holds in holding.items()}
             rewriter = Rewriter({}, {n: n for n in (*self.names, *kept) if isinstance(n, Node)} | settled)
             part = [rewriter.store(store) for store in stores] if cuts else stores
             rest = [(make, rewriter.node(node)) for make, node in others] if cuts else others
@@ -149,10 +138,6 @@ class StripWriter(SimdWriter):
         name = self.fresh("staged")
         self.line(f"alignas(64) {type} {name}[{STRIP * strips}];")
         return name
-
-
-def assignments(places: Texts) -> list[Assignment]:
-    return [(f"{place} = {{}};".format, node) for node, place in places.items()]
 
 
 def _is_apart(node: Node, axis: Axis) -> bool:

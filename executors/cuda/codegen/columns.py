@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tracefuse.executors.fusion.loops import Kernel, count
-from tracefuse.executors.fusion.writer import C_TYPES, identity
+from tracefuse.executors.fusion.writer import assignments, identity, totals_in
 from tracefuse.tracer.expr import hint
 
 from .choices import WARP, Choices, power_of_two
@@ -50,14 +50,11 @@ class _Columns(VectorWriter):
         self.take(f"block * {width} + thread % {width}", axes, width)
         arrays = self.accumulators(self.lanes)
         entries = {node: f"{array}[lane]" for node, array in arrays.items()}
-        totals = {node: f"{C_TYPES[node.dtype]}({entry})" for node, entry in entries.items()}
-        self.hoist(self.roots, [*kernel.serial, self.lane])
+        totals = totals_in(entries)
+        self.hoist(self.kernel.roots, [*kernel.serial, self.lane])
         stores = kernel.stores_over(serial=True, inner=True)
-        unroll = (
-            4 * self.choices.vectors
-            if self._is_thin(points)
-            else max(1, self.choices.vectors // (2 if stores else 1))
-        )
+        usual = max(1, self.choices.vectors // (2 if stores else 1))
+        unroll = 4 * self.choices.vectors if self._is_thin(points) else usual
         with self.where(self.active), self.strided("row", kernel.serial, "layer", layers, unroll):
             self.vector(stores, self.updates(entries), totals if kernel.family == "scan" else None)
         if layers > 1:
@@ -75,19 +72,18 @@ class _RowScan(VectorWriter):
         (node,), vectors = self.kernel.columns, count(self.across)
         group = power_of_two(hint(vectors), self.threads)
         self.let(member=f"thread % {group}")
-        self.take(
-            f"block * {self.threads // group} + thread / {group}", self.kernel.outer, self.threads // group
-        )
+        rows = self.threads // group
+        self.take(f"block * {rows} + thread / {group}", self.kernel.outer, rows)
         type, start = self.register(node), identity(node.attr.combine, node.dtype)
         shared = self.shared(type, self.total_dtype(node).itemsize, self.threads // WARP)
         self.line(f"{type} carry = {start};")
-        self.hoist(self.roots, self.kernel.inner)
+        self.hoist(self.kernel.roots, self.kernel.inner)
         with self.loop("start", "0", self.index(vectors), group, unroll=1):
             self.let(place="start + member")
             self.unflatten("place", self.across)
             inside, array = f"place < {self.index(vectors)}", self.accumulators(self.lanes)[node]
             with self.where(inside):
-                self.vector((), [(f"{array}[lane] = {{}};".format, node.args[0])])
+                self.vector((), assignments({node.args[0]: f"{array}[lane]"}))
             self.line(f"tf::scan_row<{group}, {COMBINERS[node.attr.combine]}>({array}, carry, {shared});")
             with self.where(self.active, inside):
-                self.vector(self.kernel.stores, known={node: f"{C_TYPES[node.dtype]}({array}[lane])"})
+                self.vector(self.kernel.stores, known=totals_in({node: f"{array}[lane]"}))

@@ -4,20 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from tracefuse.executors.fusion.loops import (
-    Axis,
-    Kernel,
-    Node,
-    Rewriter,
-    axes_of,
-    count,
-    gathers,
-    linear,
-    span,
-)
+from tracefuse.executors.fusion.loops import Axis, Kernel, Node, Rewriter, axes_of, gathers, linear, span
+from tracefuse.executors.fusion.writer import bytes_touched
 from tracefuse.tracer import expr
 from tracefuse.tracer.expr import Size, ceil_divide, exact_quotient, hint
-from tracefuse.tracer.trace import Value
 
 
 @dataclass(frozen=True)
@@ -54,10 +44,12 @@ def vectorise(kernel: Kernel, least_peeled: int | None = None) -> Vectorised:
     if not kernel.inner:
         return Vectorised(kernel, Axis(1))
     last, limit = kernel.inner[-1], kernel.limit
-    accesses = _contiguous(kernel)
+    stored = [(store.buffer, store.offset) for store in kernel.stores]
+    loaded = [(node.attr, node.index) for node in kernel.nodes if node.op == "load"]
+    accesses = [(buffer, at) for buffer, at in (*stored, *loaded) if expr.terms(at).get((last,)) == 1]
     traffic: Counter[int] = Counter()
     for buffer, index in accesses:
-        traffic[buffer.dtype.itemsize] += _bytes(buffer, index)
+        traffic[buffer.dtype.itemsize] += bytes_touched(buffer, index)
     # Wider elements than the vectors are sized for would leave half of each fetched sector to the next load.
     itemsize = max(traffic, key=lambda size: (traffic[size], size), default=16)
     wanted = lanes = 1 if kernel.is_scatter else min(8, 16 // itemsize)
@@ -67,12 +59,12 @@ def vectorise(kernel: Kernel, least_peeled: int | None = None) -> Vectorised:
         lanes //= 2
     peel = None
     if least_peeled is not None and lanes <= 2 < wanted and hint(last.extent) >= least_peeled:
-        start = max(accesses, key=lambda access: _bytes(*access))[1] - last.expr
+        start = max(accesses, key=lambda access: bytes_touched(*access))[1] - last.expr
         if last not in axes_of(start) and not gathers(start):
             lanes, peel = wanted, Peel(start % wanted, ends)
     shift = peel.shift if peel else 0
     vector, lane = Axis(ceil_divide(last.extent + (lanes - 1 if shift != 0 else 0), lanes)), Axis(lanes)
-    stores = tuple(map(Rewriter({last: linear([vector, lane]) - shift}).store, kernel.stores))
+    stores = Rewriter({last: linear([vector, lane]) - shift}).stores(kernel)
     if limit and limited:
         limit = None if peel else (vector, limit[1] // lanes)
     inner = (*kernel.inner[:-1], vector, lane)
@@ -115,15 +107,3 @@ def run_beside(kernel: Kernel, axes: tuple[Axis, ...]) -> int | None:
     """
     loads = loads_along(kernel, axes[-1]) if axes and kernel.inner and hint(axes[-1].extent) >= 8 else []
     return min((max(2, node.attr.dtype.itemsize) for node in loads), default=None)
-
-
-def _contiguous(kernel: Kernel) -> list[tuple[Value, Size]]:
-    accesses = [
-        *((store.buffer, store.offset) for store in kernel.stores),
-        *((node.attr, node.index) for node in kernel.nodes if node.op == "load"),
-    ]
-    return [access for access in accesses if expr.terms(access[1]).get((kernel.inner[-1],)) == 1]
-
-
-def _bytes(buffer: Value, index: Size) -> int:
-    return hint(count(axes_of(index))) * buffer.dtype.itemsize

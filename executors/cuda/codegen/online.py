@@ -23,6 +23,6 @@ def online(kernel: Kernel) -> Kernel | None:
         if peak_of(total) in shift.awaits and shift.axes.isdisjoint(kernel.inner):
             scale = make("exp", node.dtype, (make("sub", node.dtype, (peak_of(total), shift)),))
             rewriter = Rewriter({}, {node: make("mul", node.dtype, (total, scale))})
-            rewritten = replace(kernel, stores=tuple(map(rewriter.store, kernel.stores)))
+            rewritten = replace(kernel, stores=rewriter.stores(kernel))
             return online(rewritten) or rewritten
     return None

@@ -25,11 +25,8 @@ def pointwise(kernel: Kernel, choices: Choices) -> VectorWriter:
                 return writer
     vectorised = vectorise(kernel, choices.least_peeled)
     unrolled = _Unrolled(vectorised, choices)
-    return (
-        unrolled
-        if kernel.inner and not kernel.is_scatter and unrolled.steps() > 1
-        else _Flat(vectorised, choices)
-    )
+    is_worth_unrolling = kernel.inner and not kernel.is_scatter and unrolled.steps() > 1
+    return unrolled if is_worth_unrolling else _Flat(vectorised, choices)
 
 
 class _Flat(VectorWriter):
@@ -66,9 +63,8 @@ class _Unrolled(VectorWriter):
         loaded = self.lanes * sum(node.attr.dtype.itemsize for node in self._loads())
         in_row, in_all = hint(self.across[-1].extent), hint(count(self.kernel.axes)) // self.lanes
         most = 16 * self.choices.vectors // loaded if loaded else 1
-        steps = min(
-            most, self.choices.vectors, in_row // self.threads, in_all // (8 * self.choices.busy_threads)
-        )
+        spare = in_all // (8 * self.choices.busy_threads)
+        steps = min(most, self.choices.vectors, in_row // self.threads, spare)
         return 1 << max(1, steps).bit_length() - 1
 
     def write(self) -> None:
@@ -85,7 +81,7 @@ class _Unrolled(VectorWriter):
         with self._along_tile():
             for node, pack in packs.items():
                 self.line(f"{pack}[step] = {self.load_vector(node)};")
-        self.hoist(self.roots, [vector, self.lane])
+        self.hoist(self.kernel.roots, [vector, self.lane])
         with self._along_tile():
             known = {node: element(f"{pack}[step].v[lane]", node) for node, pack in packs.items()}
             self.vector(self.kernel.stores, known=known)
@@ -157,8 +153,7 @@ class _Tiled(VectorWriter):
             self.let(**{self.names[self.down]: f"tile_row * {side} + y"}, lane=f"x % {self.lanes}")
             self.let(**{self.names[self.across[-1]]: f"(tile_column * {side} + x) / {self.lanes}"})
             with self.where(*self._inside(side, side * runs)):
-                self.line(
-                    f"const auto run = tf::load<{run}>({self.names[node.attr]} + ({self.index(node.index)}));"
-                )
+                address = f"{self.names[node.attr]} + ({self.index(node.index)})"
+                self.line(f"const auto run = tf::load<{run}>({address});")
                 with self.unrolled("k", run):
                     self.line(f"{tile}[x * {pitch} + y + k] = run.v[k];")

@@ -45,6 +45,9 @@ class Packed(Kernel):
     def family(self) -> str:
         return "packed"
 
+    def __str__(self) -> str:
+        return "\n\n".join(str(part.kernel) for part in self.parts)
+
 
 def written(kernel: Kernel, choices: Choices) -> VectorWriter:
     writer = (rows if kernel.rows else columns if kernel.columns else pointwise)(kernel, choices)
@@ -81,9 +84,7 @@ def render(kernel: Kernel, choices: Choices) -> CudaKernel:
 
 
 def _parameters(writer: Writer) -> str:
-    return ", ".join(
-        f"{type}{' __restrict__' * type.endswith('*')} {name}" for type, name in writer.parameters()
-    )
+    return ", ".join(f"{type.replace('*', '* __restrict__')} {name}" for type, name in writer.parameters())
 
 
 def _dispatch(writer: Writer, parts: Sequence[VectorWriter]) -> str:
@@ -109,8 +110,7 @@ def _dispatch(writer: Writer, parts: Sequence[VectorWriter]) -> str:
                 else:
                     settings = ", ".join(f"{name} = {v}" for (_, name), v in zip(parameters, values))
                     writer.line(f"if (block >= {values[0]}) {settings};")
-            writer.line(
-                f"{NAME}_{number}(block - start, threadIdx.x, {', '.join(n for _, n in parameters[1:])});"
-            )
+            passed = ", ".join(name for _, name in parameters[1:])
+            writer.line(f"{NAME}_{number}(block - start, threadIdx.x, {passed});")
             writer.line("return;")
     return "".join(f"TF_FN void {NAME}_{number}{text}" for number, text in enumerate(alike))

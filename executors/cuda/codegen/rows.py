@@ -7,15 +7,13 @@ from functools import cached_property
 
 from tracefuse.executors.fusion.loops import Kernel, Node, Store, count, ordered
 from tracefuse.executors.fusion.realize import COSTLY
-from tracefuse.executors.fusion.writer import C_TYPES, identity
+from tracefuse.executors.fusion.writer import C_TYPES, Assignment, Texts, assignments, identity, totals_in
 from tracefuse.tracer.expr import ceil_divide, hint
 
 from .choices import WARP, Choices, power_of_two
 from .lanes import run_beside, vectorise
 from .online import SUM_EXP, online, peak_of
-from .vectors import COMBINERS, Assignment, VectorWriter, element
-
-Texts = dict[Node, str]
+from .vectors import COMBINERS, VectorWriter, element
 
 _MOST_STEPS = 8  # vectors of one operand that a thread holds in registers
 
@@ -35,10 +33,6 @@ def rows(kernel: Kernel, choices: Choices) -> VectorWriter:
         return plain
     is_long = hint(count(kernel.inner)) >= choices.least_online
     return planned(streamed) if not plain.plan().held or (is_long and len(streamed.passes()) == 1) else plain
-
-
-def _into(places: Texts) -> list[Assignment]:
-    return [(f"{place} = {{}};".format, node) for node, place in places.items()]
 
 
 def _roots(folds: list[Node], stores: list[Store]) -> list[Node]:
@@ -125,13 +119,9 @@ class _Rows(VectorWriter):
         for at, needed in enumerate(self._needed_by_pass()[:-1]):
             done.update(node for node in needed if node.dtype.is_floating_point and node.op != "load")
             later = [root for each in passes[at + 1 :] for root in _roots(*each)]
-            operands = (
-                o for node in ordered(later, {*kernel.rows, *done, *plan.held}) for o in node.operands
-            )
-            before, live = (
-                live,
-                [n for n in dict.fromkeys([*later, *operands]) if n in done or n in plan.held],
-            )
+            pending = ordered(later, {*kernel.rows, *done, *plan.held})
+            used = dict.fromkeys([*later, *(operand for node in pending for operand in node.operands)])
+            before, live = live, [n for n in used if n in done or n in plan.held]
             keeps[at] += [node for node in live if node in done and node not in before]
             most = max(most, sum((n.dtype if n in done else n.attr.dtype).itemsize for n in live))
         is_free = most <= sum(node.attr.dtype.itemsize for node in plan.held)
@@ -174,11 +164,11 @@ class _Rows(VectorWriter):
         arrays = self.accumulators((plan.steps or 1) * self.lanes)
         entries = {node: f"{array}[step * {self.lanes} + lane]" for node, array in arrays.items()}
         with self._each_row(per_block):
-            self.hoist(self.roots, kernel.inner)
+            self.hoist(self.kernel.roots, kernel.inner)
             packs = self._hold(plan, per_block)
             kept: Texts = {}
             for (folds, stores), keep in zip(kernel.passes(), self._worth_keeping(plan)):
-                self.hoist(self.roots, kernel.inner)
+                self.hoist(self.kernel.roots, kernel.inner)
                 kept |= self._pass(folds, stores, entries, packs, kept, keep)
             if stores := kernel.stores_over(serial=True, inner=False):
                 with self.where(self.active, "member == 0"):
@@ -187,7 +177,7 @@ class _Rows(VectorWriter):
             self.reduce_layers(arrays, self.group)
         if stores := kernel.stores_over(serial=False, inner=True):
             with self.where("layer == 0" if self.is_layered else "true"), self._along_row():
-                self.vector(stores, known={n: f"{C_TYPES[n.dtype]}({entry})" for n, entry in entries.items()})
+                self.vector(stores, known=totals_in(entries))
 
     @contextmanager
     def _each_row(self, layers: int) -> Iterator[None]:
@@ -219,9 +209,8 @@ class _Rows(VectorWriter):
                 self.let(place=f"step * {self.group} + member")
                 self.unflatten("place", self.across)
                 inside = "true" if self.steps * self.group == vectors else f"place < {self.index(vectors)}"
-                with self.where(
-                    "place >= first && place < last" if self.peel else inside, self.within_limit(self.across)
-                ):
+                inside = "place >= first && place < last" if self.peel else inside
+                with self.where(inside, self.within_limit(self.across)):
                     yield
         elif self.peel:
             with self.loop("place", "first + member", "last", self.group, self.choices.vectors):
@@ -284,26 +273,25 @@ class _Rows(VectorWriter):
         plain += self.updates({n: entries[n] for n in folds if n in entries}, self.active)
 
         @contextmanager
-        def assignments(lanes: int) -> Iterator[list[Assignment]]:
+        def updating(lanes: int) -> Iterator[list[Assignment]]:
             """An online sum takes a vector's values together, to rescale once for all of them."""
             terms = {node: self.fresh("terms") for node in peaks}
             for node, array in terms.items():
                 self.line(f"{self.register(node)} {array}[{lanes}];")
-            yield plain + _into({n.args[0]: f"{a}[{'lane' if lanes > 1 else 0}]" for n, a in terms.items()})
+            lane = "lane" if lanes > 1 else 0
+            yield plain + assignments({node.args[0]: f"{array}[{lane}]" for node, array in terms.items()})
             for node, array in terms.items():
                 self.line(f"tf::add_exponentials({totals[peaks[node]]}, {totals[node]}, {array});")
 
-        with self._along_row(), assignments(self.lanes) as others:
-            known = dict(kept)
-            for node in filter(
-                packs.__contains__, ordered(_roots(folds, stores), {*self.kernel.rows, *kept})
-            ):
+        with self._along_row(), updating(self.lanes) as others:
+            known, needed = dict(kept), ordered(_roots(folds, stores), {*self.kernel.rows, *kept})
+            for node in filter(packs.__contains__, needed):
                 name = self.fresh("held")
                 self.line(f"const auto {name} = {packs[node]};")
                 known[node] = element(f"{name}.v[lane]", node)
-            self.vector(stores, others + _into(places), known, self.active)
+            self.vector(stores, others + assignments(places), known, self.active)
         if self.peel:
-            with self.along_edges("member", self.group), assignments(1) as others:
+            with self.along_edges("member", self.group), updating(1) as others:
                 self.scalar(stores, others, self.active)
         for node in sorted(totals, key=peaks.__contains__):
             total = totals[node]

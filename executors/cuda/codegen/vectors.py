@@ -1,13 +1,21 @@
 """What all CUDA schedules share: loops over a block's threads, and the code for one thread's vector."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
 
 from tracefuse.executors.fusion.loops import Axis, Kernel, Node, Store, axes_of, count, gathers, ordered, span
-from tracefuse.executors.fusion.writer import C_TYPES, Writer, from_memory, identity, stored_type
+from tracefuse.executors.fusion.writer import (
+    C_TYPES,
+    Assignment,
+    Writer,
+    from_memory,
+    identity,
+    roots_of,
+    stored_type,
+)
 from tracefuse.tracer import expr
 from tracefuse.tracer.expr import Size, exact_quotient, hint
 from tracefuse.tracer.trace import Value
@@ -18,8 +26,6 @@ from .lanes import Vectorised, covering
 COMBINERS = {"sum": "tf::Sum", "prod": "tf::Prod", "amax": "tf::Max", "amin": "tf::Min"}
 
 _LONGEST_FLOAT32_SUM = 4096  # terms that one thread adds one by one
-
-Assignment = tuple[Callable[[str], str], Node]  # makes a statement from the text of a value
 
 
 def element(text: str, load: Node) -> str:
@@ -55,7 +61,6 @@ class VectorWriter(Writer):
         self.names.update({axis: self.fresh("i") for axis in kernel.axes if axis is not self.lane})
         self.names[self.lane] = "lane"
         self.across = [axis for axis in kernel.inner if axis is not self.lane]  # shared out among threads
-        self.roots = [root for store in kernel.stores for root in store.roots]
         self.features: list[str] = ["peeled"] if self.peel else []
         self.aligned: dict[Value, None] = {}  # the buffers that must start on a 16-byte boundary
         self.passes: dict[Node, int] = {}  # how often a load goes over its memory
@@ -67,7 +72,7 @@ class VectorWriter(Writer):
         raise NotImplementedError
 
     def fault_unless(self, condition: str) -> None:
-        self.line(f"if ({'active && ' * (self.active != 'true')}!{condition}) tf::fault();")
+        self.line(f"if ({'' if self.active == 'true' else 'active && '}!{condition}) tf::fault();")
 
     def let(self, **values: object) -> None:
         self.line(f"const {self.index_type} {', '.join(f'{n} = {v}' for n, v in values.items())};")
@@ -81,12 +86,12 @@ class VectorWriter(Writer):
     # Running totals
 
     def widen(self, folds: Sequence[Node], terms: Size) -> None:
-        """A thread adds `terms` values to each fold. A symbolic count may grow far past the recorded one."""
+        """Run float32 sums in float64 where a thread adds many `terms`, or a number that varies."""
         if not isinstance(terms, int) or terms > _LONGEST_FLOAT32_SUM:
             self.widened.update(n for n in folds if n.dtype == torch.float32 and n.attr.combine == "sum")
 
     def total_dtype(self, node: Node) -> torch.dtype:
-        """Shuffles move nothing narrower than 32 bits."""
+        """The dtype of a running total. It has at least 32 bits, which is the least that a shuffle moves."""
         if node in self.widened:
             return torch.float64
         return node.dtype if node.dtype.itemsize >= 4 else torch.int32
@@ -96,13 +101,11 @@ class VectorWriter(Writer):
 
     def updates(self, totals: Mapping[Node, str], guard: str = "true") -> list[Assignment]:
         text = "" if guard == "true" else f"if ({guard}) "
-        return [
-            (
-                f"{text}{total} = {COMBINERS[n.attr.combine]}()({total}, {self.register(n)}({{}}));".format,
-                n.args[0],
-            )
-            for n, total in totals.items()
-        ]
+        updates: list[Assignment] = []
+        for node, total in totals.items():
+            update = f"{total} = {COMBINERS[node.attr.combine]}()({total}, {self.register(node)}({{}}));"
+            updates.append(((text + update).format, node.args[0]))
+        return updates
 
     # Loops
 
@@ -152,8 +155,8 @@ class VectorWriter(Writer):
         """A loop over every `step`-th point of `axes`."""
         end, limit = self.index(count(axes)), self.kernel.limit
         # A branch in the loop would keep the loads of its unrolled turns from being in flight together.
-        if leads := bool(limit and axes and limit[0] is axes[0]):
-            assert limit is not None
+        leads = limit and axes and limit[0] is axes[0]
+        if limit and leads:
             end = f"tf::minimum<{self.index_type}>({end}, {self.index(limit[1] * count(axes[1:]))})"
         with self.loop(name, first, end, step, unroll):
             self.unflatten(name, axes)
@@ -204,11 +207,10 @@ class VectorWriter(Writer):
 
     def load_covered(self, node: Node) -> str | None:
         """An array of each lane's element, picked from whole vectors, if a few of those hold them all."""
-        if node.op != "load" or self.is_vector_load(node) or not (cover := covering(node, self.lane)):
+        cover = covering(node, self.lane) if node.op == "load" and not self.is_vector_load(node) else None
+        if cover is None or not all(operand in self.names for operand in gathers(node.index)):
             return None
         (start, width, distances), buffer = cover, node.attr
-        if not all(operand in self.names for operand in gathers(node.index)):
-            return None
         self.aligned[buffer], elements = None, []
         for distance in distances:
             first = start + distance // width * width
@@ -235,8 +237,7 @@ class VectorWriter(Writer):
 
         `known` has the text of nodes that are at hand for each lane.
         """
-        roots = [*(root for store in stores for root in store.roots), *(node for _, node in others)]
-        known = dict(known or {})
+        roots, known = roots_of(stores, others), dict(known or {})
         self.hoist(roots, [self.lane], known)
         for node in ordered(roots, {*self.names, *known}):
             if picked := self.load_covered(node):

@@ -18,7 +18,7 @@ Range = tuple[int, int]  # (address, nbytes)
 
 MAX_SHARED_BYTES = 227 * 1024  # for each block of an H100
 
-_HEADER = Path(__file__).with_name("simulator.h").read_text()
+HEADER = Path(__file__).with_name("simulator.h").read_text()
 _RUNTIME_FLAGS = ("-std=c++17", "-O2", "-DTF_SIM_RUNTIME", "-U_FORTIFY_SOURCE")
 _KERNEL_FLAGS = (
     "-std=c++17",
@@ -122,9 +122,8 @@ class HostKernel:
         with _LOCK:
             status = self._runtime.tf_simulate(ctypes.byref(launch))
         if status:
-            raise (KernelFault if status == _FAULT else SimulatorError)(
-                f"{self.name}, {launch.error.decode()}"
-            )
+            error = KernelFault if status == _FAULT else SimulatorError
+            raise error(f"{self.name}, {launch.error.decode()}")
         return Traffic(*launch.traffic)
 
     def _pack(self, args: tuple[int | float, ...]) -> bytes:
@@ -146,8 +145,8 @@ def load(kernels: Sequence[tuple[str, str]]) -> list[HostKernel]:
     bodies, runtime = dict(kernels), _runtime()
     libraries = toolchain.load_libraries(
         [_unit(name, body) for name, body in bodies.items()],
-        _KERNEL_FLAGS + _CLANG_FLAGS * toolchain.is_clang(),
-        prelude=_HEADER + PRELUDE,
+        _KERNEL_FLAGS + (_CLANG_FLAGS if toolchain.is_clang() else ()),
+        prelude=HEADER + PRELUDE,
         link_flags=(runtime._name, "-lm"),
     )
     built = {name: HostKernel(name, library, runtime) for name, library in zip(bodies, libraries)}
@@ -155,8 +154,8 @@ def load(kernels: Sequence[tuple[str, str]]) -> list[HostKernel]:
 
 
 def _runtime() -> ctypes.CDLL:
-    """Asked for anew, as its file may have left the cache."""
-    return toolchain.load_libraries([_HEADER], _RUNTIME_FLAGS)[0]
+    """The simulator's library. It is looked up each time, since its file may have left the cache."""
+    return toolchain.load_libraries([HEADER], _RUNTIME_FLAGS)[0]
 
 
 _DECLARATOR = r"\w+\s*(?:\[[^\]]*\]\s*)*"

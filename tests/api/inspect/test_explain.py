@@ -163,7 +163,7 @@ def test_the_share_compares_with_a_copy_of_as_many_bytes(cpu, monkeypatch):
         copied.extend([] if result is None else [2 * result.nbytes])
         return 4e-3 if result is None else 1e-3
 
-    monkeypatch.setattr(stopwatch, "_seconds", seconds)
+    monkeypatch.setattr(stopwatch.timing, "seconds", seconds)
     compiled = cpu.jit(lambda x, scale: x.exp() * scale, dynamic=True)
     compiled(torch.randn(30, 7), 0.3)
     report = tracefuse.explain(compiled, profile=True)
@@ -198,7 +198,7 @@ def test_cuda_kernels_launch_within_the_made_up_buffers(cpu, monkeypatch):
     """On a GPU a bad index or access would be fatal. The times are thrown away."""
     simulator = BUILT_IN["cuda-sim"]
     monkeypatch.setattr(stopwatch, "SimulatedCudaExecutor", type(None))
-    monkeypatch.setattr(stopwatch, "_seconds", lambda run, device: (run(), 1.0)[1])
+    monkeypatch.setattr(stopwatch.timing, "seconds", lambda run, device: (run(), 1.0)[1])
     monkeypatch.setattr(simulator, "traffic", launched := [], raising=False)
     compiled = tracefuse.jit(
         lambda table, rows: nn.functional.dropout(table[rows + 3]).sum(0), executors=[simulator], dynamic=True

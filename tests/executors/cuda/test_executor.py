@@ -11,8 +11,9 @@ import tracefuse
 from tests.support import stub_driver
 from tests.support.harness import assert_same, run
 from tracefuse.executors.cuda import launch
-from tracefuse.executors.cuda.executor import CudaExecutor, SimulatedCudaExecutor
+from tracefuse.executors.cuda.executor import CudaExecutor
 from tracefuse.executors.cuda.graphs import GraphedCudaExecutor
+from tracefuse.executors.cuda.simulator.executor import SimulatedCudaExecutor
 from tracefuse.executors.cuda.tuning import TunedCudaExecutor
 
 pytestmark = pytest.mark.skipif(SimulatedCudaExecutor().missing() is not None, reason="needs a C++ compiler")

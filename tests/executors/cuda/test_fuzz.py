@@ -18,7 +18,7 @@ from tests.support.fuzzer.sweep import BATCH, sweep
 from tests.support.harness import Executor
 from tracefuse.executors import BUILT_IN
 from tracefuse.executors.cuda.codegen.choices import Choices
-from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
+from tracefuse.executors.cuda.simulator.executor import SimulatedCudaExecutor
 
 SMALL = Choices(32, 64, 2, 32, 4096, busy_threads=1, tile=16, least_tiled=2, least_peeled=2, least_online=2)
 VARIANTS = (SMALL, replace(SMALL, register_bytes=0), replace(SMALL, register_bytes=0, shared_bytes=0))

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tracefuse
 from tracefuse.executors.cuda import nvrtc
-from tracefuse.executors.cuda.executor import SimulatedCudaExecutor
+from tracefuse.executors.cuda.simulator.executor import SimulatedCudaExecutor
 
 pytestmark = pytest.mark.skipif(SimulatedCudaExecutor().missing() is not None, reason="needs a C++ compiler")
 needs_nvrtc = pytest.mark.skipif(not nvrtc.available(), reason="needs NVRTC")

@@ -11,6 +11,7 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_leaves
 
 import tracefuse
+from tracefuse.reproduce.compare import distances
 from tracefuse.tracer.errors import GraphBreakError
 
 from .cases import DTYPES, OPERATORS, cases, error_cases
@@ -120,7 +121,8 @@ def _strides(x):
 
 def _close(got, want):
     tolerance = TOLERANCE.get(want.real.dtype, 0.0)
-    return torch.isclose(got, want, tolerance, tolerance, equal_nan=True) if tolerance else got == want
+    apart = distances("it", {"it": got}, {"it": want}, lambda *_: (tolerance, tolerance))
+    return apart.expand(want.shape) <= 1
 
 
 def _difference(got, want, part, values, exact):
