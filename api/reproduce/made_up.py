@@ -89,9 +89,9 @@ def _needs(op: Op) -> Iterator[tuple[Any, Fill]]:
         weight = op.args[1] if name == "convolution" else op.inputs[-1]
         terms = math.prod(weight.shape[1:]) if name == "convolution" else weight.shape[-min(2, weight.rank)]
         yield weight, {"scale": float(f"{max(hint(terms), 1) ** -0.5:.1g}")}
-    elif name == "_to_copy" and (_is_float(op.result) or op.result.dtype is torch.bool):
-        if not _is_float(first):
-            yield first, {"mask": True}
+    elif name == "_to_copy" and not _is_float(first):
+        is_used_as_mask = _is_float(op.result) or op.result.dtype is torch.bool
+        yield first if is_used_as_mask else None, {"mask": True}
     yield given.get("running_var"), _FRACTION
     yield given.get("sorted_sequence", given.get("boundaries")), {"ascending": True}
 

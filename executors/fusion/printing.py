@@ -7,7 +7,7 @@ from tracefuse.tracer.printing import type_text
 from tracefuse.tracer.trace import Value
 
 from .loops import Kernel, Node
-from .writer import C_TYPES, Writer
+from .writer import C_TYPES, Writer, grouped
 
 
 class LoopPrinter(Writer):
@@ -34,7 +34,7 @@ class LoopPrinter(Writer):
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Quotient):
-            return f"(({self.index(atom.dividend)}) // ({self.index(atom.divisor)}))"
+            return f"({grouped(self.index(atom.dividend))} // {grouped(self.index(atom.divisor))})"
         return super()._atom(atom)
 
     def _define(self, node: Node) -> None:

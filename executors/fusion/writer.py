@@ -156,7 +156,7 @@ class Writer:
             return self.value(atom.node) if isinstance(atom, Gathered) else self.names[atom]
         dividend, divisor = self.index(atom.dividend), self.index(atom.divisor)
         if expr.is_nonnegative(atom.dividend):
-            return f"({_grouped(dividend)} / {_grouped(divisor)})"
+            return f"({grouped(dividend)} / {grouped(divisor)})"
         return f"tf::floor_div<{self.index_type}>({dividend}, {divisor})"
 
     def value(self, root: Node) -> str:
@@ -233,7 +233,7 @@ def is_small(index: Size, limit: int = 2**30) -> bool:
     return all(isinstance(end, int) and abs(end) < limit for end in expr.bounds(index))
 
 
-def _grouped(text: str) -> str:
+def grouped(text: str) -> str:
     return f"({text})" if " " in text else text
 
 
