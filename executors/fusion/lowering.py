@@ -167,7 +167,7 @@ def _matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     olds, news = ([dim for dim, size in enumerate(shape) if size != 1] for shape in (old, new))
     runs = []
     while olds:
-        left, right = (accumulate((s[d] for d in dims[:-1]), mul) for s, dims in ((old, olds), (new, news)))
+        left, right = (accumulate([s[d] for d in dims[:-1]], mul) for s, dims in ((old, olds), (new, news)))
         matches = ((i, j) for (i, a), (j, b) in product(enumerate(left, 1), enumerate(right, 1)) if a == b)
         i, j = next(matches, (len(olds), len(news)))
         runs.append((olds[:i], news[:j]))
