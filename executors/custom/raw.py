@@ -16,6 +16,7 @@ from tracefuse.executors.cuda.simulator import simulator
 from tracefuse.tracer.reference import memory_of
 
 Dims = int | Sequence[int]
+_Shape = tuple[tuple[int, ...], tuple[int, ...], int]  # of a launch: its grid, block and shared bytes
 
 _DTYPES = {
     name: dtype
@@ -79,17 +80,9 @@ def launcher(kernel: Any) -> Callable[..., None]:
         if 0 in grid:
             return
         if device.type == "cuda":
-            kinds = ("uint64" if p.is_pointer else str(p.dtype).removeprefix("torch.") for p in parameters)
-            typed = tuple(numpy.dtype(kind).type(value) for kind, value in zip(kinds, values))
-            index = launch.ordinal(device)
-            with torch.cuda.device(index):
-                kernel(grid, block, typed, shared_mem=shared_mem, stream=launch.stream_of(index))
-            return
-        shapes = (None if dims[1:] == (1, 1) else dims for dims in (grid, block))
-        built = _simulated(kernel.code, kernel.name, tuple(parameters), *shapes)
-        reads, writes = (_ranges(parameters, args, is_constant) for is_constant in (True, False))
-        is_atomic = "atomic" in kernel.code
-        built(math.prod(grid), math.prod(block), shared_mem, tuple(values), reads, writes, is_atomic)
+            _on_gpu(kernel, parameters, (grid, block, shared_mem), values, launch.ordinal(device))
+        else:
+            _in_simulator(kernel, parameters, (grid, block, shared_mem), values, args)
 
     return run
 
@@ -135,9 +128,27 @@ def _value(parameter: _Parameter, item: Any, kernel: str) -> int | float:
     return int(item)
 
 
-def _ranges(parameters: list[_Parameter], args: Sequence[object], is_constant: bool) -> list[simulator.Range]:
-    tensors = (x for p, x in zip(parameters, args) if isinstance(x, Tensor) and p.is_constant == is_constant)
-    return [(x.data_ptr(), memory_of(x).nbytes) for x in tensors]
+def _on_gpu(
+    kernel: Any, parameters: list[_Parameter], shape: _Shape, values: list[float], device: int
+) -> None:
+    kinds = ("uint64" if p.is_pointer else str(p.dtype).removeprefix("torch.") for p in parameters)
+    args = tuple(numpy.dtype(kind).type(value) for kind, value in zip(kinds, values))
+    with torch.cuda.device(device):
+        kernel(*shape[:2], args, shared_mem=shape[2], stream=launch.stream_of(device))
+
+
+def _in_simulator(
+    kernel: Any, parameters: list[_Parameter], shape: _Shape, values: list[float], args: Any
+) -> None:
+    reads: list[simulator.Range] = []
+    writes: list[simulator.Range] = []
+    for parameter, x in zip(parameters, args):
+        if isinstance(x, Tensor):
+            (reads if parameter.is_constant else writes).append((x.data_ptr(), memory_of(x).nbytes))
+    grid, block, shared_mem = shape
+    spread = (None if dims[1:] == (1, 1) else dims for dims in (grid, block))
+    built = _simulated(kernel.code, kernel.name, tuple(parameters), *spread)
+    built(math.prod(grid), math.prod(block), shared_mem, (*values,), reads, writes, "atomic" in kernel.code)
 
 
 @functools.lru_cache(256)
