@@ -55,6 +55,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import _StopRecomputationError
 # fmt: on
 
+EXTENSION_FILE = torch._C.__file__  # the shared library that loads all of torch's others
 DelayedError = torch._C._functions.DelayedError
 forward_ad_level = partial(getattr, forward_ad, "_current_level")
 

@@ -12,6 +12,7 @@ from tracefuse.tracer import indexing, prims
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.torch_private import OpOverload
 from tracefuse.tracer.trace import Kind, Op, Value, flatten
+from tracefuse.tracer.traits import arguments_by_name, has_gradient, operator_behind
 
 Fill = dict[str, Any]  # the keywords of `example` that decide the values
 
@@ -48,12 +49,8 @@ def _below(size: Any) -> Fill:
     return {"between": (0, max(hint(size), 1))}
 
 
-def _is_float(x: Any) -> bool:
-    return isinstance(x, Value) and (x.dtype.is_floating_point or x.dtype.is_complex)
-
-
 def _name(op: Op) -> str:
-    operator = getattr(op.symbol.run, "operator", op.symbol.run)
+    operator = operator_behind(op)
     if isinstance(operator, OpOverload):
         return operator.overloadpacket.__name__
     return op.symbol.name.split(".")[-1]
@@ -61,8 +58,7 @@ def _name(op: Op) -> str:
 
 def _needs(op: Op) -> Iterator[tuple[Any, Fill]]:
     name, first = _name(op), op.inputs[0] if op.inputs else None
-    schema = getattr(getattr(op.symbol.run, "operator", op.symbol.run), "_schema", None)
-    given = {a.name: value for a, value in zip(schema.arguments if schema else (), op.args)} | op.kwargs
+    given = arguments_by_name(op)
     if first is None:
         return
     if op.symbol is indexing.copy_with_setitem:
@@ -77,20 +73,20 @@ def _needs(op: Op) -> Iterator[tuple[Any, Fill]]:
     elif isinstance(given.get("index"), Value):
         size = first.shape[given["dim"]] if "dim" in given and first.rank else first.numel
         yield given["index"], _below(size)
-    elif isinstance(given.get("target"), Value) and not _is_float(given["target"]):
+    elif isinstance(given.get("target"), Value) and not has_gradient(given["target"]):
         yield given["target"], _below(first.shape[min(1, first.rank - 1)])
     elif name in ("binary_cross_entropy", "kl_div"):
         yield from ((x, _FRACTION) for x in op.inputs)
-    elif _OF_FRACTIONS.fullmatch(name) and _is_float(first) and given.get("exponent") not in range(1, 9):
+    elif _OF_FRACTIONS.fullmatch(name) and has_gradient(first) and given.get("exponent") not in range(1, 9):
         yield first, _FRACTION
     elif name in _DIVISIONS:
-        yield op.args[1], {"between": (0.5, 1.5) if _is_float(op.args[1]) else (1, 10)}
+        yield op.args[1], {"between": (0.5, 1.5) if has_gradient(op.args[1]) else (1, 10)}
     elif _PRODUCTS.fullmatch(name):
         weight = op.args[1] if name == "convolution" else op.inputs[-1]
         terms = math.prod(weight.shape[1:]) if name == "convolution" else weight.shape[-min(2, weight.rank)]
         yield weight, {"scale": float(f"{max(hint(terms), 1) ** -0.5:.1g}")}
-    elif name == "_to_copy" and not _is_float(first):
-        is_used_as_mask = _is_float(op.result) or op.result.dtype is torch.bool
+    elif name == "_to_copy" and not has_gradient(first):
+        is_used_as_mask = has_gradient(op.result) or op.result.dtype is torch.bool
         yield first if is_used_as_mask else None, {"mask": True}
     yield given.get("running_var"), _FRACTION
     yield given.get("sorted_sequence", given.get("boundaries")), {"ascending": True}
@@ -112,11 +108,13 @@ def _passed_back(op: Op, fill: Fill) -> Iterator[tuple[Value, Fill]]:
     name, result = _name(op), op.outputs[0]
     is_same = op.symbol.kind is Kind.VIEW or name in ("clone", "_to_copy", "copy", "convert")
     sources = [
-        x for x in op.inputs if _is_float(x) == _is_float(result) and (is_same or x.dtype is not torch.bool)
+        x
+        for x in op.inputs
+        if has_gradient(x) == has_gradient(result) and (is_same or x.dtype is not torch.bool)
     ]
     if is_same:
         yield from ((x, fill) for x in sources)
-    elif _is_float(result):
+    elif has_gradient(result):
         is_square = len(set(sources)) < len(sources)
         if name in _KEEPS_SIGN and "between" in fill and (name == "addcmul" or not is_square):
             yield from ((x, fill) for x in sources[: 1 if name == "addcmul" else None])
@@ -138,11 +136,11 @@ def _passed_back(op: Op, fill: Fill) -> Iterator[tuple[Value, Fill]]:
 def default_fill(value: Value, wanted: dict[Value, Fill]) -> Fill:
     fill = dict(wanted.get(value, {}))
     is_mask = fill.pop("mask", False) or "mask" in value.name
-    if is_mask and not _is_float(value) and value.dtype is not torch.bool:
+    if is_mask and not has_gradient(value) and value.dtype is not torch.bool:
         fill["between"] = (0, min(2, fill.get("between", (0, 2))[1]))
     if "between" in fill:
         fill.pop("scale", None)
-        if not _is_float(value) and value.dtype is not torch.bool:
+        if not has_gradient(value) and value.dtype is not torch.bool:
             fill["between"] = fill["between"][0], min(fill["between"][1], torch.iinfo(value.dtype).max)
     return fill
 

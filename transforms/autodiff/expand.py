@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from tracefuse.tracer import ops, prims
 from tracefuse.tracer.analysis import ancestors
-from tracefuse.tracer.decompositions.driver import without_hidden_values
 from tracefuse.tracer.errors import Unsupported
-from tracefuse.tracer.record.collectives import is_collective
+from tracefuse.tracer.rewrite import inline_escaping, rewrite
 from tracefuse.tracer.trace import Builder, Op, Trace, Value, builder, flatten, leaves, substituted
+from tracefuse.tracer.traits import is_collective
 
 from .jvp import push_forward
 from .vjp import pull_back
@@ -47,7 +47,7 @@ def expand_markers(trace: Trace) -> Trace:
                 continue
             start = min((starts.get(x, 0) for x in op.args[1]), default=len(target.ops))
             found = _RULES[op.symbol](op, start, expansion)
-            target.line = op.line
+            target.follow(op)
             values.update(
                 (old, ops.with_strides(new, old.type.strides)) for old, new in zip(op.outputs, found)
             )
@@ -80,7 +80,7 @@ def _pulled_back(op: Op, start: int, expansion: _Expansion) -> list[Value]:
 
 
 def _taken_from(start: int, results: Sequence[Value]) -> list[Op]:
-    scope = without_hidden_values(builder().ops[start:], results)
+    scope = inline_escaping(builder().ops[start:], results)
     if collective := next(filter(is_collective, flatten(scope)), None):
         raise Unsupported("jvp or vmap meets a collective", collective.line)
     del builder().ops[start:]
@@ -114,23 +114,17 @@ def with_watched_sources(trace: Trace) -> Trace:
     wanted -= {*trace.inputs, *(op.result for op in trace.ops if op.symbol is prims.watch)}
     if not wanted:
         return trace
-    values: dict[Value, Value] = {}
-    with Builder() as target:
-        for op in without_hidden_values(list(trace.ops), [*wanted, *trace.outputs]):
-            target.append(op.reading(values))
-            target.line = op.line
-            values.update({y: prims.watch(y) for y in op.outputs if y in wanted})
-    return trace.after(trace.stage, target.ops, outputs=substituted(trace.outputs, values))
+
+    def rule(op: Op) -> list[Value]:
+        builder().append(op)
+        return [prims.watch(y) if y in wanted else y for y in op.outputs]
+
+    opened = trace.after(trace.stage, inline_escaping(trace.ops, [*wanted, *trace.outputs]))
+    return rewrite(opened, trace.stage, rule)
 
 
 def _without_identities(trace: Trace) -> Trace:
-    values: dict[Value, Value] = {}
-    kept = []
-    whole = without_hidden_values(list(trace.ops), trace.outputs)
-    for op in flatten(whole, keep=lambda op: all(leaf.symbol not in _IDENTITIES for leaf in flatten([op]))):
-        op = op.reading(values)
-        if op.symbol in _IDENTITIES:
-            values[op.result] = op.args[0]
-        else:
-            kept.append(op)
-    return trace.after(trace.stage, kept, outputs=substituted(trace.outputs, values))
+    trace = trace.after(trace.stage, inline_escaping(trace.ops, trace.outputs))
+    return rewrite(
+        trace, trace.stage, lambda op: op.args[0] if op.symbol in _IDENTITIES else None, descend=True
+    )

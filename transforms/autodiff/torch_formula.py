@@ -8,16 +8,27 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer import prims
-from tracefuse.tracer.analysis import has_gradient
-from tracefuse.tracer.decompositions import decompose, record_call, signature
+from tracefuse.tracer.decompositions import decompose, record_call
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.printing import identifier
 from tracefuse.tracer.record.dispatch_mode import OperatorRecorder
 from tracefuse.tracer.record.symbolic import active_symbols
+from tracefuse.tracer.rewrite import dce
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.torch_private import TorchDispatchMode
-from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, builder, inline, leaves, map_leaves
-from tracefuse.transforms.passes.simplify import dce
+from tracefuse.tracer.trace import (
+    Kind,
+    Op,
+    Symbol,
+    Trace,
+    Value,
+    builder,
+    inline,
+    leaves,
+    map_leaves,
+    signature,
+)
+from tracefuse.tracer.traits import arguments_by_name, draws, has_gradient
 
 # Unable to look for zeros in a fake tensor, this formula takes time quadratic in the length of a row.
 _SLOW_ON_FAKES = {aten.cumprod.default}
@@ -43,7 +54,7 @@ def torch_formula(
         try:
             known[key] = _record(op, wanted, cotangents, create_graph)
         except (Exception, Unsupported) as error:  # it reads values, has no fake kernel, or does not exist
-            if op.symbol.random or _has_sparse_gradient(op):
+            if draws(op) or _has_sparse_gradient(op):
                 raise Unsupported(f"the gradient of {op.symbol} cannot be recorded", op.line) from error
             return at_run_time(op, wanted, cotangents)
     return inline(known[key], (*op.inputs, *filter(None, cotangents), *op.outputs))
@@ -59,15 +70,14 @@ def recorded(
     symbols, arguments = active_symbols(), (args, kwargs or {})
     values, key = list(leaves(arguments, Value)), (function, signature(arguments))
 
-    def call(recorder: OperatorRecorder, *fakes: Tensor) -> list[Tensor]:
-        remaining, recorder.follows_autograd = iter(fakes), as_autograd_would
-        given, options = symbols.for_torch(map_leaves(arguments, Value, lambda _: next(remaining)))
+    def call(recorder: OperatorRecorder, given: Any, options: Any) -> list[Tensor]:
+        recorder.follows_autograd = as_autograd_would
         with torch.enable_grad(), _AddingToZero(recorder):
             return list(leaves(function(*given, **options), Tensor))
 
     if key not in symbols.recorded:
         flags = [as_autograd_would and has_gradient(x) for x in values]
-        trace = record_call(call, [x.type for x in values], flags)
+        trace = record_call(call, arguments, flags)
         symbols.recorded[key] = decompose(dce(trace.after("formula", map(_with_memory, trace.ops))))
     return inline(symbols.recorded[key], values)
 
@@ -110,8 +120,7 @@ def differentiable(symbol: Symbol) -> Callable[..., Any]:
 
 
 def _has_sparse_gradient(op: Op) -> bool:
-    declared = getattr(getattr(op.symbol.run, "_schema", None), "arguments", ())
-    given = {argument.name: value for argument, value in zip(declared, op.args)} | op.kwargs
+    given = arguments_by_name(op)
     return any(given.get(name) for name in ("sparse", "sparse_grad"))
 
 
@@ -159,14 +168,9 @@ def _gradients(outputs: Iterable[Tensor], cotangents: Any, sources: list[Tensor]
 
 def _record(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None], create_graph: bool) -> Trace:
     """The trace `(*inputs, *cotangents, *outputs) -> gradients`."""
-    given = [*op.inputs, *filter(None, cotangents)]
     stand_ins = [Value(output.type) for output in op.outputs]
 
-    def differentiate(recorder: OperatorRecorder, *fakes: Tensor) -> list[Tensor | None]:
-        remaining = iter(fakes)
-        args, kwargs = active_symbols().for_torch(
-            map_leaves((op.args, op.kwargs), Value, lambda _: next(remaining))
-        )
+    def differentiate(recorder: OperatorRecorder, args: Any, kwargs: Any, arriving: Any) -> list[Any]:
         with torch.enable_grad():
             outputs = list(leaves(differentiable(op.symbol)(*args, **kwargs), Tensor))
         # From here on the formula reads the outputs that the op already made, and does not make them again.
@@ -176,13 +180,11 @@ def _record(op: Op, wanted: Sequence[bool], cotangents: Sequence[Value | None], 
                 with recorder.builder:
                     alias.storage.value = stand_in if output.requires_grad else prims.stop_gradient(stand_in)
                 alias.storage.version += 1
-        arriving = [cotangent and next(remaining) for cotangent in cotangents]
-        sources = [fake for fake, flag in zip(fakes, wanted) if flag]
+        sources = [fake for fake, flag in zip(leaves((args, kwargs), Tensor), wanted) if flag]
         gradients = iter(_gradients(outputs, arriving, sources, create_graph))
         return [next(gradients) if flag else None for flag in wanted]
 
-    flags = [*wanted, *[False] * (len(given) - len(wanted))]
-    trace = record_call(differentiate, [value.type for value in given], flags)
+    trace = record_call(differentiate, (op.args, op.kwargs, cotangents), wanted)
     return decompose(
         dce(trace.after("formula", trace.ops, inputs=(*trace.inputs, *stand_ins)), keep_effects=False)
     )
