@@ -66,7 +66,13 @@ def recording(transforms: Sequence[Any] | None = None) -> Iterator[None]:
 
 
 class JitFunction:
-    _tracefuse_opaque = True  # inside another recording, only `__wrapped__` matters
+    # Its `__dict__` is left to the user, as a function's is.
+    __slots__ = (
+        *("__dict__", "__weakref__", "settings", "entries", "refusals", "last", "hits", "misses", "fallback"),
+        *("_auto_dynamic", "_modules", "_parts"),
+    )
+    _tracefuse_opaque = True  # inside another recording, only `__wrapped__` and the user's attributes matter
+    _tracefuse_user_attributes = True
 
     def __new__(cls, fn: Any, settings: Settings, *more: Any) -> JitFunction:
         return super().__new__(

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import _foreach_copy_
 from torch._C import (
-    DisableTorchFunction, ScriptFunction, ScriptMethod, _are_functorch_transforms_active,
-    _current_graph_task_id, _DisableAutocast, _disabled_torch_function_impl,
+    DisableTorchFunction, DisableTorchFunctionSubclass, ScriptFunction, ScriptMethod,
+    _are_functorch_transforms_active, _current_graph_task_id, _DisableAutocast,
     _dispatch_has_kernel_for_dispatch_key, _FunctionBase, _get_cudnn_sdp_enabled, _get_flash_sdp_enabled,
     _get_deterministic_algorithms, _get_function_stack_at, _get_math_sdp_enabled, _has_storage, _is_tracing,
     _get_mem_efficient_sdp_enabled, _is_any_autocast_enabled, _is_fwd_grad_enabled, _len_torch_dispatch_stack,

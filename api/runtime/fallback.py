@@ -25,6 +25,7 @@ from tracefuse.tracer.errors import (
     warn,
 )
 from tracefuse.tracer.record.capture import Capture
+from tracefuse.tracer.state.watcher import has_native_profiler
 from tracefuse.tracer.trace import Trace
 from tracefuse.transforms.interface import inexact, name_of
 
@@ -146,9 +147,9 @@ def kind_of_call(fn: Any, args: Any, kwargs: Any) -> Hashable:
     def kind(item: Any) -> Any:
         if isinstance(item, Tensor):
             return type(item), item.dtype, item.layout, item.ndim
-        return (
-            item if item is None or isinstance(item, bool) else (type(item), getattr(item, "training", None))
-        )
+        if isinstance(item, torch.nn.Module):
+            return type(item), vars(item).get("training") is True
+        return item if item is None or isinstance(item, bool) else type(item)
 
     modes = (
         torch.is_grad_enabled(),
@@ -157,5 +158,6 @@ def kind_of_call(fn: Any, args: Any, kwargs: Any) -> Hashable:
         private._len_torch_dispatch_stack(),
         private._is_tracing(),
         private.forward_ad_level(),
+        has_native_profiler(),
     )
     return (*map(kind, (fn, *args, *kwargs.values())), *kwargs, *modes, private._len_torch_function_stack())

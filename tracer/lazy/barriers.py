@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from tracefuse.tracer.state.bytecode import exact_type_tests
+from tracefuse.tracer.state.bytecode import takes_exact_types
 from tracefuse.tracer.state.effects import effect_of, package_of_builtin
-from tracefuse.tracer.state.values import TENSOR_TYPES, Origin, file_origin
+from tracefuse.tracer.state.values import Origin, file_origin
 
 _AUTOGRAD_NAMES = {"backward", "grad", "register_hook", "retain_grad"}
 _UNSEEN_PREFIXES = (
@@ -36,6 +36,7 @@ _HARMLESS_CONTEXTS = ("no_grad.", "enable_grad.", "set_grad_enabled.", "record_f
 
 class Role(enum.Enum):
     BARRIER = enum.auto()  # the queue runs first
+    REAL = enum.auto()  # and again whenever a call returns to it, so that it meets no pending tensor
     SEALED = enum.auto()  # and nothing is queued until it returns
     SEALED_IN_INFERENCE = enum.auto()
     MODULE = enum.auto()  # calls a module, which may be one graph by itself
@@ -64,7 +65,7 @@ def code_facts(code: types.CodeType) -> Code | None:
     origin, name = file_origin(code.co_filename), code.co_qualname
     enters = code.co_name == "__enter__" and not name.startswith("nullcontext.")
     if origin is Origin.USER:
-        role = Role.SEALED if exact_type_tests(code) & TENSOR_TYPES else None
+        role = Role.REAL if takes_exact_types(code) or _handles_out_of_memory(code) else None
         facts = Code(role, not _AUTOGRAD_NAMES.isdisjoint(code.co_names), catching(code), enters)
         return None if facts == Code() else facts
     if origin in (Origin.STDLIB, Origin.OURS):
@@ -79,6 +80,12 @@ def code_facts(code: types.CodeType) -> Code | None:
         return Code(Role.SEALED) if code.co_name == "compile_wrapper" else None
     is_context = code.co_name in ("__enter__", "__exit__") and not name.startswith(_HARMLESS_CONTEXTS)
     return Code(Role.BARRIER) if is_context else None
+
+
+def _handles_out_of_memory(code: types.CodeType) -> bool:
+    texts = (constant for constant in code.co_consts if type(constant) is str)
+    is_named = "OutOfMemoryError" in code.co_names or any("out of memory" in text for text in texts)
+    return is_named and bool(catching(code))
 
 
 def has_distributed_hooks(module: torch.nn.Module) -> bool:

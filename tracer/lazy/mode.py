@@ -23,6 +23,7 @@ from tracefuse.tracer.errors import SourceLine, user_line
 from tracefuse.tracer.record import patches
 from tracefuse.tracer.record.function_mode import is_inside_a_function
 from tracefuse.tracer.state import torch_state
+from tracefuse.tracer.state.watcher import restore_profiler
 from tracefuse.tracer.trace import leaves
 
 from .barriers import Role, catching, code_facts, has_distributed_hooks, is_barrier
@@ -83,6 +84,7 @@ class Splitter(TorchFunctionMode):
         self._queue = self._new_queue()
         self._context: Any = None  # torch's settings, which are the same for all queued calls
         self._catchers: dict[FrameType, tuple[range, ...]] = {}
+        self._real_frames: set[FrameType] = set()  # those with `Role.REAL`
         self._uncaught: Exception | None = None  # an error that would have ended the program in eager
         self._has_exported = False  # whether the program has made a NumPy array of a tensor
         self._ambient = self._modes()
@@ -99,7 +101,7 @@ class Splitter(TorchFunctionMode):
                     sys.setprofile(None)
                     current.splitter = None
         finally:
-            outer.enable() if hasattr(outer, "enable") else sys.setprofile(outer)  # cProfile
+            restore_profiler(outer)
             self._flush(None)
 
     @contextmanager
@@ -153,18 +155,19 @@ class Splitter(TorchFunctionMode):
         sys.setprofile(None)
         current.splitter = None
         try:
-            return self._call(func, args, kwargs or {})
+            return self._call(func, types, args, kwargs or {})
         finally:
             current.splitter = self
             sys.setprofile(self._listen)
 
-    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _call(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = name_of(func)
         if self._uncaught is not None and name not in _METADATA:
             raise self._uncaught
         is_grad_field = name == "grad" and func.__name__ == "__get__"
         if name in _METADATA or (is_grad_field and type(args[0]) is not Pending):
-            return func(*args, **kwargs)
+            with private.DisableTorchFunctionSubclass() if Pending in types else nullcontext():
+                return func(*args, **kwargs)
         if kwargs.get("requires_grad"):  # a new leaf, which no piece can make
             self._flush(f"{name} makes a tensor that requires a gradient")
             return func(*args, **kwargs)
@@ -185,7 +188,8 @@ class Splitter(TorchFunctionMode):
                 self._context = self._settings()
             context = self._context, torch.is_grad_enabled()
             result = self._context and predict(func, form, layouts, numbers, context)
-            if result and not (result.may_fail and self._is_catching()):
+            needs_real = self._real_frames and sys._getframe(2) in self._real_frames
+            if result and not (needs_real or (result.may_fail and self._is_catching())):
                 value = self._queue.add(func, form, tensors, numbers, result)
                 if result.changes_requires_grad:
                     self._flush(f"{name} gives a tensor a gradient history in place")
@@ -245,6 +249,8 @@ class Splitter(TorchFunctionMode):
                     self._catchers[frame] = facts.catching
                 if facts.enters and frame.f_back is not None:
                     self._catchers[frame.f_back] = catching(frame.f_back.f_code, with_blocks=True)
+                if facts.role is Role.REAL:
+                    self._real_frames.add(frame)
                 if facts.role is Role.MODULE:
                     self._divert(frame.f_locals)
                 elif facts.role is Role.SEALED or (
@@ -253,8 +259,11 @@ class Splitter(TorchFunctionMode):
                     sys.call_tracing(self._stand_aside, (frame,))
                 elif facts.role is not None and self._queue.steps:
                     sys.call_tracing(self._barrier, (f"{frame.f_code.co_qualname} is called",))
-        elif event == "return" and self._catchers:
+        elif event == "return" and (self._catchers or self._real_frames):
             self._catchers.pop(frame, None)
+            self._real_frames.discard(frame)
+            if frame.f_back in self._real_frames and self._queue.steps:
+                sys.call_tracing(self._barrier, (f"{frame.f_back.f_code.co_qualname} needs real tensors",))
 
     def _divert(self, variables: Any) -> None:
         """Have a module that is about to be called run from a recording, which saves running its Python.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -11,19 +12,34 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer.errors import SourceLine, TracefuseError, replayed_line, user_line
-from tracefuse.tracer.torch_private import _disabled_torch_function_impl, _swap_tensor_impl
+from tracefuse.tracer.torch_private import DisableTorchFunctionSubclass, _swap_tensor_impl
 from tracefuse.tracer.trace import leaves
 
 from .infer import Form, Layout, Prediction, put_together
 
 _DETACH = torch.ops.aten.detach.default
+_LONGEST_WAIT = 30.0  # seconds that another thread waits for a queue to start running
+_set_class = vars(object)["__class__"].__set__
 
 
 class Pending(Tensor):
     """The result of a call that has not run. Once it has, this very object turns into the real tensor."""
 
-    __torch_function__ = _disabled_torch_function_impl  # type: ignore[assignment]
     _promise: Promise
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return Tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Another thread has found one in the program's state, and waits for its value."""
+        for pending in leaves((args, kwargs), Pending):
+            promise = vars(pending).get("_promise")
+            if promise is not None:
+                promise.queue.wait_if_in_another_thread()
+        with DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -111,6 +127,9 @@ class Queue:
         self.steps: list[QueuedCall] = []
         self.error: BaseException | None = None
         self.may_fail = False
+        self._thread, self._has_started = threading.get_ident(), False
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
         self._rewrites: set[int] = set()  # the steps that give a tensor a new history
         self._numbers: list[list[Any]] = []
         self._lines: list[SourceLine | None] = []
@@ -118,6 +137,14 @@ class Queue:
         self._inputs: dict[int, int] = {}  # the slot of each real tensor, by its id
         self._storages: set[int] = set()
         self._pending: dict[int, weakref.ref[Pending]] = {}
+
+    def wait_if_in_another_thread(self) -> None:
+        if threading.get_ident() == self._thread:
+            return
+        while not self._unfinished.acquire(timeout=_LONGEST_WAIT):
+            if not self._has_started:
+                raise TracefuseError("the thread that is to compute this tensor stands still")
+        self._unfinished.release()
 
     def touches(self, tensors: Sequence[Tensor]) -> bool:
         """Whether the queued calls make, read or write any of these."""
@@ -162,6 +189,7 @@ class Queue:
         With `keep_apart`, a piece ends wherever one of them with a gradient is made or may be changed, so
         that each is a node of its own in autograd's graph.
         """
+        self._has_started = True
         held = {slot: tensor for slot, ref in self._pending.items() if (tensor := ref()) is not None}
         ends = [
             position + 1
@@ -182,6 +210,7 @@ class Queue:
             raise
         finally:
             self._values.clear()
+            self._unfinished.release()
 
     def _deliver(self, held: dict[int, Pending]) -> None:
         copies = Counter(map(id, self._values.values()))
@@ -214,11 +243,15 @@ class Queue:
 def _become(pending: Pending, values: dict[int, Tensor], slot: int) -> None:
     """Turn `pending` into `values[slot]`, by exchanging the tensors behind the two Python objects."""
     real, values[slot] = values[slot], pending
-    del pending._promise
     _swap_tensor_impl(pending, real)
-    pending.__class__, real.__class__ = Tensor, Pending  # type: ignore[assignment]
+    _set_class(pending, Tensor)
+    _set_class(real, Pending)
+    del pending._promise
     survivor = weakref.ref(real)
     del real
-    if (kept := survivor()) is not None:  # a hook for saved tensors holds it, and needs its values
-        _swap_tensor_impl(kept, spare := pending.detach())
-        kept.__class__, spare.__class__ = Tensor, Pending  # type: ignore[assignment]
+    kept = survivor()
+    if kept is not None:  # a hook for saved tensors holds it, and needs its values
+        spare = pending.detach()
+        _swap_tensor_impl(kept, spare)
+        _set_class(kept, Tensor)
+        _set_class(spare, Pending)

@@ -50,6 +50,7 @@ class OperatorRecorder(TorchDispatchMode):
         self.unlinked: set[Value] = set()  # made in the forward of an `autograd.Function`
         self.follows_autograd = True  # mark where autograd stops gradients
         self.muted = False
+        self._borrowed: list[tuple[Tensor, Tensor]] = []  # constants from `from_numpy`, and their copies
         self.failure: Unsupported | None = None
 
     @classmethod
@@ -67,6 +68,7 @@ class OperatorRecorder(TorchDispatchMode):
             yield
         if self.failure is not None:
             raise self.failure
+        self._require_arrays_unchanged()
 
     @contextmanager
     def muting(self) -> Iterator[None]:
@@ -208,6 +210,8 @@ class OperatorRecorder(TorchDispatchMode):
         return result
 
     def _collective(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        if self.builder.line is not None and self.builder.line.checkpoint is not None:
+            raise Unsupported("a checkpointed call communicates, which eager's backward does a second time")
         collectives.forget_constants(args)
         operands, options = self.operands((args, kwargs))
         has_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in leaves(args, Tensor))
@@ -235,13 +239,22 @@ class OperatorRecorder(TorchDispatchMode):
         with private._disable_current_modes():
             data = real.clone()
             fill = data.item() if data.numel() == 1 else None
+            is_borrowed = not real.untyped_storage().resizable()
         fake = aten.lift_fresh.default(real)
         if fill is None:
             value = self._add(torch_calls.constant, (data,), {}, fake)
         else:
             value = self._add(prims.full, (tuple(data.shape), fill, data.dtype, data.device), {}, fake)
         self._bind_fresh(fake, value)
+        if is_borrowed:
+            self.alias(fake).storage.sealed = "a tensor is written that shares a NumPy array's memory"
+            self._borrowed.append((real, data))
         return fake
+
+    def _require_arrays_unchanged(self) -> None:
+        for real, copy in self._borrowed:
+            if real.numpy().tobytes() != copy.numpy().tobytes():
+                raise Unsupported("a NumPy array is written whose memory a tensor shares")
 
     def _mutation(self, func: Any, args: Any, kwargs: Any, slots: Any, operands: Any, options: Any) -> Any:
         targets = tuple(args[slot] if isinstance(slot, int) else kwargs[slot] for slot in slots)

@@ -13,6 +13,8 @@ _TEXT_AS_NAME = {"attrgetter", "methodcaller", "__getattribute__", "__setattr__"
 _NATIVE_LOOKUPS = {"attrgetter", "methodcaller", "__getattribute__", "getmembers", "getattr_static"}
 _NAME_OPS = frozenset(dis.hasname)
 _MATCH_CLASS = dis.opmap["MATCH_CLASS"]
+_FILLERS = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "TO_BOOL")
+_WHOLE_READERS = {"repr", "str", "ascii", "format", "vars", "index", "count", "==", "!=", "%"}
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 
 
@@ -106,6 +108,25 @@ def dict_owners(code: CodeType) -> list[dis.Instruction | None]:
     return [None if use.is_jump_target else owner for owner, use in pairs if use.argval == "__dict__"]
 
 
+@functools.lru_cache(maxsize=1024)
+def read_whole(code: CodeType) -> list[dis.Instruction]:
+    """The loads whose values may be compared or turned into text, which reads every attribute."""
+    found = []
+    for _, group in itertools.groupby(_instructions(code), lambda i: i.positions and i.positions.lineno):
+        line = list(group)
+        reads = (i.opname.startswith(("FORMAT_", "CONTAINS_")) or _word(i) in _WHOLE_READERS for i in line)
+        if any(reads):
+            pairs = itertools.pairwise(line)
+            found += [load for load, use in pairs if use.opname not in ("LOAD_ATTR", "LOAD_METHOD")]
+    return [load for load in found if variable_of(load) or load.opname in ("LOAD_ATTR", "LOAD_GLOBAL")]
+
+
+def _word(instruction: dis.Instruction) -> str:
+    """The name or the operator in an instruction."""
+    is_named = instruction.opcode in _NAME_OPS or instruction.opname == "COMPARE_OP"
+    return instruction.argval if is_named else instruction.argrepr
+
+
 def variable_of(instruction: dis.Instruction | None) -> str | None:
     """The local or closure variable that the instruction leaves on top of the stack."""
     if instruction is None or not instruction.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
@@ -121,20 +142,24 @@ def assigned_variables(code: CodeType) -> set[str]:
 
 def passing_answer(code: CodeType, offset: int) -> bool | None:
     """If the instruction at `offset` tests a condition that leads straight to a `raise`, the other answer."""
-    instructions = [i for i in _instructions(code) if i.opname not in ("EXTENDED_ARG", "PRECALL", "TO_BOOL")]
+    instructions = [i for i in _instructions(code) if i.opname not in _FILLERS]
     test, *rest = [i for i in instructions if i.offset >= offset]
     if test.opname in ("CALL", "COMPARE_OP"):  # `item`, `bool`, and from Python 3.13 on a comparison
         test, *rest = rest
     if not re.fullmatch(r"POP_JUMP_\w*IF_(TRUE|FALSE)", test.opname):
         return None
 
-    def raises(start: int) -> bool:
-        later = (i for i in instructions if i.offset >= start)
-        ends = (i for i in later if i.opcode in _JUMPS or i.opname.startswith(("RAISE", "RETURN", "RERAISE")))
-        return next(ends).opname == "RAISE_VARARGS"
-
     jumps_if = test.opname.endswith("TRUE")
-    return jumps_if if raises(rest[0].offset) else not jumps_if if raises(test.argval) else None
+    if _ends_in_raise(instructions, rest[0].offset):
+        return jumps_if
+    return not jumps_if if _ends_in_raise(instructions, test.argval) else None
+
+
+def _ends_in_raise(instructions: list[dis.Instruction], start: int) -> bool:
+    """Whether the code from the offset `start` on reaches a `raise` before any jump or return."""
+    later = (i for i in instructions if i.offset >= start)
+    ends = (i for i in later if i.opcode in _JUMPS or i.opname.startswith(("RAISE", "RETURN", "RERAISE")))
+    return next(ends).opname == "RAISE_VARARGS"
 
 
 def writes_nonlocal(code: CodeType) -> bool:
@@ -142,14 +167,17 @@ def writes_nonlocal(code: CodeType) -> bool:
     return any(instruction.argval in code.co_freevars for instruction in writes)
 
 
-def exact_type_tests(code: CodeType) -> frozenset[str]:
-    """The names on each line that compares a `type(...)`, as `type(x) is torch.Tensor` does."""
+def takes_exact_types(code: CodeType) -> bool:
+    """Whether the code may use the `type` of a tensor for more than the message of an error."""
     if "type" not in code.co_names or "type" not in names_in(code).globals:
-        return frozenset()
-    found: set[str] = set()
-    for _, group in itertools.groupby(_instructions(code), lambda i: i.positions and i.positions.lineno):
-        line = list(group)
-        calls_type = any(i.opname == "LOAD_GLOBAL" and i.argval == "type" for i in line)
-        if calls_type and any(i.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP") for i in line):
-            found.update(i.argval for i in line if i.opcode in _NAME_OPS)
-    return frozenset(found)
+        return False
+    instructions = [i for i in _instructions(code) if i.opname not in _FILLERS]
+    for position, load in enumerate(instructions):
+        if load.opname != "LOAD_GLOBAL" or load.argval != "type":
+            continue
+        argument, after = instructions[position + 1], instructions[position + 2 : position + 3]
+        is_own = variable_of(argument) in ("self", "cls") and after[0].opname == "CALL"
+        is_instance_test = instructions[position - 2].argval in ("isinstance", "issubclass")
+        if not (is_own or is_instance_test or _ends_in_raise(instructions, load.offset)):
+            return True
+    return False

@@ -34,16 +34,19 @@ class CacheUse:
     def __init__(self, cache: Any) -> None:
         self.cache, self._before = cache, cache.cache_info()
 
+    def _calls(self) -> int:
+        now = self.cache.cache_info()
+        return now.hits + now.misses - self._before.hits - self._before.misses
+
+    def require_room(self) -> None:
+        """If a run evicts an entry that it has used, eager fills that entry again on every call."""
+        now = self.cache.cache_info()
+        if now.currsize == now.maxsize and self._calls() > now.maxsize:
+            raise Unsupported(f"the cache of {self.cache.__name__} is too small for one call's results")
+
     def entries(self) -> Contents:
         """Entries that include all those that the run has used."""
-        before, now = self._before, self.cache.cache_info()
-        misses = now.misses - before.misses
-        calls = now.hits - before.hits + misses
-        if not calls:
+        if not self._calls():
             return {}
-        if now.maxsize is None:
-            return ENTRIES.read(self.cache)
-        has_evicted = misses > now.currsize - before.currsize
-        if has_evicted and calls > now.maxsize:
-            raise Unsupported(f"the cache of {self.cache.__name__} is too small for one call's results")
-        return dict(list(ENTRIES.read(self.cache).items())[-calls:])
+        entries = list(ENTRIES.read(self.cache).items())
+        return dict(entries if self._before.maxsize is None else entries[-self._calls() :])

@@ -24,16 +24,7 @@ _IMPURE_NAMES = {
 }
 # The pure functions of other packages.
 _PURE_FUNCTIONS = {
-    "sys": {
-        "getrecursionlimit",
-        "intern",
-        "exc_info",
-        "exception",
-        "getsizeof",
-        "audit",
-        "_getframe",
-        "_getframemodulename",
-    },
+    "sys": {"intern", "exc_info", "exception", "getrecursionlimit", "_getframe", "_getframemodulename"},
     "posix": {"fspath", "_path_normpath", "_path_splitroot_ex"},
     "thread": {"allocate_lock", "RLock", "lock", "_local"},
     "imp": {"acquire_lock", "release_lock"},
@@ -59,6 +50,7 @@ _LIBRARY_EFFECTS = {
     "_fsdp_state.py": "_pre_forward",
     "fully_sharded_data_parallel.py": "forward",
     "distributed_c10d.py": r"(init|destroy)_process_group|(new|split|shrink)_\w*group\w*|monitored_barrier",
+    "profiler.py": "start|_prepare_trace",
     "_ufunc_config.py": "[gs]eterr",
     "arrayprint.py": "[gs]et_printoptions",
 }
@@ -111,7 +103,8 @@ def needs_tripwire(value: Any) -> bool:
     if cls in LOCKS:
         return True
     if issubclass(cls, types.BuiltinFunctionType):
-        is_exempt = package_of_builtin(value) == "torch" or value is warnings.warn  # which counts frames
+        # `warn` counts frames, and pybind11 gives the getters of torch's classes no module.
+        is_exempt = package_of_builtin(value) in ("torch", "pybind11_builtins") or value is warnings.warn
         return not is_exempt and effect_of(value) is not None
     if issubclass(cls, type) and not is_python_class(value) and not issubclass(value, BaseException):
         return not _is_pure(package_of(value.__module__).lstrip("_"), value.__name__)

@@ -2,7 +2,7 @@
 
 import collections
 import types
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,30 @@ from .bytecode import writes_nonlocal
 from .graph import Graph, make_tuple
 from .proxies import Proxy, target_of
 from .source import Constants, comment
-from .stores import ATTRIBUTES, CELL, ELEMENTS, ITEMS, MAXLEN, Access, Changes, Node, accesses, builtin_base
+from .stores import (
+    ATTRIBUTES,
+    CELL,
+    ELEMENTS,
+    ITEMS,
+    MAXLEN,
+    Access,
+    Changes,
+    Node,
+    Store,
+    accesses,
+    builtin_base,
+)
 from .values import LOCKS, MISSING, Origin, Sort, file_origin, sort_of
 
 _EMPTY_THEN_FILLED = {
     *(object, dict, list, set, collections.OrderedDict, collections.defaultdict, types.SimpleNamespace),
 }
+
+
+def _without(values: Iterable[Any], others: Iterable[Any]) -> list[Any]:
+    """By identity, as the user's `__hash__` must not run here."""
+    known = set(map(id, others))
+    return [value for value in values if id(value) not in known]
 
 
 class Epilogue:
@@ -50,14 +68,8 @@ class EpilogueWriter:
     def write(self, result: Any) -> Epilogue:
         try:
             returned = self._expression(result)
-            writes = [
-                line + comment(store.owner.path)
-                for store in self._graph.stores
-                if store.written
-                for line in self._write(
-                    self._existing(store.owner), store.owner.value, store.access, store.written
-                )
-            ]
+            written = [store for store in self._graph.stores if store.written]
+            writes = [line + comment(store.owner.path) for store in written for line in self._replay(store)]
             fills = self._fills()
         except RecursionError:
             raise Unsupported("tuples are nested too deeply to be rebuilt") from None
@@ -84,6 +96,25 @@ class EpilogueWriter:
                 lines = self._write(self._expressions[id(value)], value, access, changes, is_new=True)
                 (attributes if access.by_name else containers).extend(lines)
         return attributes + containers  # A key's hash may depend on its attributes.
+
+    def _replay(self, store: Store) -> list[str]:
+        """Appends and changes to a set are repeated as such, since other threads may make them too."""
+        target, owner = self._existing(store.owner), store.owner.value
+        if store.access is ELEMENTS:
+            base, old = self._constant(builtin_base(type(owner))), store.baseline()
+            new = [value for value in (old | dict(store.written)).values() if value is not MISSING]
+            if isinstance(owner, set):
+                removed, added = (
+                    self._listed(_without(old.values(), new)),
+                    self._listed(_without(new, old.values())),
+                )
+                return [f"{base}.difference_update({target}, {removed})", f"{base}.update({target}, {added})"]
+            if all(position >= len(old) for position, _ in store.written):
+                return [f"{base}.extend({target}, {self._listed(new[len(old) :])})"]
+        return self._write(target, owner, store.access, store.written)
+
+    def _listed(self, values: Iterable[Any]) -> str:
+        return f"[{', '.join(map(self._expression, values))}]"
 
     def _write(
         self, target: str, owner: Any, access: Access, changes: Changes, is_new: bool = False

@@ -108,6 +108,7 @@ class Graph:
         self._methods: set[Node] = set()
         self._placing = self._reads_defaults = False
         self._texts: set[str] = set()  # the guarded strings that have not been taken for names
+        self.has_namespaces = False  # whether the run can reach a `SimpleNamespace`
         self.reflects = False  # whether the run looks up attributes by names that cannot be seen
 
     def add_arguments(self, arguments: dict[str, Any]) -> Store:
@@ -127,6 +128,12 @@ class Graph:
         """Watch the entry of `sys.modules` under `name`, or that there is none."""
         self._module_names.add(name)
         self.add(_SYS_MODULES.get(name), name)
+
+    def require_room(self, code: types.CodeType) -> None:
+        """`code` is about to fill an entry of its cache."""
+        for use in self._caches.values():
+            if getattr(use.cache.__wrapped__, "__code__", None) is code:
+                use.require_room()
 
     def add_cached_result(self, result: Any, function: str) -> None:
         if sort_of(result) is not Sort.ATOM:
@@ -226,6 +233,17 @@ class Graph:
             for store in [self._globals_store(vars(node.value))] if is_module else node.stores:
                 self._open_store(store)
         self._drain()
+
+    def open_namespaces(self, values: Iterable[Any], names: Iterable[str]) -> None:
+        """As `open`, for each `SimpleNamespace` among these objects or in the containers among them."""
+        todo = [*values, *(node.value for name in names for node in self._reached_as.get(name, ()))]
+        seen = set()
+        while todo:
+            value = todo.pop()
+            if id(value) not in seen and issubclass(type(value), types.SimpleNamespace | list | tuple | dict):
+                seen.add(id(value))
+                self.open([value] if isinstance(value, types.SimpleNamespace) else [], ())
+                todo += held_by(value)
 
     def open_globals(self, globals_: dict[str, Any]) -> None:
         self._open_store(self._globals_store(globals_))
@@ -360,6 +378,7 @@ class Graph:
             if getattr(cls, "_tracefuse_user_attributes", False):
                 self._add_store(node, ATTRIBUTES)
         else:
+            self.has_namespaces |= issubclass(cls, types.SimpleNamespace)
             for access in accesses(cls):
                 self._add_store(node, access, library=node.library)
             if node.sort is not Sort.TENSOR and is_python_class(cls):

@@ -1,6 +1,7 @@
 """The profile function: it tells the graph what each function about to run can name, and stops effects."""
 
 import gc
+import inspect
 import logging
 import os
 import re
@@ -25,7 +26,7 @@ from .values import LOCKS, Origin, Sort, file_origin, is_library, package_of, so
 _DEPRECATIONS = {"DeprecationWarning", "FutureWarning", "PendingDeprecationWarning"}
 # Dynamo's graphs call these with no `finally`, so a later refusal would leave torch inside the transform.
 _LEVELS = {"_enter_dual_level", *(f"_{name}_increment_nesting" for name in ("grad", "jvp", "vmap"))}
-# These have their effects only once, in eager too: an import, and how Hugging Face models install their hooks.
+# These have their effects only once, in eager too: an import, and installing Hugging Face's hooks.
 _RUN_ONCE = {"_find_and_load", "maybe_install_capturing_hooks"}
 _LOGGING_EFFECTS = {"_log", "handle", "setLevel", "addHandler", "removeHandler", "basicConfig", "disable"}
 _FUNCTION_FIELDS = {"__defaults__", "__kwdefaults__", "__closure__"}
@@ -64,10 +65,12 @@ class Listener:
                 handler = self._handlers[key]
                 if handler is not None:
                     handler(frame)
-                if self.on_user_call and file_origin(frame.f_code.co_filename) is Origin.USER:
+                if self.on_user_call and _is_users(frame):
                     self.on_user_call(frame)
             elif event == "c_call":
                 self._c_call(frame, argument)
+            elif event == "return" and self._graph.has_namespaces and _is_users(frame):
+                reflection.watch_namespaces(self._graph, frame)
         except BaseException as error:
             self._survive(frame)
             # It must not look like the user's error, which they could catch.
@@ -112,11 +115,11 @@ class Listener:
             return self._library_effect
         self._name_attributes(code)
         names = names_in(code)
-        if module_of(frame).startswith("torch.distributed"):
-            self._probe("the default process group", default_group)
-        elif not module_of(frame).startswith("torch._dynamo"):
+        if origin is Origin.LIBRARY:
+            self._name_library_data(frame)
+        else:
             self._graph.name_globals(frame.f_globals, names.globals)
-            self.stored_globals.update(names.stored_globals)
+        self.stored_globals.update(names.stored_globals)
         if origin is not Origin.USER:
             return None
         if not _LEVELS.isdisjoint(code.co_names):
@@ -140,6 +143,16 @@ class Listener:
         if frame.f_code.co_name == "_signature_from_function":
             return lambda frame: self._graph.watch_defaults(frame.f_locals["func"])
         return {"os": self._read_environment, "logging": self._log}.get(package_of(module))
+
+    def _name_library_data(self, frame: Frame) -> None:
+        """Guard the flags and tables that torch or NumPy keeps in globals."""
+        if module_of(frame).startswith("torch.distributed"):
+            self._probe("the default process group", default_group)
+        elif not module_of(frame).startswith("torch._dynamo"):
+            names = [name for name in names_in(frame.f_code).globals if name in frame.f_globals]
+            data = [name for name in names if _is_data(frame.f_globals[name])]
+            if data:
+                self._graph.name_globals(frame.f_globals, data)
 
     def _name_attributes(self, code: types.CodeType) -> None:
         self.inner.update(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
@@ -186,6 +199,7 @@ class Listener:
         code = frame.f_code
         if code in self._graph.cached_code and holds_traced(list(frame.f_locals.values())):
             raise Unsupported(f"{code.co_name} caches its results, and is given a traced value")
+        self._graph.require_room(code)
         imported = frame.f_locals["name"] if code.co_name == "_find_and_load" else None
         untouched = [store for store in self._graph.stores if identical(store.current(), store.baseline())]
         self._ignored, self._after_ignored = frame, partial(self._keep_writes, untouched, code, imported)
@@ -221,7 +235,7 @@ class Listener:
             logger, level = frame.f_locals["self"], frame.f_locals["level"]
             self._probe(f"level {level} of the logger {logger.name}", partial(logger.isEnabledFor, level))
         elif frame.f_code is logging.Logger.getEffectiveLevel.__code__:
-            if _is_called_by_user(frame):
+            if _is_users(frame.f_back):
                 logger = frame.f_locals["self"]
                 self._probe(f"the level of the logger {logger.name}", logger.getEffectiveLevel)
         elif frame.f_code.co_name in _LOGGING_EFFECTS:
@@ -253,11 +267,11 @@ class Listener:
             raise Unsupported(f"{name or target.__name__ + '()'} cannot be replayed", user_line(frame))
 
     def _module_looked_up(self, frame: Frame) -> None:
-        if _is_called_by_user(frame):
+        if _is_users(frame.f_back):
             self._graph.add_module(frame.f_locals["key"])
 
     def _module_table_used(self, frame: Frame) -> None:
-        if _is_called_by_user(frame) and frame.f_locals.get("name") not in ("get", "__class__"):
+        if _is_users(frame.f_back) and frame.f_locals.get("name") not in ("get", "__class__"):
             raise Unsupported("this use of `sys.modules` cannot be replayed", user_line(frame))
 
     def _identity_taken(self, frame: Frame) -> None:
@@ -294,14 +308,15 @@ class Listener:
 
     def _impure_call(self, frame: Frame, function: Any) -> None:
         is_threading = effects.package_of_builtin(function) == "thread"
+        if function.__name__ == "__import__" and not _is_users(frame):
+            return
         if not asked_by_program(frame) or (is_threading and effects.keeps_own_books(frame)):
             return
         refusal = Unsupported(f"{effects.effect_of(function)} cannot be replayed", user_line(frame))
         if not (is_threading and function.__name__ == "__exit__"):
             raise refusal
-        self.refusal = (
-            self.refusal or refusal
-        )  # The lock had no tripwire, so it is held and must be released.
+        # A lock without a tripwire is held by now, and must be released.
+        self.refusal = self.refusal or refusal
 
     def _torch_call(self, frame: Frame, function: Any) -> None:
         """One of torch's native functions that no mode sees: a flag is guarded, and all else is refused."""
@@ -329,8 +344,12 @@ _PROXY_HANDLERS = {
 }
 
 
-def _is_called_by_user(frame: Frame) -> bool:
-    return frame.f_back is not None and file_origin(frame.f_back.f_code.co_filename) is Origin.USER
+def _is_data(value: Any) -> bool:
+    return not (callable(value) or inspect.ismodule(value))
+
+
+def _is_users(frame: Frame | None) -> bool:
+    return frame is not None and file_origin(frame.f_code.co_filename) is Origin.USER
 
 
 def _gives_a_flag(getter: Any) -> bool:

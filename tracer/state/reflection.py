@@ -3,7 +3,7 @@
 import dis
 from types import FrameType
 
-from .bytecode import assigned_variables, call_argument, dict_owners, names_in, variable_of
+from .bytecode import assigned_variables, call_argument, dict_owners, names_in, read_whole, variable_of
 from .graph import Graph
 from .values import Origin, file_origin
 
@@ -44,6 +44,14 @@ def watch_call(graph: Graph, frame: FrameType, function: str) -> list[str]:
     names = [name] if isinstance(name, str) else []
     graph.name(names, by_user=file_origin(code.co_filename) is Origin.USER)
     return names
+
+
+def watch_namespaces(graph: Graph, frame: FrameType) -> None:
+    """`repr` and `==` of a `SimpleNamespace` are native. Watch those that a frame may have given them."""
+    loads = read_whole(frame.f_code)
+    if loads:
+        values = [frame.f_locals.get(variable) for variable in filter(None, map(variable_of, loads))]
+        graph.open_namespaces(values, [load.argval for load in loads if load.opname in _NAMED_LOADS])
 
 
 def _watch_all_attributes(graph: Graph, frame: FrameType, source: dis.Instruction | None) -> None:

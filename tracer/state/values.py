@@ -18,7 +18,6 @@ import torch
 from tracefuse.tracer.errors import is_stdlib_file, is_user_file
 
 MISSING: Any = enum.Enum("Absent", "MISSING").MISSING  # type: ignore[attr-defined]
-TENSOR_TYPES = {"Tensor", "Parameter"}
 FLOATS = (float, np.float64)
 NUMBERS = (int, *FLOATS)  # the types of those that may vary between calls
 LruCache: Any = type(functools.cache(len))

@@ -37,11 +37,10 @@ def argument_paths(fn: Any, args: tuple, kwargs: dict) -> list[str]:
     return paths + [key if key.isidentifier() and key not in paths else f"kwargs[{key!r}]" for key in kwargs]
 
 
-def require_restorable_profiler() -> None:
+def has_native_profiler() -> bool:
     """Python cannot put back a native profile function, such as that of `torch.profiler` with stacks."""
     profiler = sys.getprofile()
-    if not (profiler is None or callable(profiler) or hasattr(profiler, "enable")):
-        raise UnsupportedContext("a native profiler is recording Python's calls")
+    return not (profiler is None or callable(profiler) or hasattr(profiler, "enable"))
 
 
 def restore_profiler(profiler: Any) -> None:
@@ -66,7 +65,8 @@ class Watcher:
         symbolic: Container[str] = (),
     ) -> None:
         torch_state.require_no_modes()
-        require_restorable_profiler()
+        if has_native_profiler():
+            raise UnsupportedContext("a native profiler is recording Python's calls")
         self._graph = Graph(stand_in, symbolic)
         self._listener = Listener(self._graph)
         self._used: set[Node] = set()
