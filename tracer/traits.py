@@ -8,7 +8,7 @@ import torch
 
 from .expr import Size
 from .torch_private import OpOverload
-from .trace import Op, Trace, Value, flatten
+from .trace import Kind, Op, Trace, Value, flatten
 
 aten = torch.ops.aten
 
@@ -61,6 +61,17 @@ def is_matmul(op: Op) -> bool:
 
 def is_fused_attention(op: Op) -> bool:
     return _FUSED_ATTENTION.match(op.symbol.name) is not None
+
+
+def is_attention_backward(op: Op) -> bool:
+    return op.symbol.name.startswith("aten._scaled_dot_product") and "_backward" in op.symbol.name
+
+
+def may_read_settings(op: Op) -> bool:
+    """Whether torch's kernel for `op` may depend on settings such as TF32 or deterministic algorithms."""
+    operator = operator_behind(op)
+    is_operator = isinstance(operator, OpOverload)
+    return is_operator and op.symbol.kind is not Kind.VIEW and torch.Tag.pointwise not in operator.tags
 
 
 def is_library_call(op: Op) -> bool:

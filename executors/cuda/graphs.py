@@ -13,8 +13,9 @@ from tracefuse.executors.fusion.executor import Fusion
 from tracefuse.executors.torch_executor import TorchExecutor
 from tracefuse.tracer.analysis import producers, viewed
 from tracefuse.tracer.reference import memory_of
+from tracefuse.tracer.state.libraries import cuda_settings
 from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
-from tracefuse.tracer.traits import draws, is_library_call
+from tracefuse.tracer.traits import arguments_by_name, draws, is_library_call
 
 from .executor import CudaExecutor, copied
 
@@ -39,7 +40,8 @@ class GraphedCudaExecutor(CudaExecutor):
         inputs = tuple(dict.fromkeys(v for op in fused.ops for v in op.inputs if v not in makers))
         inner = fused.after(self.name, fused.ops, inputs=inputs, outputs=results, boxed=False)
         run = TorchExecutor().compile(inner, set(), options).python_callable()
-        replay = _Replay(run, self, results[0].device)
+        (device,) = _devices_used(trace.ops[-1])
+        replay = _Replay(run, self, device)
         symbol = Fusion("cuda_graph", Kind.OPAQUE, replay.call, executor=self, kernels=kernels)
         # Views are taken again of the copied results, so that outputs alias as they did.
         wanted, views = set(outputs), []
@@ -52,7 +54,7 @@ class GraphedCudaExecutor(CudaExecutor):
 
     def _can_record(self, trace: Trace, claimed: set[Op]) -> bool:
         """Other operators of torch may wait for the device or draw numbers, which a graph cannot hold."""
-        devices = {value.device for op in trace.ops for value in (*op.inputs, *op.outputs)}
+        devices = {device for op in trace.ops for device in _devices_used(op)}
         return (
             not trace.scalars
             and len(devices) == 1
@@ -77,6 +79,13 @@ class GraphedCudaExecutor(CudaExecutor):
         return graph.replay, results
 
 
+def _devices_used(op: Op) -> set[torch.device]:
+    """Attention may keep its seeds on the host, but without dropout it never reads them."""
+    if is_library_call(op) and arguments_by_name(op).get("dropout_p") == 0:
+        return {op.inputs[0].device}
+    return {value.device for value in (*op.inputs, *op.outputs)}
+
+
 class _Replay:
     """The first call runs plainly. An input that is in the same place at the second, such as a parameter,
     is read there for as long as it stays; the others are copied in. Results are always copied out."""
@@ -84,7 +93,7 @@ class _Replay:
     def __init__(self, run: Callable[..., Any], executor: GraphedCudaExecutor, device: torch.device) -> None:
         self._run, self._executor, self._device = run, executor, device
         self._lock = threading.Lock()
-        self._owner: tuple[int, int] | None = None  # the one thread and stream that use the graph's memory
+        self._owner: tuple[Any, ...] | None = None  # the thread, stream and settings that the graph is for
         self._addresses: dict[int, int] = {}
         self._copies: dict[int, Tensor] = {}
         self._recording: Recording | None = None
@@ -94,7 +103,7 @@ class _Replay:
         stream = self._executor.stream(self._device)
         if stream is None:
             return self._run(*inputs)
-        caller = threading.get_ident(), stream
+        caller = threading.get_ident(), stream, cuda_settings()
         with self._lock:
             is_warm = self._owner == caller
             if self._owner is None:

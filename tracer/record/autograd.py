@@ -346,6 +346,7 @@ class Autograd:
             raise RuntimeError(_FREED)
         if not keep_graph:
             self._freed |= saving
+        self.recorder.watcher.libraries.require_unchanged()
         with self.builder:
             return prims.pull_back(tuple(roots), tuple(sources), tuple(cotangents), tuple(required))
 

@@ -91,6 +91,7 @@ def _capture(
         try:
             with numbers, functions, recorder.listening(), watcher:
                 result = fn(*watcher.args, **watcher.kwargs)
+            symbols.pins_attention = watcher.libraries.pins_attention
             results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
             return _Ending(recorder).capture(getattr(fn, "__name__", type(fn).__name__), results, epilogue)
         finally:

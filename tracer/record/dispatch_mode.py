@@ -1,6 +1,6 @@
 """Listens below autograd, and turns the operators that run on fake tensors into functional ops."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -21,7 +21,7 @@ from tracefuse.tracer.torch_private import (
     TorchDispatchMode,
     UnsupportedOperatorException,
 )
-from tracefuse.tracer.trace import Builder, Value, leaves, map_leaves, running
+from tracefuse.tracer.trace import Builder, Op, Value, leaves, map_leaves, running
 from tracefuse.tracer.traits import COLLECTIVE_NAMESPACES, has_gradient, is_shape_only
 
 from . import collectives, real_layouts
@@ -34,6 +34,7 @@ _UNRECORDED = {
     torch.ops.profiler._record_function_enter_new.default,
     torch.ops.profiler._record_function_exit._RecordFunction,
 }
+_CURRENT_GPU = torch.device("cuda")  # the function may make another one current for a while
 
 
 class OperatorRecorder(TorchDispatchMode):
@@ -50,6 +51,7 @@ class OperatorRecorder(TorchDispatchMode):
         self.unlinked: set[Value] = set()  # made in the forward of an `autograd.Function`
         self.follows_autograd = True  # mark where autograd stops gradients
         self.muted = False
+        self.on_op: Callable[[Op], None] = lambda op: None
         self.failure: Unsupported | None = None
 
     @classmethod
@@ -141,6 +143,7 @@ class OperatorRecorder(TorchDispatchMode):
 
     def _add(self, symbol: Any, args: Any, kwargs: Any, fakes: Any) -> Any:
         result = self.builder.add(symbol, args, kwargs, map_leaves(fakes, Tensor, self._value_like))
+        self.on_op(self.builder.ops[-1])
         if not private._is_fwd_grad_enabled():
             self.unlinked.update(leaves(result, Value))
         if not is_shape_only(self.builder.ops[-1]):
@@ -177,6 +180,8 @@ class OperatorRecorder(TorchDispatchMode):
             return self._constant(args[0])
         for tensor in leaves((args, kwargs), Tensor):
             self.alias(tensor)
+        if kwargs.get("device") == _CURRENT_GPU and torch.cuda.is_initialized():
+            kwargs = kwargs | {"device": torch.device("cuda", torch.cuda.current_device())}
         if func.namespace in COLLECTIVE_NAMESPACES:
             return self._collective(func, args, kwargs)
         if func.namespace == "prims" or torch.is_inference_mode_enabled():

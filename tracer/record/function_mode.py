@@ -14,10 +14,11 @@ from tracefuse.tracer import prims, torch_calls
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import Unsupported, user_line
 from tracefuse.tracer.printing import is_printable
-from tracefuse.tracer.state import Watcher
+from tracefuse.tracer.state import Watcher, libraries
 from tracefuse.tracer.state.bytecode import passing_answer
 from tracefuse.tracer.torch_private import HigherOrderOperator, pytree
-from tracefuse.tracer.trace import Value, leaves, map_leaves, substituted
+from tracefuse.tracer.trace import Op, Value, leaves, map_leaves, substituted
+from tracefuse.tracer.traits import is_fused_attention, may_read_settings
 
 from . import functionalize, on_device
 from .autograd import Autograd, DifferentiatingRecorder, Saved
@@ -69,6 +70,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.symbols, self.varying = symbols, varying
         self.operators = DifferentiatingRecorder(symbols)
+        self.operators.on_op = self._check_settings
         self.builder = self.operators.builder
         self.inputs: dict[str, Input] = {}
         self.paths: dict[int, str] = {}  # of the inputs, by the ids of their fakes
@@ -138,6 +140,17 @@ class Recorder(TorchFunctionMode):
                 yield
         finally:
             self.watcher.resume()
+
+    def _check_settings(self, op: Op) -> None:
+        """The op will run under the caller's settings and on the caller's stream."""
+        device_types = {value.device.type for value in (*op.inputs, *op.outputs)}
+        if "cuda" in device_types:
+            self.watcher.libraries.require_same_streams()
+        if may_read_settings(op):
+            self.watcher.libraries.require_unchanged(device_types)
+        if is_fused_attention(op) or op.symbol.run is torch_calls.aten._safe_softmax.default:
+            for setting in libraries.ATTENTION:
+                self.watcher.setting(setting.name, setting.get)
 
     def _pack(self, fake: Tensor) -> Tensor:
         if id(fake) not in self.operators.aliases:  # a Python number that torch wrapped

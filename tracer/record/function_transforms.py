@@ -160,6 +160,7 @@ def _reverse(
             given = scope.read(flat, tracking)
             if spec != output_spec or any(g.shape != y.shape for g, y in zip(given, roots)):
                 raise RuntimeError("the cotangents do not fit the outputs")
+            recorder.watcher.libraries.require_unchanged()
             found = prims.pull_back(roots, sources, given, (False,) * len(sources))
             gradients = recorder.autograd.results(found, tracking and scope.tracking)
         return pytree.tree_unflatten(gradients, primal_spec)

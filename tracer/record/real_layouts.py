@@ -108,12 +108,22 @@ def _recurrent(op: OpOverload, *args: Any) -> Any:
     return op(*args)
 
 
+def _with_seeds_on_the_host(op: OpOverload, query: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """That is where efficient attention leaves its seed and offset, unless a CUDA graph is being captured."""
+    results = list(op(query, *args, **kwargs))
+    if query.is_cuda and torch.version.hip is None:
+        results[2:4] = (torch.empty_like(seed, device="cpu") for seed in results[2:4])
+    return tuple(results)
+
+
 _EVERYWHERE: dict[Any, Callable[..., Any]] = {
     aten.index.Tensor: _index,
     aten.index_fill.int_Scalar: _as_a_clone,
     aten.index_fill.int_Tensor: _as_a_clone,
     aten._grouped_mm.default: _grouped_mm,
     aten.constant_pad_nd.default: _padded,
+    aten._efficient_attention_forward.default: _with_seeds_on_the_host,
+    aten._scaled_dot_product_efficient_attention.default: _with_seeds_on_the_host,
     **{op.default: _filled for op in (aten.full, aten.new_full, aten.full_like)},
     **{op.default: _recurrent for op in (aten.mkldnn_rnn_layer, aten._cudnn_rnn, aten.miopen_rnn)},
 }

@@ -63,6 +63,7 @@ class Symbols:
         # The same in order. The traces share this list, as a later stage may need one more.
         self.parameters: Any = []
         self.recorded: dict[Any, Trace] = {}  # what torch did for a call, so that equal layers record once
+        self.pins_attention = False  # the program chose attention's kernel, so no pass may pick another
         self._sizes: dict[int, list[Any]] = {}  # the inputs' symbols, by their values
         self._steps: list[str] = []  # the statements that work out the derived numbers
         self._scope: dict[str, Any] = {"math": math, "torch": torch}

@@ -1,8 +1,11 @@
 """Calls whose effect or result cannot be replayed."""
 
 import os
+import re
 import types
 from typing import Any
+
+import torch
 
 from .stores import builtin_base
 from .values import Origin, file_origin, package_of
@@ -16,7 +19,7 @@ _PURE_PACKAGES = {
 }
 _IMPURE_NAMES = {
     *("print", "input", "open", "breakpoint", "now", "utcnow", "today", "start_new_thread"),
-    *("start_joinable_thread", "fromfile", "tofile"),
+    *("start_joinable_thread", "fromfile", "tofile", "set_flush_denormal"),
 }
 _PURE_NAMES = {"fspath", "_path_normpath", "getpid", "_filters_mutated", "_filters_mutated_lock_held"}
 _GENERATOR_STATE = {
@@ -36,6 +39,12 @@ _TORCH_EFFECTS = {
     "_fsdp_state.py": {"_pre_forward"},
     "fully_sharded_data_parallel.py": {"forward"},
 }
+# Native functions that wait for a device, switch its streams, or depend on what has run on it.
+_DEVICE_FUNCTIONS = re.compile(
+    r"_(cuda|accelerator)_(synchronize|sleep|setStream|set_sync|empty|reset|memoryStats|getDeviceStats)"
+)
+_SYNCHRONIZE = torch.cuda.synchronize.__code__
+_QUEUES = (torch.Stream, torch.Event, torch.cuda.CUDAGraph)
 
 
 def package_of_builtin(function: Any) -> str:
@@ -56,8 +65,17 @@ def effect_of(function: Any) -> str | None:
     return f"{name}()" if package == "builtins" else f"{package}.{name}()"
 
 
+def orders_device_work(function: Any) -> bool:
+    """Whether a C function waits for a device, or uses a stream, an event or a CUDA graph."""
+    if issubclass(type(function.__self__), _QUEUES):
+        return not function.__name__.startswith("__")
+    return _DEVICE_FUNCTIONS.match(function.__name__) is not None
+
+
 def is_torch_effect(code: types.CodeType) -> bool:
-    """Whether this Python function of torch's uses a file, the state of a generator, or Dynamo."""
+    """Whether this Python function of torch's uses a file, the state of a generator or Dynamo, or waits."""
+    if code is _SYNCHRONIZE:
+        return True
     return code.co_name in _TORCH_EFFECTS.get(os.path.basename(code.co_filename), ())
 
 

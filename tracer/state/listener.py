@@ -17,8 +17,9 @@ from tracefuse.tracer.errors import Unsupported, UnsupportedContext, user_line
 from tracefuse.tracer.torch_private import FakeTensor, native_function
 
 from .bytecode import assigned_variables, call_argument, dict_owners, exact_type_tests, names_in, variable_of
-from .effects import asked_by_user, effect_of, is_checkpointing, is_torch_effect
+from .effects import asked_by_user, effect_of, is_checkpointing, is_torch_effect, orders_device_work
 from .graph import Graph
+from .libraries import Libraries
 from .stores import Store, identical, reachable
 from .torch_state import Setting
 from .values import PLAIN_MODULES, TENSOR_TYPES, Origin, file_origin, package_of
@@ -30,6 +31,7 @@ _TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _DEPRECATIONS = {"DeprecationWarning", "FutureWarning", "PendingDeprecationWarning"}
 # Dynamo's graphs call these with no `finally`, so a later refusal would leave torch inside the transform.
 _LEVELS = {"_enter_dual_level", *(f"_{name}_increment_nesting" for name in ("grad", "jvp", "vmap"))}
+_FLAG_ENDINGS = ("_enabled", "_tf32", "_benchmark", "_deterministic", "_precision")
 _ENVIRON: Any = os.environ
 Frame = types.FrameType
 
@@ -38,7 +40,7 @@ class Listener:
     def __init__(self, graph: Graph) -> None:
         self.refusal: Unsupported | None = None
         self.probes: dict[str, Setting] = {}  # what the run read from outside the graph
-        self.flags: dict[Setting, Any] = {}  # torch's lesser settings, as the run found them
+        self.libraries = Libraries()
         self.stored: set[str] = set()  # the attributes that the user's code assigns
         self.inner: set[types.CodeType] = set()  # the code of functions that the run may have made
         self.on_user_call: Callable[[Frame], None] | None = None
@@ -240,10 +242,11 @@ class Listener:
             self._graph.open_globals(frame.f_globals)
         elif name == "warn" and _warns_of_deprecation(frame.f_code):
             return  # Said once, while recording, which is as often as Python's default filter shows it.
-        elif name.startswith("_get_") and function is native_function(name):
+        elif name.startswith(("_get_", "_set_")) and function is native_function(name):
+            self.libraries.note_call(name)
             self._probe_torch_flag(function)
-        elif name.startswith("_set_") and function is native_function(name):
-            self._probe_torch_flag(native_function(name.replace("_set_", "_get_", 1)))
+        elif orders_device_work(function):
+            raise Unsupported(f"{name}() on a device, stream or event cannot be replayed", user_line(frame))
         elif (
             origin in (Origin.USER, Origin.STDLIB)
             and (effect := effect_of(function))
@@ -251,18 +254,15 @@ class Listener:
         ):
             raise Unsupported(f"{effect} cannot be replayed", user_line(frame))
 
-    def _probe_torch_flag(self, getter: Any) -> None:
-        """Guard a flag behind `torch.backends`."""
-        if getter is None or getter.__name__ in self.probes:
-            return
-        if getter.__name__.endswith(("_enabled", "_tf32", "_benchmark", "_deterministic", "_precision")):
+    def _probe_torch_flag(self, function: Any) -> None:
+        """Guard a flag behind `torch.backends` that the program reads."""
+        name = function.__name__
+        if name.startswith("_get_") and name.endswith(_FLAG_ENDINGS) and name not in self.probes:
             try:
-                value = getter()
+                function()
             except (TypeError, RuntimeError):  # It takes arguments.
                 return
-            self._probe(getter.__name__, getter)
-            setter = native_function(getter.__name__.replace("_get_", "_set_", 1))
-            self.flags[Setting(getter.__name__.removeprefix("_get_"), getter, setter)] = value
+            self._probe(name, function)
 
     def _reflect(self, frame: Frame, function: str) -> None:
         """`getattr` and its kin: name the attribute if the bytecode shows it, or else all of them."""

@@ -31,6 +31,10 @@ def default_devices() -> tuple[Any, ...]:
     return tuple(mode.device if type(mode).__name__ == "DeviceContext" else None for mode in modes)
 
 
+def _current_device() -> int:
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+
 # `GlobalStateGuard` checks these in one call.
 BASIC = [
     Setting("grad mode", torch.is_grad_enabled, private._set_grad_enabled),
@@ -61,17 +65,18 @@ MODES = [
     Setting("forward AD level", private.forward_ad_level),
 ]
 DEFAULT_DEVICE = Setting("default device", default_devices)
+CURRENT_DEVICE = Setting("current CUDA device", _current_device, torch.cuda.set_device)
 
 
 def read_settings() -> dict[Setting, Any]:
-    return {setting: setting.get() for setting in (*BASIC, *AUTOCAST, *OTHER)}
+    return {setting: setting.get() for setting in (*BASIC, *AUTOCAST, *OTHER, CURRENT_DEVICE)}
 
 
 def restore_settings(saved: dict[Setting, Any]) -> list[str]:
     """Put the settings back, and name those that had changed."""
     changed = [setting for setting, value in saved.items() if setting.get() != value]
     for setting in changed:
-        if setting.set is not None:
+        if setting.set is not None and setting.get() != saved[setting]:  # or it follows an earlier one
             setting.set(saved[setting])
     return [setting.name for setting in changed]
 

@@ -54,6 +54,7 @@ class Watcher:
         torch_state.require_no_modes()
         self._graph = Graph(stand_in, symbolic)
         self._listener = Listener(self._graph)
+        self.libraries = self._listener.libraries
         self._used: set[Node] = set()
         self._fields: dict[tuple[str, str], Store] = {}
         self._context: list[Node] = []
@@ -91,7 +92,7 @@ class Watcher:
                 self._undo()
                 self._graph.settle()
         finally:
-            changed = torch_state.restore_settings(self._listener.flags | self._settings)
+            changed = self.libraries.restore() + torch_state.restore_settings(self._settings)
             if self._was_collecting:
                 gc.enable()
             if hasattr(self._outer_profiler, "enable"):  # cProfile
@@ -195,11 +196,14 @@ class Watcher:
                 if sort_of(value) is Sort.DATA:
                     unwatched.extend((value, access, access.read(value)) for access in accesses(type(value)))
 
+        accesses_before = self.libraries.accesses
         outer, self._listener.on_user_call = self._listener.on_user_call, snapshot_closure
         try:
             yield
         finally:
             self._listener.on_user_call = outer
+        if self.libraries.accesses != accesses_before:  # by the time that it runs, they may be others
+            raise self._refuse("a backward or hook uses the settings of torch's libraries")
         with self._paused():
             for store in self._graph.stores:
                 if not store.library and not _holds(store, known.get(store, store.before)):
@@ -224,6 +228,9 @@ class Watcher:
         settings = [*torch_state.MODES, *torch_state.OTHER, *self._listener.probes.values()]
         if _is_any_autocast_enabled() or "get_autocast_dtype" in self._graph.names:
             settings += torch_state.AUTOCAST
+        settings += self.libraries.guards()
+        if torch.cuda.is_initialized() and torch.cuda.device_count() > 1:
+            settings.append(torch_state.CURRENT_DEVICE)
         if torch_state.default_devices():
             settings.append(torch_state.DEFAULT_DEVICE)
         for store in self._graph.stores:

@@ -45,19 +45,23 @@ def fold_attention(trace: Trace, trains: bool = False) -> Trace:
 
     def rule(op: Op) -> Any:
         given = None if op.children else arguments.get(op.outputs)
-        result = given and _folded(given, causal, producer, trains)
+        result = given and _folded(op, given, causal, producer, trains)
         return result and (result, *op.outputs[1:])  # nothing reads the others
 
     return rewrite(trace, "fold attention", rule, descend=True, prune=True)
 
 
 def _small_slices(operands: list[Value], producer: Producers) -> list[Value]:
-    """Those that would keep a much larger result alive until backward, like `v` of a fused `qkv`."""
+    """Those that would keep a much larger result alive until backward, like `v` of a fused `qkv`.
+
+    On a GPU, attention gets eager's layouts: cuDNN keeps its plans by them.
+    """
     bases = {x: viewed(x, producer) for x in operands}
     return [
         x
         for x, base in bases.items()
         if base in producer
+        and x.device.type != "cuda"
         and not x.type.is_dense
         and 0 not in x.type.strides
         and 2 * sum(y.type.nbytes for y in bases if bases[y] is base) < base.type.nbytes
@@ -119,7 +123,9 @@ def _unrepeated(x: Value, producer: Producers) -> Value | None:
     return y if (x.shape, spread.shape, spaced.shape) == shapes else None
 
 
-def _folded(given: dict[str, Any], causal: set[Value], producer: Producers, trains: bool) -> Value | None:
+def _folded(
+    op: Op, given: dict[str, Any], causal: set[Value], producer: Producers, trains: bool
+) -> Value | None:
     query, key, value, mask = given["query"], given["key"], given["value"], _mask(given)
     options = {name: given[name] for name in ("dropout_p", "is_causal", "scale")}
     if mask and mask in causal and mask.shape[-2:] == (query.shape[-2], key.shape[-2]):
@@ -134,7 +140,8 @@ def _folded(given: dict[str, Any], causal: set[Value], producer: Producers, trai
         copies = {x: ops.with_strides(x, x.type.dense().strides) for x in small}
         operands = substituted([*operands, mask] if mask else operands, copies)
         call = _recorded(operands, settings)
-        if any(map(is_fused_attention, flatten(call.ops))):  # and not torch's slow, unfused form
+        kernels = [part.symbol for part in flatten(call.ops) if is_fused_attention(part)]
+        if op.symbol in kernels or (kernels and not active_symbols().pins_attention):
             return inline(call, operands)[0]
     return None
 

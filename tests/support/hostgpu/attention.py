@@ -13,8 +13,6 @@ from . import probes
 from .attention_math import Attention, draw_seed
 
 KERNELS = {}
-# The strides of the cotangent and output with which cuDNN's backward was planned. They are not in its key.
-cudnn_plans = {}
 
 
 def _kernel(function):
@@ -155,7 +153,7 @@ def cudnn_attention_backward(grad, query, key, value, out, logsumexp, seed, offs
     if grad.stride(-1) != 1:
         grad = _like(out, grad)
     layouts = tuple((x.shape, x.stride()) for x in (query, key, value, bias) if x is not None)
-    plan = cudnn_plans.setdefault(
+    plan = probes.cudnn_plans.setdefault(
         (layouts, query.device, query.dtype, dropout, causal), (grad.stride(), out.stride())
     )
     grad, out = (x.as_strided(x.shape, strides) for x, strides in zip((grad, out), plan))

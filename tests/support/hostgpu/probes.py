@@ -13,6 +13,8 @@ from .install import native
 _OBSERVER = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 _LIBRARY_WORDS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution", "attention")
 _logs = []
+# The strides of the cotangent and output with which cuDNN's backward was planned. They are not in its key.
+cudnn_plans = {}
 _thread = threading.local()
 
 
@@ -20,6 +22,8 @@ class Call(NamedTuple):
     name: str
     strides: list  # of each tensor argument, without the dims of size 1
     settings: dict
+    waits_before: int  # `host_waits()` at the time
+    is_captured: bool  # it is part of a CUDA graph
 
 
 def host_waits():
@@ -61,6 +65,11 @@ def library_calls():
             native.hostgpu_observe(None)
 
 
+def forget_plans():
+    """As if no cuDNN attention had run in this process."""
+    cudnn_plans.clear()
+
+
 def used_strides(tensor):
     return [stride for stride, size in zip(tensor.stride(), tensor.shape) if size > 1]
 
@@ -68,7 +77,7 @@ def used_strides(tensor):
 def log_call(name, strides):
     if not set(name.split("_")).isdisjoint(_LIBRARY_WORDS):
         for log in _logs:
-            log.append(Call(name, strides, _settings()))
+            log.append(Call(name, strides, _settings(), host_waits(), is_capturing()))
 
 
 @_OBSERVER
