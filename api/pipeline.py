@@ -12,7 +12,7 @@ from tracefuse.executors.base import adopt, adopts, kept_by_custom_ops
 from tracefuse.executors.fusion.executor import is_region
 from tracefuse.executors.registry import usable
 from tracefuse.tracer import prims
-from tracefuse.tracer.analysis import producers, viewed
+from tracefuse.tracer.analysis import producers, selected, viewed
 from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.layout import Shape
@@ -28,6 +28,7 @@ from tracefuse.transforms.autodiff.backward import (
     specialize,
     unrelated_inputs,
 )
+from tracefuse.transforms.autodiff.eager_layouts import layouts_reach_attention, with_eager_layouts
 from tracefuse.transforms.autodiff.expand import expand_markers, has_markers, with_watched_sources
 from tracefuse.transforms.autodiff.min_cut import Signature, saving_policy, split
 from tracefuse.transforms.autodiff.vjp import vjp
@@ -214,6 +215,7 @@ def _differentiate(passes: Passes, signature: Signature, compiler: Compiler) -> 
         draws=draws,
         gradient_owners=gradient_owners,
         feeders=feeding_outputs(trace, returned) if sum(returned) <= _MOST_LINKED else {},
+        layouts_matter=layouts_reach_attention(trace),
         groups=independent_groups(dce(trace), signature.requires_grad, signature.differentiable)
         if len(cotangents) > 1
         else [0],
@@ -243,12 +245,17 @@ def compile_backward(
     """
     tape, compiler = program.tape, program.compiler
     strides = tuple(type.strides for type in tape.cotangents) if strides is None else strides
-    key = "backward", strides, is_last or not tape.private
+    key = "backward", strides, is_last or not tape.private, torch.are_deterministic_algorithms_enabled()
     if key not in program.variants:
         passes = Passes(tape.backward)
         with progress("compiling the backward"):
             with compiler.stage("transform"):
-                passes.add(simplify(specialize(tape.backward, strides)))
+                specialized = specialize(tape.backward, strides)
+                if tape.layouts_matter:
+                    outputs = selected(program.trace.outputs, program.signature.differentiable)
+                    arriving = [pair for pair in zip(outputs, strides) if pair[1] is not None]
+                    specialized = with_eager_layouts(specialized, program.trace, arriving)
+                passes.add(simplify(specialized))
                 passes.trace = own_outputs(passes.trace, tape.gradient_owners, passes.trace.inputs)
             with compiler.stage("generate and compile"):
                 passes.trace = replace(passes.trace, boxed=True)
@@ -279,19 +286,23 @@ def compile_unfused(program: Program, present: tuple[bool, ...]) -> tuple[Callab
 
 
 def compile_gradients(
-    program: Program, outputs: tuple[bool, ...], stops: tuple[int, ...] = (), tracked: bool = True
+    program: Program,
+    outputs: tuple[bool, ...],
+    strides: tuple[Shape, ...],
+    stops: tuple[int, ...],
+    tracked: bool,
 ) -> tuple[Program, list[bool]]:
     """`gradient_trace` for these outputs, as a program of `(*held, *draws, *cotangents)`.
 
-    `tracked` says whether the cotangents require a gradient.
+    The cotangents have `strides`, and `tracked` says whether they require a gradient.
     """
-    tape, source, key = program.tape, program.trace, ("gradients", outputs, stops, tracked)
+    tape, source, key = program.tape, program.trace, ("gradients", outputs, strides, stops, tracked)
     if key not in program.variants:
         requires_grad = program.signature.requires_grad
         given = [*(source.inputs[position] for position in tape.held), *tape.draws]
         with program.compiler.stage("transform"):
             ends = [source.outputs[position] for position in stops]
-            trace, exists = gradient_trace(source, requires_grad, outputs, given, ends)
+            trace, exists = gradient_trace(source, requires_grad, outputs, given, ends, strides)
         flags = [requires_grad[position] for position in tape.held]
         flags += [False] * len(tape.draws) + [tracked or not any(flags)] * sum(outputs)
         count = len(trace.outputs)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from tracefuse.pipeline import compile_backward, compile_gradients, compile_unfused
 from tracefuse.tracer import expr, prims, reference, torch_private
 from tracefuse.tracer.errors import TracefuseError
-from tracefuse.tracer.layout import Shape
+from tracefuse.tracer.layout import Shape, dense_strides, memory_order
 from tracefuse.tracer.tensors import is_wrapped, versions_of
 from tracefuse.tracer.trace import TensorType, Trace, flatten
 
@@ -76,7 +77,7 @@ class CompiledFunction(torch.autograd.Function):
         else:  # checkpointing or offloading: keep nothing that the hooks do not see, and check versions
             ctx.held, ctx.originals = None, _watching(held)
             ctx.borrowed = _watching(saved[position] for position in program.tape.borrowed)
-            ctx.devices = [x.device for x in (*saved, *held)]  # attention has seeds where its fake has not
+            ctx.devices = [x.device for x in (*saved, *held)]  # a hook may move them
             ctx.save_for_backward(*saved, *held)
         ctx.rest, ctx.unpacked, ctx.bypassed = None, None, []
         ctx.set_materialize_grads(False)
@@ -158,6 +159,16 @@ def _laid_out(ctx: Any, x: Tensor, type: TensorType, device: torch.device | None
     return reference.conform(x, _sizes(ctx, type.shape), _sizes(ctx, type.strides), type.dtype)
 
 
+def _cotangent_type(ctx: Any, cotangent: Tensor, usual: TensorType) -> TensorType:
+    """The usual one, unless a library call would notice. With sizes that vary, the order of dims is kept."""
+    if not ctx.program.tape.layouts_matter or is_wrapped(cotangent) or cotangent.layout != torch.strided:
+        return usual
+    strides: Shape = cotangent.stride()
+    if ctx.scalars and any(strides):
+        strides = dense_strides(usual.shape, memory_order(tuple(cotangent.shape), strides))
+    return replace(usual, strides=strides)
+
+
 def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> Sequence[Tensor | None]:
     program: Program = ctx.program
     present = tuple([g is not None for g in cotangents])
@@ -189,6 +200,7 @@ def _first_order(ctx: Any, cotangents: list[Tensor | None]) -> Sequence[Tensor |
             strides.append(actual)
             inputs.append(cotangent)
         else:
+            type = _cotangent_type(ctx, cotangent, type)
             strides.append(type.strides)
             inputs.append(_laid_out(ctx, cotangent, type))
     run = compile_backward(program, tuple(strides), is_last and not ctx.hooked).run
@@ -264,10 +276,16 @@ def _from_inputs(
             "this gradient needs the inputs of a compiled function, and one was changed in place"
         )
     tracked = any(g is not None and g.requires_grad for g in arriving)
-    gradients, exists = compile_gradients(program, tuple(g is not None for g in arriving), stops, tracked)
     cotangents = (g for g, flag in zip(arriving, program.signature.differentiable) if flag)
-    given = [(g, type) for g, type in zip(cotangents, program.tape.cotangents) if g is not None]
-    held = [_laid_out(ctx, x, type) for x, type in zip(held, program.tape.saved[ctx.saved_count :])]
+    given = [
+        (g, _cotangent_type(ctx, g, t)) for g, t in zip(cotangents, program.tape.cotangents) if g is not None
+    ]
+    present, strides = tuple(g is not None for g in arriving), tuple(type.strides for _, type in given)
+    gradients, exists = compile_gradients(program, present, strides, stops, tracked)
+    # The draws stay where they are: attention's seeds are on the device only during a graph's capture.
+    count = len(program.tape.held)
+    devices = [None] * count + [x.device for x in held[count:]]
+    held = [_laid_out(ctx, *item) for item in zip(held, program.tape.saved[ctx.saved_count :], devices)]
     if any(map(is_wrapped, arriving)):
         found = iter(_by_torch(gradients.trace)(*held, *[g for g, _ in given], *ctx.scalars))
     else:

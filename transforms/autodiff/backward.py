@@ -77,11 +77,13 @@ def gradient_trace(
     outputs: Sequence[bool],
     given: Sequence[Value],
     stops: Sequence[Value] = (),
+    strides: Sequence[Shape] | None = None,
 ) -> tuple[Trace, list[bool]]:
     """The trace `(*given, *cotangents) -> gradients`, and which of the gradients exist.
 
     `given` are the inputs and the random draws that it needs. There is a gradient for each selected
     input, and then for each of `stops`: values at which the gradient is taken instead of passed on.
+    `strides` are as for `vjp`.
     """
     probes = {stop: Value(stop.type) for stop in stops}
 
@@ -93,7 +95,7 @@ def gradient_trace(
     probed = replace(
         rewrite(trace, "probe", probe), inputs=(*trace.inputs, *probes.values()), outputs=trace.outputs
     )
-    joint = vjp(probed, [*inputs, *[True] * len(probes)], outputs)
+    joint = vjp(probed, [*inputs, *[True] * len(probes)], outputs, strides=strides)
     originals = {probe: stop for stop, probe in probes.items()}
     gradients = substituted(joint.outputs[len(trace.outputs) :], originals)
     ops = []

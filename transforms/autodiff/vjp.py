@@ -1,6 +1,7 @@
 """Reverse-mode differentiation: from a trace to one joint trace of ordinary ops."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from tracefuse.tracer import ops, prims
 from tracefuse.tracer.analysis import dependents, descendants, selected
 from tracefuse.tracer.decompositions import rule_for
+from tracefuse.tracer.layout import Shape
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.trace import (
     Builder,
@@ -25,6 +27,7 @@ from tracefuse.tracer.trace import (
 from tracefuse.tracer.traits import has_effect, has_empty
 from tracefuse.transforms.passes.overlap import held_back
 
+from .eager_layouts import attention_cotangents, laid_out
 from .torch_formula import torch_formula
 from .vjp_rules import RULES
 
@@ -34,16 +37,19 @@ def vjp(
     inputs: Sequence[bool] | None = None,
     outputs: Sequence[bool] | None = None,
     create_graph: bool = True,
+    strides: Sequence[Shape] | None = None,
 ) -> Trace:
     """The trace `(*inputs, *cotangents) -> (*outputs, *gradients)`.
 
     There is a cotangent for each output that `outputs` selects, and a gradient for each input that
     `inputs` selects: None if no output depends on it. By default both select every float tensor.
     Without `create_graph` the gradients may be cheaper, and must not be differentiated again.
+    The cotangents have `strides`, and by default are laid out densely, like their outputs.
     """
     sources = selected(trace.inputs, inputs)
     results = selected(trace.outputs, outputs)
-    cotangents = tuple(Value(result.type.dense(), "cotangent") for result in results)
+    strides = strides or [result.type.dense().strides for result in results]
+    cotangents = tuple(Value(replace(y.type, strides=s), "cotangent") for y, s in zip(results, strides))
     with Builder(list(trace.ops)) as target:
         found = pull_back(trace.ops, sources, results, cotangents, create_graph, as_backward=True)
     returned = (*trace.outputs, *found)
@@ -80,12 +86,16 @@ def pull_back(
             gradient = _tied(total, [gradient], []) if create_graph and is_constant else total
             gradients[value] = gradients[value] + gradient if value in gradients else gradient
 
+    layouts = attention_cotangents(earlier, [(y, g.type.strides) for y, g in zip(results, cotangents) if g])
     target = builder()
     accumulate(results, cotangents)
     for op in reversed(tape):
         if not any(output in gradients for output in op.outputs):
             continue
         target.follow(op)
+        for output in op.outputs:
+            if output in layouts and output in gradients:
+                gradients[output] = laid_out(gradients[output], layouts[output])
         arriving = [gradients.get(value) for value in op.outputs]
         with target.nested() as added:
             arguments, found = _pulled_back(op, arriving, active, create_graph)
