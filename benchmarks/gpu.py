@@ -97,16 +97,8 @@ def run_tests(options, target, scratch, deadline):
     """The runs of the tests' shards, and that of each sanitizer."""
     env = environment(scratch / "site", scratch / "tests.cache")
     env |= {"OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    plugins = ["-p", "tracefuse", "-p", "journal", "-p", "no:cacheprovider"]
-    pytest = [
-        *target.python,
-        "-m",
-        "pytest",
-        "-q",
-        "--continue-on-collection-errors",
-        *plugins,
-        *target.tests,
-    ]
+    flags = "-q --tb=short --continue-on-collection-errors -p tracefuse -p journal -p no:cacheprovider"
+    pytest = [*target.python, "-m", "pytest", *flags.split(), *target.tests]
 
     def run(name, selection, sample, prefix=(), **variables):
         journal = Journal(scratch / f"{name}.jsonl")

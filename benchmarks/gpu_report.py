@@ -11,7 +11,7 @@ COLUMNS = {
     "peak_bytes": ("Peak, MB", lambda x: f"{x / 1e6:.0f}"),
     "first_seconds": ("First step, s", "{:.1f}".format),
 }
-NO_TESTS = 5  # pytest's exit status, which a shard may have
+TESTS_FAILED, NO_TESTS = 1, 5  # pytest's exit statuses; a shard may have no tests
 MOST_PROBLEMS = 20  # on the page
 
 
@@ -43,7 +43,10 @@ def problems(report):
             for name, facts in results.items()
             if not is_acceptable(name, facts)
         ]
-        stopped = [run for run in runs if run["exits"] not in ([0], [NO_TESTS])]
+        explained = (
+            [[0], [NO_TESTS], [TESTS_FAILED]] if any(details for _, details in faults) else [[0], [NO_TESTS]]
+        )
+        stopped = [run for run in runs if run["exits"] not in explained]
         if stopped:
             found.append((f"{part}: exit statuses {stopped[0]['exits']}", stopped[0]["log"]))
         elif not any(facts["outcome"] == "passed" for facts in results.values()):
