@@ -9,6 +9,7 @@ import json
 import math
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -18,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import gpu_report
-from journal import Journal, persist
+from journal import STOP, Journal, persist
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 540  # the time limit on a GPU
@@ -187,4 +188,6 @@ def main(arguments):
 
 
 if __name__ == "__main__":
+    for number in (signal.SIGINT, signal.SIGTERM):  # its processes are ended, and it reports what it has
+        signal.signal(number, lambda *_: STOP.set())
     sys.exit(main(sys.argv[1:]))

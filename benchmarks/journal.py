@@ -4,17 +4,19 @@ A bad kernel can crash a process or ruin its CUDA context. A new process then sk
 """
 
 import json
-import math
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import zlib
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
+
+STOP = threading.Event()  # brings every deadline forward to now
 
 
 class Journal:
@@ -45,17 +47,26 @@ class Journal:
         return any(facts["outcome"] == "not reached" for facts in self.read().values())
 
 
+def _has_time(deadline):
+    return time.monotonic() < deadline and not STOP.is_set()
+
+
+def _wait(process, deadline):
+    while _has_time(deadline):
+        with suppress(subprocess.TimeoutExpired):
+            return process.wait(0.2)
+    return "out of time"
+
+
 def persist(command, journal, deadline, **where):
     """Run `command`, and again after each crash for as long as it gets further. Return how that went."""
     codes, log = [], journal.path.with_suffix(".log")
     with log.open("w") as output:
-        while time.monotonic() < deadline:
+        while _has_time(deadline):
             before = journal.read()
             process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True, **where)
             try:
-                codes.append(process.wait(None if deadline == math.inf else deadline - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                codes.append("out of time")
+                codes.append(_wait(process, deadline))
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)  # compilers leave worker processes behind

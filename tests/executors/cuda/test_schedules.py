@@ -14,7 +14,7 @@ BF16, F16, F64 = torch.bfloat16, torch.float16, torch.float64
 
 
 @pytest.fixture(params=["cuda-sim", "cuda"])
-def cuda(request):
+def executor(request):
     executor = Executor(request.param)
     if reason := executor.unavailable():
         pytest.skip(f"executor {executor.name}: {reason}")
@@ -146,10 +146,10 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_schedule_matches_eager(cuda, case):
+def test_schedule_matches_eager(executor, case):
     fn, make, wanted = CASES[case]
     family, *features = wanted.split()
-    kernels = launches(cuda.check(fn, *make()))
+    kernels = launches(executor.check(fn, *make()))
     assert any(k.kernel.family == family and k.features >= set(features) for k in kernels), [
         (k.name, k.features) for k in kernels
     ]
@@ -158,13 +158,13 @@ def test_schedule_matches_eager(cuda, case):
         assert [(c.spill_bytes, c.stack_bytes) for c in cubins] == [(0, 0)] * len(kernels)
 
 
-def test_few_long_rows_are_split_between_blocks(cuda):
-    first, second = launches(cuda.check(lambda x: x.sum(-1), integers(2, 40000).float()))
+def test_few_long_rows_are_split_between_blocks(executor):
+    first, second = launches(executor.check(lambda x: x.sum(-1), integers(2, 40000).float()))
     assert first.blocks > 2 and second.bytes < 100
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, F64])
-def test_online_softmax_with_infinities_and_nan(cuda, dtype):
+def test_online_softmax_with_infinities_and_nan(executor, dtype):
     x = randn(8, 8195, dtype=dtype) * 30
     x[0] = -math.inf
     x[1, :8000] = -math.inf
@@ -173,32 +173,32 @@ def test_online_softmax_with_infinities_and_nan(cuda, dtype):
     x[4] = torch.linspace(-1e4, 1e4, 8195)
     x[5] -= 1e30
     x[6, 1:] = -math.inf
-    compiled = cuda.check(lambda x: (x.logsumexp(-1), x.log_softmax(-1)[:, 0].clone()), x)
+    compiled = executor.check(lambda x: (x.logsumexp(-1), x.log_softmax(-1)[:, 0].clone()), x)
     assert any("online" in k.features for k in launches(compiled))
 
 
-def test_rows_of_any_length_stay_vectorised_in_one_kernel(cuda):
+def test_rows_of_any_length_stay_vectorised_in_one_kernel(executor):
     def fn(x):
         return x.softmax(-1), x.sum(-1)
 
-    compiled = cuda.jit(fn, dynamic=True)
+    compiled = executor.jit(fn, dynamic=True)
     for length in (301, 2, 3, 4, 9, 64, 1001):
-        x = randn(5, length).to(cuda.device)
+        x = randn(5, length).to(executor.device)
         torch.testing.assert_close(compiled(x), fn(x), rtol=1e-4, atol=1e-4)
     assert tracefuse.cache_misses(compiled) == 1
     assert all("peeled" in k.features for k in launches(compiled))
 
 
 @pytest.mark.parametrize("start", [1, 2, 4])
-def test_misaligned_views(cuda, start):
+def test_misaligned_views(executor, start):
     def fn(x, y):
         y.add_(x)
         return x.softmax(-1), x.t().contiguous()
 
-    cuda.check(fn, *(randn(1100, dtype=BF16)[start : start + 1024].view(32, 32) for _ in range(2)))
+    executor.check(fn, *(randn(1100, dtype=BF16)[start : start + 1024].view(32, 32) for _ in range(2)))
 
 
-def test_an_adamw_step_over_many_shapes_is_one_launch(cuda):
+def test_an_adamw_step_over_many_shapes_is_one_launch(executor):
     def step(params, grads, means, squares):
         for p, g, m, v in zip(params, grads, means, squares):
             m.lerp_(g, 0.1)
@@ -206,15 +206,15 @@ def test_an_adamw_step_over_many_shapes_is_one_launch(cuda):
             p.mul_(0.99).addcdiv_(m, v.sqrt() + 1e-8, value=-0.01)
 
     shapes = [(16, 24), (24,), (7, 11), (3, 4, 5), (1,), (130,)] * 10
-    compiled = cuda.check(step, *([torch.rand(shape) for shape in shapes] for _ in range(4)))
+    compiled = executor.check(step, *([torch.rand(shape) for shape in shapes] for _ in range(4)))
     (kernel,) = launches(compiled)
     assert kernel.body.count("TF_FN void") < len(kernel.kernel.parts)
 
 
 @pytest.mark.parametrize("dim", [0, 1])
-def test_a_sum_stays_accurate_far_past_its_recorded_length(cuda, dim):
-    compiled = cuda.jit(lambda x: x.mean(dim), dynamic=True)
+def test_a_sum_stays_accurate_far_past_its_recorded_length(executor, dim):
+    compiled = executor.jit(lambda x: x.mean(dim), dynamic=True)
     for length in (8, 200_000):
-        x = torch.full((3, length) if dim else (length, 3), 0.1, device=cuda.device)
+        x = torch.full((3, length) if dim else (length, 3), 0.1, device=executor.device)
         torch.testing.assert_close(compiled(x), x.double().mean(dim).float(), rtol=1e-6, atol=0)
     assert tracefuse.cache_misses(compiled) == 1

@@ -14,7 +14,7 @@ def install():
     simulated = BUILT_IN["cuda-sim"]
     launch.missing = simulated.missing
     launch.shared_limit = lambda device: _SHARED_BYTES
-    CudaExecutor._more = type(simulated)._more  # each launch is also given its tensors
+    CudaExecutor._more_arguments = type(simulated)._more_arguments  # each launch is also given its tensors
     CudaExecutor.load = _load
     GraphedCudaExecutor.record = _record
 
