@@ -128,7 +128,7 @@ def _is_nested() -> bool:
 
 
 def _compiled(name: str, func: Function, transformed: Function) -> Function:
-    """It takes the options of `func` if that is compiled."""
+    """Compile a transformed function, with the options of `func` if that is compiled."""
     if not callable(func):
         raise TypeError(f"{name} takes a function or an nn.Module, not {type(func).__name__}")
     if _is_nested():
@@ -139,7 +139,7 @@ def _compiled(name: str, func: Function, transformed: Function) -> Function:
 
 
 class Transformed(JitFunction):
-    """Transforms are applied to new closures all the time, so those of one shape share their recordings."""
+    """A transformed function. Closures of one shape share recordings, as new ones are made all the time."""
 
     def __init__(self, fn: Function, settings: Settings, label: str) -> None:
         super().__init__(fn, settings)
@@ -155,7 +155,7 @@ class Transformed(JitFunction):
 
     @contextmanager
     def _standing_for(self, other: JitFunction) -> Iterator[None]:
-        """Let `explain` and its kin find here what `other` does."""
+        """Make `explain` and the other tools report on `other` when given this function."""
         hits, misses = self.hits - other.hits, self.misses - other.misses
         try:
             yield

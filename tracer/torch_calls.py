@@ -60,7 +60,7 @@ def is_view(op: OpOverload) -> bool:
 
 
 def _is_random(op: OpOverload) -> bool:
-    """The backward kernels of attention on CUDA have the tag too, but only repeat their forward's draw."""
+    """Whether `op` draws. CUDA's attention backward has the tag, but only repeats its forward's draw."""
     return torch.Tag.nondeterministic_seeded in op.tags and "_backward" not in op.__name__
 
 

@@ -121,7 +121,7 @@ class lora(Transform):
 
     @staticmethod
     def merged(module: nn.Module) -> nn.Module:
-        """A copy of a module with its adapters added into its weights, and the `state_dict` keys of old."""
+        """A copy of a module with its adapters added into its weights, and its original `state_dict` keys."""
         module = _copy(getattr(module, "__wrapped__", module), {})
         layer: Any
         for name, layer in module.named_modules():
@@ -166,7 +166,7 @@ def _copy(module: nn.Module, replaced: dict[int, Any]) -> nn.Module:
 
 
 def _is_transposed(layer: nn.Module) -> bool:
-    """Hugging Face's `Conv1D`, as in GPT-2, is a linear layer whose weight has a row for each input."""
+    """Whether the weight has a row for each input, as that of Hugging Face's `Conv1D` in GPT-2 does."""
     if isinstance(layer, Int8Linear):
         return layer.is_transposed
     return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")

@@ -13,7 +13,7 @@ _BACKENDS = "accelerate.utils.dataclasses"
 
 
 def _add_backend(module: ModuleType) -> None:
-    """Accelerate, and so Hugging Face's `Trainer`, takes the `torch.compile` backends of one enum."""
+    """Add tracefuse to the enum from which Accelerate and `Trainer` take `torch.compile` backends."""
     backends: Any = getattr(module, "DynamoBackend", None)
     if backends is not None and "TRACEFUSE" not in backends.__members__:
         member = str.__new__(backends, "TRACEFUSE")

@@ -126,7 +126,7 @@ pointwise(aten.addcdiv)(lambda x, a, b, value=1: x + (a if value == 1 else a * p
 
 
 def _dividing(primitive: Any, x: Operand, y: Operand) -> Any:
-    """Eager raises on the CPU when an integer is divided by zero."""
+    """Add the check for an integer division by zero, for which eager raises on the CPU."""
     like = x if isinstance(x, Value) else y
     assert isinstance(like, Value)
     if not like.dtype.is_floating_point and like.device.type == "cpu" and (y == 0 or not isinstance(y, int)):
@@ -138,7 +138,7 @@ def _dividing(primitive: Any, x: Operand, y: Operand) -> Any:
 
 
 def _rounded(x: Operand, out: TensorType) -> Value:
-    """An operand in the result's own dtype. Where a result jumps, the rounding of a scalar shows."""
+    """An operand rounded to the result's dtype, for ops so discontinuous that the rounding matters."""
     return ops.tensor(x, out.dtype, out.device)
 
 

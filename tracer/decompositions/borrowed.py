@@ -38,7 +38,7 @@ for _packet in (getattr(aten, name) for name in _NAMES.split()):
 
 
 def _in_floats(decomposition: Callable[..., Tensor], *args: Any, dtype: Any = None, **options: Any) -> Any:
-    """Eager's kernels round the ends of an integer range first, and these decompositions do not."""
+    """Use a decomposition for floats only: it does not round an integer range's ends as eager does."""
     return (
         decomposition(*args, dtype=dtype, **options)
         if dtype is None or dtype.is_floating_point

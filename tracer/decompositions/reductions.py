@@ -16,7 +16,7 @@ Dims = Sequence[int] | int | None
 
 
 def dims_of(x: Value, dims: Dims) -> tuple[int, ...]:
-    """None and the empty list both mean every dim."""
+    """The dims to reduce. None and the empty list both mean every dim."""
     listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
     return tuple(sorted(dim % x.rank for dim in listed)) if x.rank else ()
 

@@ -20,7 +20,7 @@ def _is_short(size: Any) -> bool:
 
 
 def _before(a: Value, b: Value) -> Value:
-    """The order of a sort: NaN comes last."""
+    """Whether one value sorts before another. NaN comes last."""
     return (a < b) | (ops.is_nan(b) & ~ops.is_nan(a))
 
 

@@ -34,7 +34,7 @@ def special(*operators: Any) -> Callable[[Callable[[Value], Value]], Callable[[V
 
 
 def _single(x: Value) -> Value:
-    """Where float32 is enough: its functions are vectorised, and those of float64 are not."""
+    """Compute in float32 where that is enough: its functions are vectorised, and float64's are not."""
     return ops.convert(x, torch.float32)
 
 
@@ -123,7 +123,7 @@ def _bessel_k(x: Value, order: int, scaled: bool) -> Value:
 
 
 def _wave(x: Value, order: int, lag: float) -> Value:
-    """J far from zero, and with a quarter turn of `lag`, Y."""
+    """The Bessel function J far from zero; with a `lag` of a quarter turn, Y."""
     phase, inverse_square = x - ((2 * order + 1) * math.pi / 4 + lag), -1.0 / (x * x)
     even, odd = (_polynomial(inverse_square, _hankel(order)[start::2]) for start in (0, 1))
     phase = _single(phase - prims.round(phase * (0.5 / math.pi)) * (2 * math.pi))

@@ -71,7 +71,7 @@ def _adaptive(x: Value, dim: int, count: Size) -> tuple[list[Tap], Value] | None
 
 
 def _largest(x: Value, taps: dict[int, list[Tap]]) -> tuple[Value, Value]:
-    """As in eager, the first of equal elements wins, and the last NaN."""
+    """The maximum of a window and its index. As in eager, the first of equals wins, and the last NaN."""
     x = ops.widen(x)
     lowest = -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
     place = ops.expand(ops.numbered(x.shape[-len(taps) :], x.device), x.shape)
@@ -238,7 +238,7 @@ def _nearest(exact: bool) -> Any:
 
 
 def _is_clear_of_ties(size: Size, count: Size, scale: float | None) -> bool:
-    """Eager's kernels disagree on an output element whose centre lies between two input elements."""
+    """Whether no output's centre lies midway between two inputs, where eager's kernels disagree."""
     if not isinstance(size, int) or not isinstance(count, int):
         return False
     centres = ((i + 0.5) * (1 / scale if scale else size / count) for i in range(count))

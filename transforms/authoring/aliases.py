@@ -49,7 +49,7 @@ def is_torch_function(function: Any) -> bool:
 
 @cache
 def _family(symbol: Symbol) -> Any:
-    """What the spellings of a function share, if they take their arguments in the same order."""
+    """A key that the aliases of a function share, if they take their arguments in the same order."""
     home, _, last = symbol.name.rpartition(".")
     name = plain_name(symbol.name)
     if home == "torch.nn.functional":
@@ -60,7 +60,7 @@ def _family(symbol: Symbol) -> Any:
 
 
 def calls(op: Op, function: Any, operators: bool = False) -> bool:
-    """Whether `op` calls a torch function in any spelling (`torch.sin`, `x.sin()`), or an operator.
+    """Whether `op` calls a torch function under any alias (`torch.sin`, `x.sin()`), or an operator.
 
     With `operators`, `aten.sin` counts too, which is all that is left of an in-place `x.sin_()`.
     """
@@ -72,7 +72,7 @@ def calls(op: Op, function: Any, operators: bool = False) -> bool:
 
 
 def _signature(function: Any) -> inspect.Signature | None:
-    """Torch describes its native functions by stand-ins."""
+    """The signature of a torch function. That of a native one comes from torch's testing overrides."""
     described = (
         function if inspect.isfunction(function) else torch.overrides.get_testing_overrides().get(function)
     )

@@ -20,7 +20,7 @@ from tracefuse.tracer.traits import has_gradient
 
 
 class _NoState:
-    """In place of a recording's watcher. Nothing is guarded, and a real tensor becomes a constant."""
+    """Replaces a recording's watcher: nothing is guarded, and a real tensor becomes a constant."""
 
     sealed = staticmethod(contextlib.nullcontext)
 

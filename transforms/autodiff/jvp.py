@@ -144,7 +144,7 @@ def _extreme(tangents: Any, y: Value, x: Value, dims: tuple[int, ...]) -> Value:
 
 
 def _bilinear(product: Any, tangents: Any, y: Value, a: Value, b: Value) -> Value | None:
-    """Torch's formula would multiply by the zeros of an absent tangent."""
+    """The rule of a bilinear op. Unlike torch's formula, it skips the term of an absent tangent."""
     pairs = (pair for pair in ((tangents[0], b), (a, tangents[1])) if all(pair))
     return _total(recorded(product, pair)[0] for pair in pairs)
 

@@ -121,7 +121,7 @@ def saving_policy(
 
 
 def _is_cheap_to_copy(x: Value, may_borrow: bool) -> bool:
-    """A copy keeps the strides, so it cannot be made of a tensor that overlaps itself, and spans any gaps."""
+    """Whether a copy with the same strides is possible and small: no self-overlap, few gaps."""
     length = hint(span(x.shape, x.type.strides))
     if x.type.is_dense or 0 in x.type.strides or length < hint(x.numel):
         return x.type.is_dense
@@ -149,7 +149,7 @@ def _checkpointed(forward: list[Op], results: Any) -> tuple[set[Value], set[Valu
 
 
 def _dequantized(forward: list[Op], inputs: Iterable[Value]) -> set[Value]:
-    """What is made cheaply of int8 inputs, such as a weight. Saving it would undo what int8 saves."""
+    """The values made cheaply from int8 inputs. They are not saved, which would undo the quantisation."""
     cheap = set(inputs)
     found = {value for value in cheap if value.dtype == torch.int8}
     for op in forward if found else ():

@@ -103,13 +103,13 @@ class _AddingToZero(TorchDispatchMode):
 
 
 def require_logical(op: Op) -> None:
-    """Tangents and batches lie otherwise in memory than torch's would."""
+    """Refuse ops that depend on strides, since tangents and batches are laid out unlike torch's."""
     if "as_strided" in op.symbol.name:
         raise Unsupported(f"jvp or vmap meets {op.symbol}, which reads memory as it lies", op.line)
 
 
 def _with_memory(op: Op) -> Op:
-    """Torch's stand-in for an absent tangent has no memory that a kernel could read."""
+    """Replace torch's placeholder for an absent tangent, which has no memory that a kernel could read."""
     if op.symbol.run is not aten._efficientzerotensor.default:
         return op
     return Op(prims.full, (op.result.shape, 0, op.result.dtype, op.result.device), {}, op.result)

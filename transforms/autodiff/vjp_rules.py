@@ -85,7 +85,7 @@ vjp_rule(prims.minimum)(lambda g, y, a, b: [_unless_beaten(g, b, a), _unless_bea
 
 
 def _unless_beaten(g: Value, a: Operand, b: Operand) -> Value:
-    """None of `g` where a < b, and half of it in a tie."""
+    """The gradient of a maximum: zero where a < b, half of `g` in a tie, else `g`."""
     return ops.where(ops.lt(a, b), 0, ops.where(ops.eq(a, b), g * 0.5, g))
 
 

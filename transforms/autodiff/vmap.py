@@ -96,7 +96,7 @@ def batch(tape: Iterable[Op], given: dict[Value, Value], size: Size, randomness:
 
 
 def _is_batched_whole(op: Op) -> bool:
-    """An op whose gradient is not that of its parts stays whole, as the result may be differentiated."""
+    """Whether `op` is batched without decomposing, as its gradient is not that of its parts."""
     if op.symbol in RULES:
         return True
     if op.symbol.run is aten.index_fill.int_Tensor:  # torch's rule loops, and writes to an expanded tensor
@@ -240,7 +240,7 @@ def _folded(whole: _Batch, op: Op) -> list[Value]:
 
 
 def _solved(whole: _Batch, op: Op) -> list[Value]:
-    """With one batch dim. Torch's kernel steps by the stride of the last one, even if its size is 1."""
+    """Batch a solve with one batch dim: torch's kernel steps by the last one's stride, even at size 1."""
     shape = (whole.size, *op.result.shape)
 
     def flat(x: Value, rank: int) -> Value:

@@ -55,7 +55,7 @@ def overlapped(trace: Trace) -> Trace:
 
 
 def _start_early(start: Op, ops: list[Op]) -> None:
-    """It takes along the views and one matrix product, neither of which writes over a buffer.
+    """Move a collective up, with the views and the one matrix product that it needs.
 
     It passes no wait, or all results would be held at once.
     """

@@ -49,5 +49,5 @@ def simplify(trace: Trace) -> Trace:
 
 
 def _can_stand_for(new: Value, old: Value) -> bool:
-    """Later views count on the strides of `old`, and only dense ones can be had by a fused copy."""
+    """Whether `new` may replace `old`: the strides must agree, or be dense so that a copy gives them."""
     return old.type.is_dense or same_layout(old.shape, new.type.strides, old.type.strides)

@@ -15,7 +15,7 @@ from tracefuse.tracer.torch_private import dynamo_config
 
 @contextmanager
 def as_older_torch() -> Iterator[None]:
-    """For the import of `thunder.torch`."""
+    """Make torch look like an older release while `thunder.torch` is imported."""
     with patches.patched(patches.NAMED_TENSORS):
         yield
     dynamo_config.use_lazy_graph_module = False  # or `thunderfx` traces FX's code generator
