@@ -60,7 +60,8 @@ replayed_line: ContextVar[SourceLine | None] = ContextVar("replayed_line", defau
 
 def user_line(frame: FrameType | None = None) -> SourceLine | None:
     """The innermost line of the user's code on the stack."""
-    if frame is None and (line := replayed_line.get()) is not None:
+    line = replayed_line.get()
+    if frame is None and line is not None:
         return line
     frame = frame or sys._getframe(1)
     while frame is not None:

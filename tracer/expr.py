@@ -331,7 +331,8 @@ def _floor_divide(dividend: Size, divisor: Size) -> Size:
                 return whole + coarse // (divisor // factor)
     for monomial, coefficient in terms(rest).items():
         # (a // b + c) // d is (a + b * c) // (b * d).
-        if coefficient == 1 and len(monomial) == 1 and isinstance(inner := monomial[0], Quotient):
+        inner = monomial[0] if len(monomial) == 1 else None
+        if coefficient == 1 and isinstance(inner, Quotient):
             others = rest - inner.expr
             if not any(isinstance(atom, Quotient) for atom in atoms(others)):
                 return whole + (inner.dividend + others * inner.divisor) // (inner.divisor * divisor)
@@ -345,8 +346,8 @@ def render(size: Size, spell: Callable[[Any], str]) -> str:
         factors = sorted(map(spell, monomial))
         if abs(coefficient) != 1 or not monomial:
             factors.append(str(abs(coefficient)))
-        sign = (" - " if coefficient < 0 else " + ") if text else "-" * (coefficient < 0)
-        text += sign + " * ".join(factors)
+        minus, plus = (" - ", " + ") if text else ("-", "")
+        text += (minus if coefficient < 0 else plus) + " * ".join(factors)
     return text or "0"
 
 

@@ -96,7 +96,7 @@ class Printer:
             return item.name
         if kind in (tuple, list):
             inner = ", ".join(map(self.text, item))
-            return f"[{inner}]" if kind is list else f"({inner}{',' * (len(item) == 1)})"
+            return f"[{inner}]" if kind is list else f"({inner}{',' if len(item) == 1 else ''})"
         if kind is float:
             return repr(item) if math.isfinite(item) else f"float('{item}')"
         if kind is complex:
@@ -133,7 +133,7 @@ class Printer:
 
     def _target(self, result: Any) -> str:
         if isinstance(result, tuple | list):
-            return f"({', '.join(map(self._target, result))}{',' * (len(result) == 1)})"
+            return f"({', '.join(map(self._target, result))}{',' if len(result) == 1 else ''})"
         return self.text(result) if isinstance(result, Value) else "_"
 
     def _lines(self, op: Op, depth: int) -> Iterator[str]:

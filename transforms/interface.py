@@ -53,7 +53,8 @@ class autocast(Transform):
         if dtype not in (torch.bfloat16, torch.float16):
             raise ValueError(f"autocast takes torch.bfloat16 or torch.float16, not {dtype!r}")
         self.dtype = dtype
-        self.device_types = [device_type] if device_type else ["cpu", *["cuda"] * torch.cuda.is_available()]
+        present = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+        self.device_types = [device_type] if device_type else present
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:

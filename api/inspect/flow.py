@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from textwrap import shorten
 
-from tracefuse.executors.cpu.products import allocation
+from tracefuse.executors.cpu.passes import allocation
 from tracefuse.executors.fusion.executor import is_region
 from tracefuse.tracer import prims
 from tracefuse.tracer.printing import type_text

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tracefuse.executors import Executor
-from tracefuse.executors.cpu.products import allocation
+from tracefuse.executors.cpu.passes import allocation
 from tracefuse.executors.cuda.codegen.render import CudaKernel, Packed
 from tracefuse.executors.fusion.executor import Fusion, FusionExecutor, is_region
 from tracefuse.executors.fusion.loops import count

@@ -54,7 +54,8 @@ def observed(function: JitFunction, graph: GraphModule) -> Callable[..., Any]:
             frame: Any = sys._getframe(1)
             while frame is not None and frame.f_code.co_name != _WRAPPER:
                 frame = frame.f_back
-            if frame is not None and hasattr((scope := frame.f_locals).get("self"), "compiler_config"):
+            scope = frame.f_locals if frame is not None else {}
+            if hasattr(scope.get("self"), "compiler_config"):
                 if "tracefuse call" not in scope:
                     scope["tracefuse call"] = _last_calls[scope["self"]] = DynamoCall(function.settings)
                 scope["tracefuse call"].runs[function.last] = ending
@@ -81,8 +82,8 @@ def settings_of(compiled: Any) -> Settings | None:
 
 def unwrapped(compiled: Any) -> Any:
     """What `torch.compile` was given; anything else as it is."""
-    if inspect.ismethod(compiled) and (inner := unwrapped(compiled.__func__)) is not compiled.__func__:
-        return inner.__get__(compiled.__self__)
+    if inspect.ismethod(compiled) and unwrapped(compiled.__func__) is not compiled.__func__:
+        return unwrapped(compiled.__func__).__get__(compiled.__self__)
     if _context(compiled) is None:
         return compiled
     return getattr(compiled, "_orig_mod", getattr(compiled, "_torchdynamo_orig_callable", compiled))

@@ -27,6 +27,8 @@ class Recompilation:
 
 
 class AutomaticDynamic:
+    """Decides from a function's cache misses which sizes and numbers its next recording is generic in."""
+
     def __init__(self, dynamic: bool | None) -> None:
         self.varying = Varying(all_arguments=bool(dynamic))
         self.failing_guard = "it is given other modules"
@@ -83,7 +85,8 @@ class AutomaticDynamic:
             if age == 0:
                 self._note_failure(entry, misses)
             shapes = [(miss.path, miss.old, miss.new) for miss in misses if miss.kind == "shape"]
-            if not misses and (found := entry.check(args, kwargs)) is not None:
+            found = None if misses else entry.check(args, kwargs)
+            if found is not None:
                 given = zip(entry.capture.inputs, found[0])
                 shapes = [(item.path, item.shape, getattr(now, "shape", ())) for item, now in given]
             reasons.append([*map(str, misses)] or _broken_assumption(shapes))
@@ -96,7 +99,7 @@ class AutomaticDynamic:
                 break
         if reasons:  # measured against the recording that came nearest to fitting
             nearest = min(reasons, key=len)
-            more = [f"and {len(nearest) - _MOST_REASONS} more"] * (len(nearest) > _MOST_REASONS)
+            more = [f"and {len(nearest) - _MOST_REASONS} more"] if len(nearest) > _MOST_REASONS else []
             reason = "; ".join([*nearest[:_MOST_REASONS], *more])
             self._recompilation = time.monotonic(), Recompilation(reason, user_line())
 

@@ -17,9 +17,8 @@ from tracefuse.tracer.trace import Float, Op, Trace
 
 from . import build
 from .codegen import render
-from .layouts import images_channels_last
 from .memory import allocate_large
-from .products import products_on_huge_pages, widen_products
+from .passes import images_channels_last, products_on_huge_pages, widen_products
 
 # These search or gather element by element, and torch's loops for them are two to four times as fast.
 _FASTER_IN_TORCH = (

@@ -81,8 +81,8 @@ def _match(loss: Op, producer: Mapping[Value, Op], uses: Counter[Value]) -> _Mat
     if op.symbol.run is not aten._log_softmax.default or op.args[1] not in (1, -1) or uses[scores] > 1:
         return None
     dtypes = {scores.dtype}
-    while uses[op.args[0]] == 1 and (earlier := producer.get(op.args[0])) is not None:
-        op = earlier
+    while uses[op.args[0]] == 1 and op.args[0] in producer:
+        op = producer[op.args[0]]
         dtypes.add(op.outputs[0].dtype)
         if op.symbol.run not in _BETWEEN:
             break

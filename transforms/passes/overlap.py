@@ -40,7 +40,8 @@ def overlapped(trace: Trace) -> Trace:
         if is_wait(op) and op.inputs[0] in started:
             release(op.inputs)
             delayed[op.inputs[0]] = delayed[op.outputs[0]] = [op]
-        elif op.symbol.kind is Kind.VIEW and len(op.inputs) == 1 and (waiting := delayed.get(op.inputs[0])):
+        elif op.symbol.kind is Kind.VIEW and len(op.inputs) == 1 and delayed.get(op.inputs[0]):
+            waiting = delayed[op.inputs[0]]
             waiting.append(op)
             delayed.update(dict.fromkeys(op.outputs, waiting))
         else:

@@ -26,7 +26,8 @@ def increments(value: Value, producers: Mapping[Value, Op]) -> tuple[Value, list
             return None
         source, amount = op.args
         source = source if isinstance(source, Value) else source[op.outputs.index(value)]
-        if (maker := producers.get(amount)) is not None and maker.symbol is prims.full:
+        maker = producers.get(amount)
+        if maker is not None and maker.symbol is prims.full:
             amount = float(_ROUNDINGS.get(amount.dtype, float)(maker.args[1]))
         if type(amount) not in (int, float) or source.type != value.type:
             return None
