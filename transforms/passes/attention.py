@@ -70,10 +70,10 @@ def _mask(given: dict[str, Any]) -> Value | None:
 
 def _causal_masks(trace: Trace, everything: list[Op], masks: list[Value]) -> set[Value]:
     """The additive masks that depend on no input, and hide exactly what lies above the diagonal."""
-    computed = dependents(
+    from_inputs = dependents(
         everything, [*trace.inputs, *(y for op in everything if has_effect(op) for y in op.outputs)]
     )
-    masks = [mask for mask in masks if mask not in computed and isinstance(mask.numel, int)]
+    masks = [mask for mask in masks if mask not in from_inputs and isinstance(mask.numel, int)]
     masks = [mask for mask in masks if mask.type.nbytes <= _LARGEST_MASK * mask.dtype.itemsize]
     program = simplify(
         Trace("masks", (), tuple(needed_ops(everything, masks, keep_effects=False)), tuple(masks))
