@@ -56,21 +56,30 @@ _LIBRARY_EFFECTS = {
 }
 # Torch's modules whose Python makes native calls only to compute, or to enter a mode that the recorder sees.
 _COMPUTING_MODULES = re.compile(
-    r"torch\.(nn|optim|autograd(?!\.anomaly_mode)|amp|distributed|distributions|func|functional|library|overrides"
-    r"|utils\.checkpoint|utils\._\w+|_(?!inductor|export)\w+)(\.|$)"
+    r"torch\.(nn|optim|autograd(?!\.anomaly_mode)|amp|distributed|distributions|func|functional|library"
+    r"|overrides|utils\.checkpoint|utils\._\w+|_(?!inductor|export)\w+)(\.|$)"
 )
 _OPERATOR_MODULES = ("_nn", "_linalg", "_special", "_fft", "_nested", "_sparse")
 _TORCH_VALUES = (type, torch.Tensor, torch.Size, torch.dtype, torch.device)
 # Native functions of torch that give a constant, a guarded setting or a fact about their arguments.
 _KNOWN_NATIVES = re.compile(
     r"_?set_grad_enabled|is_grad_enabled|is_inference_mode_enabled|_?[gs]et_default_dtype|get_num_threads"
-    r"|(is|get|set)_autocast_\w+|_is_any_autocast_enabled|_is_autocast_available|_get_default_device"
+    r"|(is|get|set)_autocast_(\w+_)?dtype|(is|set)_autocast_(cpu_)?enabled"
+    r"|_is_any_autocast_enabled|_is_autocast_available|_get_default_device"
     r"|_is_tracing|_get_tracing_state|_are_functorch_transforms_active|_len_torch_\w+_stack"
     r"|_has_torch_function\w*|_is_torch_function_\w+|_log_api_usage_once|_get_privateuse1_backend_name"
     r"|_\w+_(getDeviceCount|isInBadFork|isCurrentStreamCapturing|getCompiledVersion|getArchFlags)"
     r"|_get_device_properties|_accelerator_getAccelerator|_get_accelerator|_mps_is_available|_has_\w+"
-    r"|is_functorch_wrapped_tensor|_is_alias_of|_set_sdp_\w+|_get_sdp_priority_order|rank|size|name|wait"
+    r"|is_functorch_wrapped_tensor|_is_alias_of|_set_sdp_\w+|_get_sdp_priority_order"
+    r"|_(cuda|accelerator)_([gs]et|exchange|maybeExchange)Device(Index)?|_cuda_canDeviceAccessPeer"
 )
+_GROUP_METHODS = ("rank", "size", "name", "wait")
+# Native functions that wait for a device, switch its streams, or depend on what has run on it.
+_DEVICE_FUNCTIONS = re.compile(
+    r"_(cuda|accelerator)_(synchronize|sleep|setStream|set_sync|empty|reset|memoryStats|getDeviceStats)"
+)
+_SYNCHRONIZE = torch.cuda.synchronize.__code__
+_QUEUES = (torch.Stream, torch.Event, torch.cuda.CUDAGraph)
 _GENERATOR_METHODS = re.compile(r"(manual_|initial_)?seed|[gs]et_(state|offset)|clone_state")
 
 
@@ -122,7 +131,14 @@ def keeps_own_books(frame: types.FrameType) -> bool:
 
 def is_library_effect(code: types.CodeType) -> bool:
     pattern = _LIBRARY_EFFECTS.get(os.path.basename(code.co_filename))
-    return pattern is not None and re.fullmatch(pattern, code.co_name) is not None
+    return code is _SYNCHRONIZE or (pattern is not None and re.fullmatch(pattern, code.co_name) is not None)
+
+
+def orders_device_work(function: Any) -> bool:
+    """Whether a C function waits for a device, or uses a stream, an event or a CUDA graph."""
+    if issubclass(type(function.__self__), _QUEUES):
+        return not function.__name__.startswith("__")
+    return _DEVICE_FUNCTIONS.match(function.__name__) is not None
 
 
 def is_operator(function: Any) -> bool:
@@ -134,6 +150,8 @@ def is_operator(function: Any) -> bool:
 
 
 def is_known_to_torch(function: Any) -> bool:
+    if (function.__module__ or "").endswith("_distributed_c10d"):
+        return function.__name__ in _GROUP_METHODS
     return is_operator(function) or _KNOWN_NATIVES.fullmatch(function.__name__) is not None
 
 

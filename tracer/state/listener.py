@@ -18,6 +18,7 @@ from . import effects, reflection
 from .bytecode import names_in
 from .effects import asked_by_program, asked_by_user, module_of
 from .graph import Graph
+from .libraries import Libraries, is_accessor
 from .proxies import TRACED, ModuleTable, Tripwire, identity, target_of
 from .stores import Store, identical, reachable
 from .torch_state import Setting, default_group
@@ -41,6 +42,7 @@ class Listener:
     def __init__(self, graph: Graph) -> None:
         self.refusal: Unsupported | None = None
         self.probes: dict[str, Setting] = {}  # what the run read from outside the graph
+        self.libraries = Libraries()
         self.stored: set[str] = set()  # the attributes that the user's code assigns
         self.stored_globals: set[str] = set()
         self.inner: set[types.CodeType] = set()  # the code of functions that the run may have made
@@ -117,8 +119,8 @@ class Listener:
         names = names_in(code)
         if origin is Origin.LIBRARY:
             self._name_library_data(frame)
-        else:
-            self._graph.name_globals(frame.f_globals, names.globals)
+            return self._library_setter if names.stored_globals else None
+        self._graph.name_globals(frame.f_globals, names.globals)
         self.stored_globals.update(names.stored_globals)
         if origin is not Origin.USER:
             return None
@@ -153,6 +155,12 @@ class Listener:
             data = [name for name in names if _is_data(frame.f_globals[name])]
             if data:
                 self._graph.name_globals(frame.f_globals, data)
+
+    def _library_setter(self, frame: Frame) -> None:
+        """What the user has a library assign is replayed. What it assigns by itself is initialisation."""
+        if _is_users(frame.f_back):
+            self.stored_globals.update(names_in(frame.f_code).stored_globals)
+            self._graph.name_globals(frame.f_globals, names_in(frame.f_code).stored_globals)
 
     def _name_attributes(self, code: types.CodeType) -> None:
         self.inner.update(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
@@ -303,12 +311,12 @@ class Listener:
             self._probe("the warnings that are errors", _error_filters)
         elif effects.effect_of(function) is not None:
             self._impure_call(frame, function)
-        elif effects.package_of_builtin(function) == "torch" and not effects.is_known_to_torch(function):
+        elif effects.package_of_builtin(function) == "torch":
             self._torch_call(frame, function)
 
     def _impure_call(self, frame: Frame, function: Any) -> None:
         is_threading = effects.package_of_builtin(function) == "thread"
-        if function.__name__ == "__import__" and not _is_users(frame):
+        if function.__name__ == "__import__" and not _is_users(frame):  # importlib is at work
             return
         if not asked_by_program(frame) or (is_threading and effects.keeps_own_books(frame)):
             return
@@ -319,8 +327,13 @@ class Listener:
         self.refusal = self.refusal or refusal
 
     def _torch_call(self, frame: Frame, function: Any) -> None:
-        """One of torch's native functions that no mode sees: a flag is guarded, and all else is refused."""
+        """Of torch's native functions that no mode sees, a flag is guarded and an unknown one is refused."""
         name = function.__name__
+        self.libraries.note_call(name)
+        if effects.orders_device_work(function):
+            raise Unsupported(f"{name}() on a device, stream or event cannot be replayed", user_line(frame))
+        if effects.is_known_to_torch(function) or is_accessor(name):
+            return
         if effects.only_computes(frame) and not _BACKEND_FLAG.fullmatch(name):
             return
         if name in self.probes or (_GETTER.fullmatch(name) and _gives_a_flag(function)):
