@@ -29,7 +29,7 @@ _DEPRECATIONS = {"DeprecationWarning", "FutureWarning", "PendingDeprecationWarni
 _LEVELS = {"_enter_dual_level", *(f"_{name}_increment_nesting" for name in ("grad", "jvp", "vmap"))}
 # These have their effects only once, in eager too: an import, and installing Hugging Face's hooks.
 _RUN_ONCE = {"_find_and_load", "maybe_install_capturing_hooks"}
-_LOGGING_EFFECTS = {"_log", "handle", "setLevel", "addHandler", "removeHandler", "basicConfig", "disable"}
+_LOGGING_EFFECTS = re.compile(r"(\w+\.)?(_log|handle|setLevel|(add|remove)Handler|basicConfig)|disable")
 _FUNCTION_FIELDS = {"__defaults__", "__kwdefaults__", "__closure__"}
 _GETTER = re.compile(r"_?(\w+_)?(get|is)_?\w+")
 _BACKEND_FLAG = re.compile(r"_get_\w+_(enabled|tf32|benchmark|deterministic|precision)")
@@ -246,7 +246,7 @@ class Listener:
             if _is_users(frame.f_back):
                 logger = frame.f_locals["self"]
                 self._probe(f"the level of the logger {logger.name}", logger.getEffectiveLevel)
-        elif frame.f_code.co_name in _LOGGING_EFFECTS:
+        elif _LOGGING_EFFECTS.fullmatch(frame.f_code.co_qualname):
             if asked_by_user(frame):
                 raise Unsupported("logging cannot be replayed", user_line(frame))
             self._ignore(frame)

@@ -60,7 +60,7 @@ def is_library(module_name: object) -> bool:
     if package in sys.stdlib_module_names:
         file = getattr(sys.modules.get(package), "__file__", None)
         return file is None or not file.endswith(".py") or not is_user_file(file)
-    return package in ("torch", "numpy", "tracefuse")
+    return package in ("torch", "numpy", "tracefuse", "pybind11_builtins")
 
 
 class Sort(enum.Enum):
