@@ -36,7 +36,6 @@ from tracefuse.transforms.passes.attention import fold_attention
 from tracefuse.transforms.passes.bounds_checks import keep_checks
 from tracefuse.transforms.passes.chunked_loss import chunk_linear_cross_entropy
 from tracefuse.transforms.passes.outputs import exact_strides, own_outputs
-from tracefuse.transforms.passes.rng import seed_once
 from tracefuse.transforms.passes.simplify import simplify
 
 from .runtime.entry import Entry
@@ -154,7 +153,6 @@ def compile_program(
     with compiler.stage("transform"):
         _before_autodiff(passes, signature.requires_grad, compiler, trains=trains)
         passes.run(keep_checks)
-        passes.run(seed_once, compiler.fuses)
         trace = passes.trace
         if trains:
             tape, owners = _differentiate(passes, signature, compiler)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from . import indexing, ops, prims
 from .expr import Size
-from .trace import Kind, Operand, Scalar, Symbol, Value
+from .trace import Float, Kind, Operand, Scalar, Symbol, Value
 
 GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -57,6 +57,32 @@ def truncated_quotient(x: Operand, y: Operand) -> Value:
     return prims.trunc(prims.div(x, y))
 
 
+# The exponents that eager also treats specially.
+_POWERS: dict[Scalar, Callable[[Value], Value]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: prims.sqrt,
+    -0.5: prims.rsqrt,
+    -1: lambda x: 1.0 / x,
+    -2: lambda x: 1.0 / (x * x),
+}
+
+
+def varying_power(x: Value, exponent: Value) -> Value:
+    """`power` for an exponent that is known only at run time. A root differs from `pow` at -0 and -inf."""
+    y = ops.pow(x, exponent)
+    root = ops.where(ops.eq(x, -math.inf), math.nan, prims.copysign(y, prims.stop_gradient(x)))
+    return ops.where(ops.eq(prims.abs(exponent), 0.5), root, y)
+
+
+@composite(torch.pow)
+def power(x: Value, exponent: Scalar) -> Value:
+    if isinstance(exponent, Float):
+        return varying_power(x, ops.full((), exponent, x.dtype, x.device))
+    return _POWERS[exponent](x) if exponent in _POWERS else prims.pow(x, exponent)
+
+
 def _exponentials(x: Value, dim: int) -> tuple[Value, Value, Value]:
     peak = ops.reduce(prims.amax, x, [dim], keepdim=True)
     shifted = x - peak
@@ -77,26 +103,55 @@ def log_softmax(x: Value, dim: int) -> Value:
     return shifted - prims.log(ops.sum(weights, [dim], keepdim=True))
 
 
-def moments(x: Value, dims: tuple[int, ...]) -> tuple[Value, Value]:
-    """The mean and the biased variance. Centring first keeps the variance accurate."""
-    mean = ops.mean(x, dims, keepdim=True)
-    centred = x - mean
-    return mean, ops.mean(centred * centred, dims, keepdim=True)
+def _deviations(x: Value, dims: tuple[int, ...]) -> tuple[Value, Value]:
+    """A first estimate of the mean, and `x` less that."""
+    rough = ops.mean(prims.stop_gradient(x), dims, keepdim=True)  # no result depends on it but by rounding
+    rough = ops.where(prims.abs(rough) < math.inf, rough, 0)
+    return rough, x - rough
 
 
-@composite(
-    lambda x, dims, eps: (x - x.mean(dims, True)) * (x.var(dims, correction=0, keepdim=True) + eps).rsqrt()
-)
+def moments(x: Value, dims: tuple[int, ...], dtype: torch.dtype | None = None) -> tuple[Value, Value]:
+    """The mean and the biased variance, added up in `dtype`, by the corrected two-pass algorithm.
+
+    The second pass also measures the rounding error of the first, so equal elements give their own value as
+    the mean and exactly zero as the variance, and a large mean costs no accuracy.
+    """
+    rough, deviations = (ops.convert(v, dtype or x.dtype) for v in _deviations(x, dims))
+    error = ops.mean(deviations, dims, keepdim=True)
+    squares = ops.mean(deviations * deviations, dims, keepdim=True)
+    variance = squares - error * error
+    is_noise = variance < squares * (8 * torch.finfo(variance.dtype).eps)
+    return rough + error, ops.where(is_noise, 0, variance)
+
+
+def _standardized(x: torch.Tensor, dims: tuple[int, ...], eps: float) -> torch.Tensor:
+    variance, mean = torch.var_mean(x, dims, correction=0, keepdim=True)
+    return (x - mean) * (variance + eps).rsqrt()
+
+
+@composite(_standardized)
 def standardize(x: Value, dims: tuple[int, ...], eps: Scalar) -> Value:
     """The core of layer, batch and group norm."""
     mean, variance = moments(x, dims)
     return (x - mean) * prims.rsqrt(variance + eps)
 
 
-@composite(lambda x, dims: (x - x.mean(dims, True)).square().sum(dims))
-def squared_deviation(x: Value, dims: tuple[int, ...]) -> Value:
-    centred = x - ops.mean(x, dims, keepdim=True)
-    return ops.sum(centred * centred, dims)
+def variance_dtype(x: Value | torch.Tensor) -> torch.dtype:
+    """What eager's `var` and `std` add up in. The squares may pass the range of `x`."""
+    return torch.float64 if x.device.type == "cpu" else x.dtype
+
+
+@composite(lambda x, dims: x.to(variance_dtype(x)).var(dims, correction=0, keepdim=True))
+def variance(x: Value, dims: tuple[int, ...]) -> Value:
+    """Biased, in `variance_dtype`, and with `dims` kept."""
+    return moments(x, dims, variance_dtype(x))[1]
+
+
+def centred(x: Value, dims: tuple[int, ...]) -> Value:
+    """`x` less its mean, from the sums that `variance` makes."""
+    deviations = _deviations(x, dims)[1]
+    error = ops.mean(ops.convert(deviations, variance_dtype(x)), dims, keepdim=True)
+    return deviations - ops.convert(error, x.dtype)
 
 
 @composite(torch.sqrt)

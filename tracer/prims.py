@@ -285,22 +285,18 @@ def scan(x: Value, dim: int, combine: str) -> TensorType:
     return x.type.dense()
 
 
-# Random numbers
+# Random masks. Torch draws them, and which numbers it takes depends on all of these arguments.
 
 
-@primitive(Kind.OPAQUE, lambda shape, device: torch.rand(shape, dtype=torch.float32, device=device), True)
-def uniform(shape: Shape, device: torch.device) -> TensorType:
-    """Fresh float32 numbers in [0, 1)."""
-    return TensorType(shape, torch.float32, device, dense_strides(shape))
+@primitive(Kind.OPAQUE, reference.bernoulli, random=True)
+def bernoulli(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device, p: float) -> TensorType:
+    """Where `bernoulli_(p)` puts ones in a tensor of this type."""
+    return TensorType(shape, dtype, device, strides).dense(dtype=torch.bool)
 
 
-@primitive(Kind.OPAQUE, lambda device: torch.randint(2**63 - 1, (), device=device), True)
-def seed(device: torch.device) -> TensorType:
-    """A fresh draw from torch's generator."""
-    return TensorType((), torch.int64, device, ())
-
-
-@primitive(Kind.ELEMENTWISE, reference.philox)
-def philox(seed: Value, stream: int, position: Value) -> TensorType:
-    """The number in [0, 1) at `position` of a random stream: a pure function, so it can be recomputed."""
-    return _like((position, seed), torch.float32)
+@primitive(Kind.OPAQUE, reference.dropout_mask, random=True)
+def dropout_mask(
+    shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device, p: float, x: Value | None
+) -> TensorType:
+    """What `native_dropout` keeps of such a tensor. On CUDA its address counts too, so it may be given."""
+    return TensorType(shape, dtype, device, strides).dense(dtype=torch.bool)

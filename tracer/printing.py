@@ -13,7 +13,6 @@ from weakref import WeakValueDictionary
 import torch
 
 from .expr import Expr
-from .layout import dense_strides, same_layout
 from .trace import Float, Op, Symbol, TensorType, Trace, Value
 
 _IMPORTS = {
@@ -42,7 +41,7 @@ def type_text(type: TensorType) -> str:
     for long, short in (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c")):
         dtype = dtype.replace(long, short)
     text = f"{dtype}{list(type.shape)}"
-    if not same_layout(type.shape, type.strides, dense_strides(type.shape)):
+    if not type.is_contiguous:
         text += f" strides {list(type.strides)}"
     return text if type.device.type == "cpu" else f"{type.device} {text}"
 

@@ -102,16 +102,24 @@ def scan(x: Tensor, dim: int, combine: str) -> Tensor:
     return getattr(x, f"cum{combine}")(dim, dtype=x.dtype)
 
 
-def philox(seed: Tensor, stream: int, position: Tensor) -> Tensor:
-    """Philox2x32-10, bit for bit as `tf::uniform` in the kernels."""
-    word = 0xFFFFFFFF
-    low, high = position & word, ((position >> 32) + (seed >> 32)) & word
-    key = seed + stream * 0x85EBCA6B
-    for _ in range(10):
-        product = low * 0xD256D193
-        low, high = ((product >> 32) ^ key ^ high) & word, product & word
-        key = key + 0x9E3779B9
-    return (low >> 8).float() * 2.0**-24
+def bernoulli(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, p: float
+) -> Tensor:
+    # The dtype changes the draws only on a GPU, where float64 takes wider numbers.
+    drawn = dtype if dtype == torch.float64 and device.type != "cpu" else torch.bool
+    return torch.empty_strided(shape, strides, dtype=drawn, device=device).bernoulli_(p).bool()
+
+
+def dropout_mask(
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    p: float,
+    x: Tensor | None,
+) -> Tensor:
+    x = torch.empty_strided(shape, strides, dtype=dtype, device=device) if x is None else x
+    return torch.native_dropout(x, p, True)[1]
 
 
 def memory_of(x: Tensor) -> Tensor:

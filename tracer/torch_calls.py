@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import reference
 from .errors import FailedAssertion
 from .printing import identifier
 from .torch_private import OpOverload, _dispatch_has_kernel_for_dispatch_key
@@ -59,7 +60,7 @@ def is_view(op: OpOverload) -> bool:
     return op.is_view or op in _UNDECLARED_VIEWS
 
 
-def _is_random(op: OpOverload) -> bool:
+def is_random(op: OpOverload) -> bool:
     """The backward kernels of attention on CUDA have the tag too, but only repeat their forward's draw."""
     return torch.Tag.nondeterministic_seeded in op.tags and "_backward" not in op.__name__
 
@@ -68,7 +69,7 @@ def _is_random(op: OpOverload) -> bool:
 def operator(op: OpOverload) -> Symbol:
     """The symbol of an ATen or custom operator that changes no argument."""
     name = _printable(str(op) if op.namespace == "aten" else f"torch.ops.{op}")
-    return Symbol(name, Kind.VIEW if is_view(op) else Kind.OPAQUE, op, random=_is_random(op))
+    return Symbol(name, Kind.VIEW if is_view(op) else Kind.OPAQUE, op, random=is_random(op))
 
 
 @cache
@@ -122,16 +123,20 @@ def on_copies(op: OpOverload, slots: tuple[int | str, ...]) -> Symbol:
     The result is those copies, then the operator's own results that are not among them.
     """
 
+    def copy(x: Tensor) -> Tensor:
+        """The order in which random numbers fill a tensor depends on its gaps too."""
+        return reference.copy(x, x.stride()) if is_random(op) else x.clone()
+
     def run(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
         arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        arguments.update({slot: map_leaves(arguments[slot], Tensor, Tensor.clone) for slot in slots})
+        arguments.update({slot: map_leaves(arguments[slot], Tensor, copy) for slot in slots})
         copies = tuple(arguments[slot] for slot in slots)
         result = op(*[arguments.pop(i) for i in range(len(args))], **arguments)
         return copies, fresh_results(op, result)
 
     run.operator, run.slots = op, slots  # type: ignore[attr-defined]
     return Symbol(
-        identifier(f"{op.overloadpacket.__name__}_on_copies"), Kind.OPAQUE, run, random=_is_random(op)
+        identifier(f"{op.overloadpacket.__name__}_on_copies"), Kind.OPAQUE, run, random=is_random(op)
     )
 
 

@@ -35,6 +35,10 @@ class TensorType:
     def is_dense(self) -> bool:
         return same_layout(self.shape, self.strides, dense_strides(self.shape, self.order))
 
+    @property
+    def is_contiguous(self) -> bool:
+        return same_layout(self.shape, self.strides, dense_strides(self.shape))
+
     @cached_property
     def nbytes(self) -> int:
         """Bytes of distinct elements, at the recorded sizes."""

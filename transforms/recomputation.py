@@ -17,7 +17,7 @@ from .autodiff.min_cut import banned_from_recomputation, in_order_of_need
 from .interface import Transform
 
 _PRODUCTS_PER_ELEMENT = 16  # multiplications that take as long as one element of elementwise work
-_NEGLIGIBLE = 8  # bytes, such as a random seed
+_NEGLIGIBLE = 8  # bytes, such as a loss
 
 
 class recompute(Transform):

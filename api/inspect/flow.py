@@ -22,7 +22,7 @@ _WORTH_FOLDING = 4  # steps
 _MOST_DETAILED = 40  # ops up to which regions are drawn op by op, unless the caller says
 _MOST_ENDS = 10  # inputs, or outputs, that get boxes of their own
 _CANDIDATES = 48  # later steps like this one, that are tried as the start of the next repeat
-_PLUMBING = prims.conform, prims.stop_gradient, prims.seed, allocation
+_PLUMBING = prims.conform, prims.stop_gradient, allocation
 _WIDEST = 48  # characters
 _COMMON = set("add sub mul div neg convert copy where lt le eq ne".split())  # these say least about a region
 

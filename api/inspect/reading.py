@@ -130,9 +130,7 @@ def why(op: Op, executors: Sequence[Executor]) -> str:
     if is_collective(op):
         return "a library call that communicates"
     if draws(op) and not op.children:
-        return (
-            "seeds the kernels' random numbers" if op.symbol is prims.seed else "draws from torch's generator"
-        )
+        return "a library call that draws from torch's generator"
     if any(0 in value.shape for value in tensors):
         return "a tensor is empty"
     if op.symbol is prims.conform:

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from tracefuse.tracer.state.watcher import argument_paths
 from tracefuse.tracer.torch_private import pytree
 
 from .compare import Facts, Tolerance, by_magnitude, differences
-from .masks import KernelMasks, draws_of, leave_masks_to_torch
 from .rounding import Jitter, beyond_rounding
 from .snapshot import Snapshot, has_memory, paths_in
 
@@ -186,23 +184,12 @@ class Trial:
         """An error of eager's own is raised. Without a `tolerance`, what rounding could do is excused."""
         function: Any = function_of(compiled)
         context = function.settings.context
-        masks: Callable[[], Any] = nullcontext
         want = self.eager(context, is_reference=True)
         got, error = self._run(compiled)
         notes = list(self.notes)
-        if error is None and (draws := draws_of(function)) is not None:
-            with KernelMasks(draws) as drawing:
-                masked = self.eager(context)
-            if drawing.was_in_step:
-                want, masks = masked, partial(KernelMasks, draws)
-                notes.append("eager was given the random masks that the kernels should draw")
-            else:
-                settings = replace(function.settings, on_error="raise", on_record=leave_masks_to_torch)
-                got, error = self._run(JitFunction(self.fn, settings))
-                notes.append("torch drew the random numbers, so that both runs had the same")
 
         def rounded_otherwise(seed: int) -> Facts:
-            with masks(), Jitter(seed):
+            with Jitter(seed):
                 return self.eager(context)
 
         found = {} if error else differences(got, want, tolerance or by_magnitude)

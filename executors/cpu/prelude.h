@@ -1,4 +1,4 @@
-// Half types, random numbers and tile reductions for the C++ kernels. Follows functions.h.
+// Half types and tile reductions for the C++ kernels. Follows functions.h.
 
 namespace tf {
 
@@ -71,43 +71,6 @@ template <class = void> static __attribute__((noinline)) void write_f16(u16* to,
 #pragma omp simd
 #endif
   for (i64 at = k; at < n; ++at) to[at] = to_f16(wide[at]);
-}
-
-// `uniform` at n indices that lie `step` apart. `out` has room for a multiple of 16. Compilers make
-// several times as many instructions of the same loop.
-template <class = void>
-static __attribute__((noinline)) void uniforms(f32* out, i64 n, i64 seed, i64 stream, i64 index, i64 step) {
-#ifdef __AVX2__
-  typedef u64 Wide __attribute__((vector_size(32)));
-  typedef i32 Words __attribute__((vector_size(32)));
-  typedef f32 Floats __attribute__((vector_size(32)));
-  for (i64 at = 0; at < n; at += 16) {
-    Wide c0[4], c1[4];  // Only the low word of a lane counts.
-    u64 key = u32(seed) + u32(stream) * 0x85EBCA6Bu;
-#pragma GCC unroll 4
-    for (int k = 0; k < 4; ++k) {
-      c0[k] = Wide{0, 2, 4, 6} * u64(step) + u64(index + (at + k / 2 * 8 + k % 2) * step);
-      c1[k] = (c0[k] >> 32) + (u64(seed) >> 32);
-    }
-#pragma GCC unroll 10
-    for (int round = 0; round < 10; ++round, key += 0x9E3779B9u) {
-#pragma GCC unroll 4
-      for (int k = 0; k < 4; ++k) {
-        Wide product = Wide(__builtin_ia32_pmuludq256(Words(c0[k]), Words(Wide{} + 0xD256D193u)));
-        c0[k] = (product >> 32) ^ (c1[k] ^ key), c1[k] = product;
-      }
-    }
-#pragma GCC unroll 2
-    for (int k = 0; k < 4; k += 2) {
-      Words bits = Words((c0[k] >> 8 & 0xFFFFFF) | (c0[k + 1] >> 8 & 0xFFFFFF) << 32);
-      Floats values = __builtin_convertvector(bits, Floats) * 0x1p-24f;
-      __builtin_memcpy(out + at + 4 * k, &values, 32);
-    }
-  }
-#else
-#pragma omp simd
-  for (i64 at = 0; at < n; ++at) out[at] = uniform(seed, stream, index + at * step);
-#endif
 }
 
 // A hint only: the address need not be valid.

@@ -13,7 +13,7 @@ from tracefuse.tracer.expr import Expr, Variable
 from tracefuse.tracer.printing import define
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, leaves
 
-from .loops import Kernel, ScalarArgument
+from .loops import Kernel
 from .machine import Machine
 from .memory import order_library_calls, reuse_buffers
 from .partition import Region, partition
@@ -69,11 +69,7 @@ class FusionExecutor(Executor):
 
     def claims(self, op: Op) -> bool:
         symbol = op.symbol
-        if (
-            symbol.infer is None
-            or symbol is prims.conform
-            or (symbol.kind is Kind.OPAQUE and symbol is not prims.uniform)
-        ):
+        if symbol.infer is None or symbol is prims.conform or symbol.kind is Kind.OPAQUE:
             return False
         if symbol is prims.cat and len(op.inputs) > _MAX_CAT_PARTS:
             return False
@@ -132,13 +128,11 @@ class FusionExecutor(Executor):
             *(s for k in kernels for s in k.kernel.scalars),
             *(v for size in sizes for v in expr.variables(size)),
         ]
-        scalars: list[Variable | Float] = [
-            s for s in dict.fromkeys(wanted) if not isinstance(s, ScalarArgument)
-        ]
+        scalars: list[Variable | Float] = list(dict.fromkeys(wanted))
         names: dict[Any, str] = {x: f"in{i}" for i, x in enumerate(inputs)} | {
             x: f"out{i}" for i, x in enumerate(made)
         }
-        names |= {scalar: scalar.name for scalar in wanted}
+        names |= {scalar: scalar.name for scalar in scalars}
         lines = [f"{names[x]} = {_memory_for(x, donors.get(x), names)}" for x in made]
         for rendered in kernels:
             kernel = rendered.kernel

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -72,16 +72,6 @@ class Fold:
     combine: str  # "sum", "prod", "amax" or "amin"
     over: tuple[Axis, ...]
     kept: tuple[Axis, ...]
-
-
-class ScalarArgument(Variable):
-    """A number that is known, but passed at launch: kernels that differ in nothing else are one kernel."""
-
-    def __init__(self, number: int) -> None:
-        super().__init__(str(number), number)
-
-
-scalar_argument = cache(ScalarArgument)
 
 
 def gathers(index: Size) -> list[Node]:

@@ -13,7 +13,7 @@ from tracefuse.tracer.layout import Shape, dense_strides, inverse, replaced
 from tracefuse.tracer.ops import HALVES, compute_dtype
 from tracefuse.tracer.trace import Float, Op, Operand, Symbol, Value
 
-from .loops import FALSE, TRUE, Node, as_index, both, const, holds, load, make, scalar_argument, size
+from .loops import FALSE, TRUE, Node, as_index, both, const, holds, load, make, size
 
 Point = tuple[Size, ...]  # an element's coordinates
 
@@ -114,11 +114,6 @@ _RULES: dict[Symbol, Any] = {
     prims.convert: lambda low, point, mask, out, x, dtype: converted(low.at(x, point, mask), dtype),
     prims.check: lambda low, point, mask, out, x, ok: _checked(
         low.at(x, point, mask), low.at(ok, point, mask), mask
-    ),
-    prims.philox: lambda low, point, mask, out, seed, stream, position: make(
-        "uniform",
-        torch.float32,
-        (low.at(seed, point, mask), size(scalar_argument(stream).expr), low.at(position, point, mask)),
     ),
 }
 

@@ -12,7 +12,7 @@ _LOOPS = (Kind.REDUCTION, Kind.SCAN, Kind.SCATTER)
 _SAME_POINT = {prims.permute, prims.reshape, prims.broadcast}
 COSTLY = frozenset(
     """exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
-    erf erfc lgamma pow atan2 hypot philox uniform""".split()
+    erf erfc lgamma pow atan2 hypot""".split()
 )
 _MAX_OPS = 120  # in one expression: bounds recursion, and the work that is repeated
 _MAX_SHARED_OPS = 40  # in an expression that several loop nests each compute

@@ -159,21 +159,4 @@ template <class T, class F> TF_FN T to_int(F x) {
   }
 }
 
-// The first word of Philox2x32 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3").
-template <int rounds> TF_FN u32 philox(u32 c0, u32 c1, u32 key) {
-  if constexpr (rounds == 0) {
-    return c0;
-  } else {
-    u32 high = u32(u64(c0) * 0xD256D193u >> 32), low = c0 * 0xD256D193u;
-    return philox<rounds - 1>(high ^ key ^ c1, low, key + 0x9E3779B9u);
-  }
-}
-
-// A number in [0, 1) that depends on nothing but the arguments.
-TF_FN f32 uniform(i64 seed, i64 stream, i64 index) {
-  u32 c1 = u32(u64(index) >> 32) + u32(u64(seed) >> 32);
-  u32 bits = philox<10>(u32(index), c1, u32(seed) + u32(stream) * 0x85EBCA6Bu);
-  return f32(i32(bits >> 8)) * 0x1p-24f;
-}
-
 }  // namespace tf

@@ -36,7 +36,7 @@ class Executor(ExecutorUnderTest):
 
 
 def computed_by_torch(compiled):
-    free = ("a library call", "seeds the kernels", "writes the new value")
+    free = ("a library call", "writes the new value")
     return [f.op for f in tracefuse.explain(compiled).fallbacks if not f.reason.startswith(free)]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tracefuse.tracer import composites, ops, prims
+from tracefuse.tracer import composites, ops, prims, reference
 from tracefuse.tracer.expr import Expr
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.trace import Float, Operand, TensorType, Value
@@ -29,11 +29,35 @@ def as_tensor(x: Operand, out: TensorType) -> Value:
     return x if isinstance(x, Value) else ops.full((), x, ops.compute_dtype(out.dtype), out.device)
 
 
+def _rounds_scalars(out: TensorType) -> bool:
+    """On the CPU, eager rounds a scalar operand to a half type before it computes."""
+    return out.dtype in ops.HALVES and out.device.type == "cpu"
+
+
+def _operand(x: Any, out: TensorType) -> Any:
+    if _rounds_scalars(out) and isinstance(x, int | float):
+        x = reference.full((), x, out.dtype, out.device).item()
+    elif _rounds_scalars(out):
+        x = ops.tensor(x, out.dtype, out.device)
+    return promoted(x, out.dtype)
+
+
+def _scaling(combine: Callable[..., Value]) -> Callable[..., Value]:
+    """The exception: a scalar that is the second operand of `mul` or `div` keeps float32's precision."""
+
+    def rule(out: TensorType, x: Operand, y: Operand) -> Value:
+        is_scalar = _rounds_scalars(out) and isinstance(y, Value) and y.rank == 0
+        x, y = _operand(x, out), promoted(y, torch.float32 if is_scalar else out.dtype)
+        return combine(x if isinstance(y, Value) else as_tensor(x, out), y)
+
+    return rule
+
+
 def pointwise_rule(formula: Callable[..., Any]) -> Callable[..., Any]:
     """The rule for a formula over operands that have been promoted and broadcast."""
 
     def rule(out: TensorType, x: Operand, *operands: Any, **settings: Any) -> Any:
-        given = [promoted(operand, out.dtype) for operand in (x, *operands)]
+        given = [_operand(v, out) if isinstance(v, Value) else promoted(v, out.dtype) for v in (x, *operands)]
         if not any(isinstance(operand, Value) for operand in given):
             given[0] = as_tensor(given[0], out)
         return formula(*ops.broadcast(*given), **settings)
@@ -46,10 +70,11 @@ def pointwise(*operators: Any, **options: bool) -> Callable[[Callable[..., Any]]
 
 
 _PRIMITIVES = """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh
-    asinh acosh atanh erf erfc neg abs bitwise_not bitwise_and bitwise_or bitwise_xor mul maximum minimum
+    asinh acosh atanh erf erfc neg abs bitwise_not bitwise_and bitwise_or bitwise_xor maximum minimum
     atan2 hypot copysign"""
 for _name in _PRIMITIVES.split():
     pointwise(getattr(aten, _name))(getattr(prims, _name))
+decomposes(aten.mul)(_scaling(ops.mul))
 pointwise(aten.lgamma, torch_gradient=True)(prims.lgamma)
 pointwise(aten.bitwise_left_shift, aten.__lshift__)(prims.shift_left)
 pointwise(aten.bitwise_right_shift, aten.__rshift__)(prims.shift_right)
@@ -110,10 +135,10 @@ def _scaled_sum(combine: Callable[..., Value], swap: bool = False) -> Callable[.
         x, y = (y, x) if swap else (x, y)
         if alpha == 1 and all(isinstance(v, Value) and v.dtype == out.dtype for v in (x, y)):
             return combine(x, y)  # in the operands' own dtype, so that a gradient passes through untouched
-        x, y = promoted(x, out.dtype), promoted(y, out.dtype)
+        x, y = _operand(x, out), _operand(y, out)
         if alpha != 1 or not isinstance(x, Value):
             y = as_tensor(y, out)
-        return combine(x, y if alpha == 1 else y * promoted(alpha, out.dtype))
+        return combine(x, y if alpha == 1 else y * _operand(alpha, out))
 
     return rule
 
@@ -145,7 +170,7 @@ def _rounded(x: Operand, out: TensorType) -> Value:
 @decomposes(aten.div)
 def div(out: TensorType, x: Operand, y: Operand, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
-        return pointwise_rule(ops.div)(out, x, y)
+        return _scaling(ops.div)(out, x, y)
     if out.dtype in ops.HALVES:
         return NotImplemented  # eager rounds each step, and differently on each device
     primitive = prims.floor_div if rounding_mode == "floor" else prims.trunc_div
@@ -167,26 +192,16 @@ def _modulo(primitive: Any) -> Callable[..., Value]:
 decomposes(aten.remainder)(_modulo(prims.remainder))
 decomposes(aten.fmod)(_modulo(prims.fmod))
 
-# The exponents that eager also treats specially.
-_POWERS: dict[float, Callable[[Value], Value]] = {
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    0.5: prims.sqrt,
-    -0.5: prims.rsqrt,
-    -1: lambda x: 1.0 / x,
-    -2: lambda x: 1.0 / (x * x),
-}
 
-
-@pointwise(aten.pow)
-def power(x: Any, exponent: Any) -> Any:
-    like = x if isinstance(x, Value) else exponent
-    if like.dtype == torch.bool or (
-        isinstance(exponent, int | Expr) and not like.dtype.is_floating_point and exponent < 0
-    ):
+@decomposes(aten.pow)
+def power(out: TensorType, x: Operand, exponent: Operand) -> Any:
+    is_integral = not out.dtype.is_floating_point
+    if out.dtype == torch.bool or (is_integral and isinstance(exponent, int | Expr) and exponent < 0):
         return NotImplemented
-    return _POWERS[exponent](x) if exponent in _POWERS else prims.pow(x, exponent)
+    x, exponent = _operand(x, out), _operand(exponent, out)
+    if isinstance(exponent, Value):
+        return ops.pow(x, exponent)
+    return composites.power(as_tensor(x, out), exponent)
 
 
 @pointwise(aten.clamp, torch_gradient=True)

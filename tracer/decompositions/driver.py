@@ -91,6 +91,9 @@ def _apply_rule(op: Op) -> Any:
             result = map_leaves(op.result, Value, lambda _: next(fitted))
     if result is NotImplemented:
         return target.append(op)
+    if op.symbol.random:  # a draw is always an op of its own, so that only its mask is saved
+        target.ops += children
+        return result
     return target.group(op.symbol, op.args, op.kwargs, result, children)
 
 

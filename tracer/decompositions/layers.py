@@ -1,4 +1,4 @@
-"""Norms, losses and dropout."""
+"""Norms and losses."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import torch
 from tracefuse.tracer import composites, ops, prims
 from tracefuse.tracer.expr import Size
 from tracefuse.tracer.torch_calls import aten
-from tracefuse.tracer.trace import Operand, Scalar, TensorType, Value
+from tracefuse.tracer.trace import Scalar, TensorType, Value
 
 from .table import decomposes, on_copies
 
@@ -161,26 +161,3 @@ def nll_loss(out: Types, x: Value, target: Value, weight: Value | None, reductio
         return losses, ops.sum(weights, everything) if out[0].shape == () else _unused(out[1:])
     total, count = ops.sum(losses, everything), ops.sum(weights, everything)
     return total / count if reduction == 1 else total, count
-
-
-def _chance(like: TensorType, probability: Operand) -> Value:
-    order = like.order
-    noise = prims.uniform(tuple(like.shape[dim] for dim in order), like.device)
-    return ops.permute(noise, [order.index(dim) for dim in range(len(order))]) < probability
-
-
-@decomposes(aten.bernoulli.p, torch_gradient=True)
-def bernoulli(out: TensorType, x: Value, probability: Scalar = 0.5, generator: None = None) -> Any:
-    return (
-        _chance(out, probability)
-        if isinstance(probability, int | float) and 0 <= probability <= 1
-        else NotImplemented
-    )
-
-
-@decomposes(aten.native_dropout)
-def dropout(out: Types, x: Value, probability: Any, train: bool | None) -> Any:
-    if train is False or not isinstance(probability, float) or not 0 < probability < 1:
-        return NotImplemented
-    kept = _chance(out[0], 1 - probability)
-    return ops.widen(x) * ops.convert(kept, ops.compute_dtype(x.dtype)) * (1 / (1 - probability)), kept

@@ -98,10 +98,11 @@ def _variance(root: bool, with_mean: bool) -> Any:
         if count <= math.floor(correction):
             return NotImplemented  # eager warns
         x, dims = ops.reshape(ops.widen(x), x.shape or (1,)), dims or (0,)
-        freedom = ops.convert(ops.full((), count, torch.float64, x.device) - correction, x.dtype)
-        spread = composites.squared_deviation(x, dims) / freedom
+        total = ops.full((), count, torch.float64, x.device)
+        spread = composites.variance(x, dims)
+        spread = spread * ops.convert(total / (total - correction), spread.dtype) if correction else spread
         spread = composites.spread(spread) if root else spread
-        return (spread, ops.mean(x, dims, keepdim=True)) if with_mean else spread
+        return (spread, composites.moments(x, dims, spread.dtype)[0]) if with_mean else spread
 
     return rule
 

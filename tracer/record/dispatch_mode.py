@@ -252,6 +252,8 @@ class OperatorRecorder(TorchDispatchMode):
             if self.symbols.type_of(fake).shape != self.symbols.settled(self.alias(fake).type.shape):
                 raise Unsupported(f"{func} resizes its output")
         pure = torch_calls.out_of_place(func)
+        if torch_calls.is_random(func) and not all(self.alias(x).type.is_contiguous for x in written):
+            pure = None  # it would fill another layout, in another order
         if pure is None or len(written) != len(slots):
             if len(slots) > 1 and any(fake.shape == (0,) for fake in written):
                 raise Unsupported(f"{func} may resize the empty tensor that it writes to")

@@ -66,7 +66,8 @@ def second_order_inputs(joint: Trace, inputs: int, gradients: Any) -> tuple[list
     """The positions of the inputs, and the random numbers, that `gradient_trace` must be given."""
     # The parts of an op on empty tensors read nothing, but its gradient has a history all the same.
     ops = list(flatten(joint.ops, lambda op: draws(op) or (has_empty(op) and not has_effect(op))))
-    read = {value for op in needed_ops(ops, gradients, keep_effects=False) for value in op.inputs}
+    needed = needed_ops((op for op in ops if not draws(op)), gradients, keep_effects=False)
+    read = {value for op in needed for value in op.inputs}
     held = [position for position, value in enumerate(joint.inputs[:inputs]) if value in read]
     return held, tuple(value for op in ops if draws(op) for value in op.outputs if value in read)
 

@@ -108,7 +108,7 @@ def _linear(function: Callable[..., Any], tangents: Any, y: Any, *args: Any) -> 
 
 POINTWISE_COMPOSITES = (
     *(composites.sigmoid, composites.relu, composites.silu, composites.gelu, composites.gelu_tanh),
-    *(composites.truncated_quotient, composites.spread),
+    *(composites.truncated_quotient, composites.spread, composites.power),
 )
 for _symbol, _rule in vjp_rules.RULES.items():
     if _symbol.kind is Kind.ELEMENTWISE or _symbol in POINTWISE_COMPOSITES:
@@ -133,8 +133,8 @@ RULES[prims.scan] = lambda ts, y, x, dim, how: prims.scan(ts[0], dim, how) if ho
 RULES[composites.log_softmax] = lambda ts, y, x, dim: (
     ts[0] - ops.sum(prims.exp(y) * ts[0], [dim], keepdim=True)
 )
-RULES[composites.squared_deviation] = lambda ts, y, x, dims: (
-    2.0 * ops.sum((x - ops.mean(x, dims, keepdim=True)) * ts[0], dims)
+RULES[composites.variance] = lambda ts, y, x, dims: (
+    2.0 * ops.mean(composites.centred(x, dims) * ts[0], dims, keepdim=True)
 )
 
 

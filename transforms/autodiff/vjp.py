@@ -8,6 +8,7 @@ import torch
 from tracefuse.tracer import ops, prims
 from tracefuse.tracer.analysis import dependents, descendants, selected
 from tracefuse.tracer.decompositions import rule_for
+from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.trace import (
     Builder,
@@ -22,7 +23,7 @@ from tracefuse.tracer.trace import (
     map_leaves,
     substituted,
 )
-from tracefuse.tracer.traits import has_effect, has_empty
+from tracefuse.tracer.traits import draws, has_effect, has_empty
 from tracefuse.transforms.passes.overlap import held_back
 
 from .torch_formula import torch_formula
@@ -90,6 +91,8 @@ def pull_back(
         with target.nested() as added:
             arguments, found = _pulled_back(op, arriving, active, create_graph)
         if as_backward:
+            if any(map(draws, flatten(added))):  # only autograd's own order gives eager's numbers
+                raise Unsupported("a backward draws random numbers", op.line)
             added = held_back(added, arriving)
         elif op.checkpoint is not None:
             if op.checkpoint not in recomputed:

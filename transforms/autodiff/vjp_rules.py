@@ -104,6 +104,14 @@ def power(g: Value, y: Value, base: Operand, exponent: Operand) -> Gradients:
     return [by_base, g * ops.where(ops.eq(base, 0) & (exponent >= 0), 0, y * prims.log(base))]
 
 
+@vjp_rule(composites.power)
+def power_of_number(g: Value, y: Value, x: Value, exponent: Scalar) -> Gradients:
+    if isinstance(exponent, int | float):
+        return [g * (exponent * composites.power(x, exponent - 1)) if exponent else ops.full_like(g, 0)]
+    varying = ops.full((), exponent, x.dtype, x.device)
+    return [ops.where(ops.eq(varying, 0), 0, g * (varying * composites.varying_power(x, varying - 1.0)))]
+
+
 @vjp_rule(composites.silu)
 def silu(g: Value, y: Value, x: Value) -> Gradients:
     gate = composites.sigmoid(x)
@@ -228,9 +236,10 @@ def standardize(g: Value, y: Value, x: Value, dims: tuple[int, ...], eps: Scalar
     return [(g - ops.mean(g, dims, keepdim=True) - y * ops.mean(g * y, dims, keepdim=True)) * scale]
 
 
-@vjp_rule(composites.squared_deviation)
-def squared_deviation(g: Value, y: Value, x: Value, dims: tuple[int, ...]) -> Gradients:
-    return [ops.unsqueeze(2.0 * g, dims) * (x - ops.mean(x, dims, keepdim=True))]
+@vjp_rule(composites.variance)
+def variance(g: Value, y: Value, x: Value, dims: tuple[int, ...]) -> Gradients:
+    scale = 2.0 * g / math.prod(x.shape[dim] for dim in dims)
+    return [ops.convert(scale, x.dtype) * composites.centred(x, dims)]
 
 
 vjp_rule(composites.spread)(lambda g, y, variance: [ops.where(ops.eq(y, 0), 0, g / (2.0 * y))])

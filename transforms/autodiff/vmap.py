@@ -63,7 +63,12 @@ class _Batch:
     def touches(self, op: Op) -> bool:
         if not self.values.keys().isdisjoint(op.inputs):
             return True
-        return self.randomness == "different" and any(map(draws, flatten([op])))
+        return any(self._draws_otherwise(leaf) for leaf in flatten([op]) if draws(leaf))
+
+    def _draws_otherwise(self, op: Op) -> bool:
+        """Under torch's `vmap` a mask is drawn in row-major order, even one that all examples share."""
+        is_permuted_mask = op.symbol is prims.bernoulli and not op.result.type.is_contiguous
+        return self.randomness == "different" or is_permuted_mask
 
 
 def vmap(
@@ -122,7 +127,7 @@ for _dims_at, _symbols in {
     ],
     1: [
         *(prims.narrow, prims.flip, prims.cat, prims.sum, prims.prod, prims.amax, prims.amin, prims.scan),
-        *(composites.softmax, composites.log_softmax, composites.standardize, composites.squared_deviation),
+        *(composites.softmax, composites.log_softmax, composites.standardize, composites.variance),
         composites.pick,
     ],
     2: [prims.overlay, composites.split],
@@ -140,7 +145,16 @@ RULES[prims.conform] = lambda whole, x, shape, strides, dtype: ops.convert(whole
 RULES[prims.broadcast] = lambda whole, x, shape: ops.expand(whole(x), (whole.size, *shape))
 RULES[prims.reshape] = lambda whole, x, shape: ops.reshape(whole(x), (whole.size, *shape))
 RULES[prims.permute] = lambda whole, x, dims: ops.permute(whole(x), (0, *_shifted(dims)))
-RULES[prims.uniform] = lambda whole, shape, device: prims.uniform((whole.size, *shape), device)
+
+
+def _mask(symbol: Symbol, whole: _Batch, shape: Shape, strides: Shape, *rest: Any) -> Value:
+    """As in torch, the examples draw one after the other."""
+    shape = (whole.size, *shape) if whole.randomness == "different" else shape
+    mask = symbol(shape, dense_strides(shape), *map_leaves(rest, Value, lambda _: None))
+    return mask if whole.randomness == "different" else whole(mask)
+
+
+RULES.update({symbol: partial(_mask, symbol) for symbol in (prims.bernoulli, prims.dropout_mask)})
 
 
 def _with_example(whole: _Batch, indices: tuple[Value, ...]) -> tuple[Value, ...]:

@@ -117,12 +117,6 @@ class StripWriter(SimdWriter):
             array = self._array(C_TYPES[node.dtype])
             self.line(f"tf::read_f16({array}, {self._address(node.attr, node.index, axis)}, next - strip);")
             return {node: array + at}
-        if (step := _random_step(node, axis)) is not None:
-            array, (seed, stream, position) = self._array(C_TYPES[node.dtype]), node.args
-            start = f"{self.index(position.index - step * axis.expr)} + strip * ({self.index(step)})"
-            key = f"{self.value(seed)}, {self.value(stream)}"
-            self.line(f"tf::uniforms({array}, next - strip, {key}, {start}, {self.index(step)});")
-            return {node: array + at}
         found: Texts = {}
         operands = [n for n in node.args if axis in n.axes and n not in kept and n.op != "load"]
         for nodes in filter(None, (operands, [node])):
@@ -159,7 +153,7 @@ def _is_apart(node: Node, axis: Axis) -> bool:
     """Whether `node` gets a loop of its own, so that the rest is still vectorised."""
     if node.op == "load":
         return not node.args and _is_float16_run(node.attr, node.index, axis)
-    is_call = _random_step(node, axis) is not None or node.op in _LIBRARY_CALLS.get(node.dtype, ())
+    is_call = node.op in _LIBRARY_CALLS.get(node.dtype, ())
     return is_call and not any(fold.op == "scan" for fold in node.awaits)
 
 
@@ -190,12 +184,6 @@ def _best_uncached(kernel: Kernel) -> set[Value]:
     runs = _whole_lines(kernel.inner[-1], kernel.stores_over(serial=True, inner=True))
     buffers = {run[0].buffer for run in runs}
     return buffers if sum(buffer.type.nbytes for buffer in buffers) >= _UNCACHED else set()
-
-
-def _random_step(node: Node, axis: Axis) -> Size | None:
-    if node.op != "uniform" or axis in node.args[0].axes or node.args[2].op != "size":
-        return None
-    return step_along(node.args[2].index, axis)
 
 
 def _edge(node: Node, axis: Axis) -> tuple[Size, bool] | None:

@@ -195,7 +195,7 @@ def test_rounding_that_a_program_magnifies_is_no_alarm():
     assert tracefuse.check(lambda x: torch.empty(999).index_fill_(0, x, 2), torch.arange(5))
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, dropout=0.3)
     with torch.autocast("cpu", torch.bfloat16):
-        assert "masks that the kernels" in str(tracefuse.check(layer, torch.randn(2, 5, 16)))
+        assert tracefuse.check(layer, torch.randn(2, 5, 16))
 
 
 def dropped(x):
@@ -203,7 +203,7 @@ def dropped(x):
     return torch.native_dropout(y, 0.4, True)[0] * torch.bernoulli(y.detach(), 0.6)
 
 
-def test_the_masks_that_kernels_draw_are_compared_too():
+def test_dropout_masks_are_compared_too():
     def in_two_graphs(x):
         return dropped(y) if (y := dropped(x)).sum() < 1e6 else x
 
@@ -211,11 +211,13 @@ def test_the_masks_that_kernels_draw_are_compared_too():
         return checkpoint(lambda x: F.dropout(x).sin(), x, use_reentrant=False)
 
     x = torch.randn(6, 9, requires_grad=True)
-    assert "masks that the kernels" in str(tracefuse.check(in_two_graphs, x))
+    assert tracefuse.check(in_two_graphs, x)
     assert tracefuse.check(tracefuse.jit(dropped, dynamic=True), x)
-    assert "torch drew" in str(tracefuse.check(drawn_again, x))
-    rule = table.Decomposition(lambda out, x, p=0.5, generator=None: prims.uniform(x.shape, x.device) > p)
-    with mock.patch.dict(table._table, {aten.bernoulli.p: rule}):
+    assert tracefuse.check(drawn_again, x)
+    rule = table.Decomposition(
+        lambda out, x, p: ~prims.bernoulli(x.shape, x.type.strides, x.dtype, x.device, p)
+    )
+    with mock.patch.dict(table._table, {table.on_copies(aten.bernoulli_.float): rule}):
         assert tracefuse.check(dropped, x, raise_exception=False).ops == ["torch.nn.functional.dropout"]
 
 

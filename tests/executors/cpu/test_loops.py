@@ -110,18 +110,6 @@ def test_column_sums_in_turns_do_not_depend_on_the_thread_count(cpu):
     assert torch.equal(sums[0], sums[1]) and torch.equal(sums[0], sums[2])
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((37, 75), None), ((300, 130), BF16), ((20_000, 3), None)])
-def test_dropout_has_the_same_mask_in_every_form(cpu, shape, dtype):
-    def fn(x):
-        return F.dropout(x.softmax(-1) + 1).t().contiguous(), F.dropout(x.abs() + 1)
-
-    x, masks = torch.randn(shape, dtype=dtype), []
-    for executor in ("cpu", "cuda-sim"):
-        torch.manual_seed(0)
-        masks.append([y != 0 for y in tracefuse.jit(fn, executors=[executor], on_error="raise")(x)])
-    assert all(map(torch.equal, *masks))
-
-
 def test_layers_that_differ_only_in_their_random_numbers_share_a_kernel(fusing):
     compiled = fusing.jit(lambda x, w: F.dropout(F.dropout(x @ w) @ w))
     compiled(torch.randn(8, 8, device=fusing.device), torch.randn(8, 8, device=fusing.device))

@@ -242,31 +242,6 @@ def test_half_conversions(name):
     assert_same(unary("f32", [f"round_{half}" for half in HALVES])(f"round_{name}", x), expected.float())
 
 
-def test_uniform_is_philox():
-    def philox(seed, stream, index):
-        counter = (index + (seed & 0xFFFFFFFF00000000)) % 2**64
-        c0, c1, key = counter % 2**32, counter >> 32, seed + stream * 0x85EBCA6B
-        for _ in range(10):
-            high, low = divmod(0xD256D193 * c0, 2**32)
-            c0, c1, key = high ^ key % 2**32 ^ c1, low, key + 0x9E3779B9
-        return (c0 >> 8) / 2**24
-
-    run = Loops("i64", {"uniform": "tf::uniform(x, 3, y)"}, "f32")
-    seeds, indices = pairs(torch.tensor([0, 1, -1, 2**32 - 1, 2**32, 2**63 - 1, -(2**63), 123456789012345]))
-    expected = [philox(seed, 3, index) for seed, index in zip(seeds.tolist(), indices.tolist())]
-    assert run("uniform", seeds, indices).tolist() == expected
-
-
-@pytest.mark.parametrize(("first", "step"), [(0, 1), (2**32 - 50, 1), (2**40, -3)])
-def test_a_strip_of_uniforms_has_the_same_numbers(first, step):
-    body = "tf::uniforms(out, 99, -123456789012345, 3, first, step);"
-    (library,) = build.load([f'extern "C" void fill(f32* out, i64 first, i64 step) {{{body}}}'])
-    out, indices = torch.empty(112), first + step * torch.arange(99)
-    library.fill(ctypes.c_void_p(out.data_ptr()), ctypes.c_int64(first), ctypes.c_int64(step))
-    run = Loops("i64", {"uniform": "tf::uniform(x, 3, y)"}, "f32")
-    assert torch.equal(out[:99], run("uniform", torch.full((99,), -123456789012345), indices))
-
-
 @pytest.mark.parametrize("source", [*INTS, *FLOATS])
 def test_tile_reductions(source):
     eager = {"sum": torch.sum, "prod": torch.prod, "max": torch.max, "min": torch.min}
@@ -309,7 +284,7 @@ def test_loops_vectorise():
         *(f"tf::{name}(x, y)" for name in ("pow", "atan2", "hypot")),
         *(f"tf::{name}(f64(x))" for name in DOUBLE_ULP_BOUNDS),
         "tf::from_bf16(tf::to_bf16(x)) + tf::from_f16(tf::to_f16(y))",
-        "tf::select(tf::uniform(n, 1, i) < 0.5f, tf::maximum(x, y), tf::abs(x))",
+        "tf::select(x < 0.5f, tf::maximum(x, y), tf::abs(x))",
         "tf::select(tf::select(x > 0, y > 0, tf::to_int<u8>(y) != 0), tf::exp(x), tf::log(y))",
     ]
     loops = [f"#line {n + 1}000\n{loop(f'run{n}', text, 'f32', 'f32')}" for n, text in enumerate(expressions)]

@@ -222,11 +222,8 @@ class _Check:
             for case in batch if len(batch) > 1 else ():
                 self.working([case], fullgraph)
             return None
-        fallbacks = tracefuse.explain(compiled).fallbacks
-        own_stream = any(fallback.reason.startswith("seeds the kernels") for fallback in fallbacks)
-        values = "none" if own_stream else self.values
         wants = _run(_together(batch), batch, self.device)
-        self.verdict.faults += _differences(batch, gots, wants, self.device, values)
+        self.verdict.faults += _differences(batch, gots, wants, self.device, self.values)
         if not batch[0].in_place:
             arguments = [(c.args, c.kwargs) for c, _ in (_fresh(case, self.device) for case in batch)]
             self.verdict.left = sorted({*self.verdict.left, *torch_ops(lambda: compiled(arguments))})

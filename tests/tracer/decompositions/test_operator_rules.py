@@ -162,18 +162,6 @@ def test_grouped_matrix_products_in_float32(cpu):
     cpu.check(fn, leaf(8, 4), leaf(3, 12, 4), offsets, fused=False)
 
 
-@pytest.mark.parametrize("p", [0.5, 0.2])
-def test_dropout_keeps_its_share_and_its_mask(fusing, p):
-    x = torch.ones(200, 200, device=fusing.device, requires_grad=True)
-    compiled = fusing.jit(lambda x: F.dropout(x, p))
-    y = compiled(x)
-    y.sum().backward()
-    assert computed_by_torch(compiled) == []
-    assert y.unique().tolist() == [0, pytest.approx(1 / (1 - p))]
-    assert (y == 0).float().mean().item() == pytest.approx(p, abs=0.01)
-    assert_same(x.grad, y.detach())
-
-
 SPECIAL = """digamma erfcx log_ndtr spherical_bessel_j0 i0 i1 i0e i1e modified_bessel_k0
     modified_bessel_k1 scaled_modified_bessel_k0 scaled_modified_bessel_k1 bessel_j0 bessel_j1
     bessel_y0 bessel_y1"""
