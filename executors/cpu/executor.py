@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tracefuse.executors.build import toolchain
-from tracefuse.executors.fusion.executor import FusionExecutor
+from tracefuse.executors.fusion.executor import FusionExecutor, Launcher
 from tracefuse.executors.fusion.loops import Kernel
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.tracer.errors import KernelFault
@@ -18,6 +18,7 @@ from tracefuse.tracer.trace import Float, Op, Trace
 from . import build
 from .codegen import render
 from .layouts import images_channels_last
+from .masks import vectorize_masks
 from .memory import allocate_large
 from .products import products_on_huge_pages, widen_products
 
@@ -32,7 +33,7 @@ _FASTER_IN_TORCH = (
 _WORTH_A_CALL = 1 << 16  # bytes of the result
 
 
-class CpuExecutor(FusionExecutor):
+class CpuExecutor(FusionExecutor[Rendered]):
     name = "cpu"
     machine = render.MACHINE
     prelude = build.PRELUDE
@@ -49,12 +50,12 @@ class CpuExecutor(FusionExecutor):
         return op.symbol.run in _FASTER_IN_TORCH and op.outputs[0].type.nbytes >= _WORTH_A_CALL
 
     def prepare(self, trace: Trace) -> Trace:
-        return products_on_huge_pages(widen_products(images_channels_last(trace)))
+        return products_on_huge_pages(widen_products(images_channels_last(vectorize_masks(trace))))
 
     def render(self, kernel: Kernel) -> Rendered:
         return render.render(kernel)
 
-    def load(self, kernels: Sequence[Rendered], device: torch.device) -> list[Any]:
+    def load(self, kernels: Sequence[Rendered], device: torch.device) -> list[Launcher]:
         libraries = build.load([rendered.body for rendered in kernels])
         return [bind(library, k.name, slots_of(k)) for k, library in zip(kernels, libraries)]
 
@@ -62,12 +63,9 @@ class CpuExecutor(FusionExecutor):
         arguments = ", ".join([*(f"{tensor}.data_ptr()" for tensor in tensors), *scalars, "threads()"])
         return [f"if {kernel.name}({kernel.name}.pack({arguments})):", f"    raise fault({kernel.name!r})"]
 
-    def namespace(self) -> dict[str, Any]:
-        return super().namespace() | {
-            "threads": torch.get_num_threads,
-            "fault": _fault,
-            "allocate_large": allocate_large,
-        }
+    def namespace(self) -> dict[str, object]:
+        own = {"threads": torch.get_num_threads, "fault": _fault, "allocate_large": allocate_large}
+        return super().namespace() | own
 
 
 def slots_of(rendered: Rendered) -> str:
@@ -77,7 +75,7 @@ def slots_of(rendered: Rendered) -> str:
     return "P" * (len(kernel.reads) + len(kernel.writes)) + scalars + "q"
 
 
-def bind(library: ctypes.CDLL, name: str, slots: str) -> Any:
+def bind(library: ctypes.CDLL, name: str, slots: str) -> Launcher:
     """The kernel as a function, which is called as `f(f.pack(*arguments))`."""
     function: Any = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)((name, library))
     function.pack = struct.Struct(slots).pack

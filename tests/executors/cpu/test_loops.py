@@ -1,6 +1,8 @@
 """The forms that large CPU kernels take: each gives eager's result, and is the form that was meant."""
 
 import platform
+import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
@@ -134,3 +136,26 @@ def test_random_programs_in_these_forms(cpu):
     with at_any_size():
         tally = sweep([*range(5000, 5050), 20440, 20502, 20685], "cpu", shrinks=25)
     assert tally.programs and not tally.failures
+
+
+FORKING = """
+import os, signal, torch, tracefuse
+torch.set_num_threads(2)
+
+def chain(x):
+    for _ in range(12):
+        x = x * 0.9 + 0.1
+    return x
+
+for compiled in (tracefuse.jit(chain, dynamic=dynamic, on_error="raise") for dynamic in (False, True)):
+    compiled(torch.ones(32768))
+if not os.fork():
+    signal.alarm(20)
+    os._exit(int(torch.ones(100_000).sum() != 100_000))
+raise SystemExit(os.wait()[1] != 0)
+"""
+
+
+@pytest.mark.slow
+def test_a_process_can_fork_after_a_call_for_which_eager_starts_no_threads(cpu):
+    assert subprocess.run([sys.executable, "-c", FORKING], timeout=120).returncode == 0

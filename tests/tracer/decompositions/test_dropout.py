@@ -89,3 +89,19 @@ def test_the_work_around_a_mask_is_one_kernel_and_the_mask_is_saved_as_bytes(fus
     report = tracefuse.explain(compiled)
     assert computed_by_torch(compiled) == [] and len(report.kernels) == 2  # one is the backward
     assert sum(saved.bytes for saved in report.saved) == 200 * 100
+
+
+@pytest.mark.parametrize("words", [0, 1, 623, 624])
+def test_large_masks_on_the_cpu_from_any_place_in_the_stream(cpu, words):
+    def fn(x):
+        return [F.dropout(y, p) for y, p in ((x, 0.1), (x.T, 0.999), (x[:, :78], 1e-9), (x.bfloat16(), 0.5))]
+
+    def step(fn):
+        torch.manual_seed(words)
+        torch.rand(words)
+        torch.randn(1)  # the generator keeps a second normal number
+        return [y != 0 for y in fn(torch.ones(64, 129))], torch.randn(3), torch.get_rng_state()
+
+    compiled = cpu.jit(fn)
+    assert_same(step(compiled), step(fn))
+    assert "draw_mask" in str(tracefuse.last_traces(compiled)[-1])
