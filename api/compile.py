@@ -115,7 +115,7 @@ def last_traces(compiled: Any) -> list[Trace]:
 def last_backward_traces(compiled: Any) -> list[Trace]:
     """The same for its backward; empty if no output requires a gradient."""
     programs = (entry.program for entry in last_entries(compiled) if entry.program.trains)
-    return Stages(t for program in programs for t in backward_stages(program))
+    return Stages(t for program in programs for stages in backward_stages(program) for t in stages)
 
 
 def last_prologue_traces(compiled: Any) -> list[Prologue]:

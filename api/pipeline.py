@@ -8,29 +8,22 @@ from typing import Any
 import torch
 
 from tracefuse.executors import Options, claim, execute
-from tracefuse.executors.base import adopt, adopts, kept_by_custom_ops
+from tracefuse.executors.base import adopt, adopts
 from tracefuse.executors.fusion.executor import is_region
 from tracefuse.executors.registry import usable
 from tracefuse.tracer import prims
-from tracefuse.tracer.analysis import producers, viewed
+from tracefuse.tracer.analysis import descendants, producers, selected, use_counts, viewed
 from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.layout import Shape
 from tracefuse.tracer.record.capture import Capture
-from tracefuse.tracer.rewrite import dce, inline_escaping
+from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.torch_private import _is_any_autocast_enabled
-from tracefuse.tracer.trace import Trace, Value, flatten
-from tracefuse.transforms.autodiff.backward import (
-    feeding_outputs,
-    gradient_trace,
-    independent_groups,
-    second_order_inputs,
-    specialize,
-    unrelated_inputs,
-)
+from tracefuse.tracer.trace import Trace, Value
+from tracefuse.transforms.autodiff.backward import gradient_trace, second_order_inputs, specialize
 from tracefuse.transforms.autodiff.expand import expand_markers, has_markers, with_watched_sources
 from tracefuse.transforms.autodiff.min_cut import Signature, saving_policy, split
-from tracefuse.transforms.autodiff.vjp import vjp
+from tracefuse.transforms.autodiff.segments import Segment, cut, joint_trace, uncut, with_distinct_outputs
 from tracefuse.transforms.interface import apply_executed, apply_split, checked, having, inexact, name_of
 from tracefuse.transforms.passes.attention import fold_attention
 from tracefuse.transforms.passes.bounds_checks import keep_checks
@@ -40,11 +33,10 @@ from tracefuse.transforms.passes.rng import seed_once
 from tracefuse.transforms.passes.simplify import simplify
 
 from .runtime.entry import Entry
-from .runtime.program import Backward, Compiler, Program, Tape
+from .runtime.program import Backward, Compiler, Node, Program, Tape
 from .runtime.progress import progress
+from .runtime.tape import gradient_owners, lay_out
 from .settings import Settings
-
-_MOST_LINKED = 64  # outputs; the edges between them grow with the square of their number
 
 
 class Passes:
@@ -85,12 +77,8 @@ def compile_recording(capture: Capture, settings: Settings, options: Options, se
             passes.run(decompose)
         for transform in transforms:
             passes.run(checked(transform, settings.changers))
-    leaves = [p for p, flag in enumerate(capture.requires_grad) if flag and capture.inputs[p].is_leaf]
-    signature = Signature(
-        capture.requires_grad, capture.differentiable, capture.saved_by_eager, leaves, capture.mutated
-    )
     strides = [output.type.strides for output in capture.trace.outputs]
-    program = compile_program(passes.trace, signature, compiler, strides)
+    program = compile_program(passes.trace, Signature.of(capture), compiler, strides)
     effects = capture.effects
     has_effects = effects.ops or effects.outputs != effects.inputs[len(capture.trace.inputs) :]
     return Entry(
@@ -100,7 +88,6 @@ def compile_recording(capture: Capture, settings: Settings, options: Options, se
         check=capture.prologue.check,
         scalars=capture.scalars_function() if capture.symbols.env is not None else None,
         effects=effects.python_callable() if has_effects else None,
-        unrelated=unrelated_inputs(capture.trace, signature) if program.trains and not transforms else set(),
         under_autocast=_is_any_autocast_enabled(),
         needs_grad_mode=program.trains and not torch.is_grad_enabled(),
     )
@@ -147,21 +134,28 @@ def _before_autodiff(
 
 
 def compile_program(
-    trace: Trace, signature: Signature, compiler: Compiler, strides: Sequence[Shape] = ()
+    trace: Trace,
+    signature: Signature,
+    compiler: Compiler,
+    strides: Sequence[Shape] = (),
+    one_backward: bool = False,
 ) -> Program:
-    """`strides` are those of the outputs in eager."""
+    """`strides` are those of the outputs in eager. `one_backward` is for tools that want no segments."""
     passes, trains, count = Passes(trace), any(signature.differentiable), len(trace.outputs)
     with compiler.stage("transform"):
         _before_autodiff(passes, signature.requires_grad, compiler, trains=trains)
         passes.run(keep_checks)
         passes.run(seed_once, compiler.fuses)
-        trace = passes.trace
+        trace = passes.trace = with_distinct_outputs(passes.trace, signature.differentiable)
         if trains:
-            tape, owners = _differentiate(passes, signature, compiler)
+            segments = (uncut if one_backward else cut)(
+                trace, signature.requires_grad, signature.differentiable
+            )
+            tape, owners = _differentiate(passes, segments, signature, compiler)
         else:
             passes.run(claim, compiler.executors)
             passes.run(simplify)
-            tape, owners = Tape(trace), []
+            tape, owners = Tape(), []
         passes.run(own_outputs, [*range(count), *owners], passes.trace.inputs)
         passes.run(exact_strides, strides)
     with compiler.stage("generate and compile"):
@@ -174,17 +168,16 @@ def compile_program(
     return Program(trace, signature, compiler, passes.stages, forward, trains, tape, count, views)
 
 
-def _differentiate(passes: Passes, signature: Signature, compiler: Compiler) -> tuple[Tape, list[Any]]:
+def _differentiate(
+    passes: Passes, segments: list[Segment], signature: Signature, compiler: Compiler
+) -> tuple[Tape, list[Any]]:
     """Leaves the forward in `passes`. Also returns the owners of what that returns beside its outputs."""
     trace = passes.trace
-    passes.run(vjp, signature.requires_grad, signature.differentiable, False)
+    passes.run(joint_trace, segments)
     joint = passes.trace
-    gradients = joint.outputs[len(trace.outputs) :]
-    # A gradient may share memory with a cotangent, or with another, only where it does in eager.
-    cotangents, producer = joint.inputs[len(trace.inputs) :], producers(flatten(joint.ops))
-    gradient_owners = [None if g is None or viewed(g, producer) in cotangents else id(g) for g in gradients]
-    held, draws = second_order_inputs(joint, len(trace.inputs), gradients)
-    outputs = (*trace.outputs, *draws, *gradients)
+    owners = gradient_owners(trace, joint)
+    held, draws = second_order_inputs(trace, joint)
+    outputs = (*trace.outputs, *draws, *joint.outputs[len(trace.outputs) :])
     passes.trace = joint.after(joint.stage, inline_escaping(joint.ops, outputs), outputs=outputs)
     passes.run(claim, compiler.executors)
     passes.run(simplify)
@@ -197,28 +190,8 @@ def _differentiate(passes: Passes, signature: Signature, compiler: Compiler) -> 
     if forward is not usual and compiler.save_inputs:  # as a checkpoint does, keep the inputs themselves
         shareable |= {x: True for p, x in enumerate(trace.inputs) if p not in signature.mutated}
 
-    saved = forward.outputs[kept:]
-    borrowable = {x for x, eager in zip(trace.inputs, signature.saved_by_eager) if not eager}
-    kept_elsewhere = {*draws, *kept_by_custom_ops(forward.ops)}
-    changed = (p for p in held if p in signature.mutated and not signature.requires_grad[p])
-    returned = [flag and p >= len(signature.mutated) for p, flag in enumerate(signature.differentiable)]
-    tape = Tape(
-        backward=backward,
-        cotangents=[value.type for value in backward.inputs[len(saved) :]],
-        saved=[value.type for value in (*saved, *(trace.inputs[p] for p in held), *draws)],
-        exposed=[p for p, value in enumerate(saved) if shareable.get(value) or not value.type.is_dense],
-        borrowed={p: x.name for p, x in enumerate(saved) if shareable.get(x) and x in borrowable},
-        private=[value for value in saved if not shareable.get(value) and value not in kept_elsewhere],
-        held=held,
-        held_as_copies=[p for p in changed if trace.inputs[p].type.is_dense],
-        draws=draws,
-        gradient_owners=gradient_owners,
-        feeders=feeding_outputs(trace, returned) if sum(returned) <= _MOST_LINKED else {},
-        groups=independent_groups(dce(trace), signature.requires_grad, signature.differentiable)
-        if len(cotangents) > 1
-        else [0],
-    )
-    return tape, [None] * len(draws) + [None if shareable.get(value) else "saved" for value in saved]
+    tape = lay_out(trace, signature, segments, forward, backward, shareable, owners, held, draws)
+    return tape, [None] * len(draws) + [None if shareable.get(x) else "saved" for x in forward.outputs[kept:]]
 
 
 def _written_in_place(forward: Trace, mutated: Sequence[int]) -> dict[Value, Value]:
@@ -235,66 +208,77 @@ def _execute(passes: Passes, compiler: Compiler, phase: str, **options: Any) -> 
 
 
 def compile_backward(
-    program: Program, strides: tuple[Shape | None, ...] | None = None, is_last: bool = True
+    program: Program,
+    node: Node,
+    strides: tuple[Shape | None, ...] | None = None,
+    wanted: tuple[bool, ...] | None = None,
+    is_last: bool = True,
 ) -> Backward:
     """For cotangents with these strides, None where one is absent; by default all, laid out densely.
 
-    If it `is_last` to need the saved values, it may write over them.
+    `wanted` selects gradients. If it `is_last` to need the saved values, it may write over them.
     """
-    tape, compiler = program.tape, program.compiler
-    strides = tuple(type.strides for type in tape.cotangents) if strides is None else strides
-    key = "backward", strides, is_last or not tape.private
-    if key not in program.variants:
-        passes = Passes(tape.backward)
+    strides = tuple(type.strides for type in node.cotangents) if strides is None else strides
+    key = "backward", strides, wanted, is_last or not node.private
+    if key not in node.variants:
+        passes, compiler = Passes(node.backward), program.compiler
         with progress("compiling the backward"):
             with compiler.stage("transform"):
-                passes.add(simplify(specialize(tape.backward, strides)))
-                passes.trace = own_outputs(passes.trace, tape.gradient_owners, passes.trace.inputs)
+                passes.add(simplify(specialize(node.backward, strides, wanted)))
+                passes.trace = own_outputs(passes.trace, node.gradient_owners, passes.trace.inputs)
             with compiler.stage("generate and compile"):
                 passes.trace = replace(passes.trace, boxed=True)
-                _execute(passes, compiler, "backward", spent=tape.private if is_last else ())
-                run = passes.trace.python_callable()
-        program.variants[key] = Backward([tape.backward, *passes.stages], run)
-        program.backward_count += 1
-    program.last_backward = found = program.variants[key]
+                _execute(passes, compiler, "backward", spent=node.private if is_last else ())
+                node.variants[key] = Backward([node.backward, *passes.stages], passes.trace.python_callable())
+    node.last_backward = found = node.variants[key]
     return found
 
 
-def backward_stages(program: Program) -> list[Trace]:
-    """Of the backward that ran last, or else of the usual one."""
-    return (program.last_backward or compile_backward(program)).stages
+def backward_stages(program: Program) -> list[list[Trace]]:
+    """For each node in the order of backward, the stages of the variant that ran last, or of the usual one."""
+    nodes = reversed(program.tape.nodes)
+    return [(node.last_backward or compile_backward(program, node)).stages for node in nodes]
 
 
-def compile_unfused(program: Program, present: tuple[bool, ...]) -> tuple[Callable[..., Any], list[bool]]:
+def compile_unfused(
+    program: Program, node: Node, present: tuple[bool, ...], wanted: tuple[bool, ...] | None
+) -> tuple[Callable[..., Any], list[bool]]:
     """The backward as plain torch calls, for cotangents of any kind, and which saved values it reads."""
-    tape, key = program.tape, ("unfused", present)
-    if key not in program.variants:
+    key = "unfused", present, wanted
+    if key not in node.variants:
         with program.compiler.stage("transform"):
-            strides = [type.strides if flag else None for type, flag in zip(tape.cotangents, present)]
-            trace = specialize(tape.backward, strides)
-            read = {*trace.outputs, *(value for op in trace.ops for value in op.inputs)}
-            saved = tape.backward.inputs[: -len(present)]
-            program.variants[key] = trace.python_callable(), [value in read for value in saved]
-    return program.variants[key]
+            strides = [type.strides if flag else None for type, flag in zip(node.cotangents, present)]
+            trace = specialize(node.backward, strides, wanted)
+            read = use_counts(trace.ops, trace.outputs)
+            node.variants[key] = trace.python_callable(), [x in read for x in trace.inputs[: len(node.saved)]]
+    return node.variants[key]
 
 
 def compile_gradients(
-    program: Program, outputs: tuple[bool, ...], stops: tuple[int, ...] = (), tracked: bool = True
-) -> tuple[Program, list[bool]]:
-    """`gradient_trace` for these outputs, as a program of `(*held, *draws, *cotangents)`.
+    program: Program,
+    node: Node,
+    present: tuple[bool, ...],
+    wanted: tuple[bool, ...] | None,
+    linked: tuple[bool, ...],
+    tracked: tuple[bool, ...],
+) -> tuple[Program, list[bool], list[int]]:
+    """`gradient_trace` as a program, which gradients it gives, and which of that trace's inputs it takes.
 
-    `tracked` says whether the cotangents require a gradient.
+    `linked` selects outputs of `program`, and `tracked` says which cotangents require a gradient.
     """
-    tape, source, key = program.tape, program.trace, ("gradients", outputs, stops, tracked)
-    if key not in program.variants:
-        requires_grad = program.signature.requires_grad
+    tape, source, key = program.tape, program.trace, ("gradients", present, wanted, linked, tracked)
+    if key not in node.variants:
         given = [*(source.inputs[position] for position in tape.held), *tape.draws]
+        links = selected(source.outputs, linked)
         with program.compiler.stage("transform"):
-            ends = [source.outputs[position] for position in stops]
-            trace, exists = gradient_trace(source, requires_grad, outputs, given, ends)
-        flags = [requires_grad[position] for position in tape.held]
-        flags += [False] * len(tape.draws) + [tracked or not any(flags)] * sum(outputs)
-        count = len(trace.outputs)
-        signature = Signature(flags, [True] * count, [True] * len(flags) + [False] * count)
-        program.variants[key] = compile_program(trace, signature, program.compiler), exists
-    return program.variants[key]
+            trace, exists = gradient_trace(source, node.segment, present, wanted, given, links)
+            flags = [program.signature.requires_grad[position] for position in tape.held]
+            flags += [*[False] * len(tape.draws), *[True] * len(links), *tracked]
+            active = descendants(trace.ops, selected(trace.inputs, flags))
+            used = use_counts(trace.ops, trace.outputs)
+        read = [position for position, x in enumerate(trace.inputs) if x in used]
+        trace = replace(trace, inputs=tuple(trace.inputs[position] for position in read))
+        differentiable, kept = [y in active for y in trace.outputs], [True] * len(read)
+        signature = Signature([flags[p] for p in read], differentiable, kept + [False] * len(trace.outputs))
+        node.variants[key] = compile_program(trace, signature, program.compiler), exists, read
+    return node.variants[key]

@@ -14,7 +14,7 @@ from tracefuse.tracer.trace import Op, Trace, flatten
 
 from .compile import function_of, last_entries
 from .integrations import dynamo
-from .pipeline import compile_recording
+from .pipeline import compile_program, compile_recording
 from .runtime.entry import Entry
 from .settings import Settings
 
@@ -60,6 +60,15 @@ def compiled_again(entry: Entry, settings: Settings, load: bool = True) -> Entry
     if settings.inexact and entry.capture.trace.stage != "record":  # they would be applied a second time
         raise TracefuseError("a training step with transforms cannot be compiled again for other executors")
     return compile_recording(entry.capture, settings, strict_options(load))
+
+
+def with_one_backward(entry: Entry) -> Entry:
+    """The same recording, with one backward that takes every cotangent and gives every gradient."""
+    old, strides = entry.program, [y.type.strides for y in entry.capture.trace.outputs]
+    if not old.trains:
+        return entry
+    program = compile_program(entry.recorded[-1], old.signature, old.compiler, strides, one_backward=True)
+    return replace(entry, program=program)
 
 
 def passes_arguments_on(tool: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:

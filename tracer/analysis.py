@@ -1,6 +1,8 @@
 """Analyses of a list of ops: what defines each value, what shares memory, and where gradients flow."""
 
-from collections import Counter
+import functools
+import operator
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -94,3 +96,29 @@ def ancestors(ops: Iterable[Op], roots: Iterable[Value], through_none: bool = Fa
             if not found.isdisjoint(results):
                 found.update(arguments)
     return found
+
+
+def reach(
+    ops: Iterable[Op],
+    starts: Sequence[Value | None],
+    backward: bool,
+    keep: Callable[[Op], bool] = lambda op: False,
+) -> defaultdict[Value, int]:
+    """For each value, bit `i` says that autograd's edges join it to `starts[i]`.
+
+    With `backward` the starts are outputs, whose gradients come to the value; otherwise they are inputs.
+    """
+    bits: defaultdict[Value, int] = defaultdict(int)
+    for position, value in enumerate(starts):
+        if value is not None:
+            bits[value] |= 1 << position
+    edges = [edge for op in flatten(ops, keep) for edge in gradient_edges(op)]
+    for near, far in reversed(edges) if backward else (edge[::-1] for edge in edges):
+        found = union(bits[value] for value in near)
+        for value in far:
+            bits[value] |= found
+    return bits
+
+
+def union(masks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, masks, 0)

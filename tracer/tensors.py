@@ -7,6 +7,9 @@ from torch import Tensor
 
 from .torch_private import is_functorch_wrapped_tensor, is_legacy_batchedtensor
 
+# `data_ptr` copies a tensor that shares its memory with a snapshot. Torch 2.11 has no other way to ask.
+READ_ONLY_POINTER = "const_data_ptr" if hasattr(Tensor, "const_data_ptr") else "data_ptr"
+
 
 def versions_of(tensors: Iterable[Tensor | None]) -> list[int]:
     """Counts that change when a tensor is written to. Inference tensors keep none."""

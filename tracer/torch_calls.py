@@ -22,7 +22,7 @@ _UNDECLARED_VIEWS = {
     aten.unsafe_split_with_sizes.default,
 }
 # These update their running statistics (arguments 3 and 4) in training, and their schemas do not say so.
-_BATCH_NORMS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
+BATCH_NORMS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
 
 # A tensor that the program spelled out, as in `torch.tensor([1, 2])`. It is never written or handed out.
 constant = Symbol("torch_calls.constant", Kind.OPAQUE, lambda tensor: tensor)
@@ -88,7 +88,7 @@ def _declared_writes(op: OpOverload) -> tuple[tuple[int, str], ...]:
 
 def written_slots(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int | str, ...]:
     """The positions and keywords of the arguments that this call changes."""
-    if op in _BATCH_NORMS:
+    if op in BATCH_NORMS:
         return tuple(i for i in (3, 4) if args[5] and args[i] is not None)
     slots = (i if i < len(args) else name for i, name in _declared_writes(op))
     return tuple(s for s in slots if (args[s] if isinstance(s, int) else kwargs.get(s)) is not None)

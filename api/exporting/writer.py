@@ -28,13 +28,12 @@ _RESERVED = "run _call forward backward backward_of_first effects scalars_of Fun
 
 
 def _final_traces(program: Program) -> dict[str, Trace]:
-    traces, last = {"forward": program.stages[-1]}, program.last_backward
-    if program.trains:
-        traces["backward"] = compile_backward(program, is_last=False).stages[-1]
-        if len(program.tape.cotangents) > 1:  # mostly a loss, beside results that get no gradient
-            first = (program.tape.cotangents[0].strides, *[None] * (len(program.tape.cotangents) - 1))
-            traces["backward_of_first"] = compile_backward(program, first, is_last=False).stages[-1]
-    program.last_backward = last
+    traces = {"forward": program.stages[-1]}
+    for node in program.tape.nodes:
+        traces["backward"] = compile_backward(program, node, is_last=False).stages[-1]
+        if len(node.cotangents) > 1:  # mostly a loss, beside results that get no gradient
+            first = (node.cotangents[0].strides, *[None] * (len(node.cotangents) - 1))
+            traces["backward_of_first"] = compile_backward(program, node, first, is_last=False).stages[-1]
     return {name: trace.after(trace.stage, without_graphs(trace.ops)) for name, trace in traces.items()}
 
 
@@ -119,7 +118,7 @@ class Writer:
         given = spell(standalone.cotangent)
         first, *others = (
             f"{given}(arriving[{p}], {t.shape}, {t.strides}, {t.dtype}, {str(t.device)!r})"
-            for p, t in zip(positions, program.tape.cotangents)
+            for p, t in zip(positions, program.tape.nodes[0].cotangents)
         )
         lines = [f"cotangents, chosen = [{first}], backward{'_of_first' if others else ''}"]
         if others:

@@ -30,11 +30,10 @@ _FAMILIES = {"row": "row reduction", "column": "column reduction", "row_column":
 
 def add_entry(report: Report, entry: Entry, executors: Sequence[Executor], watch: Stopwatch | None) -> None:
     program = entry.program
-    traces = {"forward": program.stages[-1]}
+    forward, backwards = program.stages[-1], backward_stages(program)
     if program.trains:
-        traces["backward"] = backward_stages(program)[-1]
         report.saved += _saved(entry)
-    for phase, trace in traces.items():
+    for phase, trace in [("forward", forward), *(("backward", stages[-1]) for stages in backwards)]:
         for op in steps(trace):
             if isinstance(op.symbol, Fusion):
                 report.kernels += _kernels(op, op.symbol, phase, watch)
@@ -44,7 +43,7 @@ def add_entry(report: Report, entry: Entry, executors: Sequence[Executor], watch
     report.fallbacks += _updates(entry)
     for stage, spent in entry.program.compiler.seconds.items():
         report.seconds[stage] = report.seconds.get(stage, 0.0) + spent
-    if sizes := [f"{s.name} = {s.hint}" for s in traces["forward"].scalars if isinstance(s, Variable)]:
+    if sizes := [f"{s.name} = {s.hint}" for s in forward.scalars if isinstance(s, Variable)]:
         report.notes.append(f"Sizes vary; the figures are for those it was compiled at: {', '.join(sizes)}.")
 
 

@@ -20,7 +20,7 @@ def traces_at(compiled: Any, stage: Trace | Stage, backward: bool, preceding: bo
     if backward and not programs:
         raise ValueError("the last call has no backward, as none of its outputs requires a gradient")
     if backward:
-        graphs = [backward_stages(program) for program in reversed(programs)]
+        graphs = [stages for program in reversed(programs) for stages in backward_stages(program)]
     else:
         graphs = [entry.stages for entry in entries]
     found = [[at for at, trace in enumerate(stages) if _is(stage, at, stages)] for stages in graphs]

@@ -11,6 +11,7 @@ from tracefuse.executors.fusion.executor import is_region
 from tracefuse.function import JitFunction
 from tracefuse.runtime.entry import Entry
 from tracefuse.settings import Settings
+from tracefuse.subjects import with_one_backward
 from tracefuse.tracer.errors import SourceLine
 from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import flatten
@@ -24,8 +25,8 @@ from .trial import cotangents_for
 def kernels_of(compiled: JitFunction, lines: Sequence[SourceLine]) -> list[str]:
     names = []
     for entry in last_entries(compiled) if compiled.last is not None else ():
-        backward = entry.program.last_backward
-        for stages in (entry.stages, *([backward.stages] if backward else [])):
+        backwards = filter(None, (node.last_backward for node in entry.program.tape.nodes))
+        for stages in (entry.stages, *(backward.stages for backward in backwards)):
             regions = (op for op in stages[-1].ops if is_region(op))
             names += [op.symbol.name for op in regions if any(child.line in lines for child in op.children)]
     return list(dict.fromkeys(names))
@@ -41,7 +42,7 @@ def first_bad_stage(case: Case, settings: Settings) -> str:
             inputs = entry.check(tuple(args), {})[0]  # type: ignore[index]
             scalars: Any = entry.scalars(*inputs) if entry.scalars else ()
             tensors = inputs[: len(entry.capture.trace.inputs)]
-            return _first_bad(entry, tensors, scalars, settings)
+            return _first_bad(with_one_backward(entry), tensors, scalars, settings)
     except Exception:  # it is not one graph, or has a stage that torch cannot run
         return ""
 

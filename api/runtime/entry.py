@@ -25,7 +25,6 @@ class Entry:
     check: Callable[..., Any]  # the guards; gives the inputs and the epilogue's context, or None
     scalars: Callable[..., tuple[Any, ...] | None] | None  # generic sizes and numbers, from the inputs
     effects: Callable[..., Any] | None
-    unrelated: set[int]  # inputs that require a gradient and get none
     # Both are guarded, so they are the same in every call that reaches this entry.
     under_autocast: bool
     needs_grad_mode: bool

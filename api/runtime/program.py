@@ -9,11 +9,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from tracefuse.executors import Executor, Options, claimant
 from tracefuse.tracer.record.capture import recording_lock
+from tracefuse.tracer.record.saved import Saver
 from tracefuse.tracer.record.symbolic import Symbols
 from tracefuse.tracer.trace import Op, TensorType, Trace, Value
 from tracefuse.transforms.autodiff.min_cut import Signature
+from tracefuse.transforms.autodiff.segments import Segment
 
 from .progress import progress
 
@@ -54,25 +58,43 @@ class Backward:
     run: Callable[..., Any]
 
 
+@dataclass(eq=False)
+class Node:
+    """A segment as a node of autograd's graph. Its numbers are slots of the `Tape`."""
+
+    segment: Segment
+    backward: Trace  # `(*saved, *cotangents) -> gradients`, before it is specialised
+    cotangents: list[TensorType]
+    gradient_owners: list[int | None]  # for `own_outputs`
+    private: list[Value]  # saved values that the last backward may write over
+    inputs: list[int]
+    outputs: list[int]  # for each of the segment's
+    hidden: list[TensorType]  # of its last outputs, which the caller does not get and which need no memory
+    saved: list[int]
+    exposed: list[int]  # positions among `saved` whose layout the caller can change
+    watched: list[int]  # tensors that a write before backward may spoil
+    savers: list[Saver]
+    is_overwritten: bool  # whether one of them is
+    variants: dict[Any, Any] = field(default_factory=dict)  # what the pipeline has compiled on demand
+    last_backward: Backward | None = None
+
+
 @dataclass(frozen=True)
 class Tape:
-    """What a forward leaves for its backward. Positions count the inputs or the saved values."""
+    """What a forward leaves for its backward.
 
-    backward: Trace  # `(*saved, *cotangents) -> gradients`, before it is specialised
-    cotangents: Sequence[TensorType] = ()
-    saved: Sequence[TensorType] = ()  # of the saved values, then of `held` and `draws`
-    exposed: Sequence[int] = ()  # saved values that the caller can reach
-    borrowed: dict[int, str] = field(default_factory=dict)  # names of those that eager would not keep
-    private: Sequence[Value] = ()  # saved values that the last backward may write over
-    held: Sequence[int] = ()  # inputs that a second derivative starts from
-    held_as_copies: Sequence[int] = ()  # those that the call changes, like a spectral norm's vectors
-    draws: tuple[Value, ...] = ()  # random numbers that a second derivative needs
-    gradient_owners: Sequence[int | None] = ()  # for `own_outputs`
-    feeders: dict[int, list[int]] = field(default_factory=dict)  # the outputs that each is computed from
-    groups: Sequence[int] = ()  # for each cotangent; groups share no part of eager's graph
+    A call's tensors lie in slots: its inputs, the results of the forward, the `copies`, and hidden outputs.
+    """
+
+    nodes: Sequence[Node] = ()
+    copies: Sequence[tuple[Callable[[Tensor], Tensor], int]] = ()  # how to make each, and of which slot
+    origins: Sequence[int] = ()  # for each slot up to the hidden ones, the input or output that it shows
+    held: Sequence[int] = ()  # positions of the inputs that a second derivative starts from
+    draws: tuple[Value, ...] = ()  # random numbers that it needs too
+    second_order: Sequence[int] = ()  # the slots of both
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Program:
     """`forward(*inputs, *scalars)` returns the outputs and, if it `trains`, `draws` and the saved values."""
 
@@ -82,9 +104,6 @@ class Program:
     stages: list[Trace]
     forward: Callable[..., Any]
     trains: bool
-    tape: Tape  # empty unless it trains
+    tape: Tape
     outputs: int
     maybe_views: list[int]  # outputs that no kernel makes
-    variants: dict[Any, Any] = field(default_factory=dict)  # what the pipeline has compiled on demand
-    backward_count: int = 0
-    last_backward: Backward | None = None

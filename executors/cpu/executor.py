@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tracefuse.executors.build import toolchain
-from tracefuse.executors.fusion.executor import FusionExecutor, Launcher
+from tracefuse.executors.fusion.executor import FusionExecutor, Launcher, pointers
 from tracefuse.executors.fusion.loops import Kernel
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.tracer.errors import KernelFault
@@ -59,7 +59,7 @@ class CpuExecutor(FusionExecutor[Rendered]):
         return [bind(library, k.name, slots_of(k)) for k, library in zip(kernels, libraries)]
 
     def launch(self, kernel: Rendered, tensors: Sequence[str], scalars: Sequence[str]) -> list[str]:
-        arguments = ", ".join([*(f"{tensor}.data_ptr()" for tensor in tensors), *scalars, "threads()"])
+        arguments = ", ".join([*pointers(kernel, tensors), *scalars, "threads()"])
         return [f"if {kernel.name}({kernel.name}.pack({arguments})):", f"    raise fault({kernel.name!r})"]
 
     def namespace(self) -> dict[str, object]:

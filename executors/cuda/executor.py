@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tracefuse.executors.fusion.executor import FusionExecutor, Launcher
+from tracefuse.executors.fusion.executor import FusionExecutor, Launcher, pointers
 from tracefuse.executors.fusion.loops import Kernel
 from tracefuse.executors.fusion.partition import Region
 from tracefuse.tracer import prims
@@ -84,7 +84,7 @@ class CudaExecutor(FusionExecutor[CudaKernel]):
         return launch.load([(kernel.name, kernel.body) for kernel in kernels], launch.ordinal(device))
 
     def launch(self, kernel: CudaKernel, tensors: Sequence[str], scalars: Sequence[str]) -> list[str]:
-        arguments = [*(f"{tensor}.data_ptr()" for tensor in tensors), *scalars]
+        arguments = [*pointers(kernel, tensors), *scalars]
         lines = [f"args = ({', '.join(arguments)}, )"]
         if strict := [at for at, buffer in enumerate(kernel.kernel.reads) if buffer in kernel.aligned]:
             lines += [

@@ -11,6 +11,7 @@ from tracefuse.tracer import expr, prims
 from tracefuse.tracer.decompositions.table import FUSIBLE_DTYPES
 from tracefuse.tracer.expr import Expr
 from tracefuse.tracer.printing import define
+from tracefuse.tracer.tensors import READ_ONLY_POINTER
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, leaves
 
 from .loops import Kernel, ScalarArgument
@@ -135,3 +136,9 @@ def _memory_for(x: Value, donor: Value | None, names: dict[object, str]) -> str:
         return f"{allocate}({x.shape}, {x.type.strides}, dtype={x.dtype}, device=device)"
     reused = f"reuse({names[donor]})"
     return reused if donor.type == x.type else f"{reused}.as_strided_({x.shape}, {x.type.strides})"
+
+
+def pointers(kernel: Rendered, tensors: Sequence[str]) -> list[str]:
+    """The code for the addresses of a kernel's buffers, of which those that it reads come first."""
+    reads = len(kernel.kernel.reads)
+    return [f"{x}.{READ_ONLY_POINTER if at < reads else 'data_ptr'}()" for at, x in enumerate(tensors)]

@@ -22,12 +22,12 @@ from tracefuse.tracer.trace import Kind, Symbol, Value, flatten
 from tracefuse.tracer.traits import is_shape_only
 
 from .dispatch_mode import OperatorRecorder
-from .functionalize import Alias, Storage, ViewStep
+from .functionalize import Alias, ViewStep
+from .saved import Saved
 
 if TYPE_CHECKING:
     from .function_mode import Recorder
 
-Saved = tuple[Storage | None, int]  # a tensor's storage, and its `unnoticed` when it was saved
 _FREED = (
     "Trying to backward through the graph a second time: a backward inside the compiled function has freed "
     "it. Specify retain_graph=True there."
@@ -99,6 +99,7 @@ class Autograd:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.operators, self.builder = recorder, recorder.operators, recorder.builder
         self._saving: dict[Value, list[Saved]] = {}  # by the results of the calls that save for backward
+        self.saving_calls: list[tuple[tuple[Value, ...], list[Saved]]] = []
         self.transforms_running = 0
         self.frozen: dict[Value, Unsupported] = {}  # inputs, and what to raise if they stay so
         self._freed: set[Value] = set()  # those of `_saving` that a backward has been through
@@ -134,14 +135,18 @@ class Autograd:
         )
 
     def note_saved(self, results: Iterable[Value], saved: list[Saved]) -> None:
-        self._saving.update(dict.fromkeys(results if saved else (), saved))
+        # A batch norm saves the statistics that it updates, and its backward does not read them.
+        saved = [item for item in saved if not item.is_changed_unnoticed]
+        if saved:
+            self.saving_calls.append((tuple(results), saved))
+            self._saving.update(dict.fromkeys(self.saving_calls[-1][0], saved))
 
     def require_saved_intact(self, roots: Iterable[Value]) -> None:
         """Eager's backward reads what `.data` has put into a saved tensor. Ours would read the old values."""
-        changed = [y for y, saved in self._saving.items() if any(s and s.unnoticed > n for s, n in saved)]
+        changed = [y for y, saved in self._saving.items() if any(item.is_changed_unnoticed for item in saved)]
         if changed and not ancestors(self.builder.ops, roots).isdisjoint(changed):
             # In pieces, the write and the call that saves might be compiled apart.
-            raise UnsupportedContext("a tensor that backward needs is changed through `data`")
+            raise UnsupportedContext("a tensor that backward needs is changed where autograd does not notice")
 
     def spent(self) -> set[Value]:
         """The values from which backward would meet a graph that has been freed."""
@@ -344,6 +349,8 @@ class Autograd:
         saving = {value for op in makers for value in op.outputs if value in self._saving}
         if not self._freed.isdisjoint(saving):
             raise RuntimeError(_FREED)
+        if any(item.is_overwritten for value in saving for item in self._saving[value]):
+            raise UnsupportedContext("a tensor that backward needs has been changed in place")
         if not keep_graph:
             self._freed |= saving
         with self.builder:

@@ -25,6 +25,7 @@ from .autograd import with_freed_graph
 from .function_mode import Input, NeedsSymbols, Recorder
 from .functionalize import Alias, Storage
 from .numbers import SYMBOLIC
+from .saved import Saver, savers_of
 from .symbolic import Symbols, Varying
 
 # A recording changes the user's objects until it ends.
@@ -54,7 +55,7 @@ class Capture:
     differentiable: tuple[bool, ...]  # for each output
     requires_grad: tuple[bool, ...]  # for each input
     mutated: tuple[int, ...]  # positions of the inputs that are written
-    saved_by_eager: tuple[bool, ...]  # for each input, then each output
+    savers: tuple[Saver, ...]
 
     def scalars_function(self) -> Callable[..., tuple[Any, ...] | None]:
         """From the inputs to the trace's scalars, or None if they break what was assumed of their sizes."""
@@ -216,7 +217,6 @@ class _Ending:
         )
         outputs, received, differentiable, stored = zip(*self.outputs) if self.outputs else ((), (), (), ())
         recorder.autograd.require_saved_intact(y for y, flag in zip(outputs, differentiable) if flag)
-        saved = {storage for storage, _ in recorder.saved}
         ops = inline_escaping(recorder.builder.ops, outputs)
         used = {
             *leaves((outputs, returned), Value),
@@ -229,15 +229,18 @@ class _Ending:
         taken += [item for item in others if id(item) not in known]
         dynamic = {item.path for item in taken if item.formulas}
         scalars = recorder.symbols.parameters
+        trace = Trace(name, inputs, tuple(ops), outputs, scalars)
+        requires_grad = tuple(value in operators.active for value in inputs)
+        reachable = [*(storages[value] for value in inputs), *stored]
         return Capture(
-            trace=Trace(name, inputs, tuple(ops), outputs, scalars),
+            trace=trace,
             effects=Trace("effects", (*inputs, *received), tuple(self.effects.ops), returned, scalars),
             prologue=recorder.watcher.prologue([item.path for item in taken], dynamic),
             epilogue=epilogue,
             symbols=recorder.symbols,
             inputs=taken,
             differentiable=differentiable,
-            requires_grad=tuple(value in operators.active for value in inputs),
+            requires_grad=requires_grad,
             mutated=tuple(position for position, value in enumerate(inputs) if storages[value].version),
-            saved_by_eager=tuple(s in saved for s in (*(storages[value] for value in inputs), *stored)),
+            savers=savers_of(trace, requires_grad, differentiable, reachable, recorder.autograd.saving_calls),
         )

@@ -274,6 +274,7 @@ class OperatorRecorder(TorchDispatchMode):
                     value, wider = prims.convert(value, fake.dtype), value
                 self.propagate(wider, value)
             self.write(fake, value)
+            self.alias(fake).storage.unnoticed += func in torch_calls.BATCH_NORMS
         return result
 
     def _refuse_doubtful_out(

@@ -20,11 +20,12 @@ from tracefuse.tracer.torch_private import HigherOrderOperator, pytree
 from tracefuse.tracer.trace import Value, leaves, map_leaves, substituted
 
 from . import functionalize, on_device
-from .autograd import Autograd, DifferentiatingRecorder, Saved
+from .autograd import Autograd, DifferentiatingRecorder
 from .numbers import Number
 from .optimizers import counters
 from .optimizers.factors import multiplied_out
 from .optimizers.fused import unfused
+from .saved import Saved
 from .symbolic import Symbols, Varying
 
 _REFUSED = {
@@ -140,12 +141,12 @@ class Recorder(TorchFunctionMode):
             self.watcher.resume()
 
     def _pack(self, fake: Tensor) -> Tensor:
-        if id(fake) not in self.operators.aliases:  # a Python number that torch wrapped
-            self.saved.append((None, 0))
+        if id(fake) not in self.operators.aliases:
+            self.saved.append(Saved(fake))
             return fake
         storage = self.operators.alias(fake).storage
-        self.saved.append((storage, storage.unnoticed))
         with private.DisableTorchFunction():
+            self.saved.append(Saved(fake, storage, fake._version, storage.unnoticed))
             return fake.detach()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -358,10 +359,12 @@ class Recorder(TorchFunctionMode):
             return self._grouped(Tensor.__setitem__, (target, index, value), {})
         self.operators.refuse_partial_overlap([target], leaves(index, Tensor))
         operands = self.operators.operands((target, index, value))
+        packed = len(self.saved)
         with self.operators.muting():
             target[tuple(0 if on_device.is_position(item) else item for item in index)] = value
         with self.builder:
             new = functionalize.assign(*operands)
+        self.autograd.note_saved([new], self.saved[packed:])
         self.operators.propagate(operands, new)
         self.operators.write(target, new)
 

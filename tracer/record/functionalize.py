@@ -24,7 +24,7 @@ class Storage:
     value: Value
     is_input: bool = False
     version: int = 0
-    unnoticed: int = 0  # writes through `.data`, which backward does not check for
+    unnoticed: int = 0  # writes through `.data` or by a batch norm, which backward does not check for
     tracked: bool = False  # autograd saw a write
     last_write_base: Alias | None = None  # the base through which it saw the last one
     sealed: str | None = None  # why it may not be written

@@ -11,6 +11,8 @@ from tracefuse.tracer import prims
 from tracefuse.tracer.analysis import dependents, producers, viewed
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.layout import span
+from tracefuse.tracer.record.capture import Capture
+from tracefuse.tracer.record.saved import Saver
 from tracefuse.tracer.rewrite import needed_ops
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.trace import Kind, Op, Trace, Value, flatten, leaves
@@ -31,6 +33,22 @@ class Signature:
     saved_by_eager: Sequence[bool]  # for each input, then each output
     leaves: Sequence[int] = ()  # positions of inputs
     mutated: Sequence[int] = ()
+    parameters: Sequence[int] = ()
+    savers: Sequence[Saver] = ()
+
+    @staticmethod
+    def of(capture: Capture) -> "Signature":
+        inputs = list(enumerate(capture.inputs[: len(capture.requires_grad)]))
+        saved = {position for saver in capture.savers for position in saver.tensors}
+        return Signature(
+            capture.requires_grad,
+            capture.differentiable,
+            [position in saved for position in range(len(inputs) + len(capture.differentiable))],
+            [position for position, item in inputs if item.is_leaf and capture.requires_grad[position]],
+            capture.mutated,
+            [position for position, item in inputs if isinstance(item.fake, torch.nn.Parameter)],
+            capture.savers,
+        )
 
 
 def split(
@@ -92,7 +110,8 @@ def saving_policy(
 ) -> tuple[dict[Value, float], dict[Value, bool]]:
     """The weights for the cut, and whether backward may keep each input and output without a copy.
 
-    The caller may write to a tensor that eager would not have saved, and backward must still work.
+    The caller may write to a tensor that eager would not have saved, and backward must still work. So a
+    kernel copies it, or if it is large, it is borrowed: kept as a snapshot that is copied on a write.
     """
     producer = producers(joint.ops)
     weights: dict[Value, float] = {}
@@ -116,7 +135,9 @@ def saving_policy(
         alive = eager or (large and position in signature.leaves)  # the graph keeps a leaf anyway
         borrowed = (large and value in widened) or not _is_cheap_to_copy(value, may_borrow)
         shareable[value] = position not in signature.mutated and (alive or borrowed)
-        weights[value] = 0.95 if shareable[value] and alive else 2.01
+        # A snapshot of a parameter would keep FSDP from freeing it, so it is borrowed as a last resort.
+        is_free = eager or (alive and position not in signature.parameters)
+        weights[value] = 0.95 if shareable[value] and is_free else 2.01
     return weights, shareable
 
 

@@ -1,6 +1,6 @@
 """Reverse-mode differentiation: from a trace to one joint trace of ordinary ops."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -58,10 +58,12 @@ def pull_back(
     cotangents: Sequence[Value],
     create_graph: bool,
     as_backward: bool = False,
+    tied: Container[Value] = (),
 ) -> list[Value | None]:
     """Add the gradients of `sources` to the trace being built, whose `earlier` ops made `results` from them.
 
     `as_backward` says that they will be split off, to run once some of the cotangents have arrived.
+    The cotangent of a value in `tied` gets an edge to that value, along which a second derivative is zero.
     """
     parts = list(flatten(earlier, keep=is_differentiated_whole))
     active = descendants(parts, sources, keep=lambda op: True)
@@ -86,6 +88,9 @@ def pull_back(
         if not any(output in gradients for output in op.outputs):
             continue
         target.follow(op)
+        for y in op.outputs:
+            if y in tied and y in gradients:
+                gradients[y] = ops.where(ops.full((), False, torch.bool, y.device), y, gradients[y])
         arriving = [gradients.get(value) for value in op.outputs]
         with target.nested() as added:
             arguments, found = _pulled_back(op, arriving, active, create_graph)

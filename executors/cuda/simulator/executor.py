@@ -11,6 +11,7 @@ from tracefuse.executors.cuda.codegen.render import CudaKernel
 from tracefuse.executors.cuda.executor import CudaExecutor
 from tracefuse.executors.fusion.executor import Launcher
 from tracefuse.tracer.reference import memory_of
+from tracefuse.tracer.tensors import READ_ONLY_POINTER
 
 from .simulator import HostKernel, Traffic, load
 
@@ -46,5 +47,5 @@ def simulate(function: HostKernel, *given: Any, reads: int = 0, **options: bool)
     """Launch a kernel that may touch only the tensors it is given, and only read the first `reads`."""
     blocks, threads, shared_bytes, args, tensors = given
     args = tuple(float(x) if c == "d" else int(x) for x, c in zip(args, function.signature, strict=True))
-    ranges = [(x.data_ptr(), memory_of(x).nbytes) for x in tensors]
+    ranges = [(getattr(x, READ_ONLY_POINTER)(), memory_of(x).nbytes) for x in tensors]
     return function(blocks, threads, shared_bytes, args, ranges[:reads], ranges[reads:], **options)
