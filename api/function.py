@@ -32,7 +32,7 @@ from tracefuse.tracer.torch_private import _StopRecomputationError, saved_tensor
 from tracefuse.tracer.traits import communicates
 
 from .pipeline import compile_recording
-from .runtime import autograd
+from .runtime import autograd, checkpoints
 from .runtime.entry import Entry
 from .runtime.fallback import ErrorListener, Failure, Fallback, LimitReached, Raised, Split, kind_of_call
 from .runtime.graph_breaks import TOTAL_LIMIT, Parts, SplitCall
@@ -122,9 +122,21 @@ class JitFunction:
                 result = self(*args, **kwargs)
             splitter.host.note(self.last)
             return result
-        entries = seen = self.entries
-        if len(entries) > 1 and saved_tensor_hooks(True) is not None:
-            entries = entries[::-1]  # a checkpoint must find the same one again, whatever is compiled since
+        if saved_tensor_hooks(True) is not None:
+            return self._under_hooks(args, kwargs)
+        return self._look_up(self.entries, args, kwargs)
+
+    def _under_hooks(self, args: Any, kwargs: Any) -> Any:
+        """A checkpoint's recomputation runs as its first run did, whatever has been compiled since."""
+        route = checkpoints.earlier_route(self)
+        if isinstance(route, Unsupported):
+            return self._unrecorded(route, args, kwargs)
+        result = self._look_up(self.entries if route is None else [route, *self.entries], args, kwargs)
+        checkpoints.note_route(self, self.last)
+        return result
+
+    def _look_up(self, entries: list[Entry], args: Any, kwargs: Any) -> Any:
+        seen = self.entries
         for entry in entries:
             found = entry.check(args, kwargs)
             if (
@@ -140,7 +152,11 @@ class JitFunction:
         if entry.capture.mutated and entry.writes_shared_memory(inputs):
             refusal = UnsupportedContext("an input that is changed in place overlaps another")
             return self._unrecorded(refusal, args, kwargs)
+        if entry.has_writes and checkpoints.is_active() and not self.settings.inexact:
+            # Its recomputation repeats the writes up to the last tensor that eager saves, and no others.
+            return self._unrecorded(UnsupportedContext("it changes state under a checkpoint"), args, kwargs)
         self.last = entry
+        drawn = entry.generator_states() if entry.generators else ()
         try:
             outputs = autograd.compute(entry, inputs, scalars)
         except torch.OutOfMemoryError:
@@ -157,6 +173,8 @@ class JitFunction:
         else:
             return entry.finish(inputs, scalars, outputs, context)
         # Nothing has changed yet. If the fault is the program's, eager now raises its own error.
+        for generator, state in drawn:
+            generator.set_state(state)
         with ErrorListener() as listener, recording():
             result = self.__wrapped__(*args, **kwargs)
         self.fallback.require_no_transform("its trace raised an error", failure)
@@ -262,7 +280,9 @@ class JitFunction:
 
     @property
     def _may_split(self) -> bool:
-        return not (self.settings.fullgraph or self.fallback.is_piece)
+        """The pieces of a checkpoint's two runs may differ where eager's torch calls do not."""
+        is_repeated = checkpoints.is_active() and not self.settings.inexact
+        return not (self.settings.fullgraph or self.fallback.is_piece or is_repeated)
 
     def _piece(self, fn: Callable[..., Any], optional: bool = False) -> JitFunction:
         """An `optional` piece returns NotImplemented, and does not run, if it is not one graph."""
@@ -313,6 +333,7 @@ _call_untraced = torch.compiler.disable(_WithTransforms.__call__)
 
 class _OptionalPiece(JitFunction):
     def _unrecorded(self, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
+        self.last = refusal
         if isinstance(refusal, LimitReached):
             self.refusals[kind_of_call(self.__wrapped__, args, kwargs)] = refusal
         return NotImplemented

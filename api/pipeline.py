@@ -24,6 +24,7 @@ from tracefuse.transforms.autodiff.backward import gradient_trace, second_order_
 from tracefuse.transforms.autodiff.expand import expand_markers, has_markers, with_watched_sources
 from tracefuse.transforms.autodiff.min_cut import Signature, saving_policy, split
 from tracefuse.transforms.autodiff.segments import Segment, cut, joint_trace, uncut, with_distinct_outputs
+from tracefuse.transforms.autodiff.vjp import is_differentiated_whole
 from tracefuse.transforms.interface import apply_executed, apply_split, checked, having, inexact, name_of
 from tracefuse.transforms.passes.attention import fold_attention
 from tracefuse.transforms.passes.bounds_checks import keep_checks
@@ -32,7 +33,7 @@ from tracefuse.transforms.passes.outputs import exact_strides, own_outputs
 from tracefuse.transforms.passes.rng import seed_once
 from tracefuse.transforms.passes.simplify import simplify
 
-from .runtime.entry import Entry
+from .runtime.entry import Entry, generators_of
 from .runtime.program import Backward, Compiler, Node, Program, Tape
 from .runtime.progress import progress
 from .runtime.tape import gradient_owners, lay_out
@@ -88,6 +89,8 @@ def compile_recording(capture: Capture, settings: Settings, options: Options, se
         check=capture.prologue.check,
         scalars=capture.scalars_function() if capture.symbols.env is not None else None,
         effects=effects.python_callable() if has_effects else None,
+        has_writes=bool(capture.mutated or capture.epilogue.written),
+        generators=generators_of(capture.trace),
         under_autocast=_is_any_autocast_enabled(),
         needs_grad_mode=program.trains and not torch.is_grad_enabled(),
     )
@@ -235,7 +238,7 @@ def compile_backward(
 
 
 def backward_stages(program: Program) -> list[list[Trace]]:
-    """For each node in the order of backward, the stages of the variant that ran last, or of the usual one."""
+    """For each node in the order of backward, the stages of its last variant, or else of the usual one."""
     nodes = reversed(program.tape.nodes)
     return [(node.last_backward or compile_backward(program, node)).stages for node in nodes]
 
@@ -274,7 +277,7 @@ def compile_gradients(
             trace, exists = gradient_trace(source, node.segment, present, wanted, given, links)
             flags = [program.signature.requires_grad[position] for position in tape.held]
             flags += [*[False] * len(tape.draws), *[True] * len(links), *tracked]
-            active = descendants(trace.ops, selected(trace.inputs, flags))
+            active = descendants(trace.ops, selected(trace.inputs, flags), is_differentiated_whole)
             used = use_counts(trace.ops, trace.outputs)
         read = [position for position, x in enumerate(trace.inputs) if x in used]
         trace = replace(trace, inputs=tuple(trace.inputs[position] for position in read))

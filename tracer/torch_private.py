@@ -5,6 +5,7 @@ The names are torch's own. Those that only some builds have are looked up when t
 
 # ruff: noqa: F401, I001
 # mypy: disable-error-code="attr-defined"
+import inspect
 from collections.abc import Callable
 from functools import partial
 from types import CodeType
@@ -24,6 +25,7 @@ from torch._C import (
     _set_sdp_use_mem_efficient, _storage_Use_Count, _swap_tensor_impl, _will_engine_execute_node,
 )
 from torch._C._autograd import (
+    CreationMeta, _get_creation_meta, _set_creation_meta,
     _get_current_graph_task_keep_graph, _pop_saved_tensors_default_hooks, _push_saved_tensors_default_hooks,
     _top_saved_tensors_default_hooks as saved_tensor_hooks, _unsafe_set_version_counter,
 )
@@ -73,3 +75,23 @@ def finished_work() -> Any:
 def hide_from_dynamo(code: CodeType) -> None:
     """Dynamo is to compile neither this nor what it calls. Unlike `disable`, this costs a call nothing."""
     set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def is_one_of_several_views(x: torch.Tensor) -> bool:
+    return x._is_view() and _get_creation_meta(x) == CreationMeta.MULTI_OUTPUT_NODE
+
+
+def mark_one_of_several_views(view: torch.Tensor) -> None:
+    _set_creation_meta(view, CreationMeta.MULTI_OUTPUT_NODE)
+
+
+def checkpoint_run(pack_hook: Callable[..., Any]) -> tuple[Any, Any] | None:
+    """For a hook of a non-reentrant checkpoint: an object for that call, and a key for its recomputation.
+
+    The key is None in the first run.
+    """
+    if getattr(pack_hook, "__module__", None) != _StopRecomputationError.__module__:
+        return None
+    hook = inspect.unwrap(pack_hook)
+    cells = {name: cell.cell_contents for name, cell in zip(hook.__code__.co_freevars, hook.__closure__)}
+    return (cells["frame"], None) if "frame" in cells else (cells["target_frame_ref"](), cells["gid"])

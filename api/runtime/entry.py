@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.reference import overlap
-from tracefuse.tracer.trace import Trace
+from tracefuse.tracer.trace import Trace, flatten
+from tracefuse.tracer.traits import arguments_by_name, draws
 
 from .program import Program
 
@@ -25,6 +26,8 @@ class Entry:
     check: Callable[..., Any]  # the guards; gives the inputs and the epilogue's context, or None
     scalars: Callable[..., tuple[Any, ...] | None] | None  # generic sizes and numbers, from the inputs
     effects: Callable[..., Any] | None
+    has_writes: bool  # to inputs or to Python objects
+    generators: list[torch.Generator]  # that the program draws from
     # Both are guarded, so they are the same in every call that reaches this entry.
     under_autocast: bool
     needs_grad_mode: bool
@@ -32,6 +35,15 @@ class Entry:
     @property
     def stages(self) -> list[Trace]:
         return [*self.recorded, *self.program.stages]
+
+    def generator_states(self) -> list[tuple[torch.Generator, Tensor]]:
+        """To start from again if the call fails and runs eagerly, unless a CUDA graph is being captured."""
+        usable = (
+            g
+            for g in self.generators
+            if g.device.type == "cpu" or not torch.cuda.is_current_stream_capturing()
+        )
+        return [(generator, generator.get_state()) for generator in usable]
 
     def writes_shared_memory(self, inputs: list[Any]) -> bool:
         """Whether an input that the program writes overlaps another. The trace takes them to be apart."""
@@ -53,3 +65,14 @@ class Entry:
             with torch.enable_grad() if self.needs_grad_mode else contextlib.nullcontext():
                 outputs = self.effects(*inputs[: len(self.capture.trace.inputs)], *outputs, *scalars)
         return self.capture.epilogue.run(context, outputs)
+
+
+def generators_of(trace: Trace) -> list[torch.Generator]:
+    found: dict[torch.Generator, None] = {}
+    for op in filter(draws, flatten(trace.ops, keep=draws)):
+        device, given = op.outputs[0].device, arguments_by_name(op).get("generator")
+        if given is not None or device.type == "cpu":
+            found[given or torch.default_generator] = None
+        elif device.type == "cuda" and torch.cuda.is_initialized():
+            found[torch.cuda.default_generators[device.index or 0]] = None
+    return list(found)

@@ -9,7 +9,6 @@ from typing import Any
 from tracefuse.tracer.errors import SourceLine, Unsupported, UnsupportedContext, user_line
 from tracefuse.tracer.record.symbolic import Varying
 from tracefuse.tracer.state import Miss
-from tracefuse.tracer.torch_private import saved_tensor_hooks
 
 from .entry import Entry
 
@@ -64,8 +63,6 @@ class AutomaticDynamic:
 
     def deserves_retry(self, kind: Hashable, refusal: Unsupported) -> bool:
         """What stood in the way may have been initialisation, or a message that is logged once."""
-        if saved_tensor_hooks(True) is not None:
-            return False  # a checkpoint's second run must be like its first
         may_be_gone = type(refusal) is UnsupportedContext or self._still_there.get(kind) is False
         if not may_be_gone or self._retries[kind] >= _PATIENCE:
             return False

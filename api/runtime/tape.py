@@ -61,7 +61,7 @@ def lay_out(
     held: Sequence[int],
     draws: tuple[Value, ...],
 ) -> Tape:
-    """`forward` returns the outputs, `draws` and the saved values, of which `shareable` ones are no copies."""
+    """`forward` returns the outputs, `draws` and the saved values. The `shareable` ones are not copies."""
     slots, remaining = _Slots(forward, len(trace.outputs)), iter(owners)
     first_draw = slots.inputs + len(trace.outputs)
     first_saved = first_draw + len(draws)

@@ -16,7 +16,12 @@ from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.state import Epilogue, Prologue, Watcher
 from tracefuse.tracer.torch_calls import aten, operator
-from tracefuse.tracer.torch_private import FakeTensor, _foreach_copy_
+from tracefuse.tracer.torch_private import (
+    FakeTensor,
+    _foreach_copy_,
+    is_one_of_several_views,
+    mark_one_of_several_views,
+)
 from tracefuse.tracer.trace import Builder, Kind, Symbol, Trace, Value, leaves
 from tracefuse.tracer.traits import communicates
 
@@ -107,6 +112,8 @@ def _update_together(targets: Any, values: Any, counted: Any) -> None:
 
 # `torch_calls.update` for several inputs, none of them tracked.
 update_together = Symbol("update_together", Kind.OPAQUE, _update_together)
+# Autograd refuses a write to such a view, as `chunk` and `unbind` make them.
+_one_of_several = Symbol("mark_one_of_several_views", Kind.OPAQUE, mark_one_of_several_views)
 
 
 class _Ending:
@@ -172,7 +179,8 @@ class _Ending:
     def _tensor(self, fake: Tensor, siblings: list[Tensor]) -> Value:
         alias = self.operators.alias(fake)
         storage, root = alias.storage, alias.root
-        if not storage.is_input and len(siblings) == 1 and alias.type.is_dense:
+        is_one_of_several = fake.requires_grad and is_one_of_several_views(fake)
+        if not storage.is_input and len(siblings) == 1 and alias.type.is_dense and not is_one_of_several:
             return self._output(self.operators.read(fake), self._has_history(fake), storage)
         if root not in self.real:
             self.real[root] = self._output(storage.value, any(map(self._has_history, siblings)), storage)
@@ -188,6 +196,8 @@ class _Ending:
                 )
         if storage.value in self.operators.active and not fake.requires_grad:
             return self.effects.add(operator(aten.detach.default), (self.real[alias],), {}, Value(alias.type))
+        if is_one_of_several:
+            self.effects.add(_one_of_several, (self.real[alias],), {}, None)
         return self.real[alias]
 
     def capture(self, name: str, results: list[Any], epilogue: Epilogue) -> Capture:

@@ -12,11 +12,13 @@ from torch.utils.checkpoint import CheckpointFunction
 from tracefuse.tracer import prims
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.state.values import is_library
 from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
-from tracefuse.tracer.traits import is_collective
+from tracefuse.tracer.traits import draws
 
 from .function_mode import Recorder
 from .functionalize import Alias, ViewStep
+from .late_state import late_state, operator_formula
 
 _NO_RULE = torch.autograd.Function.vmap
 _ONCE = torch.autograd.function.once_differentiable(print).__code__
@@ -32,6 +34,8 @@ def recorded_apply(recorder: Recorder, native: Any) -> Any:
             raise Unsupported("jvp meets an autograd.Function")
         if recorder.autograd.transforms_running and getattr(cls, "vmap", _NO_RULE) is not _NO_RULE:
             raise Unsupported("a function transform meets an autograd.Function with a `vmap` of its own")
+        if not (recorder.operators.follows_autograd or is_library(cls.__module__)):
+            raise Unsupported("the backward of an autograd.Function calls a Function")
         with recorder.quietly():
             args = recorder.swapped(args)
             tracking = torch.is_grad_enabled()
@@ -99,6 +103,7 @@ def _attach_backward(
             raise Unsupported("an autograd.Function changes a view in place")
         if len(outputs) > 1 and recorder.watcher.has_named("materialize_grads"):
             raise Unsupported("an autograd.Function asks which of its outputs get a gradient")
+        _require_fixed_backward(recorder, node)
         raw = tuple(operators.read(fake, with_gradient=False) for fake in outputs)
         linked = tuple(Value(value.type) for value in raw)
         for fake, value in zip(outputs, linked):
@@ -123,6 +128,8 @@ def _attach_backward(
     with builder.nested() as body:
         once = getattr(node._forward_cls.backward, "__code__", None) is _ONCE  # type: ignore[attr-defined]
         returned = _either_way(recorder, backward, cotangents, once)
+    if any(map(draws, flatten(body))):
+        raise Unsupported("the backward of an autograd.Function draws random numbers")
     defined = {*cotangents, *linked, *(value for op in flatten(body) for value in op.outputs)}
     used = (*(value for op in flatten(body) for value in op.inputs), *filter(None, returned))
     residuals = tuple(dict.fromkeys(value for value in used if value not in defined))
@@ -130,13 +137,24 @@ def _attach_backward(
     builder.add(prims.custom_gradient, (raw, tuple(inputs.values()), residuals, trace), {}, linked)
 
 
-def _either_way(recorder: Recorder, backward: Any, cotangents: list[Value], once: bool) -> tuple[Any, ...]:
-    """Gradients with the values of a plain backward, and the derivatives of one with `create_graph=True`.
+def _require_fixed_backward(recorder: Recorder, ctx: Any) -> None:
+    def is_fresh(x: Tensor) -> bool:
+        return id(x) in recorder.operators.aliases and not recorder.operators.alias(x).storage.is_input
 
-    One run gives both, unless it asks which of the two it is.
-    """
-    builder, graphed, reason = recorder.builder, None, "it is marked with @once_differentiable"
-    # The backward of a Function that a backward calls is taken as it comes, as it may call itself forever.
+    name = late_state(ctx, is_fresh)
+    if name is not None:
+        raise Unsupported(f"the backward of {ctx._forward_cls.__name__} reads {name}, which may change first")
+    formula = operator_formula(ctx)
+    if formula is not None:
+        recorder.watcher.setting(
+            ctx._forward_cls.__name__, lambda: (formula._backward_fn, formula._setup_context_fn)
+        )
+
+
+def _either_way(recorder: Recorder, backward: Any, cotangents: list[Value], once: bool) -> tuple[Any, ...]:
+    """The gradients of a run with `create_graph=True`, or if there can be none, those of a plain run."""
+    builder, reason = recorder.builder, "it is marked with @once_differentiable"
+    # The backward of a collective calls a Function, whose own is taken as it comes, or it would never end.
     is_outermost = recorder.operators.follows_autograd
     if is_outermost and not once:
         try:
@@ -145,14 +163,10 @@ def _either_way(recorder: Recorder, backward: Any, cotangents: list[Value], once
             reason = f"with create_graph=True its backward raises {error!r}"
         else:
             builder.ops += body
-            has_effect = any(op.symbol.random or is_collective(op) for op in flatten(body))
-            if has_effect or not recorder.watcher.has_named("is_grad_enabled"):
-                return graphed
+            return graphed
     body, plain = backward(False)
     builder.ops += body
     with recorder.quietly(), builder:
-        if graphed is not None:
-            return tuple(prims.keep_gradient(a, b) if a and b else a for a, b in zip(plain, graphed))
         if once or is_outermost:  # the mark is an error only where a cotangent requires a gradient
             return tuple(g and _not_again(g, cotangents if once else [g], reason) for g in plain)
     return plain

@@ -200,6 +200,8 @@ class Recorder(TorchFunctionMode):
                 raise Unsupported("the program uses the `grad_fn` of a tensor")
             if attribute in _UNGUARDED and self.operators.alias(args[0]).storage.is_input:
                 raise Unsupported(f"the program reads `{attribute}` of an input")
+        if name == "detach_" and (args[0].requires_grad or args[0]._is_view() or id(args[0]) in self.paths):
+            raise Unsupported("detach_ changes what autograd does")
         if name == "detach":
             return self._detached(args[0], func)
         if name == "item" and (count := self._count(args[0])) is not None:
