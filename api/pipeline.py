@@ -33,6 +33,7 @@ from tracefuse.transforms.passes.outputs import exact_strides, own_outputs
 from tracefuse.transforms.passes.rng import seed_once
 from tracefuse.transforms.passes.simplify import simplify
 
+from .runtime.effects import split_effects
 from .runtime.entry import Entry, generators_of
 from .runtime.program import Backward, Compiler, Node, Program, Tape
 from .runtime.progress import progress
@@ -80,15 +81,15 @@ def compile_recording(capture: Capture, settings: Settings, options: Options, se
             passes.run(checked(transform, settings.changers))
     strides = [output.type.strides for output in capture.trace.outputs]
     program = compile_program(passes.trace, Signature.of(capture), compiler, strides)
-    effects = capture.effects
-    has_effects = effects.ops or effects.outputs != effects.inputs[len(capture.trace.inputs) :]
+    early_effects, effects = split_effects(capture)
     return Entry(
         capture=capture,
         recorded=[capture.trace, *passes.stages],
         program=program,
         check=capture.prologue.check,
         scalars=capture.scalars_function() if capture.symbols.env is not None else None,
-        effects=effects.python_callable() if has_effects else None,
+        early_effects=early_effects,
+        effects=effects,
         has_writes=bool(capture.mutated or capture.epilogue.written),
         generators=generators_of(capture.trace),
         under_autocast=_is_any_autocast_enabled(),
@@ -151,15 +152,15 @@ def compile_program(
         passes.run(seed_once, compiler.fuses)
         trace = passes.trace = with_distinct_outputs(passes.trace, signature.differentiable)
         if trains:
-            segments = (uncut if one_backward else cut)(
-                trace, signature.requires_grad, signature.differentiable
-            )
+            divide = uncut if one_backward else cut
+            segments = divide(trace, signature.requires_grad, signature.differentiable)
             tape, owners = _differentiate(passes, segments, signature, compiler)
         else:
             passes.run(claim, compiler.executors)
             passes.run(simplify)
             tape, owners = Tape(), []
-        passes.run(own_outputs, [*range(count), *owners], passes.trace.inputs)
+        own = [None if position in signature.views else position for position in range(count)]
+        passes.run(own_outputs, [*own, *owners], passes.trace.inputs)
         passes.run(exact_strides, strides)
     with compiler.stage("generate and compile"):
         # Saving for backward may still fail, so a forward that trains leaves its inputs alone.

@@ -1,6 +1,7 @@
 """Runs a compiled program, and gives its outputs the edges in autograd's graph that eager's would have."""
 
 import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,17 +15,21 @@ from .entry import Entry
 from .keeping import ANCHOR, Packed
 from .program import Program
 
+Effects = Mapping[int, Callable[..., Any]]  # the early ones of `split_effects`
+
 
 def compute(entry: Entry, inputs: list[Any], scalars: tuple[Any, ...]) -> tuple[Tensor, ...]:
     """The pure part of a call: if it raises, nothing has changed."""
     tensors = inputs if entry.scalars is None else inputs[: len(entry.capture.trace.inputs)]
     if not (entry.under_autocast or entry.needs_grad_mode):
-        return run(entry.program, tensors, scalars)
+        return run(entry.program, tensors, scalars, entry.early_effects)
     with torch_private._DisableAutocast(), torch.set_grad_enabled(entry.program.trains):
-        return run(entry.program, tensors, scalars)
+        return run(entry.program, tensors, scalars, entry.early_effects)
 
 
-def run(program: Program, inputs: list[Tensor], scalars: tuple[Any, ...]) -> tuple[Tensor, ...]:
+def run(
+    program: Program, inputs: list[Tensor], scalars: tuple[Any, ...], effects: Effects | None = None
+) -> tuple[Tensor, ...]:
     """Call it with autocast off, and for a program that trains with gradients on."""
     if torch.is_grad_enabled() and any(program.signature.requires_grad):
         torch_private._set_grad_enabled(False)
@@ -38,11 +43,15 @@ def run(program: Program, inputs: list[Tensor], scalars: tuple[Any, ...]) -> tup
         # Autograd restricts writes to a view made out of its sight; to the caller these are fresh tensors.
         outputs = [x.detach() if x._is_view() else x for x in results[: program.outputs]]
         results = (*outputs, *results[program.outputs :])
-    return _connect(program, inputs, results, scalars) if program.trains else results
+    return _connect(program, inputs, results, scalars, effects) if program.trains else results
 
 
 def _connect(
-    program: Program, inputs: list[Tensor], results: tuple[Tensor, ...], scalars: tuple[Any, ...]
+    program: Program,
+    inputs: list[Tensor],
+    results: tuple[Tensor, ...],
+    scalars: tuple[Any, ...],
+    effects: Effects | None,
 ) -> tuple[Tensor, ...]:
     tape, slots = program.tape, [*inputs, *results]
     slots += [copy(slots[slot]) for copy, slot in tape.copies]
@@ -65,6 +74,8 @@ def _connect(
         made = _apply(state, [slots[slot] for slot in node.outputs], *edges)
         for slot, tensor in zip(node.outputs, made):
             slots[slot] = tensor
+            if effects and slot in effects:
+                (slots[slot],) = effects[slot](*slots[: len(inputs) + program.outputs], *scalars)
     outputs = tuple(slots[len(inputs) : len(inputs) + program.outputs])
     call.outputs = [*map(weakref.ref, outputs)]
     return outputs

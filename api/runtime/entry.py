@@ -25,6 +25,7 @@ class Entry:
     program: Program
     check: Callable[..., Any]  # the guards; gives the inputs and the epilogue's context, or None
     scalars: Callable[..., tuple[Any, ...] | None] | None  # generic sizes and numbers, from the inputs
+    early_effects: dict[int, Callable[..., Any]]  # as `split_effects` gives them
     effects: Callable[..., Any] | None
     has_writes: bool  # to inputs or to Python objects
     generators: list[torch.Generator]  # that the program draws from
@@ -38,12 +39,8 @@ class Entry:
 
     def generator_states(self) -> list[tuple[torch.Generator, Tensor]]:
         """To start from again if the call fails and runs eagerly, unless a CUDA graph is being captured."""
-        usable = (
-            g
-            for g in self.generators
-            if g.device.type == "cpu" or not torch.cuda.is_current_stream_capturing()
-        )
-        return [(generator, generator.get_state()) for generator in usable]
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        return [(generator, generator.get_state()) for generator in self.generators if not is_capturing]
 
     def writes_shared_memory(self, inputs: list[Any]) -> bool:
         """Whether an input that the program writes overlaps another. The trace takes them to be apart."""

@@ -39,11 +39,8 @@ class _Slots:
         if origin < self.inputs and as_in_eager:
             return origin
         # An output is detached, or it would keep its own graph alive.
-        key = (
-            (snapshot, origin)
-            if origin < self.inputs
-            else (Tensor.detach if as_in_eager else detached_snapshot, slot)
-        )
+        detach: Callable[[Tensor], Tensor] = Tensor.detach if as_in_eager else detached_snapshot
+        key = (snapshot, origin) if origin < self.inputs else (detach, slot)
         if key not in self.copies:
             self.copies[key] = len(self.origins)
             self.origins.append(origin)

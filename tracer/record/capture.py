@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer.analysis import ancestors
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.state import Epilogue, Prologue, Watcher
@@ -22,7 +23,7 @@ from tracefuse.tracer.torch_private import (
     is_one_of_several_views,
     mark_one_of_several_views,
 )
-from tracefuse.tracer.trace import Builder, Kind, Symbol, Trace, Value, leaves
+from tracefuse.tracer.trace import Builder, Kind, Symbol, Trace, Value, flatten, leaves
 from tracefuse.tracer.traits import communicates
 
 from . import patches
@@ -61,6 +62,8 @@ class Capture:
     requires_grad: tuple[bool, ...]  # for each input
     mutated: tuple[int, ...]  # positions of the inputs that are written
     savers: tuple[Saver, ...]
+    # Outputs that others are computed from, and for which the caller gets this value of `effects`.
+    intermediates: dict[int, Value]
 
     def scalars_function(self) -> Callable[..., tuple[Any, ...] | None]:
         """From the inputs to the trace's scalars, or None if they break what was assumed of their sizes."""
@@ -200,6 +203,31 @@ class _Ending:
             self.effects.add(_one_of_several, (self.real[alias],), {}, None)
         return self.real[alias]
 
+    def _intermediates(self, results: list[Tensor]) -> dict[int, Value]:
+        """Changed inputs and returned views that feed an output, whose gradient must pass through them."""
+        updates = [op for op in self.effects.ops if op.symbol is torch_calls.update and op.args[2]]
+        aliases = dict.fromkeys(self.operators.alias(fake) for fake in results if fake.requires_grad)
+        views = [alias for alias in aliases if alias.parent and alias in self.real]
+        if not (updates or views):
+            return {}
+        ops, found = self.recorder.builder.ops, {}
+        roots = [value for value, _, differentiable, _ in self.outputs if differentiable]
+        reached = ancestors(ops, roots, through_none=True)
+        for view in sorted(views, key=lambda alias: len([*alias.chain()])):
+            storage, is_current = view.storage, view.version == view.storage.version
+            is_written_unseen = storage.is_input and storage.version and not storage.tracked
+            is_own_value = view.value not in (storage.value, *roots)
+            if is_current and is_own_value and view.value in reached and not is_written_unseen:
+                found[len(self.outputs)] = self.real[view]
+                self._output(view.value, True, storage)
+                roots.append(view.value)
+        read = {x for op in flatten(ops) if not reached.isdisjoint(op.outputs) for x in op.inputs}
+        targets = {op.args[1]: op.args[0] for op in updates}
+        changed = enumerate(self.outputs)
+        return {
+            p: targets[new] for p, (y, new, flag, _) in changed if flag and new in targets and y in read
+        } | found
+
     def capture(self, name: str, results: list[Any], epilogue: Epilogue) -> Capture:
         recorder, operators = self.recorder, self.operators
         for refusal in recorder.autograd.frozen.values():
@@ -225,6 +253,7 @@ class _Ending:
             else recorder.symbols.for_trace(leaf)
             for leaf in results
         )
+        intermediates = self._intermediates(list(leaves(results, Tensor)))
         outputs, received, differentiable, stored = zip(*self.outputs) if self.outputs else ((), (), (), ())
         recorder.autograd.require_saved_intact(y for y, flag in zip(outputs, differentiable) if flag)
         ops = inline_escaping(recorder.builder.ops, outputs)
@@ -252,5 +281,6 @@ class _Ending:
             differentiable=differentiable,
             requires_grad=requires_grad,
             mutated=tuple(position for position, value in enumerate(inputs) if storages[value].version),
+            intermediates=intermediates,
             savers=savers_of(trace, requires_grad, differentiable, reachable, recorder.autograd.saving_calls),
         )

@@ -53,7 +53,9 @@ def savers_of(
         return ()
     outputs = reach(trace.ops, [y if flag else None for y, flag in zip(trace.outputs, differentiable)], True)
     inputs = reach(trace.ops, [x if flag else None for x, flag in zip(trace.inputs, requires_grad)], False)
-    positions = {storage: position for position, storage in enumerate(storages)}
+    positions: dict[Storage | None, list[int]] = {}
+    for position, storage in enumerate(storages):
+        positions.setdefault(storage, []).append(position)
     groups: dict[tuple[int, int], list[Saved]] = {}
     for results, saved in calls:
         key = union(outputs[y] for y in results), union(inputs[y] for y in results)
@@ -62,7 +64,7 @@ def savers_of(
     return tuple(
         Saver(
             *key,
-            frozenset(positions[item.storage] for item in saved if item.storage in positions),
+            frozenset(position for item in saved for position in positions.get(item.storage, ())),
             any(item.is_overwritten for item in saved),
         )
         for key, saved in groups.items()

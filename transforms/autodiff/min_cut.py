@@ -35,6 +35,7 @@ class Signature:
     mutated: Sequence[int] = ()
     parameters: Sequence[int] = ()
     savers: Sequence[Saver] = ()
+    views: Sequence[int] = ()  # outputs in whose place the caller gets a view of another, or of an input
 
     @staticmethod
     def of(capture: Capture) -> "Signature":
@@ -48,6 +49,7 @@ class Signature:
             capture.mutated,
             [position for position, item in inputs if isinstance(item.fake, torch.nn.Parameter)],
             capture.savers,
+            [position for position in capture.intermediates if position >= len(capture.mutated)],
         )
 
 

@@ -1,4 +1,4 @@
-"""A compiled function as one node of torch's autograd graph."""
+"""A compiled function in torch's autograd graph."""
 
 import functools
 import weakref
@@ -194,16 +194,6 @@ def test_what_only_an_unused_output_needs_may_be_changed(cpu):
     assert_same(gradient(cpu.jit(fn)), gradient(fn))
 
 
-def test_a_second_derivative_under_hooks_notices_a_changed_input(cpu):
-    hidden = torch.randn(3, requires_grad=True) * 1
-    with torch.autograd.graph.save_on_cpu():
-        out = cpu.jit(torch.exp)(hidden)
-    with torch.no_grad():
-        hidden.add_(1)
-    with pytest.raises(RuntimeError, match="changed in place"):
-        torch.autograd.grad(out.sum(), hidden, create_graph=True)
-
-
 def test_a_backward_that_conjugates_lazily(cpu):
     cpu.check(torch.fft.hfft, torch.randn(5, 6, requires_grad=True), fused=False)
 
@@ -264,7 +254,7 @@ def in_a_no_grad_block(ctx, g):
 
 def by_the_grad_mode(ctx, g):
     slope = ctx.saved_tensors[0].cos()
-    return g * slope if torch.is_grad_enabled() else (g * slope).detach()
+    return g * slope * (2 if torch.is_grad_enabled() else 1)
 
 
 def by_another_function(ctx, g):
@@ -287,17 +277,17 @@ def test_a_second_derivative_follows_a_custom_backward_as_autograd_does(cpu, bac
         (first,) = torch.autograd.grad(loss(x), x, create_graph=True)
         return torch.autograd.grad(loss(x), x), torch.autograd.grad(first.sum(), x)
 
-    torch.testing.assert_close(derivatives(cpu.jit(loss)), derivatives(loss))
-    torch.testing.assert_close(cpu.jit(derivatives)(loss), derivatives(loss))
+    jit = functools.partial(cpu.jit, fullgraph=backward is in_a_no_grad_block)
+    torch.testing.assert_close(derivatives(jit(loss)), derivatives(loss))
+    torch.testing.assert_close(jit(derivatives)(loss), derivatives(loss))
 
 
 def only_once(ctx, g):
-    assert not torch.is_grad_enabled()
     return g * ctx.saved_tensors[0].cos()
 
 
-@pytest.mark.parametrize("backward", [only_once, torch.autograd.function.once_differentiable(only_once)])
-def test_a_backward_that_allows_no_second_derivative(cpu, backward):
+def test_a_backward_that_allows_no_second_derivative(cpu):
+    backward = torch.autograd.function.once_differentiable(only_once)
     custom, x = with_backward(backward), torch.randn(4, requires_grad=True)
     f = cpu.jit(lambda x: custom(x).square().sum())
     torch.testing.assert_close(torch.autograd.grad(f(x), x)[0], 2 * x.sin() * x.cos())

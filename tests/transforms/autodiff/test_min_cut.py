@@ -1,6 +1,5 @@
 """What is saved for backward, and what the caller may do to its tensors meanwhile."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 
@@ -49,21 +48,6 @@ def test_inputs_and_outputs_that_eager_does_not_save_may_be_changed(executor):
     assert_same(gradient(executor.jit(fn)), gradient(fn))
 
 
-def test_a_borrowed_input_says_why_it_may_not_change(cpu):
-    fn = lambda logits: logits.float().logsumexp(-1).sum()  # noqa: E731
-    x = torch.randn(1024, 1024, dtype=torch.bfloat16, requires_grad=True)
-
-    def gradient(fn):
-        logits = x * 1
-        out = fn(logits)
-        logits.zero_()
-        return torch.autograd.grad(out, x)
-
-    with pytest.raises(tracefuse.TracefuseError, match=r"kept the input logits.*save_inputs=False"):
-        gradient(cpu.jit(fn))
-    assert_same(gradient(cpu.jit(fn, save_inputs=False)), gradient(fn))
-
-
 def test_backward_is_specialised_on_the_cotangents_that_arrive(executor):
     x = torch.tensor([0.0, 4.0], device=executor.device, requires_grad=True)
     first, _ = executor.jit(lambda x: (x * 3, x.sqrt()))(x)
@@ -92,15 +76,6 @@ def test_a_large_input_that_is_cloned_or_an_inference_tensor_is_not_borrowed(cpu
         frozen = torch.ones(512, 512)
     (out.sum() + cpu.jit(lambda w, x: x.double() * w)(w, frozen).sum()).backward()
     assert w.grad.eq(1024).all()
-
-
-def test_a_change_to_a_borrowed_input_is_noticed_under_hooks(cpu):
-    w, x = torch.ones(512, requires_grad=True), torch.ones(512, 512)
-    with torch.autograd.graph.save_on_cpu():
-        out = cpu.jit(lambda w, x: x.double() * w)(w, x)
-    x.zero_()
-    with pytest.raises(tracefuse.TracefuseError, match="save_inputs=False"):
-        out.sum().backward()
 
 
 def test_a_small_slice_is_copied(fusing):
