@@ -21,6 +21,7 @@ from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.torch_private import _is_any_autocast_enabled
 from tracefuse.tracer.trace import Trace, Value
 from tracefuse.transforms.autodiff.backward import gradient_trace, second_order_inputs, specialize
+from tracefuse.transforms.autodiff.eager_layouts import with_eager_layouts
 from tracefuse.transforms.autodiff.expand import expand_markers, has_markers, with_watched_sources
 from tracefuse.transforms.autodiff.min_cut import Signature, saving_policy, split
 from tracefuse.transforms.autodiff.segments import Segment, cut, joint_trace, uncut, with_distinct_outputs
@@ -223,12 +224,17 @@ def compile_backward(
     `wanted` selects gradients. If it `is_last` to need the saved values, it may write over them.
     """
     strides = tuple(type.strides for type in node.cotangents) if strides is None else strides
-    key = "backward", strides, wanted, is_last or not node.private
+    is_last = is_last or not node.private
+    key = "backward", strides, wanted, is_last, torch.are_deterministic_algorithms_enabled()
     if key not in node.variants:
         passes, compiler = Passes(node.backward), program.compiler
         with progress("compiling the backward"):
             with compiler.stage("transform"):
-                passes.add(simplify(specialize(node.backward, strides, wanted)))
+                specialized = specialize(node.backward, strides, wanted)
+                if node.layouts_matter:
+                    arriving = [(y, s) for y, s in zip(node.segment.outputs, strides) if s is not None]
+                    specialized = with_eager_layouts(specialized, program.trace, arriving)
+                passes.add(simplify(specialized))
                 passes.trace = own_outputs(passes.trace, node.gradient_owners, passes.trace.inputs)
             with compiler.stage("generate and compile"):
                 passes.trace = replace(passes.trace, boxed=True)
@@ -261,7 +267,7 @@ def compile_unfused(
 def compile_gradients(
     program: Program,
     node: Node,
-    present: tuple[bool, ...],
+    strides: tuple[Shape | None, ...],
     wanted: tuple[bool, ...] | None,
     linked: tuple[bool, ...],
     tracked: tuple[bool, ...],
@@ -270,12 +276,12 @@ def compile_gradients(
 
     `linked` selects outputs of `program`, and `tracked` says which cotangents require a gradient.
     """
-    tape, source, key = program.tape, program.trace, ("gradients", present, wanted, linked, tracked)
+    tape, source, key = program.tape, program.trace, ("gradients", strides, wanted, linked, tracked)
     if key not in node.variants:
         given = [*(source.inputs[position] for position in tape.held), *tape.draws]
         links = selected(source.outputs, linked)
         with program.compiler.stage("transform"):
-            trace, exists = gradient_trace(source, node.segment, present, wanted, given, links)
+            trace, exists = gradient_trace(source, node.segment, strides, wanted, given, links)
             flags = [program.signature.requires_grad[position] for position in tape.held]
             flags += [*[False] * len(tape.draws), *[True] * len(links), *tracked]
             active = descendants(trace.ops, selected(trace.inputs, flags), is_differentiated_whole)

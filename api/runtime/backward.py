@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from tracefuse.pipeline import compile_backward, compile_gradients, compile_unfu
 from tracefuse.tracer import expr, prims, reference, torch_private
 from tracefuse.tracer.analysis import union
 from tracefuse.tracer.errors import TracefuseError
-from tracefuse.tracer.layout import Shape
+from tracefuse.tracer.layout import Shape, dense_strides, memory_order
 from tracefuse.tracer.tensors import is_wrapped, versions_of
 from tracefuse.tracer.trace import TensorType, Trace, flatten
 from tracefuse.tracer.traits import communicates
@@ -81,7 +81,7 @@ def run_backward(ctx: Any, cotangents: Gradients) -> Gradients:
         is_last = state.spent == everything
     if not torch.is_grad_enabled():
         return _first_order(state, cotangents, present, wanted, is_last)
-    gradients = _differentiable(state, cotangents, present, wanted)
+    gradients = _differentiable(state, cotangents, wanted)
     _release(state, is_last)
     return gradients
 
@@ -144,6 +144,16 @@ def _plain(cotangent: Tensor) -> Tensor:
     return cotangent.clone() if cotangent._is_zerotensor() else cotangent.resolve_conj().resolve_neg()
 
 
+def _cotangent_type(state: NodeState, cotangent: Tensor, usual: TensorType) -> TensorType:
+    """The usual one, unless a library call would notice. With sizes that vary, the order of dims is kept."""
+    if not state.node.layouts_matter or is_wrapped(cotangent) or cotangent.layout != torch.strided:
+        return usual
+    strides: Shape = cotangent.stride()
+    if state.call.scalars and any(strides):
+        strides = dense_strides(usual.shape, memory_order(tuple(cotangent.shape), strides))
+    return replace(usual, strides=strides)
+
+
 def _first_order(
     state: NodeState,
     cotangents: Gradients,
@@ -175,6 +185,7 @@ def _first_order(
             strides.append(actual)
             inputs.append(cotangent)
         else:
+            type = _cotangent_type(state, cotangent, type)
             strides.append(type.strides)
             inputs.append(_laid_out(call, cotangent, type))
     run = compile_backward(call.program, node, tuple(strides), wanted, is_last and not is_hooked).run
@@ -182,15 +193,15 @@ def _first_order(
     return run(inputs, *call.scalars)
 
 
-def _differentiable(
-    state: NodeState, cotangents: Gradients, present: tuple[bool, ...], wanted: tuple[bool, ...] | None
-) -> Gradients:
+def _differentiable(state: NodeState, cotangents: Gradients, wanted: tuple[bool, ...] | None) -> Gradients:
     """Gradients that have a graph, for `create_graph=True`. They are computed again from the inputs."""
     call, node = state.call, state.node
     outputs = [output() for output in call.outputs]
     linked = tuple(y is not None and _is_output_of(y, call) for y in outputs)
     tracked = tuple(g.requires_grad for g in cotangents if g is not None)
-    program, exists, read = compile_gradients(call.program, node, present, wanted, linked, tracked)
+    types = zip(cotangents, node.cotangents)
+    strides = tuple(None if g is None else _cotangent_type(state, g, type).strides for g, type in types)
+    program, exists, read = compile_gradients(call.program, node, strides, wanted, linked, tracked)
     held = state.second_order
     given: list[Any] = held.unpack(again=True) if isinstance(held, Packed) else list(held or ())
     if held is None and any(position < len(call.versions) for position in read):

@@ -8,6 +8,7 @@ from torch import Tensor
 from tracefuse.executors.base import kept_by_custom_ops
 from tracefuse.tracer.analysis import producers, viewed
 from tracefuse.tracer.trace import Trace, Value, flatten
+from tracefuse.transforms.autodiff.eager_layouts import layouts_reach_attention
 from tracefuse.transforms.autodiff.min_cut import Signature
 from tracefuse.transforms.autodiff.segments import Segment, backwards_of
 
@@ -73,7 +74,7 @@ def lay_out(
     backwards = backwards_of(backward, segments)
     readers = Counter(x for part in backwards for x in part.inputs)
     kept_elsewhere = {*shared, *draws, *kept_by_custom_ops(forward.ops)}
-    nodes = []
+    nodes, reach_attention = [], layouts_reach_attention(trace)
     for segment, part in zip(segments, backwards):
         savers = [saver for saver in signature.savers if saver.outputs == segment.reach]
         checked = {p for saver in savers for p in saver.tensors} - written
@@ -98,6 +99,7 @@ def lay_out(
             watched=[*watched.values()],
             savers=savers,
             is_overwritten=any(saver.is_overwritten for saver in savers),
+            layouts_matter=reach_attention and set(segment.outputs).issubset(trace.outputs),
         )
         nodes.append(node)
     _connect(nodes, trace, signature, len(slots.origins))

@@ -353,6 +353,7 @@ class Autograd:
             raise UnsupportedContext("a tensor that backward needs has been changed in place")
         if not keep_graph:
             self._freed |= saving
+        self.recorder.watcher.libraries.require_unchanged()
         with self.builder:
             return prims.pull_back(tuple(roots), tuple(sources), tuple(cotangents), tuple(required))
 

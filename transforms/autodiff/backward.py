@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tracefuse.tracer import prims
-from tracefuse.tracer.analysis import selected
 from tracefuse.tracer.errors import TracefuseError, located
 from tracefuse.tracer.layout import Shape, same_layout
 from tracefuse.tracer.ops import full_like
@@ -13,6 +12,7 @@ from tracefuse.tracer.rewrite import dce, inline_escaping, needed_ops, rewrite
 from tracefuse.tracer.trace import Builder, Op, Trace, Value, builder, flatten, leaves
 from tracefuse.tracer.traits import draws, has_effect, has_empty
 
+from .eager_layouts import attention_cotangents
 from .segments import Segment
 from .vjp import pull_back
 
@@ -89,7 +89,7 @@ def second_order_inputs(trace: Trace, joint: Trace) -> tuple[list[int], tuple[Va
 def gradient_trace(
     trace: Trace,
     segment: Segment,
-    present: Sequence[bool],
+    strides: Sequence[Shape | None],
     wanted: Sequence[bool] | None,
     given: Sequence[Value],
     links: Sequence[Value],
@@ -98,13 +98,13 @@ def gradient_trace(
 
     It starts again from `given`: inputs and random draws. `links` are outputs that the caller holds. They are
     computed again too, but a second derivative goes to the caller's tensors, and on from there.
+    `strides` and `wanted` are as for `specialize`.
     """
-    results = selected(segment.outputs, present)
-    cotangents = [Value(y.type.dense(), "cotangent") for y in results]
+    arriving = {y: layout for y, layout in zip(segment.outputs, strides) if layout is not None}
+    cotangents = [Value(replace(y.type, strides=layout), "cotangent") for y, layout in arriving.items()]
+    tied, layouts = _flat_results(trace), attention_cotangents(trace.ops, arriving.items())
     with Builder(list(trace.ops)) as target:
-        gradients = pull_back(
-            segment.ops, segment.inputs, results, cotangents, True, True, _flat_results(trace)
-        )
+        gradients = pull_back(segment.ops, segment.inputs, [*arriving], cotangents, True, True, tied, layouts)
     if wanted is not None:
         gradients = [g if flag else None for g, flag in zip(gradients, wanted)]
     ops, held = [], set(given)

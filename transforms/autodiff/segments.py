@@ -12,6 +12,7 @@ from tracefuse.tracer.analysis import descendants, gradient_edges, reach, select
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.trace import Builder, Op, Trace, Value, flatten, leaves
 
+from .eager_layouts import attention_cotangents
 from .vjp import is_differentiated_whole, pull_back
 
 
@@ -76,11 +77,15 @@ def uncut(trace: Trace, requires_grad: Sequence[bool], differentiable: Sequence[
 def joint_trace(trace: Trace, segments: Sequence[Segment]) -> Trace:
     """`(*inputs, *cotangents) -> (*outputs, *gradients)`, with those of one segment after another."""
     inputs, outputs = list(trace.inputs), list(trace.outputs)
+    ends = {y for part in segments for y in part.outputs}.intersection(trace.outputs)
+    layouts = attention_cotangents(trace.ops, [(y, y.type.dense().strides) for y in outputs if y in ends])
     with Builder(list(trace.ops)) as target:
         for part in segments:
             cotangents = [Value(y.type.dense(), "cotangent") for y in part.outputs]
             inputs += cotangents
-            outputs += pull_back(part.ops, part.inputs, part.outputs, cotangents, False, as_backward=True)
+            outputs += pull_back(
+                part.ops, part.inputs, part.outputs, cotangents, False, True, layouts=layouts
+            )
     ops = inline_escaping(target.ops, outputs)
     return trace.after("vjp", ops, inputs=tuple(inputs), outputs=tuple(outputs))
 
