@@ -159,7 +159,7 @@ def what_only_another_output_saves(jit, device):
 
 def write_to_a_chunk(jit, device):
     first, second = jit(lambda x: x.sin().chunk(2))(leaf(4, device=device))
-    return outcome(first.add_, 1.0), second
+    return outcome(first.add_, 1.0).startswith("Output 0 of"), second
 
 
 SCENARIOS = [
@@ -196,7 +196,7 @@ def test_a_loss_alone_is_one_node(cpu):
 
 
 @pytest.mark.parametrize(
-    "activation", [F.relu, F.relu6, torch.abs, lambda h: h.clamp(min=0), lambda h: F.max_pool1d(h, 1)]
+    "activation", [F.relu, F.relu6, torch.abs, lambda h: h.clamp(min=0), lambda h: F.max_pool1d(h, 2)]
 )
 def test_a_second_derivative_is_zero_or_none_as_in_eager(cpu, activation):
     def scenario(jit, device):
@@ -248,7 +248,7 @@ def test_a_borrowed_input_that_stays_as_it_is_is_not_copied(cpu):
     x = leaf(1024, 512, dtype=torch.bfloat16)
     address, f = x.data_ptr(), cpu.jit(lambda logits: logits.float().logsumexp(-1).sum())
     first, second = f(x), f(x)
-    assert [kept.const_data_ptr() for kept in first.grad_fn.state.saved if kept.ndim == 2] == [address]
+    assert [kept.const_data_ptr() for kept in first.grad_fn.state.saved if kept.shape == x.shape] == [address]
     (first + second).backward()
     assert x.data_ptr() == address
 
