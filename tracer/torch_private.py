@@ -33,14 +33,13 @@ from torch._C._functorch import (
     is_functorch_wrapped_tensor, is_legacy_batchedtensor,
 )
 from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.eval_frame import set_code_exec_strategy, skip_code
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch import eager_transforms, vmap as functorch_vmap
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException, DynamicOutputShapeException, FakeTensor, FakeTensorMode,
     UnsupportedOperatorException, in_kernel_invocation_manager,

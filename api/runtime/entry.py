@@ -37,14 +37,18 @@ class Entry:
     def writes_shared_memory(self, inputs: list[Any]) -> bool:
         """Whether an input that the program writes overlaps another. The trace takes them to be apart."""
         tensors = inputs[: len(self.capture.trace.inputs)]
-        sharing: dict[int, list[int]] = {}
-        for position, tensor in enumerate(tensors):
-            sharing.setdefault(tensor.untyped_storage().data_ptr(), []).append(position)
-        return len(sharing) < len(tensors) and any(
-            other != position and overlap(tensors[position], tensors[other])
-            for position in self.capture.mutated
-            for other in sharing[tensors[position].untyped_storage().data_ptr()]
-        )
+        # Tensors over one NumPy array each have a storage of their own, so only addresses tell.
+        storages = [tensor.untyped_storage() for tensor in tensors]
+        reach, written, seen = 0, set(self.capture.mutated), []
+        for start, position in sorted(zip([s.data_ptr() for s in storages], range(len(tensors)))):
+            if start >= reach:
+                seen = []
+            for other in seen:
+                if (position in written or other in written) and overlap(tensors[position], tensors[other]):
+                    return True
+            seen.append(position)
+            reach = max(reach, start + storages[position].nbytes())
+        return False
 
     def finish(
         self, inputs: list[Any], scalars: tuple[Any, ...], outputs: tuple[Tensor, ...], context: Any

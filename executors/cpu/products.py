@@ -27,7 +27,8 @@ def _is_slow(op: Op) -> bool:
     if not is_matmul(op) or op.result.device.type != "cpu" or op.result.dtype not in ops.HALVES:
         return False
     return (
-        min(map(hint, op.result.shape[-2:])) >= _THINNEST
+        all(x.dtype == op.result.dtype for x in op.inputs)  # or eager raises
+        and min(map(hint, op.result.shape[-2:])) >= _THINNEST
         and 0 not in op.inputs[-1].shape
         and not _is_native(op.result.dtype)
     )

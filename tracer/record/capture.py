@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tracefuse.tracer import prims, torch_calls
 from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.layout import may_overlap
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.state import Epilogue, Prologue, Watcher
 from tracefuse.tracer.torch_calls import aten, operator
@@ -108,6 +109,14 @@ def _update_together(targets: Any, values: Any, counted: Any) -> None:
 update_together = Symbol("update_together", Kind.OPAQUE, _update_together)
 
 
+def _with_gaps(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    return x if x.stride() == tuple(strides) else x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+# Kernels write no gaps, so a result of `empty_strided` that has them gets them back.
+with_gaps = Symbol("with_gaps", Kind.OPAQUE, _with_gaps)
+
+
 class _Ending:
     """Decides what the trace returns, and how the caller's tensors are made from that."""
 
@@ -175,6 +184,9 @@ class _Ending:
             return self._output(self.operators.read(fake), self._has_history(fake), storage)
         if root not in self.real:
             self.real[root] = self._output(storage.value, any(map(self._has_history, siblings)), storage)
+            if not root.type.is_dense and not may_overlap(root.type.shape, root.type.strides):
+                given = self.real[root], root.type.strides
+                self.real[root] = self.effects.add(with_gaps, given, {}, Value(root.type))
         for view, step, parent in reversed(list(alias.chain())):
             if view.unreadable:
                 raise Unsupported(view.unreadable)

@@ -321,10 +321,14 @@ def vmap(
             results.append(recorder.autograd.tensor(ops.move_dim(stack, 0, dim), fake.requires_grad))
     for (position, _), new in zip(written, results[len(returned) :]):
         _write_back(scope, flat[position], new, body)
+    # An argument that is handed back is the caller's tensor again.
+    arguments = {id(inner[position]): (flat[position], dim) for position, dim in mapped}
+    made = [(fake, new) for fake, new in zip(fakes[: len(returned)], results) if id(fake) not in arguments]
     with scope.building():
-        scope.leave(fakes[: len(returned)], results)
-    for (position, _), new in zip(returned, results):
-        outputs[position] = new
+        scope.leave([fake for fake, _ in made], [new for _, new in made])
+    for (position, dim), fake, new in zip(returned, fakes, results):
+        whole, source = arguments.get(id(fake), (new, dim))
+        outputs[position] = whole if (source - dim) % whole.ndim == 0 else whole.movedim(source, dim)
     return pytree.tree_unflatten(outputs, output_spec)
 
 

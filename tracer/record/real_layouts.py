@@ -8,11 +8,11 @@ from torch import Tensor
 
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.torch_calls import aten
-from tracefuse.tracer.torch_private import OpOverload, suggest_memory_format
+from tracefuse.tracer.torch_private import OpOverload
+from tracefuse.tracer.trace import leaves, map_leaves
 
-
-def _in_the_format_of_its_input(op: OpOverload, x: Tensor, *args: Any) -> Tensor:
-    return torch.empty_like(op(x, *args), memory_format=suggest_memory_format(x))
+from . import real_kernels
+from .numbers import SYMBOLIC
 
 
 def _as_a_clone(op: OpOverload, x: Tensor, *args: Any) -> Tensor:
@@ -117,24 +117,52 @@ _EVERYWHERE: dict[Any, Callable[..., Any]] = {
     **{op.default: _filled for op in (aten.full, aten.new_full, aten.full_like)},
     **{op.default: _recurrent for op in (aten.mkldnn_rnn_layer, aten._cudnn_rnn, aten.miopen_rnn)},
 }
-_ON_THE_CPU: dict[Any, Callable[..., Any]] = dict.fromkeys(
-    (
-        aten.max_unpool2d.default,
-        aten.replication_pad2d.default,
-        aten.reflection_pad2d.default,
-        aten.replication_pad3d.default,
-        aten.reflection_pad3d.default,
-    ),
-    _in_the_format_of_its_input,
-) | {aten.rrelu_with_noise.default: lambda op, *args, **kwargs: op(*args, **kwargs).contiguous()}
+
+
+def hint(number: Any) -> Any:
+    """The value that a number has in the recorded call. Reading it assumes nothing."""
+    return number.node.pytype(number.node.hint) if isinstance(number, SYMBOLIC) else number
+
+
+def _plain(x: Any) -> Any:
+    if not isinstance(x, Tensor):
+        return hint(x)
+    shape, strides = tuple(map(hint, x.shape)), tuple(map(hint, x.stride()))
+    return real_kernels.Operand(shape, strides, x.dtype, x.device.type == "cpu")
+
+
+def real_call(op: OpOverload, args: Any, kwargs: Any, result: Any) -> real_kernels.Call:
+    arguments = map_leaves((args, kwargs), (Tensor, *SYMBOLIC), _plain)
+    return real_kernels.Call(op, arguments, [*map(_plain, leaves(result, Tensor))])
+
+
+def _as_on_the_cpu(op: OpOverload, args: Any, kwargs: Any, result: Any) -> Any:
+    """Fake kernels are right for contiguous operands. For others, the real kernel says how results lie."""
+    given, made = list(leaves((args, kwargs), Tensor)), list(leaves(result, Tensor))
+    if any(x.layout is not torch.strided or x.is_nested for x in (*given, *made)):
+        return result
+    if all(x.ndim < 2 or _plain(x).is_contiguous for x in given) or not all(x.is_cpu for x in given):
+        return result
+    call = real_call(op, args, kwargs, result)
+    orders = zip(real_kernels.orders(call), call.results)
+
+    def laid_out(fake: Tensor) -> Tensor:
+        order, assumed = next(orders)
+        if order is None or order == assumed.order or any(fake is x for x in given):
+            return fake
+        moved = iter(order)
+        dims = [next(moved) if dim in order else dim for dim in range(fake.ndim)]
+        return torch.empty_permuted(fake.shape, dims, dtype=fake.dtype, device=fake.device)
+
+    return map_leaves(result, Tensor, laid_out)
 
 
 def fake_result(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`op(*args, **kwargs)` on fake tensors."""
-    if op in _ON_THE_CPU and args[0].device.type == "cpu":
-        return _ON_THE_CPU[op](op, *args, **kwargs)
+    """`op(*args, **kwargs)` on fake tensors, for an operator that is no view."""
+    result = _EVERYWHERE[op](op, *args, **kwargs) if op in _EVERYWHERE else op(*args, **kwargs)
+    if op is aten.rrelu_with_noise.default and result.is_cpu:  # it draws, so it cannot be tried
+        return result.contiguous()
     if operands := _expanded_halves(op, args):
-        result = op(*args, **kwargs)
         order = _loop_order(result.shape, [x.expand(result.shape).stride() for x in operands])
         return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
-    return _EVERYWHERE[op](op, *args, **kwargs) if op in _EVERYWHERE else op(*args, **kwargs)
+    return _as_on_the_cpu(op, args, kwargs, result)

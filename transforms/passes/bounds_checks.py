@@ -1,4 +1,4 @@
-"""Keeps the errors that eager raises for a bad index or divisor, where the result is not wholly used.
+"""Keeps the errors that eager raises for a bad index, divisor or operand, where the result is not wholly used.
 
 A kernel checks an index when it follows it, so it misses those of the elements that it never computes.
 Such a result is computed in full, as in eager.
@@ -7,6 +7,7 @@ Such a result is computed in full, as in eager.
 from collections.abc import Iterator, Sequence
 
 from tracefuse.tracer import prims
+from tracefuse.tracer.decompositions.trial import may_raise
 from tracefuse.tracer.layout import inverse
 from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, flatten, leaves
 
@@ -18,6 +19,23 @@ _LOOPS = (Kind.REDUCTION, Kind.SCAN, Kind.SCATTER)
 
 
 def keep_checks(trace: Trace) -> Trace:
+    return _keep_faults(_keep_torch_errors(trace))
+
+
+def _keep_torch_errors(trace: Trace) -> Trace:
+    """An operator that is left to torch, and that could raise, runs even if nothing reads its result."""
+    live, result = set(leaves(trace.outputs, Value)), []
+    for op in reversed(trace.ops):
+        is_dead = bool(op.outputs) and live.isdisjoint(op.outputs)
+        if is_dead and any(leaf.symbol.kind is Kind.OPAQUE and may_raise(leaf) for leaf in flatten([op])):
+            result.append(Op(keep, op.outputs, {}, None, op.line))
+            is_dead = False
+        live.update(() if is_dead else op.inputs)
+        result.append(op)
+    return trace.after("keep errors", reversed(result)) if len(result) > len(trace.ops) else trace
+
+
+def _keep_faults(trace: Trace) -> Trace:
     ops = list(flatten(trace.ops))
     if not any(map(_checked, ops)):
         return trace

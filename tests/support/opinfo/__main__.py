@@ -23,6 +23,7 @@ def _options():
     add("--dtypes", default=",".join(DTYPES), type=lambda text: text.split(","))
     add("--samples", default=3, type=int, help="for each operator and dtype, besides the variants")
     add("--seed", default=0, type=int, help="chooses the samples")
+    add("--only", default="", help="a pattern for the calls' labels, such as 'reversed|channels'")
     add("--results", type=Path, help="a file that keeps the verdicts; a later run goes on from it")
     add("--again", choices=["failed", "unfused", "all"], help="repeat these verdicts of --results too")
     add("--write", action="store_true", help="write the tables of docs/operators.md")
@@ -45,7 +46,7 @@ def _verdicts(jobs, options):
                 while jobs:
                     job = jobs.pop(0)
                     yield worker.submit(
-                        _in_worker, *job, options.executor, options.samples, options.seed
+                        _in_worker, *job, options.executor, options.samples, options.seed, options.only
                     ).result()
             except BrokenProcessPool:
                 yield Verdict(*job, faults=["the process crashed or hung"])

@@ -11,9 +11,6 @@ import torch
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-# OpInfo reseeds inside each random operator, which no user does. The runner seeds before each call instead.
-database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
-
 OPERATORS = {info.full_name: info for info in database.op_db}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64, "bool": torch.bool}
 _SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 100.0, -100.0, 1e-20]
@@ -71,8 +68,35 @@ def _special(x):
     return torch.where(torch.rand(x.shape) < 0.3, special, x)
 
 
+def _permuted(x):
+    """The same values with the dims in another order in memory: channels last, or transposed."""
+    if x.layout != torch.strided or x.ndim < 2:
+        return x
+    order = [0, *range(2, x.ndim), 1] if x.ndim > 2 else [1, 0]
+    return _in_order(x, order)
+
+
+def _reversed(x):
+    return _in_order(x, range(x.ndim)[::-1]) if x.layout == torch.strided else x
+
+
+def _in_order(x, order):
+    empty = torch.empty_permuted(x.shape, list(order), dtype=x.dtype)
+    return empty.copy_(x.detach()).requires_grad_(x.requires_grad)
+
+
+def _only_first(change):
+    seen = []
+    return lambda x: x if seen else seen.append(x) or change(x)
+
+
+def _dims(sample):
+    """How many dims of more than one element its tensors have at most."""
+    return max((sum(n > 1 for n in x.shape) for x in _case("", None, sample).tensors()), default=0)
+
+
 def cases(info, dtype, count, seed=0):
-    """`count` samples; then one that is not contiguous, one in place, and two at edge values."""
+    """`count` samples; then one with gaps, three permuted, one in place, and two at edge values."""
     chooser = random.Random(zlib.crc32(info.full_name.encode()) + seed)
     trains = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     torch.manual_seed(seed)
@@ -93,6 +117,11 @@ def cases(info, dtype, count, seed=0):
     number, sample = variant()
     if all(x.layout == torch.strided for x in _case("", None, sample).tensors()):
         found.append(_case(f"sample {number}, not contiguous", info.op, sample.noncontiguous()))
+    most = min(max(_dims(sample) for _, sample in samples), 4)
+    layouts = {"channels last": _permuted, "reversed": _reversed, "first reversed": _only_first(_reversed)}
+    for label, change in layouts.items() if most > 1 else ():
+        number, sample = variant(lambda s: _dims(s) >= most)
+        found.append(_case("", info.op, sample).mapped(change, label=f"sample {number}, {label}"))
     number, sample = variant(lambda s: isinstance(s.input, torch.Tensor) and not s.broadcasts_input)
     if info.inplace_variant is not None and sample is not None:
         found.append(_case(f"sample {number}, in place", info.inplace_variant, sample, in_place=True))

@@ -235,7 +235,7 @@ class _Check:
         return None
 
 
-def check(name, dtype, executor="cpu", samples=3, seed=0):
+def check(name, dtype, executor="cpu", samples=3, seed=0, only=""):
     """The verdict on one operator in one dtype. Its error inputs belong to fp32."""
     run = _Check(name, dtype, executor)
     with warnings.catch_warnings():
@@ -243,7 +243,7 @@ def check(name, dtype, executor="cpu", samples=3, seed=0):
         working = []
         errors = error_cases(run.info, None) if dtype == "fp32" and executor != "cuda" else []
         for case in [*cases(run.info, DTYPES[dtype], samples, seed), *errors]:
-            if case.invented and _FRAGILE.match(name):
+            if (case.invented and _FRAGILE.match(name)) or not re.search(only, case.label):
                 continue
             expected = run.eager_error(case)
             if expected is not None:
