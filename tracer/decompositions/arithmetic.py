@@ -25,15 +25,25 @@ def promoted(x: Any, dtype: torch.dtype) -> Any:
     return float(x) if dtype.is_floating_point else bool(x) if dtype == torch.bool else x
 
 
+def _narrowed(x: Any, out: TensorType) -> Any:
+    """On the CPU, eager rounds a scalar to a half type before it computes. Only `*` and `/` by one do not."""
+    if out.dtype not in ops.HALVES or out.device.type != "cpu" or x is None:
+        return x
+    if isinstance(x, int | float):
+        return torch.tensor(x, dtype=torch.float64, device="cpu").to(out.dtype).item()
+    return ops.tensor(x, out.dtype, out.device)
+
+
 def as_tensor(x: Operand, out: TensorType) -> Value:
     return x if isinstance(x, Value) else ops.full((), x, ops.compute_dtype(out.dtype), out.device)
 
 
-def pointwise_rule(formula: Callable[..., Any]) -> Callable[..., Any]:
-    """The rule for a formula over operands that have been promoted and broadcast."""
+def pointwise_rule(formula: Callable[..., Any], scales: bool = False) -> Callable[..., Any]:
+    """The rule for a formula over operands that have been promoted and broadcast. See `_narrowed`."""
 
     def rule(out: TensorType, x: Operand, *operands: Any, **settings: Any) -> Any:
-        given = [promoted(operand, out.dtype) for operand in (x, *operands)]
+        given = [_narrowed(v, out) if isinstance(v, Value) else v for v in (x, *operands)]
+        given = [promoted(v, out.dtype) for v in ((given[0], *operands) if scales else given)]
         if not any(isinstance(operand, Value) for operand in given):
             given[0] = as_tensor(given[0], out)
         return formula(*ops.broadcast(*given), **settings)
@@ -46,10 +56,11 @@ def pointwise(*operators: Any, **options: bool) -> Callable[[Callable[..., Any]]
 
 
 _PRIMITIVES = """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh
-    asinh acosh atanh erf erfc neg abs bitwise_not bitwise_and bitwise_or bitwise_xor mul maximum minimum
+    asinh acosh atanh erf erfc neg abs bitwise_not bitwise_and bitwise_or bitwise_xor maximum minimum
     atan2 hypot copysign"""
 for _name in _PRIMITIVES.split():
     pointwise(getattr(aten, _name))(getattr(prims, _name))
+decomposes(aten.mul)(pointwise_rule(prims.mul, scales=True))
 pointwise(aten.lgamma, torch_gradient=True)(prims.lgamma)
 pointwise(aten.bitwise_left_shift, aten.__lshift__)(prims.shift_left)
 pointwise(aten.bitwise_right_shift, aten.__rshift__)(prims.shift_right)
@@ -110,7 +121,7 @@ def _scaled_sum(combine: Callable[..., Value], swap: bool = False) -> Callable[.
         x, y = (y, x) if swap else (x, y)
         if alpha == 1 and all(isinstance(v, Value) and v.dtype == out.dtype for v in (x, y)):
             return combine(x, y)  # in the operands' own dtype, so that a gradient passes through untouched
-        x, y = promoted(x, out.dtype), promoted(y, out.dtype)
+        x, y = (promoted(_narrowed(v, out), out.dtype) for v in (x, y))
         if alpha != 1 or not isinstance(x, Value):
             y = as_tensor(y, out)
         return combine(x, y if alpha == 1 else y * promoted(alpha, out.dtype))
@@ -145,7 +156,7 @@ def _rounded(x: Operand, out: TensorType) -> Value:
 @decomposes(aten.div)
 def div(out: TensorType, x: Operand, y: Operand, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
-        return pointwise_rule(ops.div)(out, x, y)
+        return pointwise_rule(ops.div, scales=True)(out, x, y)
     if out.dtype in ops.HALVES:
         return NotImplemented  # eager rounds each step, and differently on each device
     primitive = prims.floor_div if rounding_mode == "floor" else prims.trunc_div
@@ -179,8 +190,12 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
 }
 
 
-@pointwise(aten.pow)
-def power(x: Any, exponent: Any) -> Any:
+@decomposes(aten.pow)
+def power(out: TensorType, x: Operand, exponent: Operand) -> Any:
+    return pointwise_rule(_power)(out, _narrowed(x, out), _narrowed(exponent, out))
+
+
+def _power(x: Any, exponent: Any) -> Any:
     like = x if isinstance(x, Value) else exponent
     if like.dtype == torch.bool or (
         isinstance(exponent, int | Expr) and not like.dtype.is_floating_point and exponent < 0

@@ -25,8 +25,10 @@ from tracefuse.tracer.trace import Builder, Value, leaves, map_leaves, running
 from tracefuse.tracer.traits import COLLECTIVE_NAMESPACES, has_gradient, is_shape_only
 
 from . import collectives, real_layouts
+from .fakes import QUANTIZED
 from .functionalize import Alias, ViewStep
 from .optimizers import foreach
+from .scalar_guards import with_special_values_fixed
 from .symbolic import Symbols
 
 _UNRECORDED = {
@@ -148,7 +150,7 @@ class OperatorRecorder(TorchDispatchMode):
         return result
 
     def _value_like(self, fake: Tensor) -> Value:
-        if fake.layout != torch.strided or fake.is_nested or fake.is_quantized or fake.is_neg():
+        if fake.layout != torch.strided or fake.is_nested or fake.dtype in QUANTIZED or fake.is_neg():
             raise Unsupported("sparse, nested, quantized and lazily negated tensors are not recorded")
         return Value(self.symbols.type_of(fake))
 
@@ -195,6 +197,8 @@ class OperatorRecorder(TorchDispatchMode):
             return self._view(func, args, kwargs)
         if func is aten.copy_.default and self._is_same_view(*args[:2]):
             return func(*args, **kwargs)  # how `x[i] += y` ends
+        if self.symbols.env is not None:
+            args, kwargs = with_special_values_fixed(self.symbols, func, args, kwargs)
         operands, options = self.operands((args, kwargs))
         if slots := torch_calls.written_slots(func, args, kwargs):
             return self._mutation(func, args, kwargs, slots, operands, options)

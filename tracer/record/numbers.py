@@ -1,9 +1,13 @@
-"""Python numbers that vary between calls, as the user's code sees them while it is recorded."""
+"""Python numbers that vary between calls, as the user's code sees them while it is recorded.
+
+Only exact integer arithmetic is left to sympy. Python works out all else, again on each call.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
+import numbers
 import operator
 import sys
 from collections.abc import Callable
@@ -12,15 +16,32 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import SymBool, SymFloat, SymInt
 
-from tracefuse.tracer.state.effects import asked_by_user
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.state.values import Origin, file_origin
 from tracefuse.tracer.torch_private import FakeTensor
 
 if TYPE_CHECKING:
     from .symbolic import Symbols
 
 SYMBOLIC = (SymInt, SymFloat, SymBool)
-_PLAIN = {SymInt: int, SymFloat: float, SymBool: bool}
 MATH = "sqrt exp expm1 log log1p log2 log10 pow sin cos tan tanh atan erf fabs isnan isinf isfinite".split()
+_PLAIN = {SymInt: int, SymFloat: float, SymBool: bool}
+_BINARY = {
+    **{
+        name: getattr(operator, name) for name in "add sub mul truediv floordiv mod lshift rshift xor".split()
+    },
+    **{"and": operator.and_, "or": operator.or_, "pow": pow},
+}
+_OTHERS = {
+    **{name: getattr(operator, name) for name in "neg pos abs invert lt le gt ge eq ne".split()},
+    **{function.__name__: function for function in (round, math.floor, math.ceil, math.trunc)},
+}
+# By the name of the method: the function that calls it, and whether `self` is its second operand.
+_OPERATORS = {f"__{name}__": (function, False) for name, function in (_BINARY | _OTHERS).items()}
+_OPERATORS |= {f"__r{name}__": (function, True) for name, function in _BINARY.items()}
+_RING = {getattr(operator, name) for name in "add sub mul neg lt le gt ge eq ne".split()}
+
+Replacement = Callable[[Any, Any], Any]  # from the `Symbols` and the original member
 
 
 class Number(SymFloat):
@@ -41,43 +62,55 @@ class Number(SymFloat):
         return float(self.value)
 
     def __repr__(self) -> str:
-        return repr(_plain(self)) if _asked_by_program() else self.name
+        return repr(plain(self)) if _asked_by_program() else self.name
 
     def __hash__(self) -> int:
         return hash(float(self))
 
 
-def _derived(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Number, *others: Any) -> Any:
-        if not all(isinstance(other, (int, float, *SYMBOLIC)) for other in others):
-            return NotImplemented
-        return self.symbols.derive(function, *((*others, self) if reflected else (self, *others)))
+def _derived(symbols: Symbols, function: Callable[..., Any], reflected: bool, *operands: Any) -> Any:
+    if not all(
+        isinstance(x, (numbers.Number, *SYMBOLIC)) or (x is None and function is round) for x in operands
+    ):
+        return NotImplemented
+    return symbols.derive(function, *(operands[::-1] if reflected else operands))
 
-    return method
+
+def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    return lambda self, *others: _derived(self.symbols, function, reflected, self, *others)
 
 
-for _name in "add sub mul truediv floordiv mod pow".split():
-    setattr(Number, f"__r{_name}__", _derived(getattr(operator, _name), reflected=True))
-for _name in "add sub mul truediv floordiv mod pow neg pos abs lt le gt ge eq ne".split():
-    setattr(Number, f"__{_name}__", _derived(getattr(operator, _name)))
-for _function in (bool, int, round, math.floor, math.ceil, math.trunc):
-    setattr(Number, f"__{_function.__name__}__", _derived(_function))
+for _name, _operator in _OPERATORS.items():
+    setattr(Number, _name, _method(*_operator))
+for _name, _function in {"__bool__": bool, "__int__": int, "is_integer": float.is_integer}.items():
+    setattr(Number, _name, _method(_function))
 
 
 def _plain_type(number: Any) -> type:
     return type(number.value) if type(number) is Number else _PLAIN[type(number)]
 
 
-def _plain(item: Any) -> Any:
+def plain(item: Any) -> Any:
     """Its value, which is fixed from now on."""
     return _plain_type(item)(_PLAIN.get(type(item), float)(item)) if isinstance(item, SYMBOLIC) else item
 
 
+def hint(number: Any) -> Any:
+    """The value that a number has in the recorded call. Reading it assumes nothing."""
+    if type(number) is Number:
+        return number.value
+    return number.node.pytype(number.node.hint) if isinstance(number, SYMBOLIC) else number
+
+
 def _asked_by_program() -> bool:
-    frame = sys._getframe(2)
-    if frame.f_globals.get("__name__") == f"{__package__}.patches":
-        frame = sys._getframe(3)
-    return asked_by_user(frame)  # perhaps through `abc` or `singledispatch`
+    """Whether the caller's caller is the user's code, perhaps through NumPy or the standard library."""
+    frame: Any = sys._getframe(2)
+    while frame is not None:
+        origin, module = file_origin(frame.f_code.co_filename), frame.f_globals.get("__name__", "")
+        if origin is not Origin.STDLIB and not module.startswith(("numpy.", f"{__package__}.patches")):
+            return origin is Origin.USER
+        frame = frame.f_back
+    return False
 
 
 def generic_length(symbols: Symbols, builtin: Callable[[Any], int]) -> Callable[[Any], Any]:
@@ -94,27 +127,89 @@ def generic_function(symbols: Symbols, function: Callable[..., Any]) -> Callable
     return lambda *args: symbols.derive(function, *args) if any(map(symbols.owns, args)) else function(*args)
 
 
+def _is_exact(function: Callable[..., Any], operands: tuple[Any, ...]) -> bool:
+    """Whether sympy's result is Python's. It misplaces the sign of a divisor, and rounds no floats."""
+    if not all(type(x) in (int, SymInt) for x in operands):
+        return False
+    if function in (operator.floordiv, operator.mod):
+        return bool(operands[1] > 0)
+    if function is pow:
+        return len(operands) == 2 and type(operands[1]) is int and 0 <= operands[1] <= 4
+    return function in _RING
+
+
+def _as_python(function: Callable[..., Any], reflected: bool) -> Replacement:
+    def make(symbols: Symbols, original: Any) -> Callable[..., Any]:
+        def method(self: Any, *others: Any) -> Any:
+            if not (_asked_by_program() and symbols.owns(self)):
+                return original(self, *others) if original else NotImplemented
+            others = tuple(int(x) if type(x) is bool else x for x in others)
+            if not _is_exact(function, (*others, self) if reflected else (self, *others)):
+                return _derived(symbols, function, reflected, self, *others)
+            result = original(self, *others)
+            return bool(result) if type(result) is SymBool else result
+
+        return method
+
+    return make
+
+
+def _when_asked(answer: Callable[..., Any]) -> Replacement:
+    """The program gets `answer(number, ...)`, and torch the original."""
+
+    def make(symbols: Symbols, original: Any) -> Callable[..., Any]:
+        return lambda self, *args: (answer if _asked_by_program() else original)(self, *args)
+
+    return make
+
+
 def _kind(self: Any) -> type:
     return _plain_type(self) if _asked_by_program() else type(self)
 
 
-def _shown_by(show: Callable[..., str]) -> Callable[[Any, Any], Any]:
-    def make(symbols: Symbols | None, original: Any) -> Callable[..., str]:
-        return lambda self, *spec: show(_plain(self), *spec) if _asked_by_program() else original(self, *spec)
+def _attribute(self: Any, name: str) -> Any:
+    if name.startswith("__") or not hasattr(_plain_type(self), name) or not _asked_by_program():
+        raise AttributeError(f"{_plain_type(self).__name__!r} object has no attribute {name!r}")
+    return getattr(plain(self), name)
 
-    return make
+
+def _unhashable(self: Any) -> int:
+    raise Unsupported("a size or an int that varies is used as a key")
 
 
 def _ufunc(symbols: Symbols, function: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     args = tuple(x[()] if type(x) is np.ndarray and not x.ndim else x for x in args)
     if method == "__call__" and not kwargs and all(isinstance(x, (int, float, *SYMBOLIC)) for x in args):
         return symbols.derive(function, *args)
-    return getattr(function, method)(*map(_plain, args), **kwargs)
+    return getattr(function, method)(*map(plain, args), **kwargs)
 
 
-# The members that let a symbol pass for a number, each made from the `Symbols` and the original member.
-DISGUISES: dict[str, Callable[[Any, Any], Any]] = {
-    "__class__": lambda symbols, _: property(_kind),
+def _divmod(symbols: Symbols, *operands: Any) -> Any:
+    parts = tuple(
+        function(*operands)
+        if _is_exact(function, operands)
+        else _derived(symbols, function, False, *operands)
+        for function in (operator.floordiv, operator.mod)
+    )
+    return NotImplemented if parts[0] is NotImplemented else parts
+
+
+def _always(member: Any) -> Replacement:
+    return lambda symbols, original: member
+
+
+# The members that let torch's symbolic ints and floats pass for Python's.
+DISGUISES: dict[str, Replacement] = {
+    **{name: _as_python(*details) for name, details in _OPERATORS.items()},
+    "__divmod__": lambda symbols, _: lambda self, other: _divmod(symbols, self, other),
+    "__rdivmod__": lambda symbols, _: lambda self, other: _divmod(symbols, other, self),
+    "__class__": _always(property(_kind)),
+    "__getattr__": _always(_attribute),
+    "__hash__": _when_asked(_unhashable),
+    "__repr__": _when_asked(lambda self: repr(plain(self))),
+    "__str__": _when_asked(lambda self: str(plain(self))),
+    "__format__": _when_asked(lambda self, spec: format(plain(self), spec)),
+    "__reduce_ex__": _when_asked(lambda self, protocol: (_plain_type(self), (plain(self),))),
+    "__array__": _always(lambda self, dtype=None, copy=None: np.array(plain(self), dtype)),
     "__array_ufunc__": lambda symbols, _: lambda self, *args, **kwargs: _ufunc(symbols, *args, **kwargs),
-    **{f"__{show.__name__}__": _shown_by(show) for show in (repr, str, format)},
 }

@@ -48,11 +48,15 @@ TRANSFORMS = [
     Patch(private.eager_transforms, "_vjp_with_argnums", _instead(function_transforms.vjp)),
     Patch(private.eager_transforms, "_jvp_with_argnums", _instead(function_transforms.jvp)),
 ]
-# For `Symbols`: symbolic numbers answer `isinstance`, formatting, `math` and NumPy as plain numbers would.
+# For `Symbols`: symbolic numbers compute, and answer `isinstance`, `math` and NumPy, as plain numbers do.
 NUMBERS = [
     Patch(builtins, "len", numbers.generic_length),
     *(Patch(math, name, numbers.generic_function) for name in numbers.MATH),
-    *(Patch(cls, name, make) for cls in numbers.SYMBOLIC for name, make in numbers.DISGUISES.items()),
+    *(
+        Patch(cls, name, make)
+        for cls in (torch.SymInt, torch.SymFloat)
+        for name, make in numbers.DISGUISES.items()
+    ),
 ]
 # For a `Splitter`: neither a mode nor a profile function is told of a call into TorchScript.
 TORCHSCRIPT = [

@@ -12,7 +12,7 @@ from tracefuse.tracer.torch_private import OpOverload
 from tracefuse.tracer.trace import leaves, map_leaves
 
 from . import real_kernels
-from .numbers import SYMBOLIC
+from .numbers import SYMBOLIC, hint
 
 
 def _as_a_clone(op: OpOverload, x: Tensor, *args: Any) -> Tensor:
@@ -117,11 +117,6 @@ _EVERYWHERE: dict[Any, Callable[..., Any]] = {
     **{op.default: _filled for op in (aten.full, aten.new_full, aten.full_like)},
     **{op.default: _recurrent for op in (aten.mkldnn_rnn_layer, aten._cudnn_rnn, aten.miopen_rnn)},
 }
-
-
-def hint(number: Any) -> Any:
-    """The value that a number has in the recorded call. Reading it assumes nothing."""
-    return number.node.pytype(number.node.hint) if isinstance(number, SYMBOLIC) else number
 
 
 def _plain(x: Any) -> Any:

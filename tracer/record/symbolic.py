@@ -34,7 +34,9 @@ from tracefuse.tracer.torch_private import (
 from tracefuse.tracer.trace import Float, TensorType, Trace, map_leaves
 
 from .fakes import FakeMode
-from .numbers import SYMBOLIC, Number
+from .numbers import SYMBOLIC, Number, hint
+
+_LARGEST = 2**62  # of the ints that may vary: kernels take them in 64 bits
 
 
 @dataclass
@@ -65,6 +67,7 @@ class Symbols:
         self.recorded: dict[Any, Trace] = {}  # what torch did for a call, so that equal layers record once
         self._sizes: dict[int, list[Any]] = {}  # the inputs' symbols, by their values
         self._steps: list[str] = []  # the statements that work out the derived numbers
+        self._derived: dict[Any, Any] = {}  # the results of `derive`
         self._scope: dict[str, Any] = {"math": math, "torch": torch}
 
     @functools.cached_property
@@ -123,27 +126,46 @@ class Symbols:
         )
 
     def derive(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """`function(*operands)`, which each call repeats. A float may then differ; anything else may not."""
-        texts, values = zip(*map(self._spelled, operands))
-        value, name = function(*values), f"n{len(self._steps)}"
-        call = f"{self._bound(function)}({', '.join(texts)})"
-        if type(value) not in FLOATS:
-            self._steps.append(f"if {call} != {self._bound(value)}: return None")
-            return value
-        self._steps.append(f"if type({name} := {call}) is not {self._bound(type(value))}: return None")
-        return Number(self, name, value)
+        """`function(*operands)`, which each call repeats. A number may then differ; anything else may not."""
+        listener = sys.getprofile()
+        sys.setprofile(None)  # or it would take sympy for part of the program
+        try:
+            key = (
+                function,
+                *(self._text(x) if isinstance(x, SYMBOLIC) else (type(x), repr(x)) for x in operands),
+            )
+            if key not in self._derived:
+                self._derived[key] = self._derive(function, operands)
+            return self._derived[key]
+        finally:
+            sys.setprofile(listener)
 
-    def _spelled(self, operand: Any) -> tuple[str, Any]:
+    def _derive(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+        try:
+            value = function(*map(hint, operands))
+        except Exception:  # the program may catch it, and that path holds only for these values
+            for operand in filter(self.owns, operands):
+                self._derive(repr, (operand,))
+            raise
+        call = f"{self._bound(function)}({', '.join(map(self._text, operands))})"
+        if type(value) in FLOATS:
+            name = f"n{len(self._steps)}"
+            self._steps.append(f"if type({name} := {call}) is not {self._bound(type(value))}: return None")
+            return Number(self, name, value)
+        if type(value) is int and function is not int and abs(value) < _LARGEST:
+            symbol = self._unspecified(value)
+            name = str(symbol.node.expr)
+            self._steps.append(
+                f"if type({name} := {call}) is not int or abs({name}) >= {_LARGEST}: return None"
+            )
+            return symbol
+        self._steps.append(f"if {call} != {self._bound(value)}: return None")
+        return value
+
+    def _text(self, operand: Any) -> str:
         if type(operand) is Number:
-            return operand.name, operand.value
-        if isinstance(operand, SYMBOLIC):
-            listener = sys.getprofile()
-            sys.setprofile(None)  # or it would take sympy for part of the program
-            try:
-                return python_text(operand.node.expr), operand.node.pytype(operand.node.hint)
-            finally:
-                sys.setprofile(listener)
-        return self._bound(operand), operand
+            return operand.name
+        return python_text(operand.node.expr) if isinstance(operand, SYMBOLIC) else self._bound(operand)
 
     def _bound(self, constant: Any) -> str:
         name = f"constant{len(self._scope)}"

@@ -1,4 +1,4 @@
-"""Keeps the errors that eager raises for a bad index, divisor or operand, where the result is not wholly used.
+"""Keeps the errors that eager raises for bad operands, where the result is not wholly used.
 
 A kernel checks an index when it follows it, so it misses those of the elements that it never computes.
 Such a result is computed in full, as in eager.
