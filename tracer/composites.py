@@ -28,6 +28,12 @@ def relu(x: Value) -> Value:
     return ops.where(x < 0, 0, x)
 
 
+@composite(torch.rsqrt)
+def inverse_root(x: Value) -> Value:
+    """`x ** -0.5`, whose gradient at -0.0 and -inf is not that of `rsqrt`."""
+    return prims.rsqrt(x)
+
+
 @composite(F.silu)
 def silu(x: Value) -> Value:
     return x * sigmoid(x)

@@ -56,12 +56,18 @@ from torch.utils.checkpoint import _StopRecomputationError
 
 EXTENSION_FILE = torch._C.__file__  # the shared library that loads all of torch's others
 DelayedError = torch._C._functions.DelayedError
+is_python_dispatch_off = partial(torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.Python)
 forward_ad_level = partial(getattr, forward_ad, "_current_level")
 
 
 def native_function(name: str) -> Callable[..., Any] | None:
     """The function of this name in torch's C++ core, if this build has one."""
     return getattr(torch._C, name, None)
+
+
+def python_dispatch_enabled() -> Any:
+    """A context in which tensor subclasses and dispatch modes are heard, even inside `no_dispatch()`."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False)
 
 
 def finished_work() -> Any:

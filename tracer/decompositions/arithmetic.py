@@ -184,7 +184,7 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     0.5: prims.sqrt,
-    -0.5: prims.rsqrt,
+    -0.5: composites.inverse_root,
     -1: lambda x: 1.0 / x,
     -2: lambda x: 1.0 / (x * x),
 }

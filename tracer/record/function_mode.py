@@ -19,7 +19,7 @@ from tracefuse.tracer.state.bytecode import passing_answer
 from tracefuse.tracer.torch_private import HigherOrderOperator, pytree
 from tracefuse.tracer.trace import Value, leaves, map_leaves, substituted
 
-from . import functionalize, on_device
+from . import functionalize, on_device, unchecked
 from .autograd import Autograd, DifferentiatingRecorder, Saved
 from .numbers import Number
 from .optimizers import counters
@@ -52,6 +52,7 @@ class Input:
     is_leaf: bool
     formulas: list[Any]  # its sizes and strides, or its value, in torch's symbols
     is_argument: bool
+    is_inference: bool = False
     item_name: str = ""  # what the symbols call its `item()`, if the program reads that
 
 
@@ -90,6 +91,7 @@ class Recorder(TorchFunctionMode):
             )
             shape, is_leaf = (tuple(real.shape), real.is_leaf) if isinstance(real, Tensor) else ((), False)
             self.inputs[path] = Input(path, fake, shape, is_leaf, self.symbols.formulas(fake), is_argument)
+            self.inputs[path].is_inference = isinstance(real, Tensor) and real.is_inference()
             self.paths[id(fake)] = path
         return fake
 
@@ -169,6 +171,8 @@ class Recorder(TorchFunctionMode):
             raise Unsupported("a torch.func transform or forward-mode AD is in use")
         if is_inside_a_function() and not self.functions_running and not self._began_in_a_function:
             raise Unsupported("an autograd.Function is called through an alias of `apply`, unseen")
+        if private.is_python_dispatch_off():
+            raise Unsupported("the program switches Python dispatch off")
         if name in _REFUSED_CALLS or isinstance(func, HigherOrderOperator):
             raise Unsupported(f"{name} {_REFUSED_CALLS.get(name, 'is a higher-order operator')}")
         args, kwargs = self.swapped((args, kwargs))
@@ -199,6 +203,10 @@ class Recorder(TorchFunctionMode):
                 raise Unsupported("the program uses the `grad_fn` of a tensor")
             if attribute in _UNGUARDED and self.operators.alias(args[0]).storage.is_input:
                 raise Unsupported(f"the program reads `{attribute}` of an input")
+        if name == "is_inference":
+            root = self.operators.alias(args[0]).root
+            given = (i for i in self.inputs.values() if isinstance(i.fake, Tensor))
+            return next((i.is_inference for i in given if self.operators.alias(i.fake) is root), func(*args))
         if name == "detach":
             return self._detached(args[0], func)
         if name == "item" and (count := self._count(args[0])) is not None:
@@ -208,8 +216,10 @@ class Recorder(TorchFunctionMode):
             answer = passing_answer(caller.f_code, caller.f_lasti)
             if answer is not None and self._assume(args[0], answer):
                 return answer
-        if name in ("quantile", "nanquantile") and len(args) > 1 and isinstance(q := args[1], Tensor):
-            self._assume(((q >= 0) & (q <= 1)).all(), True)  # torch does not check a fake
+        if name in unchecked.CONDITIONS:
+            condition = unchecked.CONDITIONS[name](*args, **kwargs)
+            if condition is not None:
+                self._assume(condition, True)
         args, kwargs = multiplied_out(name, args, kwargs)
         if name in ("__getitem__", "__setitem__"):
             index = args[1] if isinstance(args[1], tuple) else (args[1],)

@@ -26,12 +26,8 @@ if TYPE_CHECKING:
 SYMBOLIC = (SymInt, SymFloat, SymBool)
 MATH = "sqrt exp expm1 log log1p log2 log10 pow sin cos tan tanh atan erf fabs isnan isinf isfinite".split()
 _PLAIN = {SymInt: int, SymFloat: float, SymBool: bool}
-_BINARY = {
-    **{
-        name: getattr(operator, name) for name in "add sub mul truediv floordiv mod lshift rshift xor".split()
-    },
-    **{"and": operator.and_, "or": operator.or_, "pow": pow},
-}
+_BINARY = {name: getattr(operator, name) for name in "add sub mul truediv floordiv mod lshift rshift".split()}
+_BINARY |= {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "pow": pow}
 _OTHERS = {
     **{name: getattr(operator, name) for name in "neg pos abs invert lt le gt ge eq ne".split()},
     **{function.__name__: function for function in (round, math.floor, math.ceil, math.trunc)},
@@ -69,9 +65,8 @@ class Number(SymFloat):
 
 
 def _derived(symbols: Symbols, function: Callable[..., Any], reflected: bool, *operands: Any) -> Any:
-    if not all(
-        isinstance(x, (numbers.Number, *SYMBOLIC)) or (x is None and function is round) for x in operands
-    ):
+    operands = operands[:1] if function is round and operands[-1] is None else operands
+    if not all(isinstance(x, (numbers.Number, *SYMBOLIC)) for x in operands):
         return NotImplemented
     return symbols.derive(function, *(operands[::-1] if reflected else operands))
 
@@ -185,12 +180,9 @@ def _ufunc(symbols: Symbols, function: Any, method: str, *args: Any, **kwargs: A
 
 
 def _divmod(symbols: Symbols, *operands: Any) -> Any:
-    parts = tuple(
-        function(*operands)
-        if _is_exact(function, operands)
-        else _derived(symbols, function, False, *operands)
-        for function in (operator.floordiv, operator.mod)
-    )
+    is_exact = _is_exact(operator.mod, operands)
+    functions = operator.floordiv, operator.mod
+    parts = tuple(f(*operands) if is_exact else _derived(symbols, f, False, *operands) for f in functions)
     return NotImplemented if parts[0] is NotImplemented else parts
 
 

@@ -7,6 +7,7 @@ import builtins
 import functools
 import math
 import os
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -48,15 +49,11 @@ TRANSFORMS = [
     Patch(private.eager_transforms, "_vjp_with_argnums", _instead(function_transforms.vjp)),
     Patch(private.eager_transforms, "_jvp_with_argnums", _instead(function_transforms.jvp)),
 ]
-# For `Symbols`: symbolic numbers compute, and answer `isinstance`, `math` and NumPy, as plain numbers do.
+# For `Symbols`: symbolic numbers compute, and answer `isinstance`, `math` and NumPy, as plain ones do.
 NUMBERS = [
     Patch(builtins, "len", numbers.generic_length),
     *(Patch(math, name, numbers.generic_function) for name in numbers.MATH),
-    *(
-        Patch(cls, name, make)
-        for cls in (torch.SymInt, torch.SymFloat)
-        for name, make in numbers.DISGUISES.items()
-    ),
+    *(Patch(cls, *member) for cls in (torch.SymInt, torch.SymFloat) for member in numbers.DISGUISES.items()),
 ]
 # For a `Splitter`: neither a mode nor a profile function is told of a call into TorchScript.
 TORCHSCRIPT = [
@@ -104,6 +101,26 @@ def patched(patches: Sequence[Patch], subject: Any = None) -> Iterator[None]:
                 _users[patch] -= 1
                 if not _users[patch]:
                     _assign(patch, _saved.pop(patch)[0])
+
+
+_EXTRA_FRAMES = 3000
+_limits: list[int] = []  # Python's recursion limit, as each block in `deep_recursion` found it
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Each level of a recursive program costs frames of ours too, and a compiler may start at the deepest."""
+    with _lock:
+        _limits.append(sys.getrecursionlimit())
+        if len(_limits) == 1:
+            sys.setrecursionlimit(_limits[0] + _EXTRA_FRAMES)
+    try:
+        yield
+    finally:
+        with _lock:
+            limit = _limits.pop()
+            if not _limits and sys.getrecursionlimit() == limit + _EXTRA_FRAMES:
+                sys.setrecursionlimit(limit)
 
 
 class _Member:

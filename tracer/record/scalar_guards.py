@@ -14,7 +14,7 @@ from tracefuse.tracer.trace import leaves
 from .numbers import hint
 from .symbolic import Symbols
 
-_POWERS = frozenset((0, 1, 2, 3, 0.5, -0.5, -1, -2))
+_POWERS = frozenset((0, 1, 2, 3, 0.5, -0.5, -1, -2, 1.5))  # the last for its derivative
 _SPECIAL = {("pow", "exponent"): _POWERS, ("pow", "self"): frozenset((0, 1))}
 
 

@@ -76,13 +76,17 @@ class Symbols:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """The caller's hooks for saved tensors are set aside: a checkpoint would count our fakes."""
+        """The caller's hooks for saved tensors are set aside: a checkpoint would count our fakes.
+
+        So is its `no_dispatch()`, under which real kernels would be given them.
+        """
         token, hooks = _active.set(self), []
         while (top := private.saved_tensor_hooks(True)) is not None:
             hooks.append(top)
             private._pop_saved_tensors_default_hooks()
         try:
-            yield
+            with private.python_dispatch_enabled():
+                yield
         finally:
             for pack, unpack in reversed(hooks):
                 private._push_saved_tensors_default_hooks(pack, unpack)
@@ -130,10 +134,8 @@ class Symbols:
         listener = sys.getprofile()
         sys.setprofile(None)  # or it would take sympy for part of the program
         try:
-            key = (
-                function,
-                *(self._text(x) if isinstance(x, SYMBOLIC) else (type(x), repr(x)) for x in operands),
-            )
+            texts = (self._text(x) if isinstance(x, SYMBOLIC) else (type(x), repr(x)) for x in operands)
+            key = function, *texts
             if key not in self._derived:
                 self._derived[key] = self._derive(function, operands)
             return self._derived[key]
@@ -155,9 +157,8 @@ class Symbols:
         if type(value) is int and function is not int and abs(value) < _LARGEST:
             symbol = self._unspecified(value)
             name = str(symbol.node.expr)
-            self._steps.append(
-                f"if type({name} := {call}) is not int or abs({name}) >= {_LARGEST}: return None"
-            )
+            test = f"type({name} := {call}) is not int or abs({name}) >= {_LARGEST}"
+            self._steps.append(f"if {test}: return None")
             return symbol
         self._steps.append(f"if {call} != {self._bound(value)}: return None")
         return value

@@ -57,6 +57,7 @@ _UNARY: dict[Symbol, Callable[[Value, Value, Value], Value]] = {
     prims.atanh: lambda g, y, x: g / (1.0 - x * x),
     prims.erf: lambda g, y, x: g * (2 / math.sqrt(math.pi) * prims.exp(-(x * x))),
     prims.erfc: lambda g, y, x: g * (-2 / math.sqrt(math.pi) * prims.exp(-(x * x))),
+    composites.inverse_root: lambda g, y, x: -0.5 * g * ops.where(x <= -math.inf, 0, prims.abs(y * y * y)),
     composites.sigmoid: lambda g, y, x: g * (1.0 - y) * y,
     composites.relu: lambda g, y, x: ops.where(y <= 0, 0, g),
 }
@@ -99,8 +100,10 @@ def atan2(g: Value, y: Value, a: Operand, b: Operand) -> Gradients:
 
 @vjp_rule(prims.pow)
 def power(g: Value, y: Value, base: Operand, exponent: Operand) -> Gradients:
+    is_root = isinstance(exponent, float) and exponent == 1.5  # eager's `sqrt` differs from `pow` at -inf
     base, exponent = _like(g, base), _like(g, exponent)
-    by_base = ops.where(ops.eq(exponent, 0), 0, g * (exponent * ops.pow(base, exponent - 1.0)))
+    lowered = prims.sqrt(base) if is_root else ops.pow(base, exponent - 1.0)
+    by_base = ops.where(ops.eq(exponent, 0), 0, g * (exponent * lowered))
     return [by_base, g * ops.where(ops.eq(base, 0) & (exponent >= 0), 0, y * prims.log(base))]
 
 
