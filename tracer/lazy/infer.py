@@ -1,6 +1,7 @@
 """What a torch call would return, worked out on fake tensors so that the call itself can be put off."""
 
 import functools
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,8 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.record import real_kernels, real_layouts
+from tracefuse.tracer.record.fakes import QUANTIZED
 from tracefuse.tracer.record.symbolic import Symbols
-from tracefuse.tracer.torch_private import OpOverload, OpOverloadPacket
+from tracefuse.tracer.torch_calls import is_view
+from tracefuse.tracer.torch_private import OpOverload, OpOverloadPacket, TorchDispatchMode
 from tracefuse.tracer.trace import leaves
 from tracefuse.tracer.traits import COLLECTIVE_NAMESPACES
 
@@ -30,7 +35,7 @@ _ANY_FLOAT = re.compile(
     r"_foreach_.*|_*[ir]?(add|sub|mul|div|truediv|pow|lerp|addcmul|addcdiv|clamp\w*|[lg][te]|eq|ne|where"
     r"|(masked_)?fill|full\w*|setitem)_*"
 )
-_CHECKS_VALUES = re.compile(r"linalg|cholesky|inverse|lu|multinomial|bernoulli|normal|assert|binary_cross")
+_CHECKED_IF_REAL = {"one_hot", "quantile", "nanquantile"}  # torch leaves the check out for a fake
 
 
 class NoForm(Exception):
@@ -48,7 +53,7 @@ class Layout(NamedTuple):
     def of(tensor: Tensor) -> "Layout":
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise NoForm
-        if tensor.is_conj() or tensor.is_neg() or tensor.is_meta:
+        if tensor.dtype in QUANTIZED or tensor.is_conj() or tensor.is_neg() or tensor.is_meta:
             raise NoForm
         return Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad)
 
@@ -59,6 +64,9 @@ class Prediction:
     results: tuple[Layout | int, ...]  # a new tensor, or the position of an argument that is handed back
     changes_requires_grad: bool  # of an argument
     may_fail: bool  # on real tensors, where it did not on fakes
+    checks_values: bool  # and is known to, for some values or for these dtypes
+    written: tuple[int, ...]  # the positions of the arguments that it changes
+    is_view: bool
     writes_history: bool  # it changes an argument in place, and autograd notes that
     is_custom: bool  # a user's operator, whose Python may read or change any state
 
@@ -105,7 +113,8 @@ def name_of(func: Any) -> str:
 def predict(func: Any, form: Form, layouts: tuple[Layout, ...], numbers: list[Any], context: Any) -> Any:
     """The `Prediction` for a call, or None if it has to run now. `context` stands for torch's settings."""
     if _takes_any_float(func):
-        numbers = [1.5 if type(number) is float else number for number in numbers]
+        # Every dtype can hold a small one.
+        numbers = [math.copysign(1.5, n) if type(n) is float and abs(n) < 100 else n for n in numbers]
     return _predict(func, form, layouts, tuple(numbers), context)
 
 
@@ -127,13 +136,13 @@ def _predict(func: Any, form: Form, layouts: tuple[Layout, ...], numbers: Any, c
     fakes = [_fake(symbols, layout) for layout in layouts]
     args, kwargs = put_together(form, iter(fakes), iter(numbers))
     try:
-        with symbols.active(), symbols.mode:
+        with symbols.active(), symbols.mode, _Observer() as observer:
             result = func(*args, **kwargs)
         positions = {id(fake): position for position, fake in enumerate(fakes)}
         tensors = list(leaves(result, Tensor))
         results = tuple(positions[id(x)] if id(x) in positions else Layout.of(x) for x in tensors)
         after = [Layout.of(fake) for fake in fakes]
-    except Exception:  # the real call will raise the real error, or give what fakes cannot
+    except (Exception, Unsupported):  # the real call will raise the real error, or give what fakes cannot
         return None
     container = type(result) if isinstance(result, tuple | list) else None
     if result is None:
@@ -143,17 +152,46 @@ def _predict(func: Any, form: Form, layouts: tuple[Layout, ...], numbers: Any, c
         is_plain &= not hasattr(container, "_make")  # a namedtuple
     if not is_plain or any(old[:4] != new[:4] for old, new in zip(layouts, after)):
         return None
-    written = [fake for fake in fakes if fake._version]
+    written = [position for position, fake in enumerate(fakes) if fake._version]
     has_integers = any(not (x.dtype.is_floating_point or x.dtype == torch.bool) for x in layouts)
-    checks_values = has_integers or is_operator or _CHECKS_VALUES.match(name.lstrip("_")) is not None
+    checks_values = observer.checks_values or name in _CHECKED_IF_REAL
     return Prediction(
         container,
         results,
         changes_requires_grad=tuple(after) != layouts,
-        may_fail=checks_values or bool(written),  # the target may be a leaf, or overlap a source
-        writes_history=torch.is_grad_enabled() and any(fake.requires_grad for fake in written),
+        may_fail=checks_values or has_integers or is_operator or bool(written),
+        checks_values=checks_values,
+        written=tuple(written),
+        is_view=observer.only_views,
+        writes_history=torch.is_grad_enabled() and any(fakes[p].requires_grad for p in written),
         is_custom=namespace != "aten",
     )
+
+
+class _Observer(TorchDispatchMode):
+    """Gives the operators of a call their real layouts, and notes whether one could raise."""
+
+    checks_values = False
+    only_views = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # autograd would have taken a composite apart
+            with self:
+                result = func.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if func.namespace == "prim" or is_view(func):
+            return func(*args, **kwargs)
+        result = real_layouts.fake_result(func, args, kwargs)
+        call = real_layouts.real_call(func, args, kwargs, result)
+        self.checks_values |= real_kernels.checks_values(call) or real_kernels.refuses(call)
+        self.only_views = False
+        return result
 
 
 def _fake(symbols: Symbols, layout: Layout) -> Tensor:

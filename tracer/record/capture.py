@@ -203,6 +203,8 @@ class _Ending:
 
     def capture(self, name: str, results: list[Any], epilogue: Epilogue) -> Capture:
         recorder, operators = self.recorder, self.operators
+        if recorder.doubtful_error is not None:
+            raise recorder.doubtful_error
         for refusal in recorder.autograd.frozen.values():
             raise refusal
         if recorder.assumption is not None and communicates(Trace(name, (), tuple(recorder.builder.ops), ())):

@@ -1,5 +1,6 @@
 """Listens above autograd: sees torch calls as the user wrote them, and swaps real tensors for fakes."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from tracefuse.tracer.state.bytecode import passing_answer
 from tracefuse.tracer.torch_private import HigherOrderOperator, pytree
 from tracefuse.tracer.trace import Value, leaves, map_leaves, substituted
 
-from . import functionalize, on_device, unchecked
+from . import functionalize, on_device
 from .autograd import Autograd, DifferentiatingRecorder, Saved
 from .numbers import Number
 from .optimizers import counters
@@ -40,6 +41,11 @@ _REFUSED_CALLS = {name: reason for reason, names in _REFUSED.items() for name in
 _NO_HOOKS = ("_backward_hooks", None)
 _FROM_DATA = ("tensor", "as_tensor", "new_tensor")
 _RECURRENT = ("gru", "rnn_tanh", "rnn_relu")
+# On fakes these raise where real tensors do, and the same error. Other functions may not.
+_RAISES_AS_EAGER = re.compile(
+    r"__get__|__(len|iter|getitem)__|size|stride|(view|reshape|expand)(_as)?|(un)?(squeeze|flatten)|permute"
+    r"|transpose|t|select|narrow|broadcast_(to|tensors)|split|chunk|unbind"
+)
 # The fake of an input cannot answer these as the real tensor would, and no guard covers them.
 _UNGUARDED = {"is_leaf", "_base", "_is_view", "_version", "storage_offset", "retains_grad"}
 
@@ -79,6 +85,7 @@ class Recorder(TorchFunctionMode):
         self._swaps: dict[int, Tensor] = {}  # by the id of the real tensor
         self.checkpoints: list[Any] = []  # something that stands for each checkpointed call
         self.checkpoint: Any = None  # the reentrant one that is running
+        self.doubtful_error: Unsupported | None = None  # the break, if the program goes on after one
         self.assumption: Unsupported | None = None  # the break that an `assert` would have been
 
     def stand_in(self, real: Any, path: str, is_argument: bool = True) -> Any:
@@ -216,10 +223,13 @@ class Recorder(TorchFunctionMode):
             answer = passing_answer(caller.f_code, caller.f_lasti)
             if answer is not None and self._assume(args[0], answer):
                 return answer
-        if name in unchecked.CONDITIONS:
-            condition = unchecked.CONDITIONS[name](*args, **kwargs)
-            if condition is not None:
-                self._assume(condition, True)
+        # Torch checks neither of these for a fake.
+        if name in ("quantile", "nanquantile"):
+            q = args[1] if len(args) > 1 else kwargs.get("q")
+            if isinstance(q, Tensor):
+                self._assume(((q >= 0) & (q <= 1)).all(), True)
+        if name == "one_hot":
+            args, kwargs = self._checked_labels(*args, **kwargs), {}
         args, kwargs = multiplied_out(name, args, kwargs)
         if name in ("__getitem__", "__setitem__"):
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
@@ -249,6 +259,14 @@ class Recorder(TorchFunctionMode):
         self.builder.add(torch_calls.require, (value, answer), {}, None)
         self.assumption = Unsupported("the program depends on the values in a tensor")
         return True
+
+    def _checked_labels(self, input: Tensor, num_classes: int = -1) -> tuple[Tensor, int]:
+        """The arguments of `one_hot`, with a fault for a label that is no class."""
+        if num_classes < 0 or input.dtype != torch.int64 or input.is_meta or input.numel() == 0:
+            return input, num_classes
+        labels, valid = map(self.operators.read, (input, (input >= 0) & (input < num_classes)))
+        with self.builder:
+            return self.autograd.tensor(prims.check(labels, valid), False), num_classes
 
     def _picked(self, source: Tensor, index: tuple[Any, ...]) -> Tensor:
         result = on_device.picked(source, index)
@@ -334,6 +352,8 @@ class Recorder(TorchFunctionMode):
                     values = map_leaves(result, Tensor, current)
         except Exception:  # the user's code may catch this and go on
             self.builder.ops += children
+            if not _RAISES_AS_EAGER.fullmatch(getattr(func, "__name__", "")):
+                self.doubtful_error = Unsupported("the program catches an error that a fake tensor raised")
             raise
         self.autograd.note_saved(leaves(values, Value), self.saved[packed:])
         if self.builder.checkpoint is not None and any(s.is_input and s.version != v for s, v in versions):
