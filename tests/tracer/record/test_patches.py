@@ -67,7 +67,7 @@ def test_other_threads_get_the_originals():
             "members": [
                 getattr(patch.owner, patch.name, None) is not None
                 for patch in patches.PATCHES
-                if isinstance(patch.owner, type)
+                if isinstance(patch.owner, type) and not hasattr(type, patch.name)
             ],
             "math": [math.sqrt(4.0), math.log(8, 2), math.isnan(1)],
             "pickled": pickle.loads(pickle.dumps(math.sqrt))(4.0),
