@@ -35,14 +35,13 @@ from torch._C._functorch import (
     is_functorch_wrapped_tensor, is_legacy_batchedtensor,
 )
 from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.eval_frame import set_code_exec_strategy, skip_code
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch import eager_transforms, vmap as functorch_vmap
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException, DynamicOutputShapeException, FakeTensor, FakeTensorMode,
     UnsupportedOperatorException, in_kernel_invocation_manager,
@@ -59,12 +58,18 @@ from torch.utils.checkpoint import _StopRecomputationError
 
 EXTENSION_FILE = torch._C.__file__  # the shared library that loads all of torch's others
 DelayedError = torch._C._functions.DelayedError
+is_python_dispatch_off = partial(torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.Python)
 forward_ad_level = partial(getattr, forward_ad, "_current_level")
 
 
 def native_function(name: str) -> Callable[..., Any] | None:
     """The function of this name in torch's C++ core, if this build has one."""
     return getattr(torch._C, name, None)
+
+
+def python_dispatch_enabled() -> Any:
+    """A context in which tensor subclasses and dispatch modes are heard, even inside `no_dispatch()`."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False)
 
 
 def finished_work() -> Any:

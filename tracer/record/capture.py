@@ -14,6 +14,7 @@ from torch import Tensor
 from tracefuse.tracer import prims, torch_calls
 from tracefuse.tracer.analysis import ancestors
 from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.layout import may_overlap
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.state import Epilogue, Prologue, Watcher
 from tracefuse.tracer.torch_calls import aten, operator
@@ -120,6 +121,14 @@ update_together = Symbol("update_together", Kind.OPAQUE, _update_together)
 _one_of_several = Symbol("mark_one_of_several_views", Kind.OPAQUE, mark_one_of_several_views)
 
 
+def _with_gaps(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    return x if x.stride() == tuple(strides) else x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+# Kernels write no gaps, so a result of `empty_strided` that has them gets them back.
+with_gaps = Symbol("with_gaps", Kind.OPAQUE, _with_gaps)
+
+
 class _Ending:
     """Decides what the trace returns, and how the caller's tensors are made from that."""
 
@@ -188,6 +197,9 @@ class _Ending:
             return self._output(self.operators.read(fake), self._has_history(fake), storage)
         if root not in self.real:
             self.real[root] = self._output(storage.value, any(map(self._has_history, siblings)), storage)
+            if not root.type.is_dense and not may_overlap(root.type.shape, root.type.strides):
+                given = self.real[root], root.type.strides
+                self.real[root] = self.effects.add(with_gaps, given, {}, Value(root.type))
         for view, step, parent in reversed(list(alias.chain())):
             if view.unreadable:
                 raise Unsupported(view.unreadable)
@@ -231,6 +243,8 @@ class _Ending:
 
     def capture(self, name: str, results: list[Any], epilogue: Epilogue) -> Capture:
         recorder, operators = self.recorder, self.operators
+        if recorder.doubtful_error is not None:
+            raise recorder.doubtful_error
         for refusal in recorder.autograd.frozen.values():
             raise refusal
         if recorder.assumption is not None and communicates(Trace(name, (), tuple(recorder.builder.ops), ())):
