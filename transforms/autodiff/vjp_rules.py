@@ -106,6 +106,8 @@ def power(g: Value, y: Value, base: Operand, exponent: Operand) -> Gradients:
 
 @vjp_rule(composites.power)
 def power_of_number(g: Value, y: Value, x: Value, exponent: Scalar) -> Gradients:
+    if exponent == -0.5:  # `x ** -1.5` from the result, with its values at -0 and -inf
+        return [-0.5 * g * ops.where(x <= -math.inf, 0, prims.abs(y * y * y))]
     if isinstance(exponent, int | float):
         return [g * (exponent * composites.power(x, exponent - 1)) if exponent else ops.full_like(g, 0)]
     varying = ops.full((), exponent, x.dtype, x.device)

@@ -88,6 +88,9 @@ def test_the_weights_gradient_is_added_up_in_float32(cpu, small_logits_too):
 def test_one_float32_total_serves_all_chunks(cpu, small_logits_too):
     hidden, weight, _, labels = operands(tokens=512, vocabulary=4096, width=64, dtype=torch.bfloat16)
     compiled = cpu.jit(loss)
-    step = lambda: torch.autograd.grad(compiled(hidden, weight, None, labels), weight)  # noqa: E731
-    step()
-    assert is_chunked(compiled) and peak_bytes(step) <= 7 * weight.nbytes
+    compiled(hidden, weight, None, labels)
+    kernels = (
+        k.kernel for op in tracefuse.last_traces(compiled)[-1].ops for k in getattr(op.symbol, "kernels", ())
+    )
+    stores = [store for kernel in kernels for store in kernel.stores if store.buffer.shape == weight.shape]
+    assert sum(store.reuses is not None and store.value.op == "add" for store in stores) == 512 // 32 - 2
