@@ -17,12 +17,20 @@ def place(path: str | os.PathLike[str]) -> Path:
 
 
 def write_files(files: Mapping[Path, bytes], overwrite: bool) -> None:
-    """Without `overwrite`, a file is replaced only if it was written here and has not changed since."""
+    """Without `overwrite`, a file is replaced only if it was written here and has not changed since.
+
+    Saved tensors are never replaced by others: unlike generated code, they cannot be made again.
+    """
     for path, data in files.items():
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder, and a file was to be written there")
         if file := next((above for above in path.parents if above.is_file()), None):
             raise FileExistsError(f"{file} is a file, and a folder was to be there. Nothing was written")
+        if not overwrite and path.suffix == ".pt" and path.exists() and path.read_bytes() != data:
+            raise FileExistsError(
+                f"{path} holds other tensors. Nothing was written: choose another place, "
+                "or pass overwrite=True"
+            )
         if not overwrite and path.exists() and not _may_go(path.read_bytes(), data):
             raise FileExistsError(
                 f"{path} exists, and is not as tracefuse wrote it. Nothing was written: choose another "

@@ -3,16 +3,19 @@
 An entry is a small file in `names/` that names a file in `objects/`, which is named by its own checksum.
 So damage to either is seen, the stored bytes stay as they were given, and equal contents are kept once.
 Reading an object renews its date, and the oldest go when the cache outgrows its limit.
+The cache holds code that is loaded, and users' tensors, so only its owner may read or write it.
 """
 
 import atexit
 import contextlib
+import errno
 import functools
 import hashlib
 import math
 import os
 import re
 import shutil
+import stat
 import tempfile
 import time
 import uuid
@@ -74,7 +77,7 @@ def store(name: str, data: bytes) -> Path:
             _stand_ins[root] = _private_folder()
             warnings.warn(
                 f"cannot write to the kernel cache {root} ({error.strerror}), so later runs will compile "
-                "again. Set TRACEFUSE_CACHE_DIR to a writable folder.",
+                "again. Set TRACEFUSE_CACHE_DIR to a folder that only you can write to.",
                 TracefuseWarning,
                 stacklevel=2,
             )
@@ -179,17 +182,41 @@ def _is_intact(path: Path) -> bool:
         return False
 
 
+def is_exposed(root: Path) -> bool:
+    """Whether another user could put entries into the cache at `root`."""
+    return any(
+        _others_can_write(place) for place in (root, root / "names", root / "objects") if place.exists()
+    )
+
+
+def _others_can_write(path: Path) -> bool:
+    status = path.stat()
+    return status.st_uid not in (os.getuid(), 0) or bool(status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+
+
 def _read(root: Path, name: str) -> Path | None:
     try:
+        if is_exposed(root) or _others_can_write(root / "names" / name):
+            return None
         path = root / "objects" / (root / "names" / name).read_text("ascii")
-        return _renew(path) if _is_intact(path) else None
+        return _renew(path) if _is_sound(path) else None
     except (OSError, ValueError):
         return None
 
 
+def _is_sound(path: Path) -> bool:
+    return _is_intact(path) and not _others_can_write(path)
+
+
 def _write(root: Path, name: str, data: bytes) -> Path:
+    root.mkdir(0o700, parents=True, exist_ok=True)
+    if is_exposed(root):
+        raise PermissionError(errno.EACCES, "other users can write to it, so nothing is loaded from it")
+    for place in (root / "names", root / "objects"):
+        place.mkdir(0o700, exist_ok=True)
+        place.chmod(0o700)  # it may have been made more open
     path = root / "objects" / (_checksum(data) + Path(name).suffix)
-    if not _is_intact(path):
+    if not _is_sound(path):
         _replace(path, data)
     _replace(root / "names" / name, path.name.encode())
     return _renew(path)
@@ -197,9 +224,9 @@ def _write(root: Path, name: str, data: bytes) -> Path:
 
 def _replace(path: Path, data: bytes) -> None:
     """Write `path` atomically: a reader sees the old file or the whole new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
+        partial.touch(0o600)
         partial.write_bytes(data)
         partial.replace(path)
     finally:

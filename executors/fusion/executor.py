@@ -11,9 +11,10 @@ from tracefuse.tracer import expr, prims
 from tracefuse.tracer.decompositions.table import FUSIBLE_DTYPES
 from tracefuse.tracer.expr import Expr
 from tracefuse.tracer.printing import define
+from tracefuse.tracer.tensors import READ_ONLY_POINTER
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, leaves
 
-from .loops import Kernel, ScalarArgument
+from .loops import Kernel
 from .machine import Machine
 from .memory import order_library_calls, reuse_buffers
 from .partition import Region, partition
@@ -70,9 +71,7 @@ class FusionExecutor(Executor, Generic[_Rendered]):
 
     def claims(self, op: Op) -> bool:
         symbol = op.symbol
-        if symbol.infer is None or symbol is prims.conform:
-            return False
-        if symbol.kind is Kind.OPAQUE and symbol is not prims.uniform:
+        if symbol.infer is None or symbol is prims.conform or symbol.kind is Kind.OPAQUE:
             return False
         if symbol is prims.cat and len(op.inputs) > _MAX_CAT_PARTS:
             return False
@@ -108,7 +107,7 @@ class FusionExecutor(Executor, Generic[_Rendered]):
         sizes = leaves([(x.shape, x.type.strides) for x in (*inputs, *made)], Expr)
         wanted = [scalar for k in kernels for scalar in k.kernel.scalars]
         wanted += [variable for size in sizes for variable in expr.variables(size)]
-        scalars = [s for s in dict.fromkeys(wanted) if not isinstance(s, ScalarArgument)]
+        scalars = list(dict.fromkeys(wanted))
         names: dict[object, str] = {scalar: scalar.name for scalar in wanted}
         names |= {x: f"in{i}" for i, x in enumerate(inputs)} | {x: f"out{i}" for i, x in enumerate(made)}
         lines = [f"{names[x]} = {_memory_for(x, donors.get(x), names)}" for x in made]
@@ -135,3 +134,9 @@ def _memory_for(x: Value, donor: Value | None, names: dict[object, str]) -> str:
         return f"{allocate}({x.shape}, {x.type.strides}, dtype={x.dtype}, device=device)"
     reused = f"reuse({names[donor]})"
     return reused if donor.type == x.type else f"{reused}.as_strided_({x.shape}, {x.type.strides})"
+
+
+def pointers(kernel: Rendered, tensors: Sequence[str]) -> list[str]:
+    """The code for the addresses of a kernel's buffers, of which those that it reads come first."""
+    reads = len(kernel.kernel.reads)
+    return [f"{x}.{READ_ONLY_POINTER if at < reads else 'data_ptr'}()" for at, x in enumerate(tensors)]

@@ -1,7 +1,6 @@
 """Reverse-mode differentiation: from a trace to one joint trace of ordinary ops."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import torch
 from tracefuse.tracer import ops, prims
 from tracefuse.tracer.analysis import dependents, descendants, selected
 from tracefuse.tracer.decompositions import rule_for
+from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.layout import Shape
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.trace import (
@@ -24,7 +24,7 @@ from tracefuse.tracer.trace import (
     map_leaves,
     substituted,
 )
-from tracefuse.tracer.traits import has_effect, has_empty
+from tracefuse.tracer.traits import draws, has_effect, has_empty
 from tracefuse.transforms.passes.overlap import held_back
 
 from .eager_layouts import attention_cotangents, laid_out
@@ -37,19 +37,16 @@ def vjp(
     inputs: Sequence[bool] | None = None,
     outputs: Sequence[bool] | None = None,
     create_graph: bool = True,
-    strides: Sequence[Shape] | None = None,
 ) -> Trace:
     """The trace `(*inputs, *cotangents) -> (*outputs, *gradients)`.
 
     There is a cotangent for each output that `outputs` selects, and a gradient for each input that
     `inputs` selects: None if no output depends on it. By default both select every float tensor.
     Without `create_graph` the gradients may be cheaper, and must not be differentiated again.
-    The cotangents have `strides`, and by default are laid out densely, like their outputs.
     """
     sources = selected(trace.inputs, inputs)
     results = selected(trace.outputs, outputs)
-    strides = strides or [result.type.dense().strides for result in results]
-    cotangents = tuple(Value(replace(y.type, strides=s), "cotangent") for y, s in zip(results, strides))
+    cotangents = tuple(Value(y.type.dense(), "cotangent") for y in results)
     with Builder(list(trace.ops)) as target:
         found = pull_back(trace.ops, sources, results, cotangents, create_graph, as_backward=True)
     returned = (*trace.outputs, *found)
@@ -64,10 +61,14 @@ def pull_back(
     cotangents: Sequence[Value],
     create_graph: bool,
     as_backward: bool = False,
+    tied: Container[Value] = (),
+    layouts: Mapping[Value, Shape] | None = None,
 ) -> list[Value | None]:
     """Add the gradients of `sources` to the trace being built, whose `earlier` ops made `results` from them.
 
     `as_backward` says that they will be split off, to run once some of the cotangents have arrived.
+    The cotangent of a value in `tied` gets an edge to that value, along which a second derivative is zero.
+    `layouts` are those of `attention_cotangents`, where `earlier` is only a part of the program.
     """
     parts = list(flatten(earlier, keep=is_differentiated_whole))
     active = descendants(parts, sources, keep=lambda op: True)
@@ -86,20 +87,27 @@ def pull_back(
             gradient = _tied(total, [gradient], []) if create_graph and is_constant else total
             gradients[value] = gradients[value] + gradient if value in gradients else gradient
 
-    layouts = attention_cotangents(earlier, [(y, g.type.strides) for y, g in zip(results, cotangents) if g])
+    if layouts is None:
+        layouts = attention_cotangents(
+            earlier, [(y, g.type.strides) for y, g in zip(results, cotangents) if g]
+        )
     target = builder()
     accumulate(results, cotangents)
     for op in reversed(tape):
         if not any(output in gradients for output in op.outputs):
             continue
         target.follow(op)
-        for output in op.outputs:
-            if output in layouts and output in gradients:
-                gradients[output] = laid_out(gradients[output], layouts[output])
+        for y in op.outputs:
+            if y in tied and y in gradients:
+                gradients[y] = ops.where(ops.full((), False, torch.bool, y.device), y, gradients[y])
+            if y in layouts and y in gradients:
+                gradients[y] = laid_out(gradients[y], layouts[y])
         arriving = [gradients.get(value) for value in op.outputs]
         with target.nested() as added:
             arguments, found = _pulled_back(op, arriving, active, create_graph)
         if as_backward:
+            if any(map(draws, flatten(added))):  # only autograd's own order gives eager's numbers
+                raise Unsupported("a backward draws random numbers", op.line)
             added = held_back(added, arriving)
         elif op.checkpoint is not None:
             if op.checkpoint not in recomputed:

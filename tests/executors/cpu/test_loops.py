@@ -1,6 +1,8 @@
 """The forms that large CPU kernels take: each gives eager's result, and is the form that was meant."""
 
 import platform
+import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
@@ -110,18 +112,6 @@ def test_column_sums_in_turns_do_not_depend_on_the_thread_count(cpu):
     assert torch.equal(sums[0], sums[1]) and torch.equal(sums[0], sums[2])
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((37, 75), None), ((300, 130), BF16), ((20_000, 3), None)])
-def test_dropout_has_the_same_mask_in_every_form(cpu, shape, dtype):
-    def fn(x):
-        return F.dropout(x.softmax(-1) + 1).t().contiguous(), F.dropout(x.abs() + 1)
-
-    x, masks = torch.randn(shape, dtype=dtype), []
-    for executor in ("cpu", "cuda-sim"):
-        torch.manual_seed(0)
-        masks.append([y != 0 for y in tracefuse.jit(fn, executors=[executor], on_error="raise")(x)])
-    assert all(map(torch.equal, *masks))
-
-
 def test_layers_that_differ_only_in_their_random_numbers_share_a_kernel(fusing):
     compiled = fusing.jit(lambda x, w: F.dropout(F.dropout(x @ w) @ w))
     compiled(torch.randn(8, 8, device=fusing.device), torch.randn(8, 8, device=fusing.device))
@@ -146,3 +136,26 @@ def test_random_programs_in_these_forms(cpu):
     with at_any_size():
         tally = sweep([*range(5000, 5050), 20440, 20502, 20685], "cpu", shrinks=25)
     assert tally.programs and not tally.failures
+
+
+FORKING = """
+import os, signal, torch, tracefuse
+torch.set_num_threads(2)
+
+def chain(x):
+    for _ in range(12):
+        x = x * 0.9 + 0.1
+    return x
+
+for compiled in (tracefuse.jit(chain, dynamic=dynamic, on_error="raise") for dynamic in (False, True)):
+    compiled(torch.ones(32768))
+if not os.fork():
+    signal.alarm(20)
+    os._exit(int(torch.ones(100_000).sum() != 100_000))
+raise SystemExit(os.wait()[1] != 0)
+"""
+
+
+@pytest.mark.slow
+def test_a_process_can_fork_after_a_call_for_which_eager_starts_no_threads(cpu):
+    assert subprocess.run([sys.executable, "-c", FORKING], timeout=120).returncode == 0
