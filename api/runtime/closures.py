@@ -20,7 +20,7 @@ from tracefuse.tracer.record.symbolic import is_compiling
 from tracefuse.tracer.state.bytecode import writes_nonlocal
 from tracefuse.tracer.torch_private import pytree
 
-MOST_SHARED = 128  # the least recently used is dropped, with the modules that its recordings keep alive
+MOST_SHARED = 128  # the least recently used is dropped
 
 
 class _Shape(NamedTuple):

@@ -13,6 +13,7 @@ from typing import Any
 from tracefuse.tracer.torch_private import dict_version
 
 from .caches import ENTRIES, table_of
+from .lifetime import Ref, resolved
 from .stores import ATTRIBUTES, ELEMENTS, ITEMS, Access, Contents, Fields, accesses, namespace
 from .values import MISSING, NUMBERS, describe, is_python_class, same
 
@@ -62,7 +63,7 @@ class Expected:
     path: str
     owner: Any
     access: Access
-    values: Contents
+    values: Contents  # each a value, a `Ref` to it, or `FETCHED`
     paths: dict[Any, str]
     names: Set[str] | None  # of these no other may appear; None if no other key at all may
 
@@ -77,8 +78,8 @@ class Expected:
         elif not all(map(same, now, self.values)):
             yield Miss(f"{self.path}.keys()", "other", tuple(self.values), tuple(now))
             return
-        for key, old in self.values.items():
-            new = now.get(key, MISSING)
+        for key, held in self.values.items():
+            old, new = resolved(held), now.get(key, MISSING)
             if new is not old and (new is MISSING if old is FETCHED else not same(old, new)):
                 yield Miss.of(self.paths[key], old, new)
 
@@ -104,11 +105,14 @@ class Bulk:
         self._lengths = list(map(len, self._sequences))
         self._values: list[Any] | None = None
         self._instances = instances
-        self.instances = list(instances.values())
-        self.types = list(map(type, self.instances))
-        self._with_dicts = [obj for obj in self.instances if ATTRIBUTES in accesses(type(obj))]
+        self._strong = [held for held in instances.values() if type(held) is not Ref]
+        self._weak = [held for held in instances.values() if type(held) is Ref]
+        self.types = [type(resolved(held)) for held in instances.values()]
+        self._with_dicts = [
+            held for held in instances.values() if ATTRIBUTES in accesses(type(resolved(held)))
+        ]
         self._referents: list[Any] = []
-        self._namespaces = list(map(vars, self._with_dicts))
+        self._namespaces = [vars(resolved(held)) for held in self._with_dicts]
 
     def _add(self, entry: Expected) -> None:
         if entry.access in (ITEMS, ELEMENTS) and not entry.values and not is_python_class(type(entry.owner)):
@@ -141,8 +145,8 @@ class Bulk:
             yield "not any(state.empties)", f"{len(self.empties)} empty containers, such as hook tables"
         if self.dicts:
             yield "state.dicts_hold()", f"{len(self.dicts)} dicts: globals, attributes and entries"
-        if self.instances:
-            yield "state.instances_hold()", f"the classes of {len(self.instances)} objects"
+        if self.types:
+            yield "state.instances_hold()", f"the classes of {len(self.types)} objects"
         if self._sequences:
             yield "state.others_hold()", f"{len(self._others)} sequences, cells, slots and functions"
         elif self._others:
@@ -159,13 +163,13 @@ class Bulk:
 
     def instances_hold(self) -> bool:
         # What an instance refers to includes its class and its dict, and one call lists that for all.
-        referents = gc.get_referents(*self.instances)
+        referents = gc.get_referents(*self._strong, *map(operator.call, self._weak))
         if len(referents) == len(self._referents) and all(map(operator.is_, referents, self._referents)):
             return True
-        same_dicts = all(map(operator.is_, map(vars, self._with_dicts), self._namespaces))
-        if not same_dicts or [*map(type, self.instances)] != self.types:
+        same_dicts = all(map(operator.is_, map(vars, map(resolved, self._with_dicts)), self._namespaces))
+        if not same_dicts or [*map(type, map(resolved, self._instances.values()))] != self.types:
             return False
-        if not any(isinstance(instance, threading.local) for instance in self.instances):  # a dict per thread
+        if not any(isinstance(instance, threading.local) for instance in self._strong):  # a dict per thread
             self._referents = referents
         return True
 
@@ -188,6 +192,7 @@ class Bulk:
     def misses(self) -> Iterator[Miss]:
         for entry in self.expected:
             yield from entry.differences()
-        for (path, instance), cls in zip(self._instances.items(), self.types):
+        for (path, held), cls in zip(self._instances.items(), self.types):
+            instance = resolved(held)
             if type(instance) is not cls:
                 yield Miss(f"type({path})", "other", cls, type(instance))

@@ -11,6 +11,7 @@ from tracefuse.tracer.errors import Unsupported
 
 from .bytecode import writes_nonlocal
 from .graph import Graph, make_tuple
+from .lifetime import Ref, is_held_weakly
 from .proxies import Proxy, target_of
 from .source import Constants, comment
 from .stores import (
@@ -45,6 +46,7 @@ class Epilogue:
     def __init__(self, source: str, constants: Constants, written: set[str]) -> None:
         self._source = source
         self.written = written  # the paths of the guards that its writes can fail
+        self.scope = constants.scope if constants.scope else None  # its constants, if it has any
         self.run: Callable[[Any, Sequence[Any]], Any] = constants.define("epilogue", source)
 
     def __str__(self) -> str:
@@ -104,10 +106,8 @@ class EpilogueWriter:
             base, old = self._constant(builtin_base(type(owner))), store.baseline()
             new = [value for value in (old | dict(store.written)).values() if value is not MISSING]
             if isinstance(owner, set):
-                removed, added = (
-                    self._listed(_without(old.values(), new)),
-                    self._listed(_without(new, old.values())),
-                )
+                removed = self._listed(_without(old.values(), new))
+                added = self._listed(_without(new, old.values()))
                 return [f"{base}.difference_update({target}, {removed})", f"{base}.update({target}, {added})"]
             if all(position >= len(old) for position, _ in store.written):
                 return [f"{base}.extend({target}, {self._listed(new[len(old) :])})"]
@@ -155,6 +155,10 @@ class EpilogueWriter:
         return variable
 
     def _existing(self, node: Node) -> str:
+        if is_held_weakly(node):
+            variable = f"old{len(self._creations)}"
+            self._creations.append(f"{variable} = {self._constant(Ref(node.value), node.path)}()")
+            return variable
         if node.pinned:
             return self._constant(node.value, node.path)
         if node not in self.context:

@@ -1,8 +1,10 @@
 """Generate the guard that decides whether a recording fits a call, and fetches its inputs."""
 
 import contextlib
+import functools
 import threading
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from tracefuse.tracer.torch_private import FakeTensor, GlobalStateGuard, TensorG
 
 from .bulk import FETCHED, Bulk, Expected, Miss
 from .graph import Graph
+from .lifetime import Lease, Ref, is_held_weakly, resolved
 from .source import Constants, comment
 from .stores import ATTRIBUTES, ELEMENTS, ITEMS, TARGET, Access, Fields, Node, Store, namespace
 from .torch_state import BASIC, Setting, metadata
@@ -79,9 +82,22 @@ class Prologue:
         )
         self.check: Callable[[tuple, dict], tuple[list[Any], Any] | None]
         self.check = writer.constant.define("prologue", self._source)
+        self._lost: str | None = None  # the path of a guarded object that has died
+        self._finalizers = [
+            weakref.ref(node.value, functools.partial(_expire, weakref.ref(self), node.path))
+            for node in writer.refs
+        ]
+
+    def expire(self, path: str) -> None:
+        """The object at `path` has died. `check` fails from now on, for want of its constants."""
+        self._lost, self._finalizers = path, []
+        self.lines, self._bulk = [], Bulk([], {})
+        self._scope.clear()
 
     def misses(self, args: tuple, kwargs: dict) -> list[Miss]:
         """Why `check` fails."""
+        if self._lost is not None:
+            return [Miss(self._lost, "other", None, None)]
         if self.check(args, kwargs) is not None:
             return []
         found = [Miss(s.name, "other", old, s.get()) for s, old in self._basic.items() if s.get() != old]
@@ -99,8 +115,9 @@ class Prologue:
                 elif not value:
                     new = eval(line.actual, scope)
                     scope.pop(line.subject, None)
-                    miss = Miss(line.path, "other", line.old, new)
-                    found.append(Miss.of(line.path, line.old, new) if line.may_be_number else miss)
+                    old = resolved(line.old)
+                    miss = Miss(line.path, "other", old, new)
+                    found.append(Miss.of(line.path, old, new) if line.may_be_number else miss)
         found = [part for miss in found for part in _by_element(miss)]
         for tensor in self._tensors:
             if tensor.variable in scope and (difference := tensor.miss(scope[tensor.variable])):
@@ -125,8 +142,14 @@ class Prologue:
         ]
         for entry in self._bulk.expected:
             values = [(key, value) for key, value in entry.values.items() if value is not FETCHED]
-            notes += [f"{entry.paths[key]} is {describe(value)}" for key, value in values[:50]]
+            notes += [f"{entry.paths[key]} is {describe(resolved(value))}" for key, value in values[:50]]
         return self._source + "".join(comment(note).lstrip() + "\n" for note in notes)
+
+
+def _expire(guard: weakref.ref[Prologue], path: str, dead: object) -> None:
+    prologue = guard()
+    if prologue is not None:
+        prologue.expire(path)
 
 
 class PrologueWriter:
@@ -141,10 +164,16 @@ class PrologueWriter:
         self._variables: dict[Node, str] = {}
         self._todo: deque[Node] = deque()
         pinned = [node for node in graph.paths.values() if node.pinned]
+        self.refs = {node: Ref(node.value) for node in pinned if is_held_weakly(node)}
         self._pinned_stores = [store for node in pinned for store in node.stores]
         expected = [self._expected(store) for store in self._pinned_stores if _in_bulk(store)]
-        instances = {node.path: node.value for node in pinned if _is_instance(node)}
+        instances = {node.path: self._held(node.value) for node in pinned if _is_instance(node)}
         self.bulk = self.constant.scope["state"] = Bulk(expected, instances)
+
+    def _held(self, value: Any) -> Any:
+        """`value`, or the weak reference that the guard keeps in its place."""
+        node = self._graph.nodes.get(id(value))
+        return value if node is None else self.refs.get(node, value)
 
     def settings(self, settings: Sequence[Setting]) -> None:
         self.lines.append(
@@ -177,7 +206,12 @@ class PrologueWriter:
         self._drain()
 
     def finish(
-        self, inputs: Sequence[Node], context: Sequence[Node], used: Container[Node], dynamic: Container[str]
+        self,
+        inputs: Sequence[Node],
+        context: Sequence[Node],
+        used: Container[Node],
+        dynamic: Container[str],
+        epilogue_scope: dict[str, Any] | None,
     ) -> Prologue:
         tensors = [node for node in self._graph.paths.values() if node.sort is Sort.TENSOR]
         tensors = [node for node in tensors if node.pinned or node in self._variables]
@@ -196,6 +230,8 @@ class PrologueWriter:
             )
         values = ", ".join(map(self._variable, inputs))
         objects = "".join(f"{self._variable(node)}, " for node in context)
+        if self.refs and epilogue_scope is not None:
+            objects += f"{self.constant(Lease(epilogue_scope))}, "
         given = [Given(n.path, type(n.value), {s.access: tuple(s.before) for s in n.stores}) for n in context]
         return Prologue(self, f"[{values}], ({objects})", given)
 
@@ -221,6 +257,8 @@ class PrologueWriter:
             self._equals(ids, len(nodes), "the number of distinct tensors and containers", False)
 
     def _variable(self, node: Node) -> str:
+        if node in self.refs:
+            return f"{self.constant(self.refs[node], node.path)}()"
         return self.constant(node.value, node.path) if node.pinned else self._variables[node]
 
     def _named(self, store: Store) -> frozenset[str] | None:
@@ -231,10 +269,11 @@ class PrologueWriter:
 
     def _expected(self, store: Store) -> Expected:
         keys = [key for key in store.before if key in store.watched and key not in store.unguarded]
-        values = {key: store.before[key] for key in keys}
+        values = {key: self._held(store.before[key]) for key in keys}
         values.update((key, FETCHED) for key, child in store.children() if not child.pinned)
         paths = {key: self._graph.path(store, key) for key in keys}
-        return Expected(store.owner.path, store.owner.value, store.access, values, paths, self._named(store))
+        owner = namespace(store.owner.value) if store.owner in self.refs else store.owner.value
+        return Expected(store.owner.path, owner, store.access, values, paths, self._named(store))
 
     def _fetch_from_pinned(self, store: Store, key: Any) -> str:
         owner = store.owner
@@ -251,8 +290,11 @@ class PrologueWriter:
     def _equals(
         self, code: str, value: Any, path: str, may_be_number: bool = True, phrase: tuple[str, ...] = ()
     ) -> None:
-        constant = self.constant(value)
-        if value is None or type(value) is bool:
+        value = self._held(value)
+        constant = self.constant(value, path if type(value) is Ref else "")
+        if type(value) is Ref:
+            condition = f"{code} is {constant}()"
+        elif value is None or type(value) is bool:
             condition = f"{code} is {constant}"
         elif type(value) is int and not may_be_number:
             condition = f"{code} == {constant}"
@@ -331,6 +373,8 @@ def _in_bulk(store: Store) -> bool:
         return False
     if store.access in (ATTRIBUTES, ITEMS):
         return True
+    if is_held_weakly(store.owner) or any(is_held_weakly(child) for _, child in store.children()):
+        return False
     is_empty_cell = isinstance(store.owner.value, types.CellType) and not store.before
     is_builtin = store.access is not ELEMENTS or not is_python_class(type(store.owner.value))
     return is_builtin and not is_empty_cell and all(child.pinned for _, child in store.children())

@@ -73,6 +73,7 @@ class Watcher:
         self._used: set[Node] = set()
         self._fields: dict[tuple[str, str], Store] = {}
         self._context: list[Node] = []
+        self._epilogue_scope: dict[str, Any] | None = None
         self._pauses = 1
         self._count, self._keywords = len(args), list(kwargs)
         paths = argument_paths(fn, args, kwargs)
@@ -230,7 +231,7 @@ class Watcher:
         """The traced leaves in the result and in the written state, and the code that puts them there."""
         writer = EpilogueWriter(self._graph, is_traced, self._listener.inner)
         epilogue = writer.write(result)
-        self._context = writer.context
+        self._context, self._epilogue_scope = writer.context, epilogue.scope
         stand_ins = [node.stand_in for node in self._graph.paths.values()]
         for tensor in (*writer.leaves, *stand_ins):
             if isinstance(tensor, torch.Tensor):
@@ -256,7 +257,7 @@ class Watcher:
         writer.settings(settings)
         writer.arguments(self._root, self._count, self._keywords)
         writer.state()
-        return writer.finish(nodes, self._context, self._used.union(nodes), dynamic)
+        return writer.finish(nodes, self._context, self._used.union(nodes), dynamic, self._epilogue_scope)
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
