@@ -31,7 +31,6 @@ from tracefuse.transforms.passes.attention import fold_attention
 from tracefuse.transforms.passes.bounds_checks import keep_checks
 from tracefuse.transforms.passes.chunked_loss import chunk_linear_cross_entropy
 from tracefuse.transforms.passes.outputs import exact_strides, own_outputs
-from tracefuse.transforms.passes.rng import seed_once
 from tracefuse.transforms.passes.simplify import simplify
 
 from .runtime.effects import split_effects
@@ -150,7 +149,6 @@ def compile_program(
     with compiler.stage("transform"):
         _before_autodiff(passes, signature.requires_grad, compiler, trains=trains)
         passes.run(keep_checks)
-        passes.run(seed_once, compiler.fuses)
         trace = passes.trace = with_distinct_outputs(passes.trace, signature.differentiable)
         if trains:
             divide = uncut if one_backward else cut

@@ -18,6 +18,8 @@ def status() -> str:
     nearest = next(place for place in (cache.folder(), *cache.folder().parents) if os.path.exists(place))
     is_writable = nearest.is_dir() and os.access(nearest, os.W_OK)
     advice = "" if is_writable else "; it cannot be written, so set TRACEFUSE_CACHE_DIR to another folder"
+    if cache.is_exposed(cache.folder()):
+        advice = "; other users can write to it, so it is not used"
     return f"{cache.folder()}: {_entries(entries)}, {used} of at most {most}{advice}"
 
 

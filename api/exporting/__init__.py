@@ -40,7 +40,7 @@ def export(
     Given arguments, it exports that call instead, and leaves all state as it was.
 
     weights: save the parameters, buffers and other tensors that the program reads, as `state.pt`.
-    overwrite: also replace files that tracefuse did not write, or that were edited since.
+    overwrite: also replace other weights, and files that tracefuse did not write or that were edited since.
     """
     (original, settings), folder = as_last_run(fn), place(folder)
     if not (args or kwargs) and dynamo.settings_of(fn) is not None:

@@ -17,6 +17,7 @@ from tracefuse.tracer.trace import Float, Op, Trace
 
 from . import build
 from .codegen import render
+from .masks import vectorize_masks
 from .memory import allocate_large
 from .passes import images_channels_last, products_on_huge_pages, widen_products
 
@@ -48,7 +49,7 @@ class CpuExecutor(FusionExecutor[Rendered]):
         return op.symbol.run in _FASTER_IN_TORCH and op.outputs[0].type.nbytes >= _WORTH_A_CALL
 
     def prepare(self, trace: Trace) -> Trace:
-        return products_on_huge_pages(widen_products(images_channels_last(trace)))
+        return products_on_huge_pages(widen_products(images_channels_last(vectorize_masks(trace))))
 
     def render(self, kernel: Kernel) -> Rendered:
         return render.render(kernel)

@@ -14,7 +14,7 @@ from tracefuse.tracer.printing import define
 from tracefuse.tracer.tensors import READ_ONLY_POINTER
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, leaves
 
-from .loops import Kernel, ScalarArgument
+from .loops import Kernel
 from .machine import Machine
 from .memory import order_library_calls, reuse_buffers
 from .partition import Region, partition
@@ -71,9 +71,7 @@ class FusionExecutor(Executor, Generic[_Rendered]):
 
     def claims(self, op: Op) -> bool:
         symbol = op.symbol
-        if symbol.infer is None or symbol is prims.conform:
-            return False
-        if symbol.kind is Kind.OPAQUE and symbol is not prims.uniform:
+        if symbol.infer is None or symbol is prims.conform or symbol.kind is Kind.OPAQUE:
             return False
         if symbol is prims.cat and len(op.inputs) > _MAX_CAT_PARTS:
             return False
@@ -109,7 +107,7 @@ class FusionExecutor(Executor, Generic[_Rendered]):
         sizes = leaves([(x.shape, x.type.strides) for x in (*inputs, *made)], Expr)
         wanted = [scalar for k in kernels for scalar in k.kernel.scalars]
         wanted += [variable for size in sizes for variable in expr.variables(size)]
-        scalars = [s for s in dict.fromkeys(wanted) if not isinstance(s, ScalarArgument)]
+        scalars = list(dict.fromkeys(wanted))
         names: dict[object, str] = {scalar: scalar.name for scalar in wanted}
         names |= {x: f"in{i}" for i, x in enumerate(inputs)} | {x: f"out{i}" for i, x in enumerate(made)}
         lines = [f"{names[x]} = {_memory_for(x, donors.get(x), names)}" for x in made]

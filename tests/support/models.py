@@ -72,7 +72,7 @@ _NOT_COUNTED = re.compile(
 
 
 def build(family):
-    """In training mode, but without dropout, whose random stream differs from eager's."""
+    """In training mode, but without dropout, so that two runs agree without a seed."""
     task, options = FAMILIES[family]
     config = transformers.AutoConfig.for_model(family, **options)
     for name, value in config.to_dict().items():

@@ -57,7 +57,6 @@ _UNARY: dict[Symbol, Callable[[Value, Value, Value], Value]] = {
     prims.atanh: lambda g, y, x: g / (1.0 - x * x),
     prims.erf: lambda g, y, x: g * (2 / math.sqrt(math.pi) * prims.exp(-(x * x))),
     prims.erfc: lambda g, y, x: g * (-2 / math.sqrt(math.pi) * prims.exp(-(x * x))),
-    composites.inverse_root: lambda g, y, x: -0.5 * g * ops.where(x <= -math.inf, 0, prims.abs(y * y * y)),
     composites.sigmoid: lambda g, y, x: g * (1.0 - y) * y,
     composites.relu: lambda g, y, x: ops.where(y <= 0, 0, g),
 }
@@ -100,11 +99,19 @@ def atan2(g: Value, y: Value, a: Operand, b: Operand) -> Gradients:
 
 @vjp_rule(prims.pow)
 def power(g: Value, y: Value, base: Operand, exponent: Operand) -> Gradients:
-    is_root = isinstance(exponent, float) and exponent == 1.5  # eager's `sqrt` differs from `pow` at -inf
     base, exponent = _like(g, base), _like(g, exponent)
-    lowered = prims.sqrt(base) if is_root else ops.pow(base, exponent - 1.0)
-    by_base = ops.where(ops.eq(exponent, 0), 0, g * (exponent * lowered))
+    by_base = ops.where(ops.eq(exponent, 0), 0, g * (exponent * ops.pow(base, exponent - 1.0)))
     return [by_base, g * ops.where(ops.eq(base, 0) & (exponent >= 0), 0, y * prims.log(base))]
+
+
+@vjp_rule(composites.power)
+def power_of_number(g: Value, y: Value, x: Value, exponent: Scalar) -> Gradients:
+    if exponent == -0.5:  # `x ** -1.5` from the result, with its values at -0 and -inf
+        return [-0.5 * g * ops.where(x <= -math.inf, 0, prims.abs(y * y * y))]
+    if isinstance(exponent, int | float):
+        return [g * (exponent * composites.power(x, exponent - 1)) if exponent else ops.full_like(g, 0)]
+    varying = ops.full((), exponent, x.dtype, x.device)
+    return [ops.where(ops.eq(varying, 0), 0, g * (varying * composites.varying_power(x, varying - 1.0)))]
 
 
 @vjp_rule(composites.silu)
@@ -231,9 +238,10 @@ def standardize(g: Value, y: Value, x: Value, dims: tuple[int, ...], eps: Scalar
     return [(g - ops.mean(g, dims, keepdim=True) - y * ops.mean(g * y, dims, keepdim=True)) * scale]
 
 
-@vjp_rule(composites.squared_deviation)
-def squared_deviation(g: Value, y: Value, x: Value, dims: tuple[int, ...]) -> Gradients:
-    return [ops.unsqueeze(2.0 * g, dims) * (x - ops.mean(x, dims, keepdim=True))]
+@vjp_rule(composites.variance)
+def variance(g: Value, y: Value, x: Value, dims: tuple[int, ...]) -> Gradients:
+    scale = 2.0 * g / math.prod(x.shape[dim] for dim in dims)
+    return [ops.convert(scale, x.dtype) * composites.centred(x, dims)]
 
 
 vjp_rule(composites.spread)(lambda g, y, variance: [ops.where(ops.eq(y, 0), 0, g / (2.0 * y))])

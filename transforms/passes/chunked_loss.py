@@ -51,7 +51,7 @@ def chunk_linear_cross_entropy(trace: Trace, requires_grad: Sequence[bool]) -> T
     operators = needed_ops(_operators(trace.ops), trace.outputs)
     producer, uses = producers(operators), use_counts(operators, trace.outputs)
     active = descendants(operators, selected(trace.inputs, requires_grad), keep=lambda op: True)
-    matches = {op.outputs: _match(op, producer, uses) for op in operators}
+    matches = {op.outputs: _match(op, producer, uses, active) for op in operators}
     if not any(matches.values()):
         return trace
 
@@ -71,7 +71,7 @@ def _operators(ops: Sequence[Op]) -> Any:
     )
 
 
-def _match(loss: Op, producer: Mapping[Value, Op], uses: Counter[Value]) -> _Match | None:
+def _match(loss: Op, producer: Mapping[Value, Op], uses: Counter[Value], active: set[Value]) -> _Match | None:
     if loss.symbol.run is not aten.nll_loss_forward.default or not loss.children or uses[loss.outputs[1]]:
         return None
     scores, _, class_weights, reduction, _ = loss.args
@@ -101,6 +101,8 @@ def _match(loss: Op, producer: Mapping[Value, Op], uses: Counter[Value]) -> _Mat
     rows = max(tokens // _MOST_CHUNKS, min(hint(hidden.shape[1]) // 2, _EFFICIENT_ROWS), _FEWEST_ROWS)
     if op.result.type.nbytes < SMALLEST_LOGITS or tokens < 2 * rows:
         return None
+    if hidden.dtype in ops.HALVES and weight in active and tokens <= 2 * hint(hidden.shape[1]):
+        return None  # the float32 total of the weight's gradient would be larger than the logits
     rows = max(rows, tokens * SMALLEST_LOGITS // (4 * op.result.type.nbytes))  # no chunk need be smaller
     return _Match(hidden, weight, bias[0] if bias else None, scores.dtype, rows)
 
@@ -132,7 +134,8 @@ def _chunked(
         start = tokens // chunks * chunk
         length = tokens // chunks if chunk < chunks - 1 else tokens - start
         rows, label = (ops.narrow(x, 0, start, length) for x in (hidden, labels))
-        label = ops.after(label)  # a tensor of its own, so that all chunks share one kernel
+        # A tensor of its own, so that all chunks share one kernel. The last chunk is added up by now.
+        label = ops.after(label, by_weight) if by_weight and wanted[1] else ops.after(label)
         counts = ops.ne(label, ignored)
         scores = composites.log_softmax(ops.widen(_product(rows, weight, bias)), 1)
         label = ops.where(counts, label, 0)
@@ -141,10 +144,15 @@ def _chunked(
         hit = ops.eq(ops.positions(scores.shape, 1, scores.device), label)
         gradient = ops.convert(prims.exp(scores) * share - ops.where(hit, share, 0), hidden.dtype)
         by_hidden.append(_product(gradient, ops.transpose(weight)))
-        by_weight = _product(ops.transpose(gradient), rows, by_weight)
+        if hidden.dtype == wide:
+            by_weight = _product(ops.transpose(gradient), rows, by_weight)
+        else:
+            part = ops.widen(_product(ops.transpose(gradient), rows))
+            by_weight = part if by_weight is None else by_weight + part
         column_sums = ops.sum(ops.widen(gradient), [0])
         by_bias = column_sums if by_bias is None else by_bias + column_sums
     assert by_weight is not None
+    by_weight = ops.convert(by_weight, weight.dtype)
     loss = ops.convert(ops.sum(prims.cat(tuple(losses), 0), [0, 1]) / count, match.dtype)
     triples = zip(
         (hidden, weight, bias), (prims.cat(tuple(by_hidden), 0), ops.transpose(by_weight), by_bias), wanted

@@ -307,3 +307,23 @@ def cuda_export(driver):
 @pytest.mark.slow
 def test_the_cuda_export_compiles_with_nvrtc_and_reaches_the_driver():
     stub_driver.run(cuda_export)
+
+
+def test_another_models_weights_are_replaced_only_on_request(cpu, tmp_path):
+    x, (first, second) = torch.ones(2), (cpu.jit(nn.Linear(2, 2)) for _ in range(2))
+    tracefuse.export(first, tmp_path, x)
+    tracefuse.export(first, tmp_path, x)
+    before = (tmp_path / "state.pt").read_bytes()
+    with pytest.raises(FileExistsError, match=r"state\.pt.*overwrite=True"):
+        tracefuse.export(second, tmp_path, x)
+    assert (tmp_path / "state.pt").read_bytes() == before
+    tracefuse.export(second, tmp_path, x, overwrite=True)
+    assert (tmp_path / "state.pt").read_bytes() != before
+
+
+def test_dropout_draws_eagers_masks(cpu, tmp_path):
+    fn, x, found = lambda x: F.dropout(x, 0.3) + F.dropout(x[0], 0.5), torch.ones(64, 80), []
+    for function in (fn, loaded(tracefuse.export(cpu.jit(fn), tmp_path, x))["run"]):
+        torch.manual_seed(1)
+        found.append(function(x))
+    assert_same(*found)

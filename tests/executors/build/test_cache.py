@@ -127,3 +127,30 @@ def test_a_bad_limit_is_named_and_ignored(monkeypatch):
     monkeypatch.setenv("TRACEFUSE_CACHE_LIMIT", "-1")
     with pytest.warns(TracefuseWarning, match="TRACEFUSE_CACHE_LIMIT must be a size"):
         assert cache.limit() == cache.DEFAULT_LIMIT
+
+
+def test_only_the_owner_can_read_the_cache(root):
+    before = os.umask(0)
+    try:
+        cache.store("a.so", b"a")
+    finally:
+        os.umask(before)
+    assert not any(path.stat().st_mode & 0o077 for path in (root, *root.rglob("*")))
+
+
+@pytest.mark.parametrize(
+    ("place", "mode"), [(".", 0o777), (".", 0o1777), ("names", 0o770), ("objects", 0o707)]
+)
+def test_a_folder_that_others_can_write_is_not_used(root, place, mode):
+    cache.store("a.so", b"a")
+    (root / place).chmod(mode)
+    assert cache.lookup("a.so") is None
+    with pytest.warns(TracefuseWarning, match="other users can write"):
+        path = cache.store("a.so", b"a")
+    assert not path.is_relative_to(root) and cache.lookup("a.so") == path
+
+
+def test_a_file_that_others_can_write_is_written_again():
+    cache.store("a.so", b"a").chmod(0o666)
+    assert cache.lookup("a.so") is None
+    assert cache.store("a.so", b"a") == cache.lookup("a.so")
