@@ -18,10 +18,10 @@ import torch
 from tracefuse.tracer.errors import is_stdlib_file, is_user_file
 
 MISSING: Any = enum.Enum("Absent", "MISSING").MISSING  # type: ignore[attr-defined]
-TENSOR_TYPES = {"Tensor", "Parameter"}
 FLOATS = (float, np.float64)
 NUMBERS = (int, *FLOATS)  # the types of those that may vary between calls
 LruCache: Any = type(functools.cache(len))
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
 class Origin(enum.Enum):
@@ -60,7 +60,7 @@ def is_library(module_name: object) -> bool:
     if package in sys.stdlib_module_names:
         file = getattr(sys.modules.get(package), "__file__", None)
         return file is None or not file.endswith(".py") or not is_user_file(file)
-    return package in ("torch", "numpy", "tracefuse")
+    return package in ("torch", "numpy", "tracefuse", "pybind11_builtins")
 
 
 class Sort(enum.Enum):
@@ -80,17 +80,12 @@ _ATOMS = {
 _LEAVES = (
     *(enum.Enum, frozenset, types.CodeType, types.GenericAlias, types.UnionType, types.MethodWrapperType),
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
-    *(
-        types.GetSetDescriptorType,
-        types.MemberDescriptorType,
-        type(threading.Lock()),
-        type(threading.RLock()),
-    ),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, *LOCKS),
     *(type(os.environ), type(collections.namedtuple("Point", "x").x), torch.Generator),  # type: ignore[attr-defined]
     *(np.dtype, np.ufunc, type(np.sum)),
 )
 _LEAF_MODULES = {
-    *("typing", "typing_extensions", "re", "pathlib", "datetime", "decimal", "fractions", "inspect"),
+    *("typing", "typing_extensions", "re", "pathlib", "datetime", "fractions", "inspect"),
     *("dataclasses", "logging", "torch._ops", "packaging.version", "__future__", "annotationlib"),
     "torch.distributed.device_mesh",
 }
