@@ -22,18 +22,15 @@ def resolved(value: Any) -> Any:
 def is_held_weakly(node: Node) -> bool:
     """Whether the node is a pinned instance, such as a module or an optimizer, that is all attributes."""
     cls = type(node.value)
-    if (
-        not node.pinned
-        or node.sort not in (Sort.DATA, Sort.ENTITY)
-        or issubclass(cls, type | threading.local)
-    ):
+    is_instance = node.sort in (Sort.DATA, Sort.ENTITY) and not issubclass(cls, type | threading.local)
+    if not (node.pinned and is_instance):
         return False
     is_plain = accesses(cls) == (ATTRIBUTES,) or getattr(cls, "_tracefuse_opaque", False)
     return is_plain and is_python_class(cls) and cls.__weakrefoffset__ != 0
 
 
 class Lease:
-    """Empties the scope of an epilogue when dropped. The guard holds it, and so does each call in progress."""
+    """Empties an epilogue's scope when dropped. The guard holds it, and so does each call in progress."""
 
     def __init__(self, scope: dict[str, Any]) -> None:
         self._scope = scope

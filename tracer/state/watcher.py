@@ -22,6 +22,7 @@ from .prologue import Prologue, PrologueWriter
 from .stores import Access, Contents, Fields, Node, Store, accesses, identical, reachable
 from .values import MISSING, Sort, sort_of
 
+_AUTOCAST_GETTERS = ("get_autocast_dtype", "get_autocast_cpu_dtype", "get_autocast_gpu_dtype")
 _FAKE_TENSOR_ATTRIBUTES = {"constant", "fake_device", "fake_mode", "real_tensor", "pytype", "dispatch_keys"}
 
 
@@ -241,7 +242,7 @@ class Watcher:
     def prologue(self, inputs: Sequence[str], dynamic: Container[str] = ()) -> Prologue:
         """The guard. `inputs` are the paths of what the trace takes; `dynamic` tensors may have any sizes."""
         settings = [*torch_state.MODES, *torch_state.OTHER, *self._listener.probes.values()]
-        if _is_any_autocast_enabled() or "get_autocast_dtype" in self._graph.names:
+        if _is_any_autocast_enabled() or not self._graph.names.isdisjoint(_AUTOCAST_GETTERS):
             settings += torch_state.AUTOCAST
         settings += self.libraries.guards()
         if torch.cuda.is_initialized() and torch.cuda.device_count() > 1:
