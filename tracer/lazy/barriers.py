@@ -1,6 +1,5 @@
 """Calls that no torch function mode sees, and that queued torch calls must not be moved past."""
 
-import dis
 import enum
 import functools
 import os
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tracefuse.tracer.state.bytecode import takes_exact_types
+from tracefuse.tracer.state.bytecode import catching, takes_exact_types
 from tracefuse.tracer.state.effects import effect_of, package_of_builtin
 from tracefuse.tracer.state.values import Origin, file_origin
 
@@ -92,32 +91,6 @@ def has_distributed_hooks(module: torch.nn.Module) -> bool:
     """Whether `fully_shard` or its kin communicate around this module's `forward`."""
     homes = (getattr(hook, "__module__", None) or "" for hook in module._forward_pre_hooks.values())
     return any(home.startswith("torch.distributed") for home in homes)
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def catching(code: types.CodeType, with_blocks: bool = False) -> tuple[range, ...]:
-    """The offsets at which an error would reach an `except`, or also the end of a `with` block."""
-    if not code.co_exceptiontable:
-        return ()
-    bytecode: Any = dis.Bytecode(code)
-    instructions = list(bytecode)
-    positions = {instruction.offset: position for position, instruction in enumerate(instructions)}
-
-    def is_caught(offset: int) -> bool:
-        entry = next((e for e in bytecode.exception_entries if e.start <= offset < e.end), None)
-        if entry is None:
-            return False
-        handler = [i.opname for i in instructions[positions[entry.target] :][:12]]
-        is_with = handler[1:2] == ["WITH_EXCEPT_START"]
-        if (
-            with_blocks
-            if is_with
-            else handler[:2] == ["PUSH_EXC_INFO", "POP_TOP"] or "CHECK_EXC_MATCH" in handler
-        ):
-            return True
-        return entry.target > offset and is_caught(entry.target)  # a `with` or `finally` passes it on
-
-    return tuple(range(e.start, e.end) for e in bytecode.exception_entries if is_caught(e.start))
 
 
 _verdicts: dict[tuple[Any, str], bool] = {}

@@ -23,10 +23,11 @@ from tracefuse.tracer.errors import SourceLine, user_line
 from tracefuse.tracer.record import patches
 from tracefuse.tracer.record.function_mode import is_inside_a_function
 from tracefuse.tracer.state import torch_state
+from tracefuse.tracer.state.bytecode import catching
 from tracefuse.tracer.state.watcher import restore_profiler
 from tracefuse.tracer.trace import leaves
 
-from .barriers import Role, catching, code_facts, has_distributed_hooks, is_barrier
+from .barriers import Role, code_facts, has_distributed_hooks, is_barrier
 from .infer import Layout, NoForm, name_of, predict, take_apart
 from .queue import Pending, Piece, Queue
 

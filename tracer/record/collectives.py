@@ -4,6 +4,8 @@ A trace holds them as torch's functional collectives, each followed by its `wait
 effects: they are never dropped, merged, reordered or computed again in backward.
 """
 
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.errors import Unsupported, is_user_file
+from tracefuse.tracer.state.bytecode import catching
 from tracefuse.tracer.torch_private import OpOverload, finished_work, pytree
 from tracefuse.tracer.trace import leaves
 
@@ -24,6 +27,21 @@ def forget_constants(arguments: Any) -> None:
     for fake in leaves(arguments, Tensor):
         if fake.constant is not None:
             fake.fake_mode.fake_tensor_converter.invalidate_constant_aliases(fake.constant)
+
+
+def would_catch_an_error() -> bool:
+    """Whether the program that is being recorded, if it may communicate, is inside a `try` with an `except`.
+
+    Only an eager run can reach that handler, and a call that has communicated is not run again.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        return False
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == f"{__package__}.capture":
+            break
+        if is_user_file(frame.f_code.co_filename) and any(frame.f_lasti in r for r in catching(frame.f_code)):
+            return True
+    return False
 
 
 def awaited(arguments: Any) -> Any:

@@ -219,7 +219,7 @@ class OperatorRecorder(TorchDispatchMode):
         return result
 
     def _collective(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
-        if self.builder.line is not None and self.builder.line.checkpoint is not None:
+        if self.builder.checkpoint is not None:
             raise Unsupported("a checkpointed call communicates, which eager's backward does a second time")
         collectives.forget_constants(args)
         operands, options = self.operands((args, kwargs))

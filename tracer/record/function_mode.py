@@ -21,7 +21,7 @@ from tracefuse.tracer.torch_private import HigherOrderOperator, pytree
 from tracefuse.tracer.trace import Op, Value, leaves, map_leaves, substituted
 from tracefuse.tracer.traits import is_fused_attention, may_read_settings
 
-from . import functionalize, on_device
+from . import collectives, functionalize, on_device
 from .autograd import Autograd, DifferentiatingRecorder
 from .numbers import Number
 from .optimizers import counters
@@ -374,6 +374,8 @@ class Recorder(TorchFunctionMode):
         self.autograd.note_saved(leaves(values, Value), self.saved[packed:])
         if self.builder.checkpoint is not None and any(s.is_input and s.version != v for s, v in versions):
             raise Unsupported("a checkpointed call changes state, which eager's backward does a second time")
+        if children and collectives.would_catch_an_error():
+            self.assumption = Unsupported("the program communicates, and catches the errors of torch calls")
         symbol = torch_calls.function(func) if children else None
         pure = all(storage.version == version for storage, version in versions) and "out" not in kwargs
         if symbol and pure and private._is_any_autocast_enabled():

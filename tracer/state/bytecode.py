@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
+from typing import Any
 
 _GLOBAL_OPS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _TEXT_AS_NAME = {"attrgetter", "methodcaller", "__getattribute__", "__setattr__", "__dict__"}
@@ -160,6 +161,32 @@ def _ends_in_raise(instructions: list[dis.Instruction], start: int) -> bool:
     later = (i for i in instructions if i.offset >= start)
     ends = (i for i in later if i.opcode in _JUMPS or i.opname.startswith(("RAISE", "RETURN", "RERAISE")))
     return next(ends).opname == "RAISE_VARARGS"
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def catching(code: CodeType, with_blocks: bool = False) -> tuple[range, ...]:
+    """The offsets at which an error would reach an `except`, or also the end of a `with` block."""
+    if not code.co_exceptiontable:
+        return ()
+    bytecode: Any = dis.Bytecode(code)
+    instructions = list(bytecode)
+    positions = {instruction.offset: position for position, instruction in enumerate(instructions)}
+
+    def is_caught(offset: int) -> bool:
+        entry = next((e for e in bytecode.exception_entries if e.start <= offset < e.end), None)
+        if entry is None:
+            return False
+        handler = [i.opname for i in instructions[positions[entry.target] :][:12]]
+        is_with = handler[1:2] == ["WITH_EXCEPT_START"]
+        if (
+            with_blocks
+            if is_with
+            else handler[:2] == ["PUSH_EXC_INFO", "POP_TOP"] or "CHECK_EXC_MATCH" in handler
+        ):
+            return True
+        return entry.target > offset and is_caught(entry.target)  # a `with` or `finally` passes it on
+
+    return tuple(range(e.start, e.end) for e in bytecode.exception_entries if is_caught(e.start))
 
 
 def writes_nonlocal(code: CodeType) -> bool:
