@@ -14,6 +14,7 @@ from tracefuse.tracer.record import patches
 from tracefuse.tracer.record.function_mode import Recorder
 from tracefuse.tracer.record.symbolic import Varying, active_symbols
 from tracefuse.tracer.rewrite import inline_escaping
+from tracefuse.tracer.state.libraries import Libraries
 from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import Op, Trace, Value, inline, leaves, map_leaves
 from tracefuse.tracer.traits import has_gradient
@@ -26,11 +27,15 @@ class _NoState:
 
     def __init__(self) -> None:
         self.constants: dict[str, Tensor] = {}
+        self.libraries = Libraries()
 
     def pause(self) -> None:
         pass
 
     resume = pause
+
+    def setting(self, name: str, get: Callable[[], Any]) -> None:
+        pass
 
     def has_named(self, attribute: str) -> bool:
         return False

@@ -114,7 +114,7 @@ def test_per_sample_gradients_through_attention_and_embeddings(cpu):
 
 
 def test_an_ensemble_updates_its_own_batch_norm_statistics(cpu):
-    models = [nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).double() for _ in range(2)]
+    models = [nn.Sequential(nn.Linear(4, 3, bias=False), nn.BatchNorm1d(3)).double() for _ in range(2)]
 
     def run(vmap, x):
         params, buffers = torch.func.stack_module_state(models)

@@ -49,6 +49,7 @@ PROGRAMS = {
     "acosh": lambda x, y: (x + 1).acosh(),
     "negative": lambda x, y: (x - 0.5).abs() + (y - 0.5).relu(),
     "floor_divide": lambda x, y: torch.div(x, y, rounding_mode="floor") * x,
+    "powers": lambda x, y: x**2 + x**-0.5 + y**1.5 + y**-2 + x**0,
     "silu": lambda x, y: F.silu(x * 9 - 4),
     "gelu": lambda x, y: F.gelu(x * 9 - 4) + F.gelu(y * 9 - 4, approximate="tanh"),
     "where": lambda x, y: torch.where(x > y, x, y * 2),
