@@ -306,7 +306,9 @@ class Listener:
                 self._graph.name_texts([function.__self__])
         elif name in ("globals", "eval", "exec") and origin is Origin.USER:
             self._graph.open_globals(frame.f_globals)
-        elif function is sys._getframe and (origin is Origin.USER or module_of(frame) == "inspect"):
+        elif function is sys._getframe and (
+            module_of(frame) == "inspect" or "f_locals" in frame.f_code.co_names
+        ):
             raise Unsupported("the program looks at its callers' frames", user_line(frame))
         elif function is warnings.warn and (_warns_of_deprecation(frame.f_code) or not asked_by_user(frame)):
             # Said once, while recording, which is as often as Python's default filter shows it.
