@@ -1,6 +1,7 @@
 """Runs a function once on fake tensors, and gives a pure trace with all that must happen around it."""
 
 import contextlib
+import contextvars
 import functools
 import os
 import threading
@@ -83,10 +84,15 @@ def capture(
     Tensors on the meta device are taken to be on `meta_device`.
     Raises `Unsupported` where it cannot follow the program.
     """
+
+    def attempt(symbols: Symbols) -> Capture:
+        # In a copy of the context, since nothing else can make a context variable unset again.
+        return contextvars.copy_context().run(_capture, fn, args, kwargs, varying, meta_device, symbols)
+
     if not varying:
         with contextlib.suppress(NeedsSymbols):
-            return _capture(fn, args, kwargs, varying, meta_device, Symbols())
-    return _capture(fn, args, kwargs, varying, meta_device, Symbols(varying=True))
+            return attempt(Symbols())
+    return attempt(Symbols(varying=True))
 
 
 def _capture(

@@ -2,8 +2,8 @@
 
 `watcher` runs the function while `threads` pauses all others, and `listener` hears what it calls. `graph`
 follows the names in the executed code (`bytecode`, `reflection`) to the objects (`values`) and their contents
-(`stores`, `caches`) that it could reach. `effects` lists the calls that are known to be pure; any other is a
-graph break, and `proxies` give away those that the listener would miss.
+(`stores`, `caches`) that it could reach. `effects` lists the calls that are known to be pure. Of the others,
+`ambient` guards some and refuses the rest, and `proxies` give away those that the listener would miss.
 """
 
 from .bulk import Miss

@@ -17,7 +17,10 @@ from .lifetime import Ref, resolved
 from .stores import ATTRIBUTES, ELEMENTS, ITEMS, Access, Contents, Fields, accesses, namespace
 from .values import MISSING, NUMBERS, describe, is_python_class, same
 
-_IMMUTABLE = (property, staticmethod, classmethod, types.MethodType, types.BuiltinFunctionType)
+_IMMUTABLE = (
+    *(property, staticmethod, classmethod),
+    *(types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType),
+)
 FETCHED: Any = object()  # an entry that the prologue fetches and guards by itself
 
 

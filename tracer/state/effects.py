@@ -20,11 +20,11 @@ _PURE_PACKAGES = {
 }
 _IMPURE_NAMES = {
     *("print", "input", "open", "breakpoint", "__import__", "now", "utcnow", "today", "fromfile", "tofile"),
-    *("dump", "cache_clear", "cache_info"),
+    *("dump", "cache_clear", "cache_info", "__subclasses__"),
 }
 # The pure functions of other packages.
 _PURE_FUNCTIONS = {
-    "sys": {"intern", "exc_info", "exception", "getrecursionlimit", "_getframe", "_getframemodulename"},
+    "sys": {"intern", "exc_info", "exception", "_getframe", "_getframemodulename"},
     "posix": {"fspath", "_path_normpath", "_path_splitroot_ex"},
     "thread": {"allocate_lock", "RLock", "lock", "_local"},
     "imp": {"acquire_lock", "release_lock"},
@@ -126,7 +126,13 @@ def is_known_module(module: object) -> bool:
 
 
 def keeps_own_books(frame: types.FrameType) -> bool:
-    return package_of(module_of(frame)) in _BOOKKEEPERS
+    return package_of(module_of(frame)) in _BOOKKEEPERS or only_computes(frame)
+
+
+def reads_callers(frame: types.FrameType) -> bool:
+    """Whether code that asks for a frame wants more than the name and line that a warning needs."""
+    module = module_of(frame)
+    return module == "inspect" or ("f_locals" in frame.f_code.co_names and module != "typing_extensions")
 
 
 def is_library_effect(code: types.CodeType) -> bool:
@@ -161,6 +167,10 @@ def only_computes(frame: types.FrameType) -> bool:
 
 def module_of(frame: types.FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+def is_users(frame: types.FrameType | None) -> bool:
+    return frame is not None and file_origin(frame.f_code.co_filename) is Origin.USER
 
 
 def caller_origin(frame: types.FrameType | None) -> Origin:

@@ -132,7 +132,7 @@ class Graph:
     def require_room(self, code: types.CodeType) -> None:
         """`code` is about to fill an entry of its cache."""
         for use in self._caches.values():
-            if getattr(use.cache.__wrapped__, "__code__", None) is code:
+            if use.cache.__wrapped__.__code__ is code:
                 use.require_room()
 
     def add_cached_result(self, result: Any, function: str) -> None:
@@ -391,6 +391,8 @@ class Graph:
         if is_logger or (isinstance(value, enum.Enum) and not is_library(cls.__module__)):
             self._add_store(node, ATTRIBUTES, library=is_logger)
             self._node(cls, cls.__name__)
+        elif cls is types.MethodWrapperType:
+            self._add_store(node, Fields("__self__"), swap=False)
         elif isinstance(value, frozenset):
             for member in value:
                 self._pin_key(member, node.path)
@@ -398,9 +400,10 @@ class Graph:
     def _expand_cache(self, node: Node) -> None:
         function = node.value.__wrapped__
         code = getattr(function, "__code__", None)
-        if code is not None:
-            self.cached_code.add(code)
-        if code is None or file_origin(code.co_filename) is Origin.USER:  # libraries cache constants
+        if code is None:  # nothing would tell when an entry is being filled
+            raise Unsupported(f"{node.path} caches a {type(function).__name__}, which is not a function")
+        self.cached_code.add(code)
+        if file_origin(code.co_filename) is Origin.USER:  # A library caches only constants.
             self._caches[node] = CacheUse(node.value)
             for result in ENTRIES.read(node.value).values():
                 if sort_of(result) is not Sort.ATOM:

@@ -3,11 +3,9 @@
 import gc
 import inspect
 import logging
-import os
 import re
 import sys
 import types
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,25 +13,23 @@ from typing import Any
 from tracefuse.tracer.errors import Unsupported, UnsupportedContext, user_line
 
 from . import effects, reflection
+from .ambient import Ambient, not_replayable
 from .bytecode import names_in
-from .effects import asked_by_program, asked_by_user, module_of
+from .effects import asked_by_user, is_users, module_of
 from .graph import Graph
-from .libraries import Libraries, is_accessor
-from .proxies import TRACED, ModuleTable, Tripwire, identity, target_of
+from .proxies import TRACED, ModuleTable, Tripwire, identity
 from .stores import Store, identical, reachable
-from .torch_state import Setting, default_group
-from .values import LOCKS, Origin, Sort, file_origin, is_library, package_of, sort_of
+from .torch_state import default_group
+from .values import Origin, file_origin, is_library, package_of
 
-_DEPRECATIONS = {"DeprecationWarning", "FutureWarning", "PendingDeprecationWarning"}
 # Dynamo's graphs call these with no `finally`, so a later refusal would leave torch inside the transform.
 _LEVELS = {"_enter_dual_level", *(f"_{name}_increment_nesting" for name in ("grad", "jvp", "vmap"))}
 # These have their effects only once, in eager too: an import, and installing Hugging Face's hooks.
 _RUN_ONCE = {"_find_and_load", "maybe_install_capturing_hooks"}
 _LOGGING_EFFECTS = re.compile(r"(\w+\.)?(_log|handle|setLevel|(add|remove)Handler|basicConfig)|disable")
 _FUNCTION_FIELDS = {"__defaults__", "__kwdefaults__", "__closure__"}
-_GETTER = re.compile(r"_?(\w+_)?(get|is)_?\w+")
-_BACKEND_FLAG = re.compile(r"_get_\w+_(enabled|tf32|benchmark|deterministic|precision)")
-_ENVIRON: Any = os.environ
+_LOOKUPS = ("get", "__getitem__", "__contains__")
+_TEXT_METHODS = ("split", "format", "format_map")
 Frame = types.FrameType
 Handler = Callable[[Frame], None]
 
@@ -41,8 +37,7 @@ Handler = Callable[[Frame], None]
 class Listener:
     def __init__(self, graph: Graph) -> None:
         self.refusal: Unsupported | None = None
-        self.probes: dict[str, Setting] = {}  # what the run read from outside the graph
-        self.libraries = Libraries()
+        self.ambient = Ambient()
         self.stored: set[str] = set()  # the attributes that the user's code assigns
         self.stored_globals: set[str] = set()
         self.inner: set[types.CodeType] = set()  # the code of functions that the run may have made
@@ -67,11 +62,11 @@ class Listener:
                 handler = self._handlers[key]
                 if handler is not None:
                     handler(frame)
-                if self.on_user_call and _is_users(frame):
+                if self.on_user_call and is_users(frame):
                     self.on_user_call(frame)
             elif event == "c_call":
                 self._c_call(frame, argument)
-            elif event == "return" and self._graph.has_namespaces and _is_users(frame):
+            elif event == "return" and self._graph.has_namespaces and is_users(frame):
                 reflection.watch_namespaces(self._graph, frame)
         except BaseException as error:
             self._survive(frame)
@@ -106,7 +101,7 @@ class Listener:
         """Take in code that runs for the first time. Returns what to do on each of its calls."""
         code, origin = frame.f_code, file_origin(frame.f_code.co_filename)
         if origin is Origin.OURS:
-            return partial(_PROXY_HANDLERS[code], self) if code in _PROXY_HANDLERS else None
+            return self._proxy_handler(code)
         if origin is Origin.TRACING or code.co_name == "_showwarnmsg":
             return self._ignore
         if code.co_name in _RUN_ONCE or code in self._graph.cached_code:
@@ -115,6 +110,8 @@ class Listener:
             return self._meet_standard_library(frame)
         if origin is Origin.LIBRARY and effects.is_library_effect(code):
             return self._library_effect
+        if module_of(frame) == "torch.utils._config_module":
+            return self.ambient.torch_config_used
         self._name_attributes(code)
         names = names_in(code)
         if origin is Origin.LIBRARY:
@@ -139,17 +136,21 @@ class Listener:
     def _meet_standard_library(self, frame: Frame) -> Handler | None:
         module = frame.f_globals.get("__name__")
         if not effects.is_known_module(module):
-            return self._unknown_module
+            return self.ambient.unknown_module_used
         if package_of(module) in effects.INSPECTING_MODULES:
             self._name_attributes(frame.f_code)
+        if module in ("argparse", "pprint") and "__dict__" in frame.f_code.co_names:
+            return partial(reflection.watch_lookups, self._graph)
+        if frame.f_code.co_qualname == "ABCMeta.__instancecheck__":
+            return self.ambient.abstract_class_tested
         if frame.f_code.co_name == "_signature_from_function":
             return lambda frame: self._graph.watch_defaults(frame.f_locals["func"])
-        return {"os": self._read_environment, "logging": self._log}.get(package_of(module))
+        return {"os": self.ambient.environment_used, "logging": self._log}.get(package_of(module))
 
     def _name_library_data(self, frame: Frame) -> None:
         """Guard the flags and tables that torch or NumPy keeps in globals."""
         if module_of(frame).startswith("torch.distributed"):
-            self._probe("the default process group", default_group)
+            self.ambient.probe("the default process group", default_group)
         elif not module_of(frame).startswith("torch._dynamo"):
             names = [name for name in names_in(frame.f_code).globals if name in frame.f_globals]
             data = [name for name in names if _is_data(frame.f_globals[name])]
@@ -158,7 +159,7 @@ class Listener:
 
     def _library_setter(self, frame: Frame) -> None:
         """What the user has a library assign is replayed. What it assigns by itself is initialisation."""
-        if _is_users(frame.f_back):
+        if is_users(frame.f_back):
             self.stored_globals.update(names_in(frame.f_code).stored_globals)
             self._graph.name_globals(frame.f_globals, names_in(frame.f_code).stored_globals)
 
@@ -230,65 +231,43 @@ class Listener:
             self._graph.add_module(imported)
         self._watch_imports()
 
-    def _read_environment(self, frame: Frame) -> None:
-        if frame.f_code.co_qualname == "_Environ.__getitem__":
-            key = frame.f_locals["key"]
-            if isinstance(key, str):
-                self._probe(f"os.environ[{key!r}]", partial(_ENVIRON._data.get, _ENVIRON.encodekey(key)))
-        elif frame.f_code.co_qualname in ("_Environ.__iter__", "_Environ.__len__"):
-            self._probe("os.environ", lambda: tuple(_ENVIRON._data))
-
     def _log(self, frame: Frame) -> None:
-        if frame.f_code is logging.Logger.isEnabledFor.__code__ and asked_by_user(frame):
-            logger, level = frame.f_locals["self"], frame.f_locals["level"]
-            self._probe(f"level {level} of the logger {logger.name}", partial(logger.isEnabledFor, level))
-        elif frame.f_code is logging.Logger.getEffectiveLevel.__code__:
-            if _is_users(frame.f_back):
-                logger = frame.f_locals["self"]
-                self._probe(f"the level of the logger {logger.name}", logger.getEffectiveLevel)
-        elif _LOGGING_EFFECTS.fullmatch(frame.f_code.co_qualname):
-            if asked_by_user(frame):
-                raise Unsupported("logging cannot be replayed", user_line(frame))
+        if frame.f_code is logging.getLogger.__code__ and is_users(frame.f_back):
+            self._ignored, self._after_ignored = frame, partial(self._graph.add, path="logging.getLogger()")
+        elif not _LOGGING_EFFECTS.fullmatch(frame.f_code.co_qualname):
+            self.ambient.logger_used(frame)
+        elif asked_by_user(frame):
+            raise not_replayable("logging", frame)
+        else:
             self._ignore(frame)
-
-    def _unknown_module(self, frame: Frame) -> None:
-        if asked_by_program(frame):
-            name = f"{module_of(frame)}.{frame.f_code.co_qualname}()"
-            raise Unsupported(f"{name} cannot be replayed", user_line(frame))
 
     def _library_effect(self, frame: Frame) -> None:
-        if effects.is_checkpointing(frame):
-            self._ignore(frame)
-        else:
-            name = f"{package_of(module_of(frame))}.{frame.f_code.co_name}()"
-            raise Unsupported(f"{name} cannot be replayed", user_line(frame))
+        if not effects.is_checkpointing(frame):
+            raise not_replayable(f"{package_of(module_of(frame))}.{frame.f_code.co_name}()", frame)
+        self._ignore(frame)
 
-    def _probe(self, name: str, get: Callable[[], Any]) -> None:
-        self.probes[name] = Setting(name, get)
-
-    # Proxies
-
-    def _tripped(self, frame: Frame) -> None:
-        target, caller = target_of(frame.f_locals["self"]), frame.f_back
-        if caller is not None and asked_by_program(caller) and not effects.keeps_own_books(caller):
-            name = "a lock" if isinstance(target, LOCKS) else effects.effect_of(target)
-            raise Unsupported(f"{name or target.__name__ + '()'} cannot be replayed", user_line(frame))
+    def _proxy_handler(self, code: types.CodeType) -> Handler | None:
+        if code is identity.__code__:
+            return self._identity_taken
+        if code.co_filename != identity.__code__.co_filename:
+            return None
+        if code.co_qualname.startswith(f"{ModuleTable.__name__}."):
+            return self._module_looked_up if code.co_name in _LOOKUPS else self._module_table_used
+        return self.ambient.tripwire_used if code.co_qualname.startswith(f"{Tripwire.__name__}.") else None
 
     def _module_looked_up(self, frame: Frame) -> None:
-        if _is_users(frame.f_back):
+        if is_users(frame.f_back):
             self._graph.add_module(frame.f_locals["key"])
 
     def _module_table_used(self, frame: Frame) -> None:
-        if _is_users(frame.f_back) and frame.f_locals.get("name") not in ("get", "__class__"):
-            raise Unsupported("this use of `sys.modules` cannot be replayed", user_line(frame))
+        if is_users(frame.f_back) and frame.f_locals.get("name") not in ("get", "__class__"):
+            raise not_replayable("this use of `sys.modules`", frame)
 
     def _identity_taken(self, frame: Frame) -> None:
         value = frame.f_locals["value"]
         if issubclass(type(value), TRACED):
             raise Unsupported("the program depends on the identity of a traced value", user_line(frame))
         self._graph.pin(value)
-
-    # Native functions
 
     def _c_call(self, frame: Frame, function: Any) -> None:
         origin, name = file_origin(frame.f_code.co_filename), function.__name__
@@ -299,93 +278,19 @@ class Listener:
                 names = reflection.watch_call(self._graph, frame, name)
                 if name in ("setattr", "delattr") and origin is Origin.USER:
                     self.stored.update(names)
-        elif name in ("split", "format") and type(function.__self__) is str and origin is Origin.USER:
-            if name == "format":
+        elif name in _TEXT_METHODS and type(function.__self__) is str and origin is Origin.USER:
+            if name != "split":
                 self._graph.name(re.findall(r"\.(\w+)(?=[^{}]*})", function.__self__))
             elif names_in(frame.f_code).reflects:
                 self._graph.name_texts([function.__self__])
         elif name in ("globals", "eval", "exec") and origin is Origin.USER:
             self._graph.open_globals(frame.f_globals)
-        elif function is sys._getframe and (
-            module_of(frame) == "inspect" or "f_locals" in frame.f_code.co_names
-        ):
-            raise Unsupported("the program looks at its callers' frames", user_line(frame))
-        elif function is warnings.warn and (_warns_of_deprecation(frame.f_code) or not asked_by_user(frame)):
-            # Said once, while recording, which is as often as Python's default filter shows it.
-            self._probe("the warnings that are errors", _error_filters)
-        elif effects.effect_of(function) is not None:
-            self._impure_call(frame, function)
-        elif effects.package_of_builtin(function) == "torch":
-            self._torch_call(frame, function)
-
-    def _impure_call(self, frame: Frame, function: Any) -> None:
-        is_threading = effects.package_of_builtin(function) == "thread"
-        if function.__name__ == "__import__" and not _is_users(frame):  # importlib is at work
-            return
-        if not asked_by_program(frame) or (is_threading and effects.keeps_own_books(frame)):
-            return
-        refusal = Unsupported(f"{effects.effect_of(function)} cannot be replayed", user_line(frame))
-        if not (is_threading and function.__name__ == "__exit__"):
-            raise refusal
-        # A lock without a tripwire is held by now, and must be released.
-        self.refusal = self.refusal or refusal
-
-    def _torch_call(self, frame: Frame, function: Any) -> None:
-        """Of torch's native functions that no mode sees, a flag is guarded and an unknown one is refused."""
-        name = function.__name__
-        self.libraries.note_call(name)
-        if effects.orders_device_work(function):
-            raise Unsupported(f"{name}() on a device, stream or event cannot be replayed", user_line(frame))
-        if effects.is_known_to_torch(function) or is_accessor(name):
-            return
-        if effects.only_computes(frame) and not _BACKEND_FLAG.fullmatch(name):
-            return
-        if name in self.probes or (_GETTER.fullmatch(name) and _gives_a_flag(function)):
-            self._probe(name, function)
-        elif not effects.only_computes(frame):
-            raise Unsupported(f"torch's {name}() cannot be replayed", user_line(frame))
-
-
-_PROXY_HANDLERS = {
-    method.__code__: handler
-    for handler, methods in {
-        Listener._tripped: (Tripwire.__call__, Tripwire.__enter__, Tripwire.__exit__),
-        Listener._module_looked_up: (ModuleTable.get, ModuleTable.__getitem__, ModuleTable.__contains__),
-        Listener._module_table_used: (
-            *(ModuleTable.__getattribute__, ModuleTable.__setitem__, ModuleTable.__delitem__),
-            *(ModuleTable.__iter__, ModuleTable.__len__),
-        ),
-        Listener._identity_taken: (identity,),
-    }.items()
-    for method in methods
-}
+        else:
+            self.ambient.native_call(frame, function)
 
 
 def _is_data(value: Any) -> bool:
     return not (callable(value) or inspect.ismodule(value))
-
-
-def _is_users(frame: Frame | None) -> bool:
-    return frame is not None and file_origin(frame.f_code.co_filename) is Origin.USER
-
-
-def _gives_a_flag(getter: Any) -> bool:
-    if not isinstance(getter.__self__, types.ModuleType | None) and getter.__module__ is None:
-        return False  # a method of a stream or an event
-    try:
-        return sort_of(getter()) is Sort.ATOM
-    except (TypeError, RuntimeError):  # It takes arguments.
-        return False
-
-
-def _warns_of_deprecation(code: types.CodeType) -> bool:
-    return code.co_qualname.startswith("deprecated.") or not _DEPRECATIONS.isdisjoint(code.co_names)
-
-
-def _error_filters() -> str:
-    """The filters up to the last one that turns a warning into an error."""
-    errors = [position for position, (action, *_) in enumerate(warnings.filters) if action == "error"]
-    return repr(warnings.filters[: errors[-1] + 1]) if errors else ""
 
 
 def holds_traced(value: Any) -> bool:

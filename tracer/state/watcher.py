@@ -70,7 +70,7 @@ class Watcher:
             raise UnsupportedContext("a native profiler is recording Python's calls")
         self._graph = Graph(stand_in, symbolic)
         self._listener = Listener(self._graph)
-        self.libraries = self._listener.libraries
+        self.libraries = self._listener.ambient.libraries
         self._used: set[Node] = set()
         self._fields: dict[tuple[str, str], Store] = {}
         self._context: list[Node] = []
@@ -119,8 +119,9 @@ class Watcher:
             changed.append("default device")
         if error is not None and not isinstance(error, Exception):
             return
-        if self._listener.refusal is not None:
-            raise self._listener.refusal
+        refusal = self._listener.refusal or self._listener.ambient.late_refusal
+        if refusal is not None:
+            raise refusal
         if changed and error is None:
             raise Unsupported(f"the function leaves torch's {changed[0]} changed")
 
@@ -164,7 +165,7 @@ class Watcher:
 
     def setting(self, name: str, get: Callable[[], Any]) -> Any:
         """One of torch's settings that only some recordings depend on. It is guarded from now on."""
-        self._listener.probes[name] = torch_state.Setting(name, get)
+        self._listener.ambient.probe(name, get)
         return get()
 
     def field_of(self, path: str, name: str, access: Access | None = None) -> Any:
@@ -241,7 +242,7 @@ class Watcher:
 
     def prologue(self, inputs: Sequence[str], dynamic: Container[str] = ()) -> Prologue:
         """The guard. `inputs` are the paths of what the trace takes; `dynamic` tensors may have any sizes."""
-        settings = [*torch_state.MODES, *torch_state.OTHER, *self._listener.probes.values()]
+        settings = [*torch_state.MODES, *torch_state.OTHER, *self._listener.ambient.probes.values()]
         if _is_any_autocast_enabled() or not self._graph.names.isdisjoint(_AUTOCAST_GETTERS):
             settings += torch_state.AUTOCAST
         settings += self.libraries.guards()

@@ -1,7 +1,9 @@
 """A call or an object is replayed only if it is known to be pure, or is guarded."""
 
+import abc
 import builtins
 import collections
+import contextvars
 import decimal
 import enum
 import functools
@@ -9,6 +11,7 @@ import gc
 import importlib
 import inspect
 import io
+import itertools
 import json
 import logging
 import os
@@ -215,6 +218,15 @@ def test_a_write_to_a_cached_object_is_repeated():
     g = jit(f, fullgraph=True)
     g(X), g(X), g(X)
     assert totals()["sum"].tolist() == [3, 3, 3]
+
+
+def test_a_cached_class_is_a_singleton():
+    class Settings:
+        def __init__(self):
+            self.gain = torch.ones(())
+
+    settings = functools.cache(Settings)
+    follows(lambda: settings().gain, lambda: settings().gain.add_(1), fullgraph=False)
 
 
 def test_a_cached_property_needs_no_break():
@@ -436,6 +448,44 @@ def test_an_argument_is_not_asked_whether_it_is_training():
     g = jit(lambda x, config: x + 1, fullgraph=True)
     for config in (types.SimpleNamespace(training={"epochs": 3}), Config()):
         assert g(X, config)[0] == 2
+
+
+def test_a_bound_native_method_guards_its_object():
+    items, counter = [1], itertools.count().__next__
+    length = items.__len__
+    follows(lambda: length(), lambda: items.append(2))
+    g = jit(lambda x: x * counter())
+    assert [g(X)[0] for _ in range(3)] == [0, 1, 2]
+
+
+def test_registries_of_classes_and_loggers_are_guarded():
+    class Base(abc.ABC):  # noqa: B024
+        pass
+
+    class Other:
+        pass
+
+    other, kept = Other(), []
+    follows(lambda: 1 + isinstance(other, Base), lambda: Base.register(Other))
+    follows(
+        lambda: len(Other.__subclasses__()), lambda: kept.append(type("Sub", (Other,), {})), fullgraph=False
+    )
+    follows(
+        lambda: logging.getLogger("test_registry").level,
+        lambda: logging.getLogger("test_registry").setLevel(5),
+    )
+
+
+def test_an_unset_context_variable_stays_unset():
+    variable = contextvars.ContextVar("variable")
+
+    def f(x):
+        gain, token = variable.get(5), variable.set(2)
+        total = x.sum().item()
+        variable.reset(token)
+        return x * total * gain
+
+    assert jit(f)(X)[0] == 15 and variable.get(None) is None and variable not in contextvars.copy_context()
 
 
 # Types and identity
