@@ -130,6 +130,10 @@ class UnsupportedContext(Unsupported):
     """The obstacle is how the function is called, so splitting the program would not get around it."""
 
 
+class FirstUse(Unsupported):
+    """The obstacle is gone once the call has run for real, as when it fills a cache."""
+
+
 class ExtensionError(CompileError):
     """A transform or an executor that `jit` was given failed, or cannot be applied. The message names it."""
 

@@ -6,7 +6,7 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tracefuse.tracer.errors import SourceLine, Unsupported, UnsupportedContext, user_line
+from tracefuse.tracer.errors import FirstUse, SourceLine, Unsupported, UnsupportedContext, user_line
 from tracefuse.tracer.record.symbolic import Varying
 from tracefuse.tracer.state import Miss
 
@@ -65,7 +65,7 @@ class AutomaticDynamic:
 
     def deserves_retry(self, kind: Hashable, refusal: Unsupported) -> bool:
         """What stood in the way may have been initialisation, or a message that is logged once."""
-        may_be_gone = type(refusal) is UnsupportedContext or self._still_there.get(kind) is False
+        may_be_gone = type(refusal) in (UnsupportedContext, FirstUse) or self._still_there.get(kind) is False
         if not may_be_gone or self._retries[kind] >= _PATIENCE:
             return False
         self._retries[kind] += 1

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tracefuse.tracer.state.bytecode import catching, takes_exact_types
-from tracefuse.tracer.state.effects import effect_of, package_of_builtin
+from tracefuse.tracer.state.effects import HARMLESS_IN_LIBRARIES, effect_of, package_of_builtin
 from tracefuse.tracer.state.values import Origin, file_origin
 
 _AUTOGRAD_NAMES = {"backward", "grad", "register_hook", "retain_grad"}
@@ -111,7 +111,7 @@ def _is_barrier(function: Any) -> bool:
     if package == "thread":  # another thread may be about to be handed a tensor
         return name not in ("get_ident", "allocate_lock")
     if package != "torch":
-        return effect_of(function) is not None
+        return effect_of(function) is not None and name not in HARMLESS_IN_LIBRARIES
     if name == "_set_grad_enabled":
         return False
     if function.__module__ is None and not isinstance(function.__self__, _VALUES):

@@ -167,7 +167,9 @@ class Splitter(TorchFunctionMode):
             raise self._uncaught
         is_grad_field = name == "grad" and func.__name__ == "__get__"
         if name in _METADATA or (is_grad_field and type(args[0]) is not Pending):
-            with private.DisableTorchFunctionSubclass() if Pending in types else nullcontext():
+            if Pending not in types:
+                return func(*args, **kwargs)
+            with private.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if kwargs.get("requires_grad"):  # a new leaf, which no piece can make
             self._flush(f"{name} makes a tensor that requires a gradient")

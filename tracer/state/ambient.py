@@ -21,7 +21,6 @@ from .torch_state import Setting
 from .values import LOCKS, Sort, is_library, sort_of
 
 _DEPRECATIONS = {"DeprecationWarning", "FutureWarning", "PendingDeprecationWarning"}
-_HARMLESS_IN_LIBRARIES = ("__import__", "getrecursionlimit")
 _GETTER = re.compile(r"_?(\w+_)?(get|is)_?\w+")
 _BACKEND_FLAG = re.compile(r"_get_\w+_(enabled|tf32|benchmark|deterministic|precision)")
 _ENVIRON: Any = os.environ
@@ -96,7 +95,7 @@ class Ambient:
 
     def _impure_call(self, frame: FrameType, function: Any) -> None:
         is_threading = effects.package_of_builtin(function) == "thread"
-        if function.__name__ in _HARMLESS_IN_LIBRARIES and not is_users(frame):
+        if function.__name__ in effects.HARMLESS_IN_LIBRARIES and not is_users(frame):
             return
         if not asked_by_program(frame) or (is_threading and effects.keeps_own_books(frame)):
             return

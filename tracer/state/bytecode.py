@@ -132,13 +132,18 @@ def variable_of(instruction: dis.Instruction | None) -> str | None:
     """The local or closure variable that the instruction leaves on top of the stack."""
     if instruction is None or not instruction.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
         return None
-    return instruction.argval if isinstance(instruction.argval, str) else instruction.argval[-1]
+    return variables_in(instruction)[-1]
+
+
+def variables_in(instruction: dis.Instruction) -> tuple[str, ...]:
+    """From Python 3.13 on, one instruction may load or store two."""
+    return (instruction.argval,) if isinstance(instruction.argval, str) else instruction.argval
 
 
 @functools.lru_cache(maxsize=1024)
 def assigned_variables(code: CodeType) -> set[str]:
-    stores = [i.argval for i in _instructions(code) if i.opname.startswith(("STORE_FAST", "STORE_DEREF"))]
-    return {name for names in stores for name in ([names] if isinstance(names, str) else names)}
+    stores = [i for i in _instructions(code) if i.opname.startswith(("STORE_FAST", "STORE_DEREF"))]
+    return {name for store in stores for name in variables_in(store)}
 
 
 def passing_answer(code: CodeType, offset: int) -> bool | None:

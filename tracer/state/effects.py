@@ -30,6 +30,8 @@ _PURE_FUNCTIONS = {
     "imp": {"acquire_lock", "release_lock"},
     "warnings": {"_filters_mutated", "_filters_mutated_lock_held", "_acquire_lock", "_release_lock"},
 }
+# `importlib` and `inspect` call these for purposes of their own.
+HARMLESS_IN_LIBRARIES = ("__import__", "getrecursionlimit")
 # Standard modules whose Python reads attributes of the objects that it is given.
 INSPECTING_MODULES = {*PLAIN_MODULES, "enum", "json", "operator", "pprint", "reprlib", "string"}
 # Standard modules whose Python keeps no state that a result depends on, or whose state the listener guards.

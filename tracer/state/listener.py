@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tracefuse.tracer.errors import Unsupported, UnsupportedContext, user_line
+from tracefuse.tracer.errors import FirstUse, Unsupported, UnsupportedContext, user_line
 
 from . import effects, reflection
 from .ambient import Ambient, not_replayable
@@ -218,7 +218,7 @@ class Listener:
     ) -> None:
         is_cached = code in self._graph.cached_code
         if is_cached and holds_traced(result):
-            raise Unsupported(f"{code.co_name} would cache a traced tensor")
+            raise FirstUse(f"{code.co_name} would cache a traced tensor")
         for store in stores:
             current = store.current()
             if not identical(current, store.baseline()):

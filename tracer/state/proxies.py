@@ -3,6 +3,7 @@
 Each passes everything on to the real object. The listener hears that one of its methods is called, and acts.
 """
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -108,6 +109,8 @@ class _Type(Proxy):
     __slots__ = ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 3 and type(args[2]) is dict:  # a new class belongs to the module that makes it
+            args = *args[:2], {"__module__": sys._getframe(1).f_globals.get("__name__"), **args[2]}
         if len(args) != 1 or kwargs:
             return type(*args, **kwargs)
         cls = _real_type(args[0])

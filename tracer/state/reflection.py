@@ -3,7 +3,15 @@
 import dis
 from types import FrameType
 
-from .bytecode import assigned_variables, call_argument, dict_owners, names_in, read_whole, variable_of
+from .bytecode import (
+    assigned_variables,
+    call_argument,
+    dict_owners,
+    names_in,
+    read_whole,
+    variable_of,
+    variables_in,
+)
 from .graph import Graph
 from .values import Origin, file_origin
 
@@ -50,7 +58,8 @@ def watch_namespaces(graph: Graph, frame: FrameType) -> None:
     """`repr` and `==` of a `SimpleNamespace` are native. Watch those that a frame may have given them."""
     loads = read_whole(frame.f_code)
     if loads:
-        values = [frame.f_locals.get(variable) for variable in filter(None, map(variable_of, loads))]
+        variables = [name for load in loads if variable_of(load) for name in variables_in(load)]
+        values = [*map(frame.f_locals.get, variables)]
         graph.open_namespaces(values, [load.argval for load in loads if load.opname in _NAMED_LOADS])
 
 

@@ -307,6 +307,19 @@ def test_a_handler_does_not_swallow_an_earlier_error(cpu):
     assert not weight.any()
 
 
+def test_running_out_of_memory_reaches_the_handler(cpu):
+    def f(x):
+        y = x.sin() * x.max().item()
+        try:
+            z = y.new_ones(2**50).cumsum(0)
+        except (torch.OutOfMemoryError, RuntimeError):
+            z = y
+        return z * 2
+
+    x = torch.randn(3)
+    assert_same(split(cpu, f)(x), f(x))
+
+
 def rewritten_then_asked(x):
     hidden = x.sin() * 2
     hidden.relu_()

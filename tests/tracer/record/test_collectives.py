@@ -125,3 +125,18 @@ def jit(fn, fullgraph=True):
 def test_the_number_of_collectives_is_eagers(name):
     compiled = jit(PROGRAMS[name], fullgraph=name in WHOLE)
     assert_same(outcomes(compiled), outcomes(PROGRAMS[name]))
+
+
+def test_backward_communicates_only_for_the_gradients_that_are_asked_for():
+    def f(x, y):
+        hidden = summed(x.sin())
+        return hidden, hidden.exp() * summed(y.cos())
+
+    counts = []
+    for fn in (f, jit(f)):
+        x, y = (torch.ones(3, requires_grad=True) for _ in range(2))
+        hidden, out = fn(x, y)
+        hidden.register_hook(lambda grad: grad * 2)
+        before = started()
+        counts.append((torch.autograd.grad(out.sum(), x), started() - before))
+    assert_same(*counts)

@@ -220,6 +220,12 @@ def test_a_write_to_a_cached_object_is_repeated():
     assert totals()["sum"].tolist() == [3, 3, 3]
 
 
+def test_a_tensor_that_the_first_call_caches_is_an_input_from_then_on():
+    positions = functools.cache(lambda n: torch.arange(n))
+    g = follows(lambda: positions(3), lambda: positions(3).add_(1), fullgraph=False)
+    assert tracefuse.last_prologue_traces(g)[0].arguments == ["x"]
+
+
 def test_a_cached_class_is_a_singleton():
     class Settings:
         def __init__(self):
