@@ -246,7 +246,8 @@ class Splitter(TorchFunctionMode):
                 if self._queue.steps:
                     sys.call_tracing(self._barrier, (f"{argument.__name__}() may have an effect",))
         elif event == "call":
-            if (facts := code_facts(frame.f_code)) is not None:
+            facts = code_facts(frame.f_code)
+            if facts is not None:
                 self.keep_apart |= facts.uses_autograd
                 if facts.catching:
                     self._catchers[frame] = facts.catching

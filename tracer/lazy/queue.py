@@ -190,7 +190,8 @@ class Queue:
         that each is a node of its own in autograd's graph.
         """
         self._has_started = True
-        held = {slot: tensor for slot, ref in self._pending.items() if (tensor := ref()) is not None}
+        made = ((slot, ref()) for slot, ref in self._pending.items())
+        held = {slot: tensor for slot, tensor in made if tensor is not None}
         ends = [
             position + 1
             for position, step in enumerate(self.steps[:-1] if keep_apart else ())

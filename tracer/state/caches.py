@@ -1,11 +1,17 @@
-"""The entries of a `functools.lru_cache`. A hit runs no Python, so the entries themselves are guarded."""
+"""`functools.lru_cache` and `sys.modules`. A hit runs no Python, so the entries themselves are guarded."""
 
 import gc
+import sys
+from collections.abc import Iterable, Iterator
+from types import CodeType
 from typing import Any
 
 from tracefuse.tracer.errors import Unsupported
 
-from .stores import Access, Contents
+from .stores import ATTRIBUTES, Access, Contents, Node, Store
+from .values import Origin, Sort, file_origin
+
+SYS_MODULES = sys.modules  # during a recording, that name may be a proxy's
 
 
 def table_of(cache: Any) -> Contents:
@@ -28,7 +34,7 @@ class Entries(Access):
 ENTRIES = Entries()
 
 
-class CacheUse:
+class _CacheUse:
     """What a run does with one cached function."""
 
     def __init__(self, cache: Any) -> None:
@@ -50,3 +56,41 @@ class CacheUse:
             return {}
         entries = list(ENTRIES.read(self.cache).items())
         return dict(entries if self._before.maxsize is None else entries[-self._calls() :])
+
+
+class Caches:
+    """Those that a run can reach."""
+
+    def __init__(self) -> None:
+        self.code: set[CodeType] = set()  # of the cached functions
+        self.module_names: set[str] = set()  # the keys of `sys.modules` that the run depends on
+        self._uses: dict[Node, _CacheUse] = {}
+
+    def watch(self, node: Node) -> Iterable[Any]:
+        """Take in a cached function. Returns the results that the run may get from it."""
+        function = node.value.__wrapped__
+        code = getattr(function, "__code__", None)
+        if code is None:  # nothing would tell when an entry is being filled
+            raise Unsupported(f"{node.path} caches a {type(function).__name__}, which is not a function")
+        self.code.add(code)
+        if file_origin(code.co_filename) is not Origin.USER:  # A library caches only constants.
+            return ()
+        self._uses[node] = _CacheUse(node.value)
+        return ENTRIES.read(node.value).values()
+
+    def require_room(self, code: CodeType) -> None:
+        """`code` is about to fill an entry."""
+        for use in self._uses.values():
+            if use.cache.__wrapped__.__code__ is code:
+                use.require_room()
+
+    def used(self) -> Iterator[Store]:
+        """After the run, the entries that must stay as they are. Others may come and go."""
+        for node, use in self._uses.items():
+            entries = use.entries()
+            if entries:
+                yield Store(node, ENTRIES, entries, watched=dict(entries), global_names=set())
+        if self.module_names:
+            table = Node(SYS_MODULES, "sys.modules", Sort.ENTITY, pinned=True)
+            modules = {name: SYS_MODULES[name] for name in self.module_names if name in SYS_MODULES}
+            yield Store(table, ATTRIBUTES, modules, watched=dict(modules), global_names=self.module_names)

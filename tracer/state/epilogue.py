@@ -10,7 +10,7 @@ import torch
 from tracefuse.tracer.errors import Unsupported
 
 from .bytecode import writes_nonlocal
-from .graph import Graph, make_tuple
+from .graph import Graph
 from .lifetime import Ref, is_held_weakly
 from .proxies import Proxy, target_of
 from .source import Constants, comment
@@ -26,6 +26,7 @@ from .stores import (
     Store,
     accesses,
     builtin_base,
+    make_tuple,
 )
 from .values import LOCKS, MISSING, Origin, Sort, file_origin, sort_of
 

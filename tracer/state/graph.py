@@ -7,7 +7,6 @@ function's closure once its code runs. So every object is snapshotted before the
 import enum
 import logging
 import re
-import sys
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable
@@ -18,7 +17,7 @@ import torch
 from tracefuse.tracer.errors import Unsupported
 
 from . import proxies
-from .caches import ENTRIES, CacheUse
+from .caches import SYS_MODULES, Caches
 from .effects import needs_tripwire
 from .stores import (
     ATTRIBUTES,
@@ -31,10 +30,10 @@ from .stores import (
     Node,
     Store,
     accesses,
-    builtin_base,
     held_by,
+    leading_to_tensors,
+    make_tuple,
     namespace,
-    reachable,
 )
 from .torch_state import require_plain_tensor
 from .values import (
@@ -56,33 +55,10 @@ _IMPLICIT_NAMES = {
     *("__call__", "__getattr__", "__enter__", "__exit__", "__next__", "__missing__", "__set_name__"),
     *("__matmul__", "__rmatmul__", "__imatmul__", "__itruediv__", "__instancecheck__"),
 } - {"__doc__", "__class__", "__name__"}
-_SYS_MODULES = sys.modules
 _LONGEST_PATH = 256  # of attributes, as text
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _METHOD_HOLDERS = (type, property, staticmethod, classmethod)
 _CODE = (type, types.ModuleType, types.FunctionType, staticmethod, classmethod, LruCache)
-
-
-def make_tuple(cls: Any, items: Iterable[Any]) -> Any:
-    """A tuple, namedtuple, `torch.Size` or one of `torch.return_types`."""
-    return builtin_base(cls).__new__(cls, tuple(items))
-
-
-def _leading_to_tensors(roots: Iterable[Any]) -> set[int]:
-    """The ids of the tensors reachable from `roots` through data, and of the data on the way to them."""
-    holders: dict[int, list[int]] = defaultdict(list)
-    tensors = []
-    for value in reachable(roots):
-        if sort_of(value) is Sort.TENSOR:
-            tensors.append(id(value))
-        for child in held_by(value):
-            holders[id(child)].append(id(value))
-    leading = set(tensors)
-    while tensors:
-        new = set(holders[tensors.pop()]) - leading
-        leading |= new
-        tensors.extend(new)
-    return leading
 
 
 class Graph:
@@ -91,7 +67,7 @@ class Graph:
         self.paths: dict[str, Node] = {}
         self.stores: list[Store] = []
         self.names = set(_IMPLICIT_NAMES)
-        self.cached_code: set[types.CodeType] = set()  # of the functions behind an `lru_cache`
+        self.caches = Caches()
         self.functions: dict[types.CodeType, list[Node]] = defaultdict(list)
         self._stand_in, self._symbolic = stand_in, symbolic
         self._ran: set[types.CodeType] = set()
@@ -99,8 +75,6 @@ class Graph:
         self._waiting: dict[str, list[Store]] = defaultdict(list)  # attributes that nothing has named yet
         self._user_names: set[str] = set()  # the attributes that the user's own code has named
         self._waiting_for_user: dict[str, list[Store]] = defaultdict(list)
-        self._caches: dict[Node, CacheUse] = {}
-        self._module_names: set[str] = set()  # the entries of `sys.modules` that the run depends on
         self._reached_as: dict[str, list[Node]] = defaultdict(list)
         self._module_tables: dict[Node, str] = {}
         self._todo: deque[Node] = deque()
@@ -113,7 +87,7 @@ class Graph:
 
     def add_arguments(self, arguments: dict[str, Any]) -> Store:
         """Watch the arguments, given by path. The store's baseline is what the run should be given."""
-        self._argument_data = _leading_to_tensors(arguments.values())
+        self._argument_data = leading_to_tensors(arguments.values())
         root = self._add_store(Node(dict(arguments), "", Sort.DATA), ITEMS)
         self._drain()
         return root
@@ -126,14 +100,8 @@ class Graph:
 
     def add_module(self, name: str) -> None:
         """Watch the entry of `sys.modules` under `name`, or that there is none."""
-        self._module_names.add(name)
-        self.add(_SYS_MODULES.get(name), name)
-
-    def require_room(self, code: types.CodeType) -> None:
-        """`code` is about to fill an entry of its cache."""
-        for use in self._caches.values():
-            if use.cache.__wrapped__.__code__ is code:
-                use.require_room()
+        self.caches.module_names.add(name)
+        self.add(SYS_MODULES.get(name), name)
 
     def add_cached_result(self, result: Any, function: str) -> None:
         if sort_of(result) is not Sort.ATOM:
@@ -262,24 +230,17 @@ class Graph:
             store.before = {key: store.before[key] for key in current if key in store.before}
         self._drain()
 
-    def guard_tables(self) -> None:
-        """After the run: guard the entries of caches and of `sys.modules` that it has used."""
-        for node, use in self._caches.items():
-            entries = use.entries()
-            self._add_entries(node, ENTRIES, entries, set())
-            for key, result in entries.items():
+    def guard_caches(self) -> None:
+        """After the run: guard the entries that it has used, and pin the objects in them."""
+        for store in self.caches.used():
+            if self.paths.get(store.owner.path) is not store.owner:
+                self._register(store.owner)
+            store.owner.stores.append(store)
+            self.stores.append(store)
+            for key, result in store.before.items():
                 for value in (result, *(key if type(key) is tuple else [key])):
                     if id(value) in self.nodes:
                         self.nodes[id(value)].pinned = True
-        modules = {name: _SYS_MODULES[name] for name in self._module_names if name in _SYS_MODULES}
-        table = self._register(Node(_SYS_MODULES, "sys.modules", Sort.ENTITY, pinned=True))
-        self._add_entries(table, ATTRIBUTES, modules, self._module_names)
-
-    def _add_entries(self, node: Node, access: Access, entries: dict[Any, Any], names: set[str]) -> None:
-        if entries or names:
-            store = Store(node, access, entries, watched=dict(entries), global_names=names)
-            node.stores.append(store)
-            self.stores.append(store)
 
     def settle(self) -> None:
         """Pin what pinned objects hold, except where calls are expected to put something new."""
@@ -320,7 +281,7 @@ class Graph:
     def _node(self, value: Any, path: str, library: bool = False) -> Node:
         if id(value) in self.nodes:
             return self.nodes[id(value)]
-        if value is _SYS_MODULES or needs_tripwire(value):
+        if value is SYS_MODULES or needs_tripwire(value):
             return self._proxied(value, path)
         sort = sort_of(value)
         if sort is Sort.FOREIGN:
@@ -342,7 +303,7 @@ class Graph:
 
     def _proxied(self, value: Any, path: str) -> Node:
         if id(value) not in self.nodes:
-            proxy = proxies.ModuleTable(value) if value is _SYS_MODULES else proxies.Tripwire(value)
+            proxy = proxies.ModuleTable(value) if value is SYS_MODULES else proxies.Tripwire(value)
             node = self._register(Node(value, path, Sort.LEAF, stand_in=proxy, pinned=True))
             self.nodes[id(value)] = self.nodes[id(proxy)] = node
         return self.nodes[id(value)]
@@ -372,7 +333,9 @@ class Graph:
             if value.__module__ is None and not isinstance(value.__self__, types.ModuleType):
                 self._add_store(node, Fields("__self__"), swap=False)
         elif isinstance(value, LruCache):
-            self._expand_cache(node)
+            for result in self.caches.watch(node):
+                if sort_of(result) is not Sort.ATOM:
+                    self._node(result, f"{node.path}()")
         elif getattr(cls, "_tracefuse_opaque", False):
             self._add_store(node, Fields("__wrapped__"))
             if getattr(cls, "_tracefuse_user_attributes", False):
@@ -396,18 +359,6 @@ class Graph:
         elif isinstance(value, frozenset):
             for member in value:
                 self._pin_key(member, node.path)
-
-    def _expand_cache(self, node: Node) -> None:
-        function = node.value.__wrapped__
-        code = getattr(function, "__code__", None)
-        if code is None:  # nothing would tell when an entry is being filled
-            raise Unsupported(f"{node.path} caches a {type(function).__name__}, which is not a function")
-        self.cached_code.add(code)
-        if file_origin(code.co_filename) is Origin.USER:  # A library caches only constants.
-            self._caches[node] = CacheUse(node.value)
-            for result in ENTRIES.read(node.value).values():
-                if sort_of(result) is not Sort.ATOM:
-                    self._node(result, f"{node.path}()")
 
     def _expand_class(self, node: Node) -> None:
         cls = node.value
@@ -537,7 +488,7 @@ class Graph:
         is_namespace = not store.owner.library
         is_public = is_namespace and not store.whole and not key.startswith("_")
         is_random = is_public and callable(value) and store.owner.path.startswith("numpy.random")
-        if value is _SYS_MODULES or is_random or needs_tripwire(value):
+        if value is SYS_MODULES or is_random or needs_tripwire(value):
             if is_namespace and key in self._user_names and store.owner.path != "builtins":
                 return self._proxied(value, path)
             self._waiting_for_user[key].append(store)

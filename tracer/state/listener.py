@@ -104,7 +104,7 @@ class Listener:
             return self._proxy_handler(code)
         if origin is Origin.TRACING or code.co_name == "_showwarnmsg":
             return self._ignore
-        if code.co_name in _RUN_ONCE or code in self._graph.cached_code:
+        if code.co_name in _RUN_ONCE or code in self._graph.caches.code:
             return self._run_once
         if origin is Origin.STDLIB:
             return self._meet_standard_library(frame)
@@ -206,9 +206,9 @@ class Listener:
     def _run_once(self, frame: Frame) -> None:
         """An import or the filling of an `lru_cache` happens once in eager too, so its effects stay."""
         code = frame.f_code
-        if code in self._graph.cached_code and holds_traced(list(frame.f_locals.values())):
+        if code in self._graph.caches.code and holds_traced(list(frame.f_locals.values())):
             raise Unsupported(f"{code.co_name} caches its results, and is given a traced value")
-        self._graph.require_room(code)
+        self._graph.caches.require_room(code)
         imported = frame.f_locals["name"] if code.co_name == "_find_and_load" else None
         untouched = [store for store in self._graph.stores if identical(store.current(), store.baseline())]
         self._ignored, self._after_ignored = frame, partial(self._keep_writes, untouched, code, imported)
@@ -216,7 +216,7 @@ class Listener:
     def _keep_writes(
         self, stores: list[Store], code: types.CodeType, imported: str | None, result: Any
     ) -> None:
-        is_cached = code in self._graph.cached_code
+        is_cached = code in self._graph.caches.code
         if is_cached and holds_traced(result):
             raise FirstUse(f"{code.co_name} would cache a traced tensor")
         for store in stores:

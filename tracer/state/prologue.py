@@ -120,7 +120,8 @@ class Prologue:
                     found.append(Miss.of(line.path, old, new) if line.may_be_number else miss)
         found = [part for miss in found for part in _by_element(miss)]
         for tensor in self._tensors:
-            if tensor.variable in scope and (difference := tensor.miss(scope[tensor.variable])):
+            difference = tensor.miss(scope[tensor.variable]) if tensor.variable in scope else None
+            if difference is not None:
                 found.append(difference)
         return (
             found or unexplained or [Miss("the structure of the inputs", "other", "as recorded", "another")]
@@ -137,7 +138,7 @@ class Prologue:
 
     def __repr__(self) -> str:
         notes = [
-            f"{t.path}: {t.facts['dtype']} {list(t.facts['shape'])}" + " (dynamic)" * t.dynamic
+            f"{t.path}: {t.facts['dtype']} {list(t.facts['shape'])}{' (dynamic)' if t.dynamic else ''}"
             for t in self._tensors
         ]
         for entry in self._bulk.expected:

@@ -190,6 +190,28 @@ def reachable(roots: Iterable[Any], stop: Container[int] = ()) -> Iterator[Any]:
             todo += held_by(value)
 
 
+def make_tuple(cls: Any, items: Iterable[Any]) -> Any:
+    """A tuple, namedtuple, `torch.Size` or one of `torch.return_types`."""
+    return builtin_base(cls).__new__(cls, tuple(items))
+
+
+def leading_to_tensors(roots: Iterable[Any]) -> set[int]:
+    """The ids of the tensors reachable from `roots` through data, and of the data on the way to them."""
+    holders: dict[int, list[int]] = collections.defaultdict(list)
+    tensors = []
+    for value in reachable(roots):
+        if sort_of(value) is Sort.TENSOR:
+            tensors.append(id(value))
+        for child in held_by(value):
+            holders[id(child)].append(id(value))
+    leading = set(tensors)
+    while tensors:
+        new = set(holders[tensors.pop()]) - leading
+        leading |= new
+        tensors.extend(new)
+    return leading
+
+
 def held_by(value: Any) -> list[Any]:
     if sort_of(value) not in (Sort.TUPLE, Sort.DATA):
         return []

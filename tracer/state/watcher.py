@@ -108,7 +108,7 @@ class Watcher:
             with DisableTorchFunction():
                 self._undo()
                 if error is None:
-                    self._graph.guard_tables()
+                    self._graph.guard_caches()
                 self._graph.settle()
         finally:
             changed = self.libraries.restore() + torch_state.restore_settings(self._settings)

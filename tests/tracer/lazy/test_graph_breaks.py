@@ -308,10 +308,13 @@ def test_a_handler_does_not_swallow_an_earlier_error(cpu):
 
 
 def test_running_out_of_memory_reaches_the_handler(cpu):
+    def huge(y):
+        return y.new_ones(2**50).cumsum(0)
+
     def f(x):
-        y = x.sin() * x.max().item()
+        y = item(x)
         try:
-            z = y.new_ones(2**50).cumsum(0)
+            z = huge(y)
         except (torch.OutOfMemoryError, RuntimeError):
             z = y
         return z * 2
