@@ -501,7 +501,8 @@ class Graph:
         is_users = sort is Sort.TENSOR or not is_library(type(value).__module__)
         if isinstance(value, _CODE) or is_hook or is_users:
             return self._node(value, path)
-        if sort is Sort.DATA and (is_global or is_public) and not callable(value):
+        is_internal = "._" in store.owner.path and key != "PRINT_OPTS"  # caches and counters
+        if sort is Sort.DATA and (is_global or is_public) and not (is_internal or callable(value)):
             return self._node(value, path, library=True)
         return None
 

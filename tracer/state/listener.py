@@ -101,7 +101,7 @@ class Listener:
         """Take in code that runs for the first time. Returns what to do on each of its calls."""
         code, origin = frame.f_code, file_origin(frame.f_code.co_filename)
         if origin is Origin.OURS:
-            return self._proxy_handler(code)
+            return self._ignore if code.co_name == "__torch_dispatch__" else self._proxy_handler(code)
         if origin is Origin.TRACING or code.co_name == "_showwarnmsg":
             return self._ignore
         if code.co_name in _RUN_ONCE or code in self._graph.caches.code:
