@@ -1,4 +1,4 @@
-"""Run PyTorch's OpInfo database under jit, and write the coverage tables of docs/operators.md."""
+"""Run PyTorch's databases of operators, modules and optimizers under jit, and write docs/operators.md."""
 
 import argparse
 import dataclasses
@@ -13,12 +13,14 @@ from pathlib import Path
 
 from .cases import DTYPES, OPERATORS
 from .compare import Verdict, check
+from .modules import MODULE_MODES, MODULES, OPTIMIZER_MODES, OPTIMIZERS, check_module, check_optimizer
 
 
 def _options():
     parser = argparse.ArgumentParser(prog="python -m tests.support.opinfo", description=__doc__)
     add = parser.add_argument
-    add("operators", nargs="*", default=["*"], help="OpInfo names, or patterns such as 'nn.*pool*'")
+    add("operators", nargs="*", default=["*"], help="names, or patterns such as 'nn.*pool*'")
+    add("--databases", default="op,module,optim", type=lambda text: text.split(","))
     add("--executor", default="cpu", choices=["cpu", "cuda-sim", "cuda", "torch"])
     add("--dtypes", default=",".join(DTYPES), type=lambda text: text.split(","))
     add("--samples", default=3, type=int, help="for each operator and dtype, besides the variants")
@@ -30,12 +32,32 @@ def _options():
     return parser.parse_args()
 
 
-def _in_worker(*arguments):
+def _jobs(options):
+    """Each is a name, and a dtype for an operator or else a mode."""
+    operators = [
+        (name, dtype)
+        for dtype in options.dtypes
+        for name, info in OPERATORS.items()
+        if DTYPES[dtype] in info.supported_dtypes("cpu")
+    ]
+    jobs = {
+        "op": operators,
+        "module": [(name, mode) for mode in MODULE_MODES for name in MODULES],
+        "optim": [(name, mode) for mode in OPTIMIZER_MODES for name in OPTIMIZERS],
+    }
+    jobs = [job for database in options.databases for job in jobs[database]]
+    return [job for job in jobs if any(fnmatch.fnmatchcase(job[0], pattern) for pattern in options.operators)]
+
+
+def _in_worker(name, variant, options):
     signal.alarm(300)  # ends a worker that hangs
+    arguments = name, variant, options.executor, options.samples, options.seed
     try:
-        return check(*arguments)
+        if variant in DTYPES:
+            return check(*arguments, options.only)
+        return (check_module if name in MODULES else check_optimizer)(*arguments)
     except Exception as error:
-        return Verdict(*arguments[:2], faults=[f"the check raised {error!r:.200}"])
+        return Verdict(name, variant, faults=[f"the check raised {error!r:.200}"])
 
 
 def _verdicts(jobs, options):
@@ -45,19 +67,14 @@ def _verdicts(jobs, options):
             try:
                 while jobs:
                     job = jobs.pop(0)
-                    yield worker.submit(
-                        _in_worker, *job, options.executor, options.samples, options.seed, options.only
-                    ).result()
+                    yield worker.submit(_in_worker, *job, options).result()
             except BrokenProcessPool:
                 yield Verdict(*job, faults=["the process crashed or hung"])
 
 
 def main():
     options = _options()
-    names = [name for name in OPERATORS if any(fnmatch.fnmatchcase(name, p) for p in options.operators)]
-    wanted = [
-        (n, d) for d in options.dtypes for n in names if DTYPES[d] in OPERATORS[n].supported_dtypes("cpu")
-    ]
+    wanted = _jobs(options)
     with options.results.open("a+") if options.results else tempfile.TemporaryFile("a+") as log:
         log.seek(0)
         known = {(v.operator, v.dtype): v for v in (Verdict(**json.loads(line)) for line in log)}

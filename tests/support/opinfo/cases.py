@@ -68,7 +68,7 @@ def _special(x):
     return torch.where(torch.rand(x.shape) < 0.3, special, x)
 
 
-def _permuted(x):
+def channels_last(x):
     """The same values with the dims in another order in memory: channels last, or transposed."""
     if x.layout != torch.strided or x.ndim < 2:
         return x
@@ -118,7 +118,11 @@ def cases(info, dtype, count, seed=0):
     if all(x.layout == torch.strided for x in _case("", None, sample).tensors()):
         found.append(_case(f"sample {number}, not contiguous", info.op, sample.noncontiguous()))
     most = min(max(_dims(sample) for _, sample in samples), 4)
-    layouts = {"channels last": _permuted, "reversed": _reversed, "first reversed": _only_first(_reversed)}
+    layouts = {
+        "channels last": channels_last,
+        "reversed": _reversed,
+        "first reversed": _only_first(_reversed),
+    }
     for label, change in layouts.items() if most > 1 else ():
         number, sample = variant(lambda s: _dims(s) >= most)
         found.append(_case("", info.op, sample).mapped(change, label=f"sample {number}, {label}"))

@@ -61,7 +61,7 @@ def torch_ops(step):
     return [op for event in profile.function_events if event.cpu_parent is None for op in walk(event)]
 
 
-def _fresh(case, device, dtype=None):
+def fresh(case, device, dtype=None):
     """The case on copies with the same strides, and the leaves that its gradients are taken for."""
     copies, storages = {}, {}
 
@@ -88,26 +88,26 @@ def _together(batch):
     return lambda arguments: [call(*args, **kwargs) for call, (args, kwargs) in zip(calls, arguments)]
 
 
-def _differentiable(result):
+def differentiable(result):
     tensors = (x for x in tree_leaves(result) if isinstance(x, torch.Tensor))
     return [x for x in tensors if x.requires_grad and x.layout == torch.strided]
 
 
-def _cotangent(x):
+def cotangent(x):
     noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(1)) + 0.5
     return noise.bfloat16().to(x)
 
 
 def _run(function, batch, device, dtype=None):
     """For each case: its results, its arguments afterwards, and its gradients."""
-    batch, sources = zip(*(_fresh(case, device, dtype) for case in batch))
+    batch, sources = zip(*(fresh(case, device, dtype) for case in batch))
     torch.manual_seed(0)
     results = function([(case.args, case.kwargs) for case in batch])
-    outputs = [x for case, result in zip(batch, results) if case.gradients for x in _differentiable(result)]
+    outputs = [x for case, result in zip(batch, results) if case.gradients for x in differentiable(result)]
     flat = tree_leaves(sources)
     found = [None] * len(flat)
     if outputs and flat:
-        found = torch.autograd.grad(outputs, flat, list(map(_cotangent, outputs)), allow_unused=True)
+        found = torch.autograd.grad(outputs, flat, list(map(cotangent, outputs)), allow_unused=True)
     gradients = iter(found)
     return [
         {"result": tree_leaves(result), "input": case.tensors(), "gradient": [next(gradients) for _ in own]}
@@ -125,7 +125,7 @@ def _close(got, want):
     return apart.expand(want.shape) <= 1
 
 
-def _difference(got, want, part, values, exact):
+def difference(got, want, part, values, exact):
     """`exact()` gives the same value from a run in float64, or None. See `_Check` for `values`."""
     if not isinstance(want, torch.Tensor) or not isinstance(got, torch.Tensor):
         same = type(got) is type(want) and (got == want or (got != got and want != want))
@@ -166,8 +166,8 @@ def _differences(batch, gots, wants, device, values):
                     with contextlib.suppress(Exception):
                         return _run(_together(batch), batch, device, torch.float64)[position][part][i]
 
-                if difference := _difference(*pair, part, values, exact):
-                    yield f"{case}: {part} {i} {difference}"
+                if found := difference(*pair, part, values, exact):
+                    yield f"{case}: {part} {i} {found}"
 
 
 def _raised(function, case, device):
@@ -178,7 +178,7 @@ def _raised(function, case, device):
     return None
 
 
-def _summary(error):
+def summary(error):
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
 
 
@@ -206,8 +206,8 @@ class _Check:
     def failing(self, case, expected):
         error = _raised(self.jit([case], fullgraph=False), case, self.device)
         if type(error) is not type(expected):
-            outcome = _summary(error) if error else "no error"
-            self.verdict.faults.append(f"{case}: {outcome}, where eager raises {_summary(expected)}")
+            outcome = summary(error) if error else "no error"
+            self.verdict.faults.append(f"{case}: {outcome}, where eager raises {summary(expected)}")
 
     def working(self, batch, fullgraph=True):
         """One compilation for the whole batch. If that raises, one for each case."""
@@ -216,11 +216,11 @@ class _Check:
             gots = _run(compiled, batch, self.device)
         except GraphBreakError as error:
             if not batch[0].in_place:
-                self.verdict.unrecorded = _summary(error).partition("one graph: ")[2]
+                self.verdict.unrecorded = summary(error).partition("one graph: ")[2]
             return self.working(batch, fullgraph=False)
         except Exception as error:
             if len(batch) == 1:
-                self.verdict.faults.append(f"{batch[0]}: {_summary(error)}")
+                self.verdict.faults.append(f"{batch[0]}: {summary(error)}")
             for case in batch if len(batch) > 1 else ():
                 self.working([case], fullgraph)
             return None
@@ -230,7 +230,7 @@ class _Check:
         wants = _run(_together(batch), batch, self.device)
         self.verdict.faults += _differences(batch, gots, wants, self.device, values)
         if not batch[0].in_place:
-            arguments = [(c.args, c.kwargs) for c, _ in (_fresh(case, self.device) for case in batch)]
+            arguments = [(c.args, c.kwargs) for c, _ in (fresh(case, self.device) for case in batch)]
             self.verdict.left = sorted({*self.verdict.left, *torch_ops(lambda: compiled(arguments))})
         return None
 

@@ -6,6 +6,9 @@ from collections import defaultdict
 
 import torch
 
+from .cases import DTYPES
+from .modules import MODULES
+
 _MARK = "<!-- Everything below is written by `python -m tests.support.opinfo --write`. -->"
 
 
@@ -37,7 +40,7 @@ def _grouped(verdicts, key):
 def headline(verdicts):
     rows = ["| dtype | Operators | Calls | Match eager | No computing torch op | Not one graph |"]
     rows.append("|---|---|---|---|---|---|")
-    for dtype, group in _grouped(verdicts, lambda v: v.dtype).items():
+    for dtype, group in _grouped([v for v in verdicts if v.dtype in DTYPES], lambda v: v.dtype).items():
         kinds = (
             [v for v in group if not v.faults],
             [*filter(_is_fused, group)],
@@ -45,7 +48,21 @@ def headline(verdicts):
         )
         shares = " | ".join(_share(kind, group) for kind in kinds)
         rows.append(f"| {dtype} | {len(group)} | {sum(v.cases for v in group)} | {shares} |")
+    rows += [
+        "",
+        "| Database | Mode | Entries | Runs | Match eager | Not one graph |",
+        "|---|---|---|---|---|---|",
+    ]
+    others = [v for v in verdicts if v.dtype not in DTYPES]
+    for (database, mode), group in _grouped(others, lambda v: (_database(v), v.dtype)).items():
+        kinds = [v for v in group if not v.faults], [v for v in group if v.unrecorded]
+        shares = " | ".join(_share(kind, group) for kind in kinds)
+        rows.append(f"| `{database}` | {mode} | {len(group)} | {sum(v.cases for v in group)} | {shares} |")
     return "\n".join(rows)
+
+
+def _database(verdict):
+    return "module_db" if verdict.operator in MODULES else "optim_db"
 
 
 def _names(verdicts):
