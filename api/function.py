@@ -118,6 +118,8 @@ class JitFunction:
         if is_dynamo_tracing() or this_thread.recording:
             return self.__wrapped__(*args, **kwargs)
         if (splitter := current.splitter) is not None:
+            if splitter.host.is_running(self):  # a recursive call, which would break at the same places
+                return self.__wrapped__(*args, **kwargs)
             with splitter.aside(f"{self.fallback.name} is compiled by itself"):
                 result = self(*args, **kwargs)
             splitter.host.note(self.last)

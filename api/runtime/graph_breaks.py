@@ -48,6 +48,9 @@ class SplitCall:
     parts: Parts
     split: Split
 
+    def is_running(self, function: object) -> bool:
+        return function is self.parts.whole
+
     def note(self, last: Entry | Unsupported | None) -> None:
         self.split.note(last)
 

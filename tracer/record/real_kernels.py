@@ -20,9 +20,9 @@ from tracefuse.tracer.trace import leaves, map_leaves
 _MAX_ELEMENTS = 2**14  # of a tensor that is tried at its own size
 _MAX_SIZE = 4  # of a dim that a miniature leaves as it is
 # These trust their integer operands, or the sizes that they are told, so stand-ins could crash them.
-_TRUSTING = re.compile(r"lu_|ldl_|embedding_bag|segment|ctc|grouped|sparse|nested|rnn|backward")
-# A miniature would take another path through these.
-_SIZE_DEPENDENT = re.compile(r"convolution|_fft_")
+_TRUSTING = re.compile(r"lu_|ldl_|embedding_bag|segment|ctc|grouped|sparse|nested|rnn")
+# A miniature would take another path through these, or not fit the sizes that they are told.
+_SIZE_DEPENDENT = re.compile(r"convolution|_fft_|backward")
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,10 @@ class Call:
         is_elsewhere = any(device.type != "cpu" for device in leaves(self.arguments, torch.device))
         return not is_elsewhere and torch.Tag.nondeterministic_seeded not in operator.tags
 
+    @property
+    def has_miniature(self) -> bool:
+        return self.is_pointwise or not _SIZE_DEPENDENT.search(str(self.function))
+
     def changed(self, change: Callable[[Operand], Operand]) -> "Call":
         return replace(self, arguments=map_leaves(self.arguments, Operand, change))
 
@@ -147,7 +151,7 @@ def refuses(call: Call) -> bool:
     if call.is_small and all(x.is_cpu for x in (*operands, *call.results)):
         return _run(call) is None
     unusual = {x.dtype for x in operands if x is operands[0] or x.dtype.is_floating_point} - {torch.float32}
-    if not unusual or _SIZE_DEPENDENT.search(str(call.function)):
+    if not unusual or not call.has_miniature:
         return False
     small = call.miniature()
     usual = small.changed(lambda x: replace(x, dtype=torch.float32) if x.dtype in unusual else x)
@@ -157,7 +161,7 @@ def refuses(call: Call) -> bool:
 def orders(call: Call) -> list[list[int] | None]:
     """For each result, the `order` that the kernel gives it, or None if that is not known."""
     unknown: list[list[int] | None] = [None] * len(call.results)
-    if not call.is_safe or (not call.is_small and _SIZE_DEPENDENT.search(str(call.function))):
+    if not call.is_safe or not (call.is_small or call.has_miniature):
         return unknown
     found = _run(call if call.is_small else call.miniature())
     if found is None or len(found) != len(call.results):

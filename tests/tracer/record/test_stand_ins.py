@@ -94,9 +94,8 @@ def test_a_result_keeps_its_gaps(executor):
     x = torch.randn(3, 5, device=executor.device, requires_grad=True)
     padded, view = executor.jit(f)(x)
     assert (padded.stride(), view.stride(), view._base is padded) == ((8, 1), (1, 8), True)
-    torch.testing.assert_close(
-        (padded, torch.autograd.grad(view.sum(), x)[0].sum()), (x * 2, x.new_tensor(20))
-    )
+    assert torch.equal(padded, x * 2)
+    assert torch.autograd.grad(view.sum(), x)[0].sum() == 20
 
 
 def test_windows_of_one_array_share_memory():
