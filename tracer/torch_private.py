@@ -23,6 +23,7 @@ from torch._C import (
     _len_torch_function_stack, _pop_torch_function_stack, _push_on_torch_function_stack, _set_grad_enabled,
     _set_deterministic_algorithms, _set_sdp_use_cudnn, _set_sdp_use_flash, _set_sdp_use_math,
     _set_sdp_use_mem_efficient, _storage_Use_Count, _swap_tensor_impl, _will_engine_execute_node,
+    _set_throw_on_mutable_data_ptr,
 )
 from torch._C._autograd import (
     CreationMeta, _get_creation_meta, _set_creation_meta,

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.layout import may_overlap
 from tracefuse.tracer.record import real_kernels, real_layouts
 from tracefuse.tracer.record.fakes import QUANTIZED
 from tracefuse.tracer.record.symbolic import Symbols
@@ -154,7 +155,8 @@ def _predict(func: Any, form: Form, layouts: tuple[Layout, ...], numbers: Any, c
         return None
     written = [position for position, fake in enumerate(fakes) if fake._version]
     has_integers = any(not (x.dtype.is_floating_point or x.dtype == torch.bool) for x in layouts)
-    checks_values = observer.checks_values or name in _CHECKED_IF_REAL
+    overlaps = any(may_overlap(tuple(layouts[p].shape), layouts[p].strides) for p in written)
+    checks_values = observer.checks_values or name in _CHECKED_IF_REAL or overlaps
     return Prediction(
         container,
         results,

@@ -60,6 +60,9 @@ class Host(Protocol):
     def run_call(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Make a call at once that could be queued, but for its tensors or a `try` around it."""
 
+    def is_running(self, function: object) -> bool:
+        """Whether the program that is being split is this compiled function's."""
+
     def is_worth_recording(self, module: nn.Module) -> bool: ...
 
     def run_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -90,7 +93,7 @@ class Splitter(TorchFunctionMode):
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer: Any = sys.getprofile()
         try:
-            with self, patches.patched(patches.TORCHSCRIPT, self):
+            with self, patches.patched(patches.TORCHSCRIPT, self), patches.deep_recursion():
                 current.splitter = self
                 sys.setprofile(self._listen)
                 try:
@@ -186,9 +189,12 @@ class Splitter(TorchFunctionMode):
             context = self._context, torch.is_grad_enabled()
             result = self._context and predict(func, form, layouts, numbers, context)
             if result and not (result.may_fail and self._is_catching()):
+                may_raise = result.checks_values or self._queue.may_refuse_write(tensors, result)
                 value = self._queue.add(func, form, tensors, numbers, result)
                 if result.changes_requires_grad:
                     self._flush(f"{name} gives a tensor a gradient history in place")
+                elif may_raise:
+                    self._flush(f"{name} may raise an error")
                 elif result.is_custom:
                     self._flush(f"{name} may depend on Python's state")
                 return value

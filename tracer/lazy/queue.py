@@ -11,7 +11,11 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer.errors import SourceLine, TracefuseError, replayed_line, user_line
-from tracefuse.tracer.torch_private import _disabled_torch_function_impl, _swap_tensor_impl
+from tracefuse.tracer.torch_private import (
+    _disabled_torch_function_impl,
+    _set_throw_on_mutable_data_ptr,
+    _swap_tensor_impl,
+)
 from tracefuse.tracer.trace import leaves
 
 from .infer import Form, Layout, Prediction, put_together
@@ -112,6 +116,7 @@ class Queue:
         self.error: BaseException | None = None
         self.may_fail = False
         self._rewrites: set[int] = set()  # the steps that give a tensor a new history
+        self._views: set[int] = set()  # slots
         self._numbers: list[list[Any]] = []
         self._lines: list[SourceLine | None] = []
         self._values: dict[int, Tensor] = {}  # by slot
@@ -123,6 +128,17 @@ class Queue:
         """Whether the queued calls make, read or write any of these."""
         return any(type(x) is Pending or x.untyped_storage()._cdata in self._storages for x in tensors)
 
+    def may_refuse_write(self, tensors: Sequence[Tensor], call: Prediction) -> bool:
+        """Whether autograd or a kernel could object to a write for reasons that no `Layout` shows."""
+        for target in (tensors[position] for position in call.written):
+            is_pending = type(target) is Pending
+            if not is_pending and target.is_inference() and not torch.is_inference_mode_enabled():
+                return True
+            is_view = self._slot(target) in self._views if is_pending else target._is_view()
+            if call.writes_history and (is_view or (not is_pending and target.is_leaf)):
+                return True
+        return False
+
     def add(
         self, func: Any, form: Form, tensors: list[Tensor], numbers: list[Any], result: Prediction
     ) -> Any:
@@ -131,6 +147,8 @@ class Queue:
         results = [tensors[item] if type(item) is int else self._promise(item) for item in result.results]  # type: ignore[arg-type]
         makes = tuple([None if type(i) is int else self._slot(x) for i, x in zip(result.results, results)])
         self.may_fail |= result.may_fail
+        if result.is_view:
+            self._views.update(slot for slot in makes if slot is not None)
         if result.writes_history:
             self._rewrites.add(len(self.steps))
         self.steps.append(QueuedCall(func, form, torch.is_grad_enabled(), reads, makes))
@@ -152,6 +170,7 @@ class Queue:
         pending = Tensor._make_wrapper_subclass(
             Pending, shape, strides, dtype=dtype, device=device, requires_grad=requires_grad
         )
+        _set_throw_on_mutable_data_ptr(pending)  # it has no memory, and native code must not crash on that
         pending._promise = Promise(self, len(self._pending), layout)
         self._pending[len(self._pending)] = weakref.ref(pending)
         return pending

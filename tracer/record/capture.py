@@ -83,10 +83,11 @@ def capture(
     Tensors on the meta device are taken to be on `meta_device`.
     Raises `Unsupported` where it cannot follow the program.
     """
-    if not varying:
-        with contextlib.suppress(NeedsSymbols):
-            return _capture(fn, args, kwargs, varying, meta_device, Symbols())
-    return _capture(fn, args, kwargs, varying, meta_device, Symbols(varying=True))
+    with patches.deep_recursion():
+        if not varying:
+            with contextlib.suppress(NeedsSymbols):
+                return _capture(fn, args, kwargs, varying, meta_device, Symbols())
+        return _capture(fn, args, kwargs, varying, meta_device, Symbols(varying=True))
 
 
 def _capture(
