@@ -14,7 +14,6 @@ from torch import Tensor
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.layout import may_overlap
 from tracefuse.tracer.record import real_kernels, real_layouts
-from tracefuse.tracer.record.fakes import QUANTIZED
 from tracefuse.tracer.record.symbolic import Symbols
 from tracefuse.tracer.torch_calls import is_view
 from tracefuse.tracer.torch_private import OpOverload, OpOverloadPacket, TorchDispatchMode
@@ -54,7 +53,7 @@ class Layout(NamedTuple):
     def of(tensor: Tensor) -> "Layout":
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise NoForm
-        if tensor.dtype in QUANTIZED or tensor.is_conj() or tensor.is_neg() or tensor.is_meta:
+        if tensor.is_conj() or tensor.is_neg() or tensor.is_meta:
             raise NoForm
         return Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad)
 

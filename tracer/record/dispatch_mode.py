@@ -25,7 +25,6 @@ from tracefuse.tracer.trace import Builder, Op, Value, leaves, map_leaves, runni
 from tracefuse.tracer.traits import COLLECTIVE_NAMESPACES, has_gradient, is_shape_only
 
 from . import collectives, real_layouts
-from .fakes import QUANTIZED
 from .functionalize import Alias, ViewStep
 from .optimizers import foreach
 from .scalar_guards import with_special_values_fixed
@@ -153,7 +152,7 @@ class OperatorRecorder(TorchDispatchMode):
         return result
 
     def _value_like(self, fake: Tensor) -> Value:
-        if fake.layout != torch.strided or fake.is_nested or fake.dtype in QUANTIZED or fake.is_neg():
+        if fake.layout != torch.strided or fake.is_nested or fake.is_quantized or fake.is_neg():
             raise Unsupported("sparse, nested, quantized and lazily negated tensors are not recorded")
         return Value(self.symbols.type_of(fake))
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.torch_private import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 
-QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}  # fakes do not say so
 _VIEWS = {
     *(op.default for op in (aten.view, aten._unsafe_view, aten.t, aten.permute, aten.expand, aten.detach)),
     *(aten.unsqueeze.default, aten.transpose.int, aten.select.int, aten.slice.Tensor),

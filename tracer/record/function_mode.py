@@ -35,7 +35,7 @@ _REFUSED = {
     for reason, names in {
         "reads the values in a tensor": "tolist numpy __array__ __dlpack__ __repr__ __format__ __deepcopy__",
         "looks at a tensor's memory": "data_ptr untyped_storage storage _typed_storage is_set_to "
-        "share_memory_",
+        "share_memory_ const_data_ptr",
         "changes what autograd does": "register_hook retain_grad register_post_accumulate_grad_hook",
     }.items()
 }
@@ -50,6 +50,7 @@ _RAISES_AS_EAGER = re.compile(
 )
 # The fake of an input cannot answer these as the real tensor would, and no guard covers them.
 _UNGUARDED = {"is_leaf", "_base", "_is_view", "_version", "storage_offset", "retains_grad"}
+_UNGUARDED |= {"is_shared", "is_pinned", "output_nr", "_cdata"}
 
 
 @dataclass

@@ -18,11 +18,14 @@ from tracefuse.tracer.layout import span
 from tracefuse.tracer.trace import leaves, map_leaves
 
 _MAX_ELEMENTS = 2**14  # of a tensor that is tried at its own size
+_MAX_FOR_LAYOUT = 2**22  # the same, where the layout is wanted of an operator that reads each element once
 _MAX_SIZE = 4  # of a dim that a miniature leaves as it is
+_SIZES = (5, 7, 11, 13, 17, 19, 23, 29)  # primes, so that no shift or step divides one by chance
 # These trust their integer operands, or the sizes that they are told, so stand-ins could crash them.
 _TRUSTING = re.compile(r"lu_|ldl_|embedding_bag|segment|ctc|grouped|sparse|nested|rnn")
 # A miniature would take another path through these, or not fit the sizes that they are told.
 _SIZE_DEPENDENT = re.compile(r"convolution|_fft_|backward")
+_COSTLY = re.compile(r"convolution|mm\.|attention|linalg|cdist|backward|_to_copy")
 
 
 @dataclass(frozen=True)
@@ -84,8 +87,8 @@ class Call:
         return torch.Tag.pointwise in getattr(self.function, "tags", ())
 
     @property
-    def is_small(self) -> bool:
-        return all(x.extent <= _MAX_ELEMENTS for x in (*self.operands, *self.results))
+    def extent(self) -> int:
+        return max((x.extent for x in (*self.operands, *self.results)), default=0)
 
     @property
     def is_safe(self) -> bool:
@@ -106,7 +109,7 @@ class Call:
     def miniature(self) -> "Call":
         """Each large size is replaced by a small one of its own, in shapes and among the arguments."""
         large = sorted({n for x in (*self.operands, *self.results) for n in x.shape if n > _MAX_SIZE})
-        sizes = {size: _MAX_SIZE + rank for rank, size in enumerate(large, 1)}
+        sizes = {size: min(size, small) for size, small in zip(large, _SIZES)}
 
         def shrunk(item: Any) -> Any:
             if isinstance(item, tuple | list):
@@ -148,7 +151,7 @@ def refuses(call: Call) -> bool:
     if call.is_pointwise:
         return _run(call.changed(lambda x: x.resized({n: 1 for n in x.shape if n}))) is None
     operands = call.operands
-    if call.is_small and all(x.is_cpu for x in (*operands, *call.results)):
+    if call.extent <= _MAX_ELEMENTS and all(x.is_cpu for x in (*operands, *call.results)):
         return _run(call) is None
     unusual = {x.dtype for x in operands if x is operands[0] or x.dtype.is_floating_point} - {torch.float32}
     if not unusual or not call.has_miniature:
@@ -161,9 +164,11 @@ def refuses(call: Call) -> bool:
 def orders(call: Call) -> list[list[int] | None]:
     """For each result, the `order` that the kernel gives it, or None if that is not known."""
     unknown: list[list[int] | None] = [None] * len(call.results)
-    if not call.is_safe or not (call.is_small or call.has_miniature):
+    is_cheap = not call.is_pointwise and not _COSTLY.search(str(call.function))
+    is_small = call.extent <= (_MAX_FOR_LAYOUT if is_cheap else _MAX_ELEMENTS)
+    if not call.is_safe or not (is_small or call.has_miniature):
         return unknown
-    found = _run(call if call.is_small else call.miniature())
+    found = _run(call if is_small else call.miniature())
     if found is None or len(found) != len(call.results):
         return unknown
     return [

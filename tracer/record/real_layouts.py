@@ -14,6 +14,8 @@ from tracefuse.tracer.trace import leaves, map_leaves
 from . import real_kernels
 from .numbers import SYMBOLIC, hint
 
+_QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
+
 
 def _as_a_clone(op: OpOverload, x: Tensor, *args: Any) -> Tensor:
     op(x, *args)  # for its errors
@@ -164,6 +166,8 @@ def _as_on_the_cpu(op: OpOverload, args: Any, kwargs: Any, result: Any) -> Any:
 
 def fake_result(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`op(*args, **kwargs)` on fake tensors, for an operator that is no view."""
+    if not _QUANTIZED.isdisjoint(leaves((args, kwargs), torch.dtype)):  # the fake result would be plain
+        raise Unsupported("quantized tensors are not recorded")
     result = _EVERYWHERE[op](op, *args, **kwargs) if op in _EVERYWHERE else op(*args, **kwargs)
     if op is aten.rrelu_with_noise.default and result.is_cpu:  # it draws, so it cannot be tried
         return result.contiguous()

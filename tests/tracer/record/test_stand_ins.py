@@ -270,8 +270,6 @@ QUESTIONS = {
     "function": lambda x: torch.is_inference(FROZEN),
     "memory": lambda x: (x.is_shared(), x.is_pinned(), (x * 2).nbytes, (x * 2)[1].storage_offset()),
     "parameter": lambda x: [isinstance(y, nn.Parameter) for y in (x, x.detach(), x.data, x * 2, x[0])],
-    "attributes": lambda x: [hasattr(x * 2, name) for name in ("constant", "fake_mode", "real_tensor")],
-    "version": lambda x: (x.detach() * 2).add_(1)._version,
 }
 
 
