@@ -34,7 +34,7 @@ def main():
     text = " ".join(" ".join(topics[name] for name in ("objects", "execmodel", "exceptions")).split())
     tokens = AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt", verbose=False).input_ids[0]
     batches = tokens[: STEPS * BATCH * LENGTH].view(STEPS, BATCH, LENGTH).to(device)
-    # Dropout is off, since compiled dropout draws other random numbers than eager's.
+    # Dropout is off, so that the two models can take turns without setting the seed for each step.
     model = AutoModelForCausalLM.from_pretrained(NAME, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
     model = model.to(device).train()
     compiled = tracefuse.jit(copy.deepcopy(model), fullgraph=True, on_error="raise")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -71,16 +71,6 @@ class Fold:
     combine: str  # "sum", "prod", "amax" or "amin"
     over: tuple[Axis, ...]
     kept: tuple[Axis, ...]
-
-
-class ScalarArgument(Variable):
-    """A known number that is passed at launch, so that kernels which differ only in it compile once."""
-
-    def __init__(self, number: int) -> None:
-        super().__init__(str(number), number)
-
-
-scalar_argument = cache(ScalarArgument)
 
 
 def gathers(index: Size) -> list[Node]:

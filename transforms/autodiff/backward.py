@@ -81,7 +81,8 @@ def second_order_inputs(trace: Trace, joint: Trace) -> tuple[list[int], tuple[Va
     # The parts of an op on empty tensors read nothing, but its gradient has a history all the same.
     ops = list(flatten(joint.ops, lambda op: draws(op) or (has_empty(op) and not has_effect(op))))
     ends = [*joint.outputs[len(trace.outputs) :], *_flat_results(trace)]
-    read = {value for op in needed_ops(ops, ends, keep_effects=False) for value in op.inputs}
+    needed = needed_ops((op for op in ops if not draws(op)), ends, keep_effects=False)
+    read = {value for op in needed for value in op.inputs}
     held = [position for position, value in enumerate(trace.inputs) if value in read]
     return held, tuple(value for op in ops if draws(op) for value in op.outputs if value in read)
 

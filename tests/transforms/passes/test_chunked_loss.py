@@ -72,3 +72,25 @@ def test_a_large_vocabulary_takes_a_quarter_of_the_memory_at_most(cpu):
     ]
     assert_same(steps[0](), steps[1]())
     assert 4 * peak_bytes(steps[0]) <= peak_bytes(steps[1])
+
+
+def test_the_weights_gradient_is_added_up_in_float32(cpu, small_logits_too):
+    """Each chunk after the first adds less than half a unit in bfloat16's last place."""
+    hidden = torch.full((512, 8), 2.0**-9, dtype=torch.bfloat16)
+    hidden[:32] = 1
+    weight = torch.zeros(4, 8, dtype=torch.bfloat16, requires_grad=True)
+    compiled, labels = cpu.jit(loss), torch.zeros(512, dtype=torch.int64)
+    got, want = (torch.autograd.grad(f(hidden[None], weight, None, labels), weight) for f in (compiled, loss))
+    assert is_chunked(compiled)
+    torch.testing.assert_close(got, want, rtol=2**-8, atol=0)
+
+
+def test_one_float32_total_serves_all_chunks(cpu, small_logits_too):
+    hidden, weight, _, labels = operands(tokens=512, vocabulary=4096, width=64, dtype=torch.bfloat16)
+    compiled = cpu.jit(loss)
+    compiled(hidden, weight, None, labels)
+    kernels = (
+        k.kernel for op in tracefuse.last_traces(compiled)[-1].ops for k in getattr(op.symbol, "kernels", ())
+    )
+    stores = [store for kernel in kernels for store in kernel.stores if store.buffer.shape == weight.shape]
+    assert sum(store.reuses is not None and store.value.op == "add" for store in stores) == 512 // 32 - 2
