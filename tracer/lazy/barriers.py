@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from tracefuse.tracer.state.bytecode import exact_type_tests
+from tracefuse.tracer.state.bytecode import called_names, takes_exact_types
 from tracefuse.tracer.state.effects import effect_of, package_of_builtin
-from tracefuse.tracer.state.values import TENSOR_TYPES, Origin, file_origin
+from tracefuse.tracer.state.values import Origin, file_origin
 
 _AUTOGRAD_NAMES = {"backward", "grad", "register_hook", "retain_grad"}
 _UNSEEN_PREFIXES = (
@@ -28,6 +28,8 @@ _UNSEEN_PREFIXES = (
     "_enter_",
     "_exit_",
 )
+# With these, code or what it calls can reach a tensor's memory and not be heard.
+_UNHEARD = {"to_dlpack", "_to_dlpack", "DisableTorchFunction"}
 _OPERATOR_MODULES = ("_nn", "_linalg", "_special", "_fft", "_C", "torch")
 _VALUES = (type, torch.Tensor, torch.Size, torch.dtype, torch.device)
 _SHARDING = tuple(os.path.join("torch", "distributed", folder, "") for folder in ("fsdp", "_composable"))
@@ -36,6 +38,7 @@ _HARMLESS_CONTEXTS = ("no_grad.", "enable_grad.", "set_grad_enabled.", "record_f
 
 class Role(enum.Enum):
     BARRIER = enum.auto()  # the queue runs first
+    REAL = enum.auto()  # and again whenever a call returns to it, so that it meets no pending tensor
     SEALED = enum.auto()  # and nothing is queued until it returns
     SEALED_IN_INFERENCE = enum.auto()
     MODULE = enum.auto()  # calls a module, which may be one graph by itself
@@ -64,7 +67,8 @@ def code_facts(code: types.CodeType) -> Code | None:
     origin, name = file_origin(code.co_filename), code.co_qualname
     enters = code.co_name == "__enter__" and not name.startswith("nullcontext.")
     if origin is Origin.USER:
-        role = Role.SEALED if exact_type_tests(code) & TENSOR_TYPES else None
+        needs_real = takes_exact_types(code) or _handles_out_of_memory(code) or _hands_over_tensors(code)
+        role = Role.SEALED if not _UNHEARD.isdisjoint(code.co_names) else Role.REAL if needs_real else None
         facts = Code(role, not _AUTOGRAD_NAMES.isdisjoint(code.co_names), catching(code), enters)
         return None if facts == Code() else facts
     if origin in (Origin.STDLIB, Origin.OURS):
@@ -79,6 +83,26 @@ def code_facts(code: types.CodeType) -> Code | None:
         return Code(Role.SEALED) if code.co_name == "compile_wrapper" else None
     is_context = code.co_name in ("__enter__", "__exit__") and not name.startswith(_HARMLESS_CONTEXTS)
     return Code(Role.BARRIER) if is_context else None
+
+
+def _tensor_classes(cls: type = torch.Tensor) -> set[str]:
+    return {cls.__name__}.union(*map(_tensor_classes, cls.__subclasses__()))
+
+
+def _hands_over_tensors(code: types.CodeType) -> bool:
+    """Whether it calls a tensor's constructor, which takes its argument without a word to any mode."""
+    classes = _tensor_classes() - {"Parameter"} | {"Variable"}
+    names = *code.co_names, *code.co_freevars
+    named = {name for name in names if name in classes or name.endswith("Tensor")}
+    if not classes.isdisjoint(code.co_qualname.split(".")[-2:-1]):  # a method of a subclass
+        named |= {"cls", "__class__"}
+    return bool(named) and not named.isdisjoint(called_names(code))
+
+
+def _handles_out_of_memory(code: types.CodeType) -> bool:
+    texts = (constant for constant in code.co_consts if type(constant) is str)
+    is_named = "OutOfMemoryError" in code.co_names or any("out of memory" in text for text in texts)
+    return is_named and bool(catching(code))
 
 
 def has_distributed_hooks(module: torch.nn.Module) -> bool:

@@ -16,7 +16,7 @@ from tracefuse.tracer.analysis import ancestors
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.layout import may_overlap
 from tracefuse.tracer.rewrite import inline_escaping
-from tracefuse.tracer.state import Epilogue, Prologue, Watcher
+from tracefuse.tracer.state import Epilogue, Prologue, Watcher, other_threads_paused
 from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.torch_private import (
     FakeTensor,
@@ -95,12 +95,16 @@ def _capture(
 ) -> Capture:
     recorder = Recorder(symbols, varying)
     recorder.meta_device = torch.device(meta_device)
-    with recording_lock, symbols.active():
+    # Torch's own backward threads would be paused too.
+    in_this_thread = torch.autograd.set_multithreading_enabled
+    with recording_lock, other_threads_paused(), in_this_thread(False), symbols.active():
         watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
         numbers = patches.patched(patches.NUMBERS if symbols.env else [], symbols)
         functions = patches.patched(patches.FUNCTIONS + patches.TRANSFORMS, recorder)
         try:
-            with numbers, functions, recorder.listening(), watcher:
+            with numbers, functions, contextlib.ExitStack() as later, recorder.listening(), watcher:
+                disguise = patches.patched(patches.FAKE_CLASS)
+                watcher.before_class_reads(functools.cache(lambda: later.enter_context(disguise)))
                 result = fn(*watcher.args, **watcher.kwargs)
             symbols.pins_attention = watcher.libraries.pins_attention
             results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
@@ -254,7 +258,11 @@ class _Ending:
             operators.inputs[id(i.fake)]: i for i in recorder.inputs.values() if isinstance(i.fake, Tensor)
         }
         storages = {value: operators.alias(item.fake).storage for value, item in tensors.items()}
+        saved = {item.storage for item in recorder.saved}
         for value, item in tensors.items():
+            is_held = storages[value].version or storages[value] in saved
+            if item.is_inference and is_held and not torch.is_inference_mode_enabled():  # unlike its fake
+                raise Unsupported(f"{item.path} is an inference tensor, and is written or saved")
             self.real[operators.alias(item.fake)] = value
         trains = any(
             x.requires_grad and not (x.is_leaf or self._is_spent(x)) for x in leaves(results, Tensor)

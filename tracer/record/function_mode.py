@@ -183,6 +183,7 @@ class Recorder(TorchFunctionMode):
             return args[0] if is_swapped and result is self._swaps.get(id(args[0]), self) else result
         except Unsupported as failure:
             self.operators.failure = failure
+            self.watcher.insist(failure)
             raise
         finally:
             self.watcher.resume()

@@ -30,6 +30,11 @@ _ACCESSORS = {
 }
 
 
+def is_accessor(name: str) -> bool:
+    """Whether the native function of this name only reads or changes settings that `Libraries` watches."""
+    return name in _ACCESSORS
+
+
 def _native(name: str) -> Callable[..., Any]:
     function = native_function(name)
     assert function is not None, name

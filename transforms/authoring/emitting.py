@@ -27,6 +27,9 @@ class _NoState:
     def __init__(self) -> None:
         self.constants: dict[str, Tensor] = {}
 
+    def insist(self, refusal: Unsupported) -> None:
+        pass
+
     def pause(self) -> None:
         pass
 
