@@ -22,6 +22,7 @@ from .prologue import Prologue, PrologueWriter
 from .stores import Access, Contents, Fields, Node, Store, accesses, identical, reachable
 from .values import MISSING, Sort, sort_of
 
+_AUTOCAST_GETTERS = ("get_autocast_dtype", "get_autocast_cpu_dtype", "get_autocast_gpu_dtype")
 _FAKE_TENSOR_ATTRIBUTES = {"constant", "fake_device", "fake_mode", "real_tensor", "pytype", "dispatch_keys"}
 
 
@@ -73,6 +74,7 @@ class Watcher:
         self._used: set[Node] = set()
         self._fields: dict[tuple[str, str], Store] = {}
         self._context: list[Node] = []
+        self._epilogue_scope: dict[str, Any] | None = None
         self._pauses = 1
         self._count, self._keywords = len(args), list(kwargs)
         paths = argument_paths(fn, args, kwargs)
@@ -241,7 +243,7 @@ class Watcher:
         """The traced leaves in the result and in the written state, and the code that puts them there."""
         writer = EpilogueWriter(self._graph, is_traced, self._listener.inner)
         epilogue = writer.write(result)
-        self._context = writer.context
+        self._context, self._epilogue_scope = writer.context, epilogue.scope
         stand_ins = [node.stand_in for node in self._graph.paths.values()]
         for tensor in (*writer.leaves, *stand_ins):
             if isinstance(tensor, torch.Tensor):
@@ -251,7 +253,7 @@ class Watcher:
     def prologue(self, inputs: Sequence[str], dynamic: Container[str] = ()) -> Prologue:
         """The guard. `inputs` are the paths of what the trace takes; `dynamic` tensors may have any sizes."""
         settings = [*torch_state.MODES, *torch_state.OTHER, *self._listener.probes.values()]
-        if _is_any_autocast_enabled() or "get_autocast_dtype" in self._graph.names:
+        if _is_any_autocast_enabled() or not self._graph.names.isdisjoint(_AUTOCAST_GETTERS):
             settings += torch_state.AUTOCAST
         settings += self.libraries.guards()
         if torch.cuda.is_initialized() and torch.cuda.device_count() > 1:
@@ -267,7 +269,7 @@ class Watcher:
         writer.settings(settings)
         writer.arguments(self._root, self._count, self._keywords)
         writer.state()
-        return writer.finish(nodes, self._context, self._used.union(nodes), dynamic)
+        return writer.finish(nodes, self._context, self._used.union(nodes), dynamic, self._epilogue_scope)
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:

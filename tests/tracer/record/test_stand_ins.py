@@ -256,6 +256,7 @@ def test_native_code_gets_real_tensors(name, split):
 
     got, want = results(jit(whole_or_split(NATIVE[name], split), "torch")), results(NATIVE[name])
     assert got == want
+    assert torch._C._is_torch_function_enabled()
 
 
 def test_a_call_inside_no_dispatch():
