@@ -17,6 +17,7 @@ import numpy as np
 from torch import SymBool, SymFloat, SymInt
 
 from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.state.proxies import real_type
 from tracefuse.tracer.state.values import Origin, file_origin
 from tracefuse.tracer.torch_private import FakeTensor
 
@@ -81,13 +82,9 @@ for _name, _function in {"__bool__": bool, "__int__": int, "is_integer": float.i
     setattr(Number, _name, _method(_function))
 
 
-def _plain_type(number: Any) -> type:
-    return type(number.value) if type(number) is Number else _PLAIN[type(number)]
-
-
 def plain(item: Any) -> Any:
     """Its value, which is fixed from now on."""
-    return _plain_type(item)(_PLAIN.get(type(item), float)(item)) if isinstance(item, SYMBOLIC) else item
+    return real_type(item)(_PLAIN.get(type(item), float)(item)) if isinstance(item, SYMBOLIC) else item
 
 
 def hint(number: Any) -> Any:
@@ -158,13 +155,14 @@ def _when_asked(answer: Callable[..., Any]) -> Replacement:
     return make
 
 
-def _kind(self: Any) -> type:
-    return _plain_type(self) if _asked_by_program() else type(self)
+def class_of(self: Any) -> type:
+    """`__class__`, for a fake tensor too."""
+    return real_type(self) if _asked_by_program() else type(self)
 
 
 def _attribute(self: Any, name: str) -> Any:
-    if name.startswith("__") or not hasattr(_plain_type(self), name) or not _asked_by_program():
-        raise AttributeError(f"{_plain_type(self).__name__!r} object has no attribute {name!r}")
+    if name.startswith("__") or not hasattr(real_type(self), name) or not _asked_by_program():
+        raise AttributeError(f"{real_type(self).__name__!r} object has no attribute {name!r}")
     return getattr(plain(self), name)
 
 
@@ -195,13 +193,13 @@ DISGUISES: dict[str, Replacement] = {
     **{name: _as_python(*details) for name, details in _OPERATORS.items()},
     "__divmod__": lambda symbols, _: lambda self, other: _divmod(symbols, self, other),
     "__rdivmod__": lambda symbols, _: lambda self, other: _divmod(symbols, other, self),
-    "__class__": _always(property(_kind)),
+    "__class__": _always(property(class_of)),
     "__getattr__": _always(_attribute),
     "__hash__": _when_asked(_unhashable),
     "__repr__": _when_asked(lambda self: repr(plain(self))),
     "__str__": _when_asked(lambda self: str(plain(self))),
     "__format__": _when_asked(lambda self, spec: format(plain(self), spec)),
-    "__reduce_ex__": _when_asked(lambda self, protocol: (_plain_type(self), (plain(self),))),
+    "__reduce_ex__": _when_asked(lambda self, protocol: (real_type(self), (plain(self),))),
     "__array__": _always(lambda self, dtype=None, copy=None: np.array(plain(self), dtype)),
     "__array_ufunc__": lambda symbols, _: lambda self, *args, **kwargs: _ufunc(symbols, *args, **kwargs),
 }

@@ -55,6 +55,8 @@ NUMBERS = [
     *(Patch(math, name, numbers.generic_function) for name in numbers.MATH),
     *(Patch(cls, *member) for cls in (torch.SymInt, torch.SymFloat) for member in numbers.DISGUISES.items()),
 ]
+# Only for programs that read it, as every `isinstance` that fails does too.
+FAKE_CLASS = [Patch(private.FakeTensor, "__class__", lambda *_: property(numbers.class_of))]
 # For a `Splitter`: neither a mode nor a profile function is told of a call into TorchScript.
 TORCHSCRIPT = [
     Patch(cls, "__call__", lambda splitter, call: splitter.as_barrier(call, "TorchScript is called"))
@@ -66,7 +68,7 @@ NAMED_TENSORS = [
     for name in ("align_as", "align_to", "has_names", "refine_names", "rename")
     if not hasattr(torch.Tensor, name)
 ]
-PATCHES = [*FUNCTIONS, *TRANSFORMS, *NUMBERS, *TORCHSCRIPT, *NAMED_TENSORS]
+PATCHES = [*FUNCTIONS, *TRANSFORMS, *NUMBERS, *FAKE_CLASS, *TORCHSCRIPT, *NAMED_TENSORS]
 
 
 class _Thread(threading.local):

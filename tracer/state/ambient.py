@@ -117,7 +117,10 @@ class Ambient:
         if _GETTER.fullmatch(name) and _gives_a_flag(function):
             self.probe(name, function)
         elif not effects.only_computes(frame):
-            raise not_replayable(f"torch's {name}()", frame)
+            refusal = not_replayable(f"torch's {name}()", frame)
+            if name != "__exit__":
+                raise refusal
+            self.late_refusal = refusal  # A native guard has been entered unheard, and must be left.
 
 
 def _gives_a_flag(getter: Any) -> bool:

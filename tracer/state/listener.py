@@ -10,11 +10,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 from tracefuse.tracer.errors import FirstUse, Unsupported, UnsupportedContext, user_line
+from tracefuse.tracer.torch_private import DisableTorchFunction
 
 from . import effects, reflection
 from .ambient import Ambient, not_replayable
-from .bytecode import names_in
+from .bytecode import names_in, reads_classes
 from .effects import asked_by_user, is_users, module_of
 from .graph import Graph
 from .proxies import TRACED, ModuleTable, Tripwire, identity
@@ -24,11 +27,12 @@ from .values import Origin, file_origin, is_library, package_of
 
 # Dynamo's graphs call these with no `finally`, so a later refusal would leave torch inside the transform.
 _LEVELS = {"_enter_dual_level", *(f"_{name}_increment_nesting" for name in ("grad", "jvp", "vmap"))}
-# These have their effects only once, in eager too: an import, and installing Hugging Face's hooks.
-_RUN_ONCE = {"_find_and_load", "maybe_install_capturing_hooks"}
+# These have their effects only once, in eager too: an import, setting up `vmap`, Hugging Face's hooks.
+_RUN_ONCE = {"_find_and_load", "lazy_load_decompositions", "maybe_install_capturing_hooks"}
 _LOGGING_EFFECTS = re.compile(r"(\w+\.)?(_log|handle|setLevel|(add|remove)Handler|basicConfig)|disable")
 _FUNCTION_FIELDS = {"__defaults__", "__kwdefaults__", "__closure__"}
 _LOOKUPS = ("get", "__getitem__", "__contains__")
+_MOST_REFUSALS = 20  # more than the handlers that an unwinding program runs
 _TEXT_METHODS = ("split", "format", "format_map")
 Frame = types.FrameType
 Handler = Callable[[Frame], None]
@@ -42,6 +46,8 @@ class Listener:
         self.stored_globals: set[str] = set()
         self.inner: set[types.CodeType] = set()  # the code of functions that the run may have made
         self.on_user_call: Handler | None = None
+        self.on_class_read: Callable[[], None] | None = None  # before code that reads `x.__class__`
+        self.refusals = 0  # that the program has been sent
         self._graph = graph
         self._handlers: dict[tuple[int, int], Handler | None] = {}
         self._seen: list[Any] = []  # keeps the ids in `_handlers` valid
@@ -69,6 +75,8 @@ class Listener:
             elif event == "return" and self._graph.has_namespaces and is_users(frame):
                 reflection.watch_namespaces(self._graph, frame)
         except BaseException as error:
+            if isinstance(error, Unsupported):
+                self.insist(error, frame)
             self._survive(frame)
             # It must not look like the user's error, which they could catch.
             if isinstance(error, Exception):
@@ -78,6 +86,22 @@ class Listener:
                 self.refusal = self.refusal or error
                 raise self.refusal from None
             raise
+
+    def insist(self, refusal: Unsupported, frame: Frame | None) -> None:
+        """A loop with a bare `except` would try for ever. In the end the refusal is raised in its handler."""
+        self.refusals += 1
+
+        def refuse(frame: Frame, event: str, argument: Any) -> Any:
+            if event == "line" and self.refusals:
+                raise refusal
+            return refuse if self.refusals else None
+
+        if self.refusals > _MOST_REFUSALS:
+            while frame is not None:
+                if is_users(frame):
+                    frame.f_trace = refuse
+                frame = frame.f_back
+            sys.settrace(lambda *event: None)
 
     def _survive(self, frame: Frame) -> None:
         """Python drops a profile function that raises, yet `finally` blocks and `__exit__` are still to run.
@@ -120,7 +144,9 @@ class Listener:
         self._graph.name_globals(frame.f_globals, names.globals)
         self.stored_globals.update(names.stored_globals)
         if origin is not Origin.USER:
-            return None
+            return _refuse_skipped_padding if code.co_qualname == "TransformerEncoder.forward" else None
+        if self.on_class_read is not None and reads_classes(code):
+            self.on_class_read()
         if not _LEVELS.isdisjoint(code.co_names):
             raise UnsupportedContext("the program enters a torch.func transform by itself", user_line(frame))
         self._graph.name_builtins(frame, names.globals)
@@ -291,6 +317,18 @@ class Listener:
 
 def _is_data(value: Any) -> bool:
     return not (callable(value) or inspect.ismodule(value))
+
+
+def _refuse_skipped_padding(frame: Frame) -> None:
+    """In inference, torch's encoder packs its batch and gives zeros for the padding, but not under a mode."""
+    given = frame.f_locals
+    encoder = given["self"]
+    may_pack = getattr(encoder, "use_nested_tensor", False) and not encoder.layers[0].training
+    if may_pack and given["src_key_padding_mask"] is not None and given["mask"] is None:
+        with DisableTorchFunction():
+            trains = any(x.requires_grad for x in (given["src"], *encoder.layers[0].parameters()))
+        if not (trains and torch.is_grad_enabled()):
+            raise Unsupported("nn.TransformerEncoder skips padding in inference", user_line(frame))
 
 
 def holds_traced(value: Any) -> bool:

@@ -113,11 +113,11 @@ class _Type(Proxy):
             args = *args[:2], {"__module__": sys._getframe(1).f_globals.get("__name__"), **args[2]}
         if len(args) != 1 or kwargs:
             return type(*args, **kwargs)
-        cls = _real_type(args[0])
+        cls = real_type(args[0])
         return self if cls is type else cls
 
 
-def _real_type(value: Any) -> type:
+def real_type(value: Any) -> type:
     cls = type(value)
     if issubclass(cls, Proxy):
         return type(target_of(value))

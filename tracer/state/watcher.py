@@ -95,6 +95,7 @@ class Watcher:
         self._settings = torch_state.read_settings()
         self._devices = torch_state.default_devices()
         self._outer_profiler: Any = sys.getprofile()
+        self._outer_tracer = sys.gettrace()
         # A collection would run other objects' finalizers as if the user had called them.
         self._was_collecting = gc.isenabled()
         gc.disable()
@@ -104,6 +105,9 @@ class Watcher:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         sys.setprofile(None)
         self._pauses = sys.maxsize
+        if self._listener.refusals:
+            self._listener.refusals = 0
+            sys.settrace(self._outer_tracer)
         try:
             with DisableTorchFunction():
                 self._undo()
@@ -124,6 +128,13 @@ class Watcher:
             raise refusal
         if changed and error is None:
             raise Unsupported(f"the function leaves torch's {changed[0]} changed")
+
+    def insist(self, refusal: Unsupported) -> None:
+        """The recorder is about to raise this in the program."""
+        self._listener.insist(refusal, sys._getframe())
+
+    def before_class_reads(self, prepare: Callable[[], Any]) -> None:
+        self._listener.on_class_read = prepare
 
     def pause(self) -> None:
         self._pauses += 1
