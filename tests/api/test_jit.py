@@ -97,6 +97,7 @@ def test_a_bad_option_is_refused(options, error):
         tracefuse.jit(swish, **options)
 
 
+@pytest.mark.slow
 def test_the_demo_matches_eager(capsys):
     assert main(["demo"]) == 0
     output = capsys.readouterr().out

@@ -20,6 +20,7 @@ def examples(page):
 PAGES = [page for page in MANUAL if examples(page)]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::tracefuse.TracefuseWarning")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run_as_one_script(cpu, page, tmp_path, monkeypatch, capsys):

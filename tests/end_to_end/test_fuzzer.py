@@ -19,6 +19,7 @@ SCHEDULES = {
 }
 
 
+@pytest.mark.slow
 def test_seeded_programs_match_eager_and_reach_every_schedule(executor):
     tally = sweep(range(120), executor.name)
     assert not tally.failures, "\n".join(tally.failures.values())
@@ -29,6 +30,7 @@ def test_seeded_programs_match_eager_and_reach_every_schedule(executor):
     assert not executor.fuses or tally.kernels.keys() >= wanted
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(program=programs(), tiny=st.booleans())
 def test_programs_that_hypothesis_draws(executor, program, tiny):

@@ -129,12 +129,14 @@ def calls_to_compile(fn, count):
     return sum(entry.callcount for entry in profile.getstats())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fn", LONG)
 def test_work_grows_linearly(fn):
     tracefuse.explain(fn, *operands(), 20)
     assert calls_to_compile(fn, 400) < 6 * calls_to_compile(fn, 100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fn", [chain, views, reshuffles])
 def test_a_trace_longer_than_the_recursion_limit(cpu, fn):
     cpu.check(fn, *operands(), 1200)

@@ -12,6 +12,7 @@ models = pytest.importorskip("tests.support.models")
 pytestmark = pytest.mark.filterwarnings("error::tracefuse.TracefuseWarning")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_fifty_lengths(family):
     compiled, _, _ = models.train(family, range(4, 54), executors=["torch"], fullgraph=True)
@@ -24,6 +25,7 @@ def test_training_is_fused(cpu, family, lengths):
     assert models.torch_ops(compiled, inputs) <= models.torch_ops(eager, inputs) / 4
 
 
+@pytest.mark.slow
 def test_experts_chosen_by_a_python_loop(cpu):
     eager, inputs = models.build("mixtral"), models.batch("mixtral", 7)
     eager.set_experts_implementation("eager")

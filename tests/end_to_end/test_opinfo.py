@@ -21,6 +21,7 @@ DRAWN = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUSED)
 def test_an_operator_matches_eager_and_is_generated(executor, name):
     verdict = check(name, "fp32", executor.name, samples=1)
@@ -28,6 +29,7 @@ def test_an_operator_matches_eager_and_is_generated(executor, name):
     assert bool(verdict.left) != executor.fuses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype"), DRAWN)
 def test_a_drawn_operator_matches_eager(executor, name, dtype):
     verdict = check(name, dtype, executor.name, samples=1)

@@ -55,6 +55,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.filterwarnings("error::UserWarning")  # the scheduler's, that it has not seen a step
 def test_a_compiled_optimizer_step_follows_its_schedule(executor, name):
@@ -227,6 +228,7 @@ def test_forward_is_the_originals_and_can_be_wrapped(cpu):
     assert (tracefuse.cache_misses(compiled), tracefuse.cache_hits(compiled)) == (1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
 def test_the_hugging_face_trainer(fusing, tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")

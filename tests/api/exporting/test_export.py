@@ -134,6 +134,7 @@ def test_writes_to_the_objects_that_it_is_given_are_repeated(cpu, tmp_path):
     assert_same(after(loaded(tracefuse.export(compiled, tmp_path))["run"]), after(step))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_language_model_decodes_with_a_growing_cache(cpu, tmp_path):
     import transformers

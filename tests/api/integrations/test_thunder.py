@@ -44,6 +44,7 @@ def calls(compiled):
     return [call.sym.name for call in thunder.last_traces(compiled)[-1].bound_symbols]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_reported_case(executor, name):
     adapter, functions, case = ours(executor), [], getattr(reported, f"case_{name}")
@@ -58,6 +59,7 @@ def test_reported_case(executor, name):
     assert adapter.regions(functions[-1]) or executor.name == "cuda"  # one case stays on the CPU
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload(fusing, name):
     adapter = ours(fusing)

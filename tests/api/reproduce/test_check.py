@@ -95,6 +95,7 @@ def ops_in(script):
     return sum(isinstance(node, ast.Call) for node in ast.walk(program))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_planted_in_200_ops_is_shrunk_to_a_script_of_five_or_fewer(name, tmp_path):
     with planted(name):

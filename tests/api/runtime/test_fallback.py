@@ -207,6 +207,7 @@ def test_no_room_anywhere(folder, monkeypatch):
         assert_like_eager(tracefuse.jit(step), fused=False)
 
 
+@pytest.mark.slow
 def test_eight_processes_on_one_cache(cpu, folder, monkeypatch):
     barrier = multiprocessing.get_context("fork").Barrier(8)
 
@@ -287,6 +288,7 @@ def test_fork_while_another_thread_compiles(cpu):
 # Leaks
 
 
+@pytest.mark.slow
 def test_no_leak_over_1000_steps(executor):
     model = torch.nn.Sequential(
         torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(), torch.nn.Tanh()

@@ -31,6 +31,7 @@ def test_one_kernel_serves_every_size_and_scalar(executor):
         assert len(sources) == 2 and computed_by_torch(g) == []
 
 
+@pytest.mark.slow
 def test_fifty_lengths_cost_at_most_three_compilations(executor):
     def f(x, w):
         scores = (x @ w) @ x.mT

@@ -9,9 +9,10 @@ import workloads
 
 import tracefuse
 from tracefuse.executors.build import toolchain
-from tracefuse.executors.cpu import build, products
+from tracefuse.executors.cpu import build, passes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["loss_phi3", "rope_backward", "setitem_backward", "layer_norm", "bias_gelu"]
 )
@@ -71,7 +72,7 @@ def test_every_half_rounds_as_in_eager(cpu, dtype):
 
 
 def test_half_products_run_in_float32_where_the_processor_lacks_them(cpu, monkeypatch):
-    monkeypatch.setattr(products, "_is_native", lambda dtype: False)
+    monkeypatch.setattr(passes, "_is_native", lambda dtype: False)
     x, w = (torch.randn(shape, dtype=torch.bfloat16, requires_grad=True) for shape in ((32, 24), (24, 16)))
     compiled = cpu.check(lambda x, w: (x @ w).relu(), x, w)
     forward = tracefuse.last_traces(compiled)[-1]
@@ -80,7 +81,7 @@ def test_half_products_run_in_float32_where_the_processor_lacks_them(cpu, monkey
 
 
 def test_a_large_product_writes_into_our_buffer(cpu, monkeypatch):
-    monkeypatch.setattr(products, "_ALWAYS_FRESH", 1024)
+    monkeypatch.setattr(passes, "_ALWAYS_FRESH", 1024)
     x, w, b = (torch.randn(shape, requires_grad=True) for shape in ((32, 24), (16, 24), (16,)))
     compiled = cpu.check(lambda *args: torch.nn.functional.linear(*args).tanh(), x, w, b)
     assert "aten.addmm.out(" in str(tracefuse.last_traces(compiled)[-1])

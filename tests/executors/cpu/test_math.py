@@ -297,6 +297,7 @@ def test_tile_reductions(source):
             check(tile.index_fill(0, torch.tensor(position), math.nan))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     toolchain.is_clang()
     or platform.machine() != "x86_64"

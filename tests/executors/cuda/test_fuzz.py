@@ -76,6 +76,7 @@ def check_layer(seed, reached):
         Executor("cuda-sim").check(LAYERS[seed % len(LAYERS)], *args, fused=False, dynamic=seed % 5 == 4)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_random_programs_match_eager_under_every_schedule():
     if reason := BUILT_IN["cuda-sim"].missing():

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(SimulatedCudaExecutor().missing() is not None, r
 needs_nvrtc = pytest.mark.skipif(not nvrtc.available(), reason="needs NVRTC")
 
 
+@pytest.mark.slow
 @needs_nvrtc
 @pytest.mark.parametrize("name", traffic.BACKWARD_ARRAYS)
 def test_kernels_at_full_size(name):
@@ -42,6 +43,7 @@ def test_layer_norm_backward_reads_each_large_input_once_in_three_kernels(name):
         assert kernel.bytes <= sum(x.type.nbytes for x in (*kernel.kernel.reads, *kernel.kernel.writes))
 
 
+@pytest.mark.slow
 @needs_nvrtc
 @pytest.mark.parametrize("name", ["setitem_backward", "index_reduce_on_view", "attention_autocast", "llama"])
 def test_other_workloads_compile_at_full_size(name):

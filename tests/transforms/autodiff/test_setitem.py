@@ -54,12 +54,14 @@ def assign(x, index, value):
     return y * y
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(assignments())
 def test_on_torch(assignment):
     Executor("torch").check(assign, *assignment)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(assignment=assignments())
 def test_in_generated_kernels(fusing, assignment):
