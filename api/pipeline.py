@@ -28,7 +28,11 @@ from tracefuse.transforms.autodiff.backward import (
     specialize,
     unrelated_inputs,
 )
-from tracefuse.transforms.autodiff.eager_layouts import layouts_reach_attention, with_eager_layouts
+from tracefuse.transforms.autodiff.eager_layouts import (
+    layouts_reach_attention,
+    maybe_attended,
+    with_eager_layouts,
+)
 from tracefuse.transforms.autodiff.expand import expand_markers, has_markers, with_watched_sources
 from tracefuse.transforms.autodiff.min_cut import Signature, saving_policy, split
 from tracefuse.transforms.autodiff.vjp import vjp
@@ -203,6 +207,8 @@ def _differentiate(passes: Passes, signature: Signature, compiler: Compiler) -> 
     kept_elsewhere = {*draws, *kept_by_custom_ops(forward.ops)}
     changed = (p for p in held if p in signature.mutated and not signature.requires_grad[p])
     returned = [flag and p >= len(signature.mutated) for p, flag in enumerate(signature.differentiable)]
+    has_history = [flag and p not in signature.leaves for p, flag in enumerate(signature.requires_grad)]
+    attended = maybe_attended(selected(trace.inputs, has_history))
     tape = Tape(
         backward=backward,
         cotangents=[value.type for value in backward.inputs[len(saved) :]],
@@ -215,7 +221,10 @@ def _differentiate(passes: Passes, signature: Signature, compiler: Compiler) -> 
         draws=draws,
         gradient_owners=gradient_owners,
         feeders=feeding_outputs(trace, returned) if sum(returned) <= _MOST_LINKED else {},
-        layouts_matter=layouts_reach_attention(trace),
+        attended={
+            p: x for p, x in enumerate(selected(trace.inputs, signature.requires_grad)) if x in attended
+        },
+        layouts_matter=bool(attended) or layouts_reach_attention(trace),
         groups=independent_groups(dce(trace), signature.requires_grad, signature.differentiable)
         if len(cotangents) > 1
         else [0],
@@ -254,7 +263,7 @@ def compile_backward(
                 if tape.layouts_matter:
                     outputs = selected(program.trace.outputs, program.signature.differentiable)
                     arriving = [pair for pair in zip(outputs, strides) if pair[1] is not None]
-                    specialized = with_eager_layouts(specialized, program.trace, arriving)
+                    specialized = with_eager_layouts(specialized, program.trace, arriving, tape.attended)
                 passes.add(simplify(specialized))
                 passes.trace = own_outputs(passes.trace, tape.gradient_owners, passes.trace.inputs)
             with compiler.stage("generate and compile"):

@@ -27,7 +27,6 @@ def parse_options():
     parser.add_argument("--steps", type=int, default=10, help="of fine-tuning")
     parser.add_argument("--length", type=int, default=64, help="tokens in each training sequence")
     parser.add_argument("--new-tokens", type=int, default=24, help="in the answer")
-    parser.add_argument("--freeze-embeddings", action="store_true", help="train only the layers")
     options = parser.parse_args()
     for name in ("layers", "steps", "length", "new_tokens"):
         least = 2 if name == "length" else 1
@@ -43,7 +42,6 @@ def load_model(options):
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, use_kernels=False)
     model.model.layers = model.model.layers[: options.layers]
     model.config.num_hidden_layers = len(model.model.layers)
-    model.get_input_embeddings().requires_grad_(not options.freeze_embeddings)
     return model.cuda()
 
 

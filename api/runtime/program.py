@@ -69,6 +69,7 @@ class Tape:
     draws: tuple[Value, ...] = ()  # random numbers that a second derivative needs
     gradient_owners: Sequence[int | None] = ()  # for `own_outputs`
     feeders: dict[int, list[int]] = field(default_factory=dict)  # the outputs that each is computed from
+    attended: dict[int, Value] = field(default_factory=dict)  # inputs whose gradients get eager's layout
     layouts_matter: bool = False  # whether the cotangents' layouts reach a library call that must see eager's
     groups: Sequence[int] = ()  # for each cotangent; groups share no part of eager's graph
 

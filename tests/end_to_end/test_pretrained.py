@@ -9,7 +9,7 @@ import pytest
 from tests.support import hostgpu
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm2_on_cuda.py"
-SMALL = "--layers=2 --steps=2 --length=8 --new-tokens=3 --freeze-embeddings"
+SMALL = "--layers=2 --steps=2 --length=8 --new-tokens=3"
 
 
 @pytest.mark.slow

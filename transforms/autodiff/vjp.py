@@ -27,7 +27,7 @@ from tracefuse.tracer.trace import (
 from tracefuse.tracer.traits import has_effect, has_empty
 from tracefuse.transforms.passes.overlap import held_back
 
-from .eager_layouts import attention_cotangents, laid_out
+from .eager_layouts import attention_outputs, eager_strides, laid_out
 from .torch_formula import torch_formula
 from .vjp_rules import RULES
 
@@ -86,7 +86,8 @@ def pull_back(
             gradient = _tied(total, [gradient], []) if create_graph and is_constant else total
             gradients[value] = gradients[value] + gradient if value in gradients else gradient
 
-    layouts = attention_cotangents(earlier, [(y, g.type.strides) for y, g in zip(results, cotangents) if g])
+    given = [(y, g.type.strides) for y, g in zip(results, cotangents) if g]
+    layouts = eager_strides(earlier, given, attention_outputs(earlier))
     target = builder()
     accumulate(results, cotangents)
     for op in reversed(tape):

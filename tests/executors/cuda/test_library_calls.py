@@ -51,7 +51,26 @@ def projected(y):
     return y.transpose(1, 2).flatten(2) @ y.new_ones(HEADS * WIDTH, 4)
 
 
+def assigned(y, index):
+    y = y.clone()
+    y[:, index] = 0
+    return y.mul_(2)
+
+
+class Dense(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, y):
+        return y * 2
+
+    @staticmethod
+    def backward(ctx, g):
+        return g.contiguous() * 2
+
+
 TAILS = {
+    "assigned to": lambda y: assigned(y, 0),
+    "assigned by a tensor": lambda y: assigned(y, torch.arange(2, device="cuda")),
+    "custom function": Dense.apply,
     "nothing": lambda y: y,
     "scaled": lambda y: y * 2,
     "heads merged": lambda y: y.transpose(1, 2).flatten(2),
@@ -102,7 +121,15 @@ def whole_step(x):
     return torch.autograd.grad((y.new_ones(y.shape) * y).square().sum(), x)
 
 
+def broken(x):
+    y = attend(x * 2)
+    torch.cuda.synchronize()
+    return y * 3
+
+
 ROUTES = {
+    "graph break": lambda jit, x: backward_with(jit(broken, fullgraph=False), x),
+    "eager attention": lambda jit, x: backward_with(lambda x: jit(torch.sin)(attend(x)), x),
     "create_graph": lambda jit, x: backward_with(jit(attend), x, create_graph=True),
     "retain_grad": retaining,
     "checkpoint": lambda jit, x: backward_with(jit(lambda x: checkpoint(attend, x, use_reentrant=False)), x),
