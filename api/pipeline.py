@@ -262,7 +262,7 @@ def compile_backward(
                 specialized = specialize(tape.backward, strides)
                 if tape.layouts_matter:
                     outputs = selected(program.trace.outputs, program.signature.differentiable)
-                    arriving = [pair for pair in zip(outputs, strides) if pair[1] is not None]
+                    arriving = [(y, given) for y, given in zip(outputs, strides) if given is not None]
                     specialized = with_eager_layouts(specialized, program.trace, arriving, tape.attended)
                 passes.add(simplify(specialized))
                 passes.trace = own_outputs(passes.trace, tape.gradient_owners, passes.trace.inputs)
