@@ -142,6 +142,7 @@ def at_any_size():
         yield
 
 
+@pytest.mark.slow
 def test_random_programs_in_these_forms(cpu):
     with at_any_size():
         tally = sweep([*range(5000, 5050), 20440, 20502, 20685], "cpu", shrinks=25)

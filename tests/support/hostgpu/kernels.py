@@ -51,6 +51,13 @@ def _padded(op, x, padding):
     return op.out(x.contiguous(), padding, out=x.new_empty(0))
 
 
+def _svd(x, full_matrices=False, compute_uv=True, *, driver=None):
+    """cuSOLVER gives `Vh` by rows, and LAPACK by columns."""
+    out = {"U": x.new_empty(0), "S": x.real.new_empty(0), "Vh": x.new_empty(0)}
+    u, s, vh = aten._linalg_svd.U(x, full_matrices, compute_uv, **out)
+    return u, s, vh.contiguous()
+
+
 _PADS = [f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (2, 3)]
 KERNELS = {
     **{name: partial(_padded, getattr(aten, name)) for name in _PADS},
@@ -62,5 +69,6 @@ KERNELS = {
     "_log_softmax_backward_data": partial(_softmax_backward, aten._log_softmax_backward_data),
     "_fused_rms_norm": _rms_norm,
     "_fused_rms_norm_backward": decomposition_table[aten._fused_rms_norm_backward.default],
+    "_linalg_svd": _svd,
     "record_stream": lambda tensor, stream: None,
 }
