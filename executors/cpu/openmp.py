@@ -7,6 +7,7 @@ import ctypes
 import functools
 import os
 import platform
+from typing import Any
 
 import torch
 
@@ -35,6 +36,6 @@ def share_runtime() -> None:
 def _runtime_of_torch() -> str:
     """Its name and folder differ between builds, so the loader is asked where one of its functions lies."""
     function = ctypes.CDLL(EXTENSION_FILE).omp_get_max_threads
-    found = (ctypes.c_void_p * 4)()  # a Dl_info, whose first field is the file's name
+    found: Any = (ctypes.c_char_p * 4)()  # a Dl_info, whose first field is the file's name
     ctypes.CDLL(None).dladdr(function, found)
-    return os.fsdecode(ctypes.string_at(found[0]))
+    return os.fsdecode(found[0])
