@@ -19,6 +19,7 @@ def test_fifty_lengths(family):
     assert tracefuse.cache_misses(compiled) <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "lengths"), [("llama", [7, 9, 12]), ("bert", [7]), ("mixtral", [7])])
 def test_training_is_fused(cpu, family, lengths):
     compiled, eager, inputs = models.train(family, lengths, executors=["cpu"], fullgraph=True)

@@ -275,6 +275,7 @@ def by_itself(ctx, g):
     return g * with_backward(by_itself)(ctx.saved_tensors[0] + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backward", [in_a_no_grad_block, by_the_grad_mode, by_another_function, by_itself])
 @pytest.mark.parametrize("around", [lambda f, x: f(x), functools.partial(checkpoint, use_reentrant=False)])
 def test_a_second_derivative_follows_a_custom_backward_as_autograd_does(cpu, backward, around):

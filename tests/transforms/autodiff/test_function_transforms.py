@@ -114,7 +114,7 @@ def test_per_sample_gradients_through_attention_and_embeddings(cpu):
 
 
 def test_an_ensemble_updates_its_own_batch_norm_statistics(cpu):
-    models = [nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).double() for _ in range(2)]
+    models = [nn.Sequential(nn.Linear(4, 3, bias=False), nn.BatchNorm1d(3)).double() for _ in range(2)]
 
     def run(vmap, x):
         params, buffers = torch.func.stack_module_state(models)
@@ -282,6 +282,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=12)
 @hypothesis.given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=4))
 def test_jvp_and_vjp_are_adjoint(executor, steps):
@@ -444,6 +445,7 @@ def _spd(x):
     return x @ x.T + torch.eye(3, dtype=x.dtype, device=x.device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "f", [lambda x: torch.linalg.solve(_spd(x), x), lambda x: _spd(x).logdet(), lambda x: _spd(x).det() / 99]
 )

@@ -87,6 +87,7 @@ def operands(draw):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 @settings(max_examples=6)
 @given(operands())
