@@ -86,6 +86,7 @@ def _capture(
     recorder.meta_device = torch.device(meta_device)
     with recording_lock, symbols.active():
         watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
+        recorder.operators.on_op = recorder.check_settings
         numbers = patches.patched(patches.NUMBERS if symbols.env else [], symbols)
         functions = patches.patched(patches.FUNCTIONS + patches.TRANSFORMS, recorder)
         try:

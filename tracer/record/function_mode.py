@@ -70,7 +70,6 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.symbols, self.varying = symbols, varying
         self.operators = DifferentiatingRecorder(symbols)
-        self.operators.on_op = self._check_settings
         self.builder = self.operators.builder
         self.inputs: dict[str, Input] = {}
         self.paths: dict[int, str] = {}  # of the inputs, by the ids of their fakes
@@ -141,7 +140,7 @@ class Recorder(TorchFunctionMode):
         finally:
             self.watcher.resume()
 
-    def _check_settings(self, op: Op) -> None:
+    def check_settings(self, op: Op) -> None:
         """The op will run under the caller's settings and on the caller's stream."""
         device_types = {value.device.type for value in (*op.inputs, *op.outputs)}
         if "cuda" in device_types:

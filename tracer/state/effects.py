@@ -68,7 +68,7 @@ def effect_of(function: Any) -> str | None:
 def orders_device_work(function: Any) -> bool:
     """Whether a C function waits for a device, or uses a stream, an event or a CUDA graph."""
     if issubclass(type(function.__self__), _QUEUES):
-        return not function.__name__.startswith("__")
+        return not function.__name__.startswith(("__", "is_capturing"))  # optimizers ask, for a check
     return _DEVICE_FUNCTIONS.match(function.__name__) is not None
 
 

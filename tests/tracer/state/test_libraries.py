@@ -13,7 +13,8 @@ from tracefuse.tracer.state.libraries import Libraries
 
 
 @pytest.fixture(autouse=True)
-def _restored():
+def _restored(monkeypatch):
+    monkeypatch.setattr(backends, "__allow_nonbracketed_mutation_flag", True)  # importing OpInfo forbids it
     libraries = Libraries()
     yield
     libraries.restore()
