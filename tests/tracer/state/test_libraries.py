@@ -13,10 +13,10 @@ from tracefuse.tracer.state.libraries import Libraries
 
 
 @pytest.fixture(autouse=True)
-def _restored(monkeypatch):
-    monkeypatch.setattr(backends, "__allow_nonbracketed_mutation_flag", True)  # importing OpInfo forbids it
+def _restored():
     libraries = Libraries()
-    yield
+    with backends.__allow_nonbracketed_mutation():  # importing torch's OpInfo freezes the flags
+        yield
     libraries.restore()
 
 
