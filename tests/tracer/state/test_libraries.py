@@ -16,6 +16,7 @@ from tracefuse.tracer.state.libraries import Libraries
 def _restored():
     libraries = Libraries()
     with backends.__allow_nonbracketed_mutation():  # importing torch's OpInfo freezes the flags
+        backends.cuda.matmul.fp32_precision = "none"  # an earlier `allow_tf32 = False` ends its inheriting
         yield
     libraries.restore()
 
