@@ -75,6 +75,7 @@ class Node:
     watched: list[int]  # tensors that a write before backward may spoil
     savers: list[Saver]
     is_overwritten: bool  # whether one of them is
+    attended: dict[int, Value]  # by position, inputs whose gradients get eager's layout
     layouts_matter: bool  # whether the cotangents' layouts reach a library call that must see eager's
     variants: dict[Any, Any] = field(default_factory=dict)  # what the pipeline has compiled on demand
     last_backward: Backward | None = None

@@ -282,6 +282,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=12)
 @hypothesis.given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=4))
 def test_jvp_and_vjp_are_adjoint(executor, steps):
@@ -444,6 +445,7 @@ def _spd(x):
     return x @ x.T + torch.eye(3, dtype=x.dtype, device=x.device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "f", [lambda x: torch.linalg.solve(_spd(x), x), lambda x: _spd(x).logdet(), lambda x: _spd(x).det() / 99]
 )
