@@ -308,11 +308,11 @@ class JitFunction:
     def _in_pieces(self, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
         parts = self._parts = self._parts or Parts(self)
         split, misses, kind = Split(refusal), self.misses, kind_of_call(self.__wrapped__, args, kwargs)
-        splitter = Splitter(SplitCall(parts, split), parts.keep_apart)
+        splitter = Splitter(SplitCall(parts, split))
         try:
             result = splitter.run(self.__wrapped__, args, kwargs)
         finally:
-            self.last, parts.keep_apart = split, splitter.keep_apart
+            self.last = split
             split.breaks += [Unsupported(reason, at) for reason, at in splitter.breaks]
         self.hits += self.misses == misses
         self._auto_dynamic.note_stops(kind, refusal, splitter.stops)

@@ -40,7 +40,9 @@ def _conforming(trace: Trace) -> Trace:
     counted_on = set(leaves(trace.outputs, Value))
     for op in reversed(trace.ops):
         is_view = op.symbol.kind is Kind.VIEW
-        if is_region(op) or (is_view and (op.symbol.infer is None or not counted_on.isdisjoint(op.outputs))):
+        passes_strides_on = is_view and (op.symbol.infer is None or not counted_on.isdisjoint(op.outputs))
+        # A solver factors the transpose of a contiguous matrix, and its recorded gradient knows which.
+        if is_region(op) or passes_strides_on or op.symbol.name.startswith("aten._linalg_"):
             counted_on.update(op.inputs)
 
     def rule(op: Op) -> list[Value] | None:

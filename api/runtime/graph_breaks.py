@@ -38,7 +38,6 @@ class Parts:
         self.modules: dict[int, JitFunction] = {}  # by id; each keeps its module alive
         self.calls: dict[Any, JitFunction] = {}
         self.untouched: set[Hashable] = set()  # calls that no transform changes
-        self.keep_apart = False
 
 
 @dataclass

@@ -13,7 +13,6 @@ from tracefuse.tracer.state.bytecode import called_names, catching, takes_exact_
 from tracefuse.tracer.state.effects import effect_of, package_of_builtin
 from tracefuse.tracer.state.values import Origin, file_origin
 
-_AUTOGRAD_NAMES = {"backward", "grad", "register_hook", "retain_grad"}
 _UNSEEN_PREFIXES = (
     "as_subclass",
     "set_",
@@ -56,7 +55,6 @@ _TORCH_ROLES = {
 @dataclass(frozen=True)
 class Code:
     role: Role | None = None
-    uses_autograd: bool = False  # it may ask about the gradient of an intermediate result
     catching: tuple[range, ...] = ()  # the offsets in the body of a `try` that has an `except`
     enters: bool = False  # a context manager that may swallow an error of its block
 
@@ -68,7 +66,7 @@ def code_facts(code: types.CodeType) -> Code | None:
     if origin is Origin.USER:
         needs_real = takes_exact_types(code) or _handles_out_of_memory(code) or _hands_over_tensors(code)
         role = Role.SEALED if not _UNHEARD.isdisjoint(code.co_names) else Role.REAL if needs_real else None
-        facts = Code(role, not _AUTOGRAD_NAMES.isdisjoint(code.co_names), catching(code), enters)
+        facts = Code(role, catching(code), enters)
         return None if facts == Code() else facts
     if origin in (Origin.STDLIB, Origin.OURS):
         return Code(enters=True) if enters and origin is Origin.STDLIB else None

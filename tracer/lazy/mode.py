@@ -78,11 +78,11 @@ class Host(Protocol):
 
 
 class Splitter(TorchFunctionMode):
-    """One call. `keep_apart` is as for `Queue.run`."""
+    """One call."""
 
-    def __init__(self, host: Host, keep_apart: bool) -> None:
+    def __init__(self, host: Host) -> None:
         super().__init__()
-        self.host, self.keep_apart = host, keep_apart
+        self.host = host
         self.breaks: dict[tuple[str, SourceLine | None], None] = {}
         self.stops: set[SourceLine | None] = set()  # the breaks' lines, and those where nothing was queued
         self._queue = self._new_queue()
@@ -147,7 +147,7 @@ class Splitter(TorchFunctionMode):
             if reason is not None:
                 self.breaks[reason, user_line()] = None
             try:
-                queue.run(self.host.run_piece, self.keep_apart)
+                queue.run(self.host.run_piece)
             except Exception as error:
                 if queue.may_fail and not isinstance(error, torch.OutOfMemoryError):
                     self._uncaught = error  # such calls are queued only where nothing would catch it
@@ -204,7 +204,6 @@ class Splitter(TorchFunctionMode):
                     self._flush(f"{name} may depend on Python's state")
                 return value
         self.stops.add(user_line())
-        self.keep_apart |= name in _GRAPH_QUERIES
         self._has_exported |= name in ("numpy", "__array__")
         self._flush(f"{name} needs real tensors")
         for tensor in leaves((args, kwargs), Pending):
@@ -251,7 +250,6 @@ class Splitter(TorchFunctionMode):
                     sys.call_tracing(self._barrier, (f"{argument.__name__}() may have an effect",))
         elif event == "call":
             if (facts := code_facts(frame.f_code)) is not None:
-                self.keep_apart |= facts.uses_autograd
                 if facts.catching:
                     self._catchers[frame] = facts.catching
                 if facts.enters and frame.f_back is not None:
@@ -307,12 +305,7 @@ class Splitter(TorchFunctionMode):
 
     def _call_module(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self.aside(f"{type(module).__name__} is tried as one graph"):
-            # A hook may keep a result from inside, to ask for its gradient.
-            is_watched = self.keep_apart and any(
-                (m._forward_hooks or m._forward_pre_hooks) and not has_distributed_hooks(m)
-                for m in module.modules()
-            )
-            if self._modes() == self._ambient and not is_watched:
+            if self._modes() == self._ambient:
                 result = self.host.run_module(module, args, kwargs)
                 if result is not NotImplemented:
                     return result

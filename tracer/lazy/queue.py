@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -134,7 +134,6 @@ class Queue:
         self._thread, self._has_started = threading.get_ident(), False
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
-        self._rewrites: set[int] = set()  # the steps that give a tensor a new history
         self._views: set[int] = set()  # slots
         self._numbers: list[list[Any]] = []
         self._lines: list[SourceLine | None] = []
@@ -176,8 +175,6 @@ class Queue:
         self.may_fail |= result.may_fail
         if result.is_view:
             self._views.update(slot for slot in makes if slot is not None)
-        if result.writes_history:
-            self._rewrites.add(len(self.steps))
         self.steps.append(QueuedCall(func, form, torch.is_grad_enabled(), reads, makes))
         self._numbers.append(numbers)
         self._lines.append(user_line())
@@ -202,28 +199,15 @@ class Queue:
         self._pending[len(self._pending)] = weakref.ref(pending)
         return pending
 
-    def run(self, runner: Runner, keep_apart: bool) -> None:
-        """Compute the results that the program still holds.
-
-        With `keep_apart`, a piece ends wherever one of them with a gradient is made or may be changed, so
-        that each is a node of its own in autograd's graph.
-        """
+    def run(self, runner: Runner) -> None:
+        """Compute the results that the program still holds."""
         self._has_started = True
         held = {slot: tensor for slot, ref in self._pending.items() if (tensor := ref()) is not None}
-        ends = [
-            position + 1
-            for position, step in enumerate(self.steps[:-1] if keep_apart else ())
-            if position in self._rewrites
-            or any(slot in held and held[slot].requires_grad for slot in step.makes if slot is not None)
-        ]
         try:
-            for start, end in zip([0, *ends], [*ends, len(self.steps)]):
-                needed = {*held, *(slot for step in self.steps[end:] for slot in step.reads)}
-                try:
-                    self._run_piece(runner, start, end, needed)
-                finally:
-                    self._deliver(held)
-                self._values = {slot: x for slot, x in self._values.items() if slot in needed}
+            try:
+                self._run_piece(runner, held)
+            finally:
+                self._deliver(held)
         except BaseException as error:
             self.error = error
             raise
@@ -239,10 +223,10 @@ class Queue:
                     self._values[slot] = self._values[slot].view_as(self._values[slot])
             _become(held.pop(slot), self._values, slot)
 
-    def _run_piece(self, runner: Runner, start: int, end: int, needed: set[int]) -> None:
+    def _run_piece(self, runner: Runner, needed: Container[int]) -> None:
         local: dict[int, int] = {}
         steps = []
-        for func, form, grad_enabled, reads, makes in self.steps[start:end]:
+        for func, form, grad_enabled, reads, makes in self.steps:
             reads = tuple([local.setdefault(slot, len(local)) for slot in reads])
             makes = tuple([None if slot is None else local.setdefault(slot, len(local)) for slot in makes])
             steps.append(QueuedCall(func, form, grad_enabled, reads, makes))
@@ -250,9 +234,9 @@ class Queue:
         outputs = [slot for slot in local if slot in needed and slot not in self._values]
         piece = Piece(tuple(steps), tuple([local[s] for s in inputs]), tuple([local[s] for s in outputs]))
         arguments = [self._values[slot] for slot in inputs]
-        arguments += [number for numbers in self._numbers[start:end] for number in numbers]
+        arguments += [number for numbers in self._numbers for number in numbers]
         try:
-            self._values.update(zip(outputs, runner(piece, self._lines[start:end], arguments)))
+            self._values.update(zip(outputs, runner(piece, self._lines, arguments)))
         except Exception as error:  # what came before the failing call is still good, as in eager
             made = vars(error).pop("_tracefuse_values", {})
             self._values.update((slot, made[local[slot]]) for slot in outputs if local[slot] in made)
