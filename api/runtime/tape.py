@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from torch import Tensor
 
 from tracefuse.executors.base import kept_by_custom_ops
-from tracefuse.tracer.analysis import producers, viewed
+from tracefuse.tracer.analysis import producers, selected, viewed
 from tracefuse.tracer.trace import Trace, Value, flatten
-from tracefuse.transforms.autodiff.eager_layouts import layouts_reach_attention
+from tracefuse.transforms.autodiff.eager_layouts import after_attention, maybe_attended
 from tracefuse.transforms.autodiff.min_cut import Signature
 from tracefuse.transforms.autodiff.segments import Segment, backwards_of
 
@@ -74,7 +74,8 @@ def lay_out(
     backwards = backwards_of(backward, segments)
     readers = Counter(x for part in backwards for x in part.inputs)
     kept_elsewhere = {*shared, *draws, *kept_by_custom_ops(forward.ops)}
-    nodes, reach_attention = [], layouts_reach_attention(trace)
+    has_history = [flag and p not in signature.leaves for p, flag in enumerate(signature.requires_grad)]
+    nodes, followed = [], after_attention(trace).union(maybe_attended(selected(trace.inputs, has_history)))
     for segment, part in zip(segments, backwards):
         savers = [saver for saver in signature.savers if saver.outputs == segment.reach]
         checked = {p for saver in savers for p in saver.tensors} - written
@@ -99,7 +100,8 @@ def lay_out(
             watched=[*watched.values()],
             savers=savers,
             is_overwritten=any(saver.is_overwritten for saver in savers),
-            layouts_matter=reach_attention and set(segment.outputs).issubset(trace.outputs),
+            attended={position: x for position, x in enumerate(segment.inputs) if x in followed},
+            layouts_matter=not followed.isdisjoint((*segment.inputs, *segment.outputs)),
         )
         nodes.append(node)
     _connect(nodes, trace, signature, len(slots.origins))

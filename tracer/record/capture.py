@@ -105,6 +105,7 @@ def _capture(
     in_this_thread = torch.autograd.set_multithreading_enabled
     with recording_lock, other_threads_paused(), in_this_thread(False), symbols.active():
         watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
+        recorder.operators.on_op = recorder.check_settings
         numbers = patches.patched(patches.NUMBERS if symbols.env else [], symbols)
         functions = patches.patched(patches.FUNCTIONS + patches.TRANSFORMS, recorder)
         try:
