@@ -6,7 +6,7 @@ import re
 import sys
 import types
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -34,11 +34,11 @@ class Ambient:
     """The listener calls these methods with a frame that is starting, or that is calling native code."""
 
     def __init__(self) -> None:
-        self.probes: dict[Hashable, Setting] = {}
+        self.probes: dict[tuple[str, object], Setting] = {}
         self.libraries = Libraries()
         self.late_refusal: Unsupported | None = None  # to be raised once the run has ended
 
-    def probe(self, name: str, get: Callable[[], Any], subject: Hashable = None) -> None:
+    def probe(self, name: str, get: Callable[[], Any], subject: object = None) -> None:
         """Each call is to check that `get()` gives what it gives after this run."""
         self.probes[name, subject] = Setting(name, get)
 

@@ -91,7 +91,7 @@ def other_threads_paused() -> Iterator[None]:
             pause.over.set()
 
 
-def _trace_other_threads(function: TraceFunction | None) -> None:
+def _trace_other_threads(function: Callable[..., Any] | None) -> None:
     own = sys.gettrace()
     try:
         _trace_all_threads(function)
@@ -122,7 +122,7 @@ else:
     _next_state = _api("PyThreadState_Next", ctypes.c_void_p)
     _set_trace = _api("_PyEval_SetTrace", *[ctypes.c_void_p] * 3, result=ctypes.c_int)
 
-    def _trace_all_threads(function: TraceFunction | None) -> None:
+    def _trace_all_threads(function: Callable[..., Any] | None) -> None:
         """What `threading.settrace_all_threads` does from Python 3.12 on."""
         sys.settrace(function)
         trampoline = _ThreadState.from_address(_own_state()).c_tracefunc
