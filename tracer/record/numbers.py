@@ -139,7 +139,7 @@ def _as_python(function: Callable[..., Any], reflected: bool) -> Replacement:
             if not _is_exact(function, (*others, self) if reflected else (self, *others)):
                 return _derived(symbols, function, reflected, self, *others)
             result = original(self, *others)
-            return bool(result) if type(result) is SymBool else result
+            return symbols.decide(result, self) if type(result) is SymBool else result
 
         return method
 

@@ -36,6 +36,7 @@ from tracefuse.tracer.trace import Float, TensorType, Trace, map_leaves
 from .fakes import FakeMode
 from .numbers import SYMBOLIC, Number, hint
 
+_MOST_TESTS = 64  # each new guard costs sympy time in proportion to those that it has
 _LARGEST = 2**62  # of the ints that may vary: kernels take them in 64 bits
 
 
@@ -69,6 +70,7 @@ class Symbols:
         self._sizes: dict[int, list[Any]] = {}  # the inputs' symbols, by their values
         self._steps: list[str] = []  # the statements that work out the derived numbers
         self._derived: dict[Any, Any] = {}  # the results of `derive`
+        self._tests = 0  # comparisons in `decide` that have added a guard
         self._scope: dict[str, Any] = {"math": math, "torch": torch}
 
     @functools.cached_property
@@ -129,6 +131,16 @@ class Symbols:
         return isinstance(item, SYMBOLIC) and (
             item.symbols is self if type(item) is Number else item.node.shape_env is self.env
         )
+
+    def decide(self, condition: SymBool, number: SymInt) -> bool:
+        """A comparison of `number` that the program makes. One that counts down a loop is soon fixed."""
+        assert self.env is not None
+        known, answer = len(self.env.guards), bool(condition)
+        self._tests += len(self.env.guards) > known
+        if self._tests > _MOST_TESTS:
+            int(number)
+            self._tests = 0
+        return answer
 
     def derive(self, function: Callable[..., Any], *operands: Any) -> Any:
         """`function(*operands)`, which each call repeats. A number may then differ; anything else may not."""
