@@ -37,6 +37,7 @@ _HARMLESS_CONTEXTS = ("no_grad.", "enable_grad.", "set_grad_enabled.", "record_f
 class Role(enum.Enum):
     BARRIER = enum.auto()  # the queue runs first
     REAL = enum.auto()  # and again whenever a call returns to it, so that it meets no pending tensor
+    REAL_IF_TRACKED = enum.auto()  # but it may make pending tensors that require no gradient
     SEALED = enum.auto()  # and nothing is queued until it returns
     SEALED_IN_INFERENCE = enum.auto()
     MODULE = enum.auto()  # calls a module, which may be one graph by itself
@@ -64,9 +65,7 @@ def code_facts(code: types.CodeType) -> Code | None:
     origin, name = file_origin(code.co_filename), code.co_qualname
     enters = code.co_name == "__enter__" and not name.startswith("nullcontext.")
     if origin is Origin.USER:
-        needs_real = takes_exact_types(code) or _handles_out_of_memory(code) or _hands_over_tensors(code)
-        role = Role.SEALED if not _UNHEARD.isdisjoint(code.co_names) else Role.REAL if needs_real else None
-        facts = Code(role, catching(code), enters)
+        facts = Code(_role_of(code), catching(code), enters)
         return None if facts == Code() else facts
     if origin in (Origin.STDLIB, Origin.OURS):
         return Code(enters=True) if enters and origin is Origin.STDLIB else None
@@ -86,14 +85,24 @@ def _tensor_classes(cls: type = torch.Tensor) -> set[str]:
     return {cls.__name__}.union(*map(_tensor_classes, cls.__subclasses__()))
 
 
-def _hands_over_tensors(code: types.CodeType) -> bool:
-    """Whether it calls a tensor's constructor, which takes its argument without a word to any mode."""
-    classes = _tensor_classes() - {"Parameter"} | {"Variable"}
-    names = *code.co_names, *code.co_freevars
-    named = {name for name in names if name in classes or name.endswith("Tensor")}
-    if not classes.isdisjoint(code.co_qualname.split(".")[-2:-1]):  # a method of a subclass
-        named |= {"cls", "__class__"}
-    return bool(named) and not named.isdisjoint(called_names(code))
+def _role_of(code: types.CodeType) -> Role | None:
+    """A tensor's constructor takes its argument without a word to any mode.
+
+    A pending tensor notices that, but too late for autograd, and too late to become a subclass.
+    """
+    if not _UNHEARD.isdisjoint(code.co_names):
+        return Role.SEALED
+    if takes_exact_types(code) or _handles_out_of_memory(code):
+        return Role.REAL
+    subclasses = _tensor_classes() - {"Tensor", "Parameter"}
+    if not subclasses.isdisjoint(code.co_qualname.split(".")[-2:-1]):  # a method of one
+        subclasses |= {"cls", "__class__"}
+    names = *code.co_names, *code.co_freevars, *code.co_varnames
+    named = {name for name in names if name in subclasses or name.endswith("Tensor")}
+    called = named and named & called_names(code)
+    if not called:
+        return None
+    return Role.REAL_IF_TRACKED if subclasses.isdisjoint(called) else Role.REAL
 
 
 def _handles_out_of_memory(code: types.CodeType) -> bool:

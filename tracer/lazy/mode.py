@@ -88,7 +88,7 @@ class Splitter(TorchFunctionMode):
         self._queue = self._new_queue()
         self._context: Any = None  # torch's settings, which are the same for all queued calls
         self._catchers: dict[FrameType, tuple[range, ...]] = {}
-        self._real_frames: set[FrameType] = set()  # those with `Role.REAL`
+        self._real_frames: dict[FrameType, Role] = {}  # those that need real tensors
         self._uncaught: Exception | None = None  # an error that would have ended the program in eager
         self._has_exported = False  # whether the program has made a NumPy array of a tensor
         self._ambient = self._modes()
@@ -192,7 +192,8 @@ class Splitter(TorchFunctionMode):
                 self._context = self._settings()
             context = self._context, torch.is_grad_enabled()
             result = self._context and predict(func, form, layouts, numbers, context)
-            needs_real = self._real_frames and sys._getframe(2) in self._real_frames
+            role = self._real_frames.get(sys._getframe(2)) if self._real_frames else None
+            needs_real = role is Role.REAL or (role is not None and any(x.requires_grad for x in layouts))
             if result and not (needs_real or (result.may_fail and self._is_catching())):
                 may_raise = result.checks_values or self._queue.may_refuse_write(tensors, result)
                 value = self._queue.add(func, form, tensors, numbers, result)
@@ -254,8 +255,8 @@ class Splitter(TorchFunctionMode):
                     self._catchers[frame] = facts.catching
                 if facts.enters and frame.f_back is not None:
                     self._catchers[frame.f_back] = catching(frame.f_back.f_code, with_blocks=True)
-                if facts.role is Role.REAL:
-                    self._real_frames.add(frame)
+                if facts.role in (Role.REAL, Role.REAL_IF_TRACKED):
+                    self._real_frames[frame] = facts.role
                 if facts.role is Role.MODULE:
                     self._divert(frame.f_locals)
                 elif facts.role is Role.SEALED or (
@@ -266,7 +267,7 @@ class Splitter(TorchFunctionMode):
                     sys.call_tracing(self._barrier, (f"{frame.f_code.co_qualname} is called",))
         elif event == "return" and (self._catchers or self._real_frames):
             self._catchers.pop(frame, None)
-            self._real_frames.discard(frame)
+            self._real_frames.pop(frame, None)
             if frame.f_back in self._real_frames and self._queue.steps:
                 sys.call_tracing(self._barrier, (f"{frame.f_back.f_code.co_qualname} needs real tensors",))
 
