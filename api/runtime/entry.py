@@ -47,7 +47,8 @@ class Entry:
         tensors = inputs[: len(self.capture.trace.inputs)]
         # Tensors over one NumPy array each have a storage of their own, so only addresses tell.
         storages = [tensor.untyped_storage() for tensor in tensors]
-        reach, written, seen = 0, set(self.capture.mutated), []
+        reach, written = 0, set(self.capture.mutated)
+        seen: list[int] = []  # the inputs whose storages reach the next one
         for start, position in sorted(zip([s.data_ptr() for s in storages], range(len(tensors)))):
             if start >= reach:
                 seen = []

@@ -78,8 +78,8 @@ def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[.
 
 for _name, _operator in _OPERATORS.items():
     setattr(Number, _name, _method(*_operator))
-for _name, _function in {"__bool__": bool, "__int__": int, "is_integer": float.is_integer}.items():
-    setattr(Number, _name, _method(_function))
+for _name, _function in (("__bool__", bool), ("__int__", int), ("is_integer", float.is_integer)):
+    setattr(Number, _name, _method(_function))  # type: ignore[arg-type]
 
 
 def plain(item: Any) -> Any:

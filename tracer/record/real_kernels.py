@@ -93,7 +93,7 @@ class Call:
     @property
     def is_safe(self) -> bool:
         """Whether running it on stand-ins has no effect: it is torch's own, and draws and trusts nothing."""
-        operator = getattr(self.function, "operator", self.function)
+        operator: Any = getattr(self.function, "operator", self.function)
         if getattr(operator, "namespace", None) != "aten" or _TRUSTING.search(operator.__name__):
             return False
         is_elsewhere = any(device.type != "cpu" for device in leaves(self.arguments, torch.device))
