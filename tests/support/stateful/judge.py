@@ -1,0 +1,149 @@
+"""Runs a program's steps in eager and compiled, and says at which one the two first differ."""
+
+import collections
+import itertools
+import linecache
+import random
+import re
+import types
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+import tracefuse
+from tracefuse.compile import last_entries
+from tracefuse.reproduce.compare import differences
+from tracefuse.runtime.fallback import Split
+
+_CALLERS = ("x0", "y0", "x", "y", "out", "got")
+_UNCOMPARED = ("frozen", "handles", "handlers", "inner")
+_REFUSALS = re.compile("modified by an inplace operation|backward through the graph a second time")
+_files = itertools.count()
+
+
+@dataclass(frozen=True)
+class Fault:
+    step: int
+    kind: str  # what a smaller program must share
+    text: str
+
+
+def _flattened(path, value, tensors):
+    """What a caller can see of `value`. `tensors` has the first path to each tensor and storage."""
+    if not isinstance(value, types.FunctionType | type):
+        yield f"type of {path}", type(value).__name__
+    if isinstance(value, torch.Tensor):
+        if not path.startswith("got"):  # whether gradients share memory is open
+            yield f"identity of {path}", tensors.setdefault(id(value), path)
+            yield f"memory of {path}", tensors.setdefault(value.untyped_storage(), path)
+        yield f"flags of {path}", (value.requires_grad, value.is_leaf)
+        yield f"value of {path}", value.detach().clone()
+        if value.is_leaf or value.retains_grad:
+            yield f"grad of {path}", None if value.grad is None else value.grad.detach().clone()
+    elif isinstance(value, np.ndarray):
+        yield f"value of {path}", value.tolist()
+    elif isinstance(value, torch.Generator):
+        yield f"state of {path}", hash(value.get_state().numpy().tobytes())
+    elif isinstance(value, random.Random):
+        yield f"state of {path}", hash(value.getstate())
+    elif isinstance(value, int | float | str | None | set):
+        yield f"value of {path}", set(value) if isinstance(value, set) else value
+    else:
+        for key, item in _contents(value):
+            yield from _flattened(f"{path}[{key!r}]", item, tensors)
+
+
+def _contents(value):
+    if isinstance(value, torch.nn.Module):
+        return [("training", value.training), *value.state_dict(keep_vars=True).items()]
+    if isinstance(value, collections.defaultdict):  # the order of hooks on different tensors is open
+        return sorted(value.items())
+    if isinstance(value, dict):
+        return [("keys", tuple(value)), *value.items()]
+    if isinstance(value, tuple | list | collections.deque):
+        return enumerate(value)
+    if isinstance(value, types.FunctionType):
+        return enumerate(cell.cell_contents for cell in value.__closure__ or ())
+    if hasattr(value, "locked"):
+        return [("locked", value.locked())]
+    names = ("shift", "last", "value", "gain", "mode", "steps", "training", "extra")
+    return [(name, getattr(value, name)) for name in names if hasattr(value, name)]
+
+
+def _execute(text, scope):
+    file = f"<stateful program {next(_files) % 4096}>"
+    linecache.cache[file] = len(text), None, text.splitlines(True), file
+    exec(compile(text, file, "exec"), scope)
+
+
+def observed(program, jit):
+    """After each step: its error or None, the facts, and the script's globals."""
+    scope = {"__name__": "stateful_program", "jit": jit}
+    _execute(program.setup(), scope)
+    names = [*_CALLERS, *(name for name in program.definitions() if name not in _UNCOMPARED)]
+    for step in program.steps:
+        error = None
+        try:
+            _execute(step, scope)
+        except Exception as raised:
+            error = raised
+            if "out = " in step:
+                scope.pop("out", None)
+        roots = {name: scope[name] for name in names if name in scope}
+        roots |= {"torch's generator": torch.default_generator, "random": random.random.__self__}
+        tensors = {}
+        facts = dict(fact for name, value in roots.items() for fact in _flattened(name, value, tensors))
+        yield error, facts | {"grad mode": torch.is_grad_enabled()}, scope
+
+
+@dataclass
+class Judge:
+    executor: str = "torch"
+    tally: collections.Counter = field(default_factory=collections.Counter)
+
+    def jit(self, fn):
+        return tracefuse.jit(fn, executors=[self.executor], on_error="raise")
+
+    def fault(self, program):
+        """The first difference from eager, or None."""
+        wanted = [(error, facts) for error, facts, _ in observed(program, lambda fn: fn)]
+        runs = zip(program.steps, wanted, observed(program, self.jit))
+        for at, (step, (expected, want), (error, got, scope)) in enumerate(runs):
+            is_backward = step.startswith(("backward", "got"))
+            if is_backward and error is None and _REFUSALS.search(str(expected)):
+                self.tally["ended where only eager refuses a backward"] += 1
+                return None
+            if type(error) is not type(expected):
+                kind = f"{type(error).__name__} for {type(expected).__name__}"
+                return Fault(at, kind, f"raises {error!r:.300}, in eager {expected!r:.300}")
+            if is_backward and error is not None and not isinstance(error, NameError):
+                self.tally["ended where both refuse a backward"] += 1  # how far it got is open
+                return None
+            for name, text in differences(got, want).items():
+                return Fault(at, re.sub(r"\[.*", "", name), f"{name}: {text}")
+            if "out = " in step:
+                self.tally[f"calls that {'raise' if error else _manner(scope['f'])}"] += 1
+            self.tally["backward passes"] += is_backward and error is None
+        return None
+
+    def shrunk(self, program, fault, tries=100):
+        """A part of `program` that still has this kind of fault, and that fault."""
+        scratch, position = Judge(self.executor), 0
+        program = replace(program, steps=program.steps[: fault.step + 1])
+        for _ in range(tries):
+            candidate = next(itertools.islice(program.smaller(), position, None), None)
+            if candidate is None:
+                break
+            found = scratch.fault(candidate)
+            if found and found.kind == fault.kind:
+                program, fault = replace(candidate, steps=candidate.steps[: found.step + 1]), found
+            else:
+                position += 1
+        return program, fault
+
+
+def _manner(compiled):
+    if isinstance(compiled.last, Split):
+        return "run in pieces"
+    return "run as one graph" if last_entries(compiled) else "run eagerly"
