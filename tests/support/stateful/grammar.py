@@ -361,14 +361,7 @@ class _Drawing:
 
 
 def _touches(text, about):
-    names = set(re.findall(r"(?<![.\w])[A-Za-z]\w*", text.lower())) - {
-        "torch",
-        "true",
-        "false",
-        "with",
-        "watch",
-    }
-    return about is not None and not names.isdisjoint(re.findall(r"\w+", about.lower()))
+    return about is not None and any(word in about for word in re.findall(r"\w+", text))
 
 
 def draw(random):
