@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import reference
 from .errors import FailedAssertion
 from .printing import identifier
 from .torch_private import OpOverload, _dispatch_has_kernel_for_dispatch_key
@@ -22,7 +23,7 @@ _UNDECLARED_VIEWS = {
     aten.unsafe_split_with_sizes.default,
 }
 # These update their running statistics (arguments 3 and 4) in training, and their schemas do not say so.
-_BATCH_NORMS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
+BATCH_NORMS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
 
 # A tensor that the program spelled out, as in `torch.tensor([1, 2])`. It is never written or handed out.
 constant = Symbol("torch_calls.constant", Kind.OPAQUE, lambda tensor: tensor)
@@ -59,7 +60,7 @@ def is_view(op: OpOverload) -> bool:
     return op.is_view or op in _UNDECLARED_VIEWS
 
 
-def _is_random(op: OpOverload) -> bool:
+def is_random(op: OpOverload) -> bool:
     """Whether `op` draws. CUDA's attention backward has the tag, but only repeats its forward's draw."""
     return torch.Tag.nondeterministic_seeded in op.tags and "_backward" not in op.__name__
 
@@ -68,7 +69,7 @@ def _is_random(op: OpOverload) -> bool:
 def operator(op: OpOverload) -> Symbol:
     """The symbol of an ATen or custom operator that changes no argument."""
     name = _printable(str(op) if op.namespace == "aten" else f"torch.ops.{op}")
-    return Symbol(name, Kind.VIEW if is_view(op) else Kind.OPAQUE, op, random=_is_random(op))
+    return Symbol(name, Kind.VIEW if is_view(op) else Kind.OPAQUE, op, random=is_random(op))
 
 
 @cache
@@ -88,7 +89,7 @@ def _declared_writes(op: OpOverload) -> tuple[tuple[int, str], ...]:
 
 def written_slots(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int | str, ...]:
     """The positions and keywords of the arguments that this call changes."""
-    if op in _BATCH_NORMS:
+    if op in BATCH_NORMS:
         return tuple(i for i in (3, 4) if args[5] and args[i] is not None)
     slots = (i if i < len(args) else name for i, name in _declared_writes(op))
     return tuple(s for s in slots if (args[s] if isinstance(s, int) else kwargs.get(s)) is not None)
@@ -122,16 +123,20 @@ def on_copies(op: OpOverload, slots: tuple[int | str, ...]) -> Symbol:
     The result is those copies, then the operator's own results that are not among them.
     """
 
+    def copy(x: Tensor) -> Tensor:
+        """The order in which random numbers fill a tensor depends on its gaps too."""
+        return reference.copy(x, x.stride()) if is_random(op) else x.clone()
+
     def run(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
         arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        arguments.update({slot: map_leaves(arguments[slot], Tensor, Tensor.clone) for slot in slots})
+        arguments.update({slot: map_leaves(arguments[slot], Tensor, copy) for slot in slots})
         copies = tuple(arguments[slot] for slot in slots)
         result = op(*[arguments.pop(i) for i in range(len(args))], **arguments)
         return copies, fresh_results(op, result)
 
     run.operator, run.slots = op, slots  # type: ignore[attr-defined]
     return Symbol(
-        identifier(f"{op.overloadpacket.__name__}_on_copies"), Kind.OPAQUE, run, random=_is_random(op)
+        identifier(f"{op.overloadpacket.__name__}_on_copies"), Kind.OPAQUE, run, random=is_random(op)
     )
 
 

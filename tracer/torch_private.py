@@ -5,6 +5,7 @@ The names are torch's own. Those that only some builds have are looked up when t
 
 # ruff: noqa: F401, I001
 # mypy: disable-error-code="attr-defined"
+import inspect
 from collections.abc import Callable
 from functools import partial
 from types import CodeType
@@ -24,6 +25,7 @@ from torch._C import (
     _set_sdp_use_mem_efficient, _storage_Use_Count, _swap_tensor_impl, _will_engine_execute_node,
 )
 from torch._C._autograd import (
+    CreationMeta, _get_creation_meta, _set_creation_meta,
     _get_current_graph_task_keep_graph, _pop_saved_tensors_default_hooks, _push_saved_tensors_default_hooks,
     _top_saved_tensors_default_hooks as saved_tensor_hooks, _unsafe_set_version_counter,
 )
@@ -33,14 +35,13 @@ from torch._C._functorch import (
     is_functorch_wrapped_tensor, is_legacy_batchedtensor,
 )
 from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.eval_frame import set_code_exec_strategy, skip_code
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch import eager_transforms, vmap as functorch_vmap
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException, DynamicOutputShapeException, FakeTensor, FakeTensorMode,
     UnsupportedOperatorException, in_kernel_invocation_manager,
@@ -57,12 +58,18 @@ from torch.utils.checkpoint import _StopRecomputationError
 
 EXTENSION_FILE = torch._C.__file__  # the shared library that loads all of torch's others
 DelayedError = torch._C._functions.DelayedError
+is_python_dispatch_off = partial(torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.Python)
 forward_ad_level = partial(getattr, forward_ad, "_current_level")
 
 
 def native_function(name: str) -> Callable[..., Any] | None:
     """The function of this name in torch's C++ core, if this build has one."""
     return getattr(torch._C, name, None)
+
+
+def python_dispatch_enabled() -> Any:
+    """A context in which tensor subclasses and dispatch modes are heard, even inside `no_dispatch()`."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False)
 
 
 def finished_work() -> Any:
@@ -73,3 +80,23 @@ def finished_work() -> Any:
 def hide_from_dynamo(code: CodeType) -> None:
     """Dynamo is to compile neither this nor what it calls. Unlike `disable`, this costs a call nothing."""
     set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def is_one_of_several_views(x: torch.Tensor) -> bool:
+    return x._is_view() and _get_creation_meta(x) == CreationMeta.MULTI_OUTPUT_NODE
+
+
+def mark_one_of_several_views(view: torch.Tensor) -> None:
+    _set_creation_meta(view, CreationMeta.MULTI_OUTPUT_NODE)
+
+
+def checkpoint_run(pack_hook: Callable[..., Any]) -> tuple[Any, Any] | None:
+    """For a hook of a non-reentrant checkpoint: an object for that call, and a key for its recomputation.
+
+    The key is None in the first run.
+    """
+    if getattr(pack_hook, "__module__", None) != _StopRecomputationError.__module__:
+        return None
+    hook = inspect.unwrap(pack_hook)
+    cells = {name: cell.cell_contents for name, cell in zip(hook.__code__.co_freevars, hook.__closure__)}
+    return (cells["frame"], None) if "frame" in cells else (cells["target_frame_ref"](), cells["gid"])

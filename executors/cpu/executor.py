@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tracefuse.executors.build import toolchain
-from tracefuse.executors.fusion.executor import FusionExecutor, Launcher
+from tracefuse.executors.fusion.executor import FusionExecutor, Launcher, pointers
 from tracefuse.executors.fusion.loops import Kernel
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.tracer.errors import KernelFault
@@ -17,6 +17,7 @@ from tracefuse.tracer.trace import Float, Op, Trace
 
 from . import build
 from .codegen import render
+from .masks import vectorize_masks
 from .memory import allocate_large
 from .passes import images_channels_last, products_on_huge_pages, widen_products
 
@@ -48,7 +49,7 @@ class CpuExecutor(FusionExecutor[Rendered]):
         return op.symbol.run in _FASTER_IN_TORCH and op.outputs[0].type.nbytes >= _WORTH_A_CALL
 
     def prepare(self, trace: Trace) -> Trace:
-        return products_on_huge_pages(widen_products(images_channels_last(trace)))
+        return products_on_huge_pages(widen_products(images_channels_last(vectorize_masks(trace))))
 
     def render(self, kernel: Kernel) -> Rendered:
         return render.render(kernel)
@@ -58,7 +59,7 @@ class CpuExecutor(FusionExecutor[Rendered]):
         return [bind(library, k.name, slots_of(k)) for k, library in zip(kernels, libraries)]
 
     def launch(self, kernel: Rendered, tensors: Sequence[str], scalars: Sequence[str]) -> list[str]:
-        arguments = ", ".join([*(f"{tensor}.data_ptr()" for tensor in tensors), *scalars, "threads()"])
+        arguments = ", ".join([*pointers(kernel, tensors), *scalars, "threads()"])
         return [f"if {kernel.name}({kernel.name}.pack({arguments})):", f"    raise fault({kernel.name!r})"]
 
     def namespace(self) -> dict[str, object]:

@@ -12,12 +12,19 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer.analysis import ancestors
 from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.layout import may_overlap
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.state import Epilogue, Prologue, Watcher
 from tracefuse.tracer.torch_calls import aten, operator
-from tracefuse.tracer.torch_private import FakeTensor, _foreach_copy_
-from tracefuse.tracer.trace import Builder, Kind, Symbol, Trace, Value, leaves
+from tracefuse.tracer.torch_private import (
+    FakeTensor,
+    _foreach_copy_,
+    is_one_of_several_views,
+    mark_one_of_several_views,
+)
+from tracefuse.tracer.trace import Builder, Kind, Symbol, Trace, Value, flatten, leaves
 from tracefuse.tracer.traits import communicates
 
 from . import patches
@@ -25,6 +32,7 @@ from .autograd import with_freed_graph
 from .function_mode import Input, NeedsSymbols, Recorder
 from .functionalize import Alias, Storage
 from .numbers import SYMBOLIC
+from .saved import Saver, savers_of
 from .symbolic import Symbols, Varying
 
 # A recording changes the user's objects until it ends.
@@ -54,7 +62,9 @@ class Capture:
     differentiable: tuple[bool, ...]  # for each output
     requires_grad: tuple[bool, ...]  # for each input
     mutated: tuple[int, ...]  # positions of the inputs that are written
-    saved_by_eager: tuple[bool, ...]  # for each input, then each output
+    savers: tuple[Saver, ...]
+    # Outputs that others are computed from, and for which the caller gets this value of `effects`.
+    intermediates: dict[int, Value]
 
     def scalars_function(self) -> Callable[..., tuple[Any, ...] | None]:
         """From the inputs to the trace's scalars, or None if they break what was assumed of their sizes."""
@@ -91,6 +101,7 @@ def _capture(
         try:
             with numbers, functions, recorder.listening(), watcher:
                 result = fn(*watcher.args, **watcher.kwargs)
+            symbols.pins_attention = watcher.libraries.pins_attention
             results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
             return _Ending(recorder).capture(getattr(fn, "__name__", type(fn).__name__), results, epilogue)
         finally:
@@ -106,6 +117,16 @@ def _update_together(targets: Any, values: Any, counted: Any) -> None:
 
 # `torch_calls.update` for several inputs, none of them tracked.
 update_together = Symbol("update_together", Kind.OPAQUE, _update_together)
+# Autograd refuses a write to such a view, as `chunk` and `unbind` make them.
+_one_of_several = Symbol("mark_one_of_several_views", Kind.OPAQUE, mark_one_of_several_views)
+
+
+def _with_gaps(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    return x if x.stride() == tuple(strides) else x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+# Kernels write no gaps, so a result of `empty_strided` that has them gets them back.
+with_gaps = Symbol("with_gaps", Kind.OPAQUE, _with_gaps)
 
 
 class _Ending:
@@ -171,10 +192,14 @@ class _Ending:
     def _tensor(self, fake: Tensor, siblings: list[Tensor]) -> Value:
         alias = self.operators.alias(fake)
         storage, root = alias.storage, alias.root
-        if not storage.is_input and len(siblings) == 1 and alias.type.is_dense:
+        is_one_of_several = fake.requires_grad and is_one_of_several_views(fake)
+        if not storage.is_input and len(siblings) == 1 and alias.type.is_dense and not is_one_of_several:
             return self._output(self.operators.read(fake), self._has_history(fake), storage)
         if root not in self.real:
             self.real[root] = self._output(storage.value, any(map(self._has_history, siblings)), storage)
+            if not root.type.is_dense and not may_overlap(root.type.shape, root.type.strides):
+                given = self.real[root], root.type.strides
+                self.real[root] = self.effects.add(with_gaps, given, {}, Value(root.type))
         for view, step, parent in reversed(list(alias.chain())):
             if view.unreadable:
                 raise Unsupported(view.unreadable)
@@ -187,10 +212,39 @@ class _Ending:
                 )
         if storage.value in self.operators.active and not fake.requires_grad:
             return self.effects.add(operator(aten.detach.default), (self.real[alias],), {}, Value(alias.type))
+        if is_one_of_several:
+            self.effects.add(_one_of_several, (self.real[alias],), {}, None)
         return self.real[alias]
+
+    def _intermediates(self, results: list[Tensor]) -> dict[int, Value]:
+        """Changed inputs and returned views that feed an output, whose gradient must pass through them."""
+        updates = [op for op in self.effects.ops if op.symbol is torch_calls.update and op.args[2]]
+        aliases = dict.fromkeys(self.operators.alias(fake) for fake in results if fake.requires_grad)
+        views = [alias for alias in aliases if alias.parent and alias in self.real]
+        if not (updates or views):
+            return {}
+        ops, found = self.recorder.builder.ops, {}
+        roots = [value for value, _, differentiable, _ in self.outputs if differentiable]
+        reached = ancestors(ops, roots, through_none=True)
+        for view in sorted(views, key=lambda alias: len([*alias.chain()])):
+            storage, is_current = view.storage, view.version == view.storage.version
+            is_written_unseen = storage.is_input and storage.version and not storage.tracked
+            is_own_value = view.value not in (storage.value, *roots)
+            if is_current and is_own_value and view.value in reached and not is_written_unseen:
+                found[len(self.outputs)] = self.real[view]
+                self._output(view.value, True, storage)
+                roots.append(view.value)
+        read = {x for op in flatten(ops) if not reached.isdisjoint(op.outputs) for x in op.inputs}
+        targets = {op.args[1]: op.args[0] for op in updates}
+        changed = enumerate(self.outputs)
+        return {
+            p: targets[new] for p, (y, new, flag, _) in changed if flag and new in targets and y in read
+        } | found
 
     def capture(self, name: str, results: list[Any], epilogue: Epilogue) -> Capture:
         recorder, operators = self.recorder, self.operators
+        if recorder.doubtful_error is not None:
+            raise recorder.doubtful_error
         for refusal in recorder.autograd.frozen.values():
             raise refusal
         if recorder.assumption is not None and communicates(Trace(name, (), tuple(recorder.builder.ops), ())):
@@ -214,9 +268,9 @@ class _Ending:
             else recorder.symbols.for_trace(leaf)
             for leaf in results
         )
+        intermediates = self._intermediates(list(leaves(results, Tensor)))
         outputs, received, differentiable, stored = zip(*self.outputs) if self.outputs else ((), (), (), ())
         recorder.autograd.require_saved_intact(y for y, flag in zip(outputs, differentiable) if flag)
-        saved = {storage for storage, _ in recorder.saved}
         ops = inline_escaping(recorder.builder.ops, outputs)
         used = {
             *leaves((outputs, returned), Value),
@@ -229,15 +283,19 @@ class _Ending:
         taken += [item for item in others if id(item) not in known]
         dynamic = {item.path for item in taken if item.formulas}
         scalars = recorder.symbols.parameters
+        trace = Trace(name, inputs, tuple(ops), outputs, scalars)
+        requires_grad = tuple(value in operators.active for value in inputs)
+        reachable = [*(storages[value] for value in inputs), *stored]
         return Capture(
-            trace=Trace(name, inputs, tuple(ops), outputs, scalars),
+            trace=trace,
             effects=Trace("effects", (*inputs, *received), tuple(self.effects.ops), returned, scalars),
             prologue=recorder.watcher.prologue([item.path for item in taken], dynamic),
             epilogue=epilogue,
             symbols=recorder.symbols,
             inputs=taken,
             differentiable=differentiable,
-            requires_grad=tuple(value in operators.active for value in inputs),
+            requires_grad=requires_grad,
             mutated=tuple(position for position, value in enumerate(inputs) if storages[value].version),
-            saved_by_eager=tuple(s in saved for s in (*(storages[value] for value in inputs), *stored)),
+            intermediates=intermediates,
+            savers=savers_of(trace, requires_grad, differentiable, reachable, recorder.autograd.saving_calls),
         )

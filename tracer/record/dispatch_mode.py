@@ -1,6 +1,6 @@
 """Listens below autograd, and turns the operators that run on fake tensors into functional ops."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -21,12 +21,14 @@ from tracefuse.tracer.torch_private import (
     TorchDispatchMode,
     UnsupportedOperatorException,
 )
-from tracefuse.tracer.trace import Builder, Value, leaves, map_leaves, running
+from tracefuse.tracer.trace import Builder, Op, Value, leaves, map_leaves, running
 from tracefuse.tracer.traits import COLLECTIVE_NAMESPACES, has_gradient, is_shape_only
 
 from . import collectives, real_layouts
+from .fakes import QUANTIZED
 from .functionalize import Alias, ViewStep
 from .optimizers import foreach
+from .scalar_guards import with_special_values_fixed
 from .symbolic import Symbols
 
 _UNRECORDED = {
@@ -34,6 +36,7 @@ _UNRECORDED = {
     torch.ops.profiler._record_function_enter_new.default,
     torch.ops.profiler._record_function_exit._RecordFunction,
 }
+_CURRENT_GPU = torch.device("cuda")  # the function may make another one current for a while
 
 
 class OperatorRecorder(TorchDispatchMode):
@@ -50,6 +53,7 @@ class OperatorRecorder(TorchDispatchMode):
         self.unlinked: set[Value] = set()  # made in the forward of an `autograd.Function`
         self.follows_autograd = True  # mark where autograd stops gradients
         self.muted = False
+        self.on_op: Callable[[Op], None] = lambda op: None
         self.failure: Unsupported | None = None
 
     @classmethod
@@ -141,6 +145,7 @@ class OperatorRecorder(TorchDispatchMode):
 
     def _add(self, symbol: Any, args: Any, kwargs: Any, fakes: Any) -> Any:
         result = self.builder.add(symbol, args, kwargs, map_leaves(fakes, Tensor, self._value_like))
+        self.on_op(self.builder.ops[-1])
         if not private._is_fwd_grad_enabled():
             self.unlinked.update(leaves(result, Value))
         if not is_shape_only(self.builder.ops[-1]):
@@ -148,7 +153,7 @@ class OperatorRecorder(TorchDispatchMode):
         return result
 
     def _value_like(self, fake: Tensor) -> Value:
-        if fake.layout != torch.strided or fake.is_nested or fake.is_quantized or fake.is_neg():
+        if fake.layout != torch.strided or fake.is_nested or fake.dtype in QUANTIZED or fake.is_neg():
             raise Unsupported("sparse, nested, quantized and lazily negated tensors are not recorded")
         return Value(self.symbols.type_of(fake))
 
@@ -177,6 +182,8 @@ class OperatorRecorder(TorchDispatchMode):
             return self._constant(args[0])
         for tensor in leaves((args, kwargs), Tensor):
             self.alias(tensor)
+        if kwargs.get("device") == _CURRENT_GPU and torch.cuda.is_initialized():
+            kwargs = kwargs | {"device": torch.device("cuda", torch.cuda.current_device())}
         if func.namespace in COLLECTIVE_NAMESPACES:
             return self._collective(func, args, kwargs)
         if func.namespace == "prims" or torch.is_inference_mode_enabled():
@@ -195,6 +202,8 @@ class OperatorRecorder(TorchDispatchMode):
             return self._view(func, args, kwargs)
         if func is aten.copy_.default and self._is_same_view(*args[:2]):
             return func(*args, **kwargs)  # how `x[i] += y` ends
+        if self.symbols.env is not None:
+            args, kwargs = with_special_values_fixed(self.symbols, func, args, kwargs)
         operands, options = self.operands((args, kwargs))
         if slots := torch_calls.written_slots(func, args, kwargs):
             return self._mutation(func, args, kwargs, slots, operands, options)
@@ -252,6 +261,8 @@ class OperatorRecorder(TorchDispatchMode):
             if self.symbols.type_of(fake).shape != self.symbols.settled(self.alias(fake).type.shape):
                 raise Unsupported(f"{func} resizes its output")
         pure = torch_calls.out_of_place(func)
+        if torch_calls.is_random(func) and not all(self.alias(x).type.is_contiguous for x in written):
+            pure = None  # it would fill another layout, in another order
         if pure is None or len(written) != len(slots):
             if len(slots) > 1 and any(fake.shape == (0,) for fake in written):
                 raise Unsupported(f"{func} may resize the empty tensor that it writes to")
@@ -274,6 +285,7 @@ class OperatorRecorder(TorchDispatchMode):
                     value, wider = prims.convert(value, fake.dtype), value
                 self.propagate(wider, value)
             self.write(fake, value)
+            self.alias(fake).storage.unnoticed += func in torch_calls.BATCH_NORMS
         return result
 
     def _refuse_doubtful_out(

@@ -1,5 +1,6 @@
 """Listens above autograd: sees torch calls as the user wrote them, and swaps real tensors for fakes."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,17 +15,19 @@ from tracefuse.tracer import prims, torch_calls
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import Unsupported, user_line
 from tracefuse.tracer.printing import is_printable
-from tracefuse.tracer.state import Watcher
+from tracefuse.tracer.state import Watcher, libraries
 from tracefuse.tracer.state.bytecode import passing_answer
 from tracefuse.tracer.torch_private import HigherOrderOperator, pytree
-from tracefuse.tracer.trace import Value, leaves, map_leaves, substituted
+from tracefuse.tracer.trace import Op, Value, leaves, map_leaves, substituted
+from tracefuse.tracer.traits import is_fused_attention, may_read_settings
 
 from . import functionalize, on_device
-from .autograd import Autograd, DifferentiatingRecorder, Saved
+from .autograd import Autograd, DifferentiatingRecorder
 from .numbers import Number
 from .optimizers import counters
 from .optimizers.factors import multiplied_out
 from .optimizers.fused import unfused
+from .saved import Saved
 from .symbolic import Symbols, Varying
 
 _REFUSED = {
@@ -40,6 +43,11 @@ _REFUSED_CALLS = {name: reason for reason, names in _REFUSED.items() for name in
 _NO_HOOKS = ("_backward_hooks", None)
 _FROM_DATA = ("tensor", "as_tensor", "new_tensor")
 _RECURRENT = ("gru", "rnn_tanh", "rnn_relu")
+# On fakes these raise where real tensors do, and the same error. Other functions may not.
+_RAISES_AS_EAGER = re.compile(
+    r"__get__|__(len|iter|getitem)__|size|stride|(view|reshape|expand)(_as)?|(un)?(squeeze|flatten)|permute"
+    r"|transpose|t|select|narrow|broadcast_(to|tensors)|split|chunk|unbind"
+)
 # The fake of an input cannot answer these as the real tensor would, and no guard covers them.
 _UNGUARDED = {"is_leaf", "_base", "_is_view", "_version", "storage_offset", "retains_grad"}
 
@@ -52,6 +60,7 @@ class Input:
     is_leaf: bool
     formulas: list[Any]  # its sizes and strides, or its value, in torch's symbols
     is_argument: bool
+    is_inference: bool = False
     item_name: str = ""  # what the symbols call its `item()`, if the program reads that
 
 
@@ -69,6 +78,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.symbols, self.varying = symbols, varying
         self.operators = DifferentiatingRecorder(symbols)
+        self.operators.on_op = self._check_settings
         self.builder = self.operators.builder
         self.inputs: dict[str, Input] = {}
         self.paths: dict[int, str] = {}  # of the inputs, by the ids of their fakes
@@ -78,6 +88,7 @@ class Recorder(TorchFunctionMode):
         self._swaps: dict[int, Tensor] = {}  # by the id of the real tensor
         self.checkpoints: list[Any] = []  # something that stands for each checkpointed call
         self.checkpoint: Any = None  # the reentrant one that is running
+        self.doubtful_error: Unsupported | None = None  # the break, if the program goes on after one
         self.assumption: Unsupported | None = None  # the break that an `assert` would have been
 
     def stand_in(self, real: Any, path: str, is_argument: bool = True) -> Any:
@@ -90,6 +101,7 @@ class Recorder(TorchFunctionMode):
             )
             shape, is_leaf = (tuple(real.shape), real.is_leaf) if isinstance(real, Tensor) else ((), False)
             self.inputs[path] = Input(path, fake, shape, is_leaf, self.symbols.formulas(fake), is_argument)
+            self.inputs[path].is_inference = isinstance(real, Tensor) and real.is_inference()
             self.paths[id(fake)] = path
         return fake
 
@@ -139,13 +151,24 @@ class Recorder(TorchFunctionMode):
         finally:
             self.watcher.resume()
 
+    def _check_settings(self, op: Op) -> None:
+        """The op will run under the caller's settings and on the caller's stream."""
+        device_types = {value.device.type for value in (*op.inputs, *op.outputs)}
+        if "cuda" in device_types:
+            self.watcher.libraries.require_same_streams()
+        if may_read_settings(op):
+            self.watcher.libraries.require_unchanged(device_types)
+        if is_fused_attention(op) or op.symbol.run is torch_calls.aten._safe_softmax.default:
+            for setting in libraries.ATTENTION:
+                self.watcher.setting(setting.name, setting.get)
+
     def _pack(self, fake: Tensor) -> Tensor:
-        if id(fake) not in self.operators.aliases:  # a Python number that torch wrapped
-            self.saved.append((None, 0))
+        if id(fake) not in self.operators.aliases:
+            self.saved.append(Saved(fake))
             return fake
         storage = self.operators.alias(fake).storage
-        self.saved.append((storage, storage.unnoticed))
         with private.DisableTorchFunction():
+            self.saved.append(Saved(fake, storage, fake._version, storage.unnoticed))
             return fake.detach()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -169,6 +192,8 @@ class Recorder(TorchFunctionMode):
             raise Unsupported("a torch.func transform or forward-mode AD is in use")
         if is_inside_a_function() and not self.functions_running and not self._began_in_a_function:
             raise Unsupported("an autograd.Function is called through an alias of `apply`, unseen")
+        if private.is_python_dispatch_off():
+            raise Unsupported("the program switches Python dispatch off")
         if name in _REFUSED_CALLS or isinstance(func, HigherOrderOperator):
             raise Unsupported(f"{name} {_REFUSED_CALLS.get(name, 'is a higher-order operator')}")
         args, kwargs = self.swapped((args, kwargs))
@@ -199,6 +224,12 @@ class Recorder(TorchFunctionMode):
                 raise Unsupported("the program uses the `grad_fn` of a tensor")
             if attribute in _UNGUARDED and self.operators.alias(args[0]).storage.is_input:
                 raise Unsupported(f"the program reads `{attribute}` of an input")
+        if name == "detach_" and (args[0].requires_grad or args[0]._is_view() or id(args[0]) in self.paths):
+            raise Unsupported("detach_ changes what autograd does")
+        if name == "is_inference":
+            root = self.operators.alias(args[0]).root
+            given = (i for i in self.inputs.values() if isinstance(i.fake, Tensor))
+            return next((i.is_inference for i in given if self.operators.alias(i.fake) is root), func(*args))
         if name == "detach":
             return self._detached(args[0], func)
         if name == "item" and (count := self._count(args[0])) is not None:
@@ -208,8 +239,13 @@ class Recorder(TorchFunctionMode):
             answer = passing_answer(caller.f_code, caller.f_lasti)
             if answer is not None and self._assume(args[0], answer):
                 return answer
-        if name in ("quantile", "nanquantile") and len(args) > 1 and isinstance(q := args[1], Tensor):
-            self._assume(((q >= 0) & (q <= 1)).all(), True)  # torch does not check a fake
+        # Torch checks neither of these for a fake.
+        if name in ("quantile", "nanquantile"):
+            q = args[1] if len(args) > 1 else kwargs.get("q")
+            if isinstance(q, Tensor):
+                self._assume(((q >= 0) & (q <= 1)).all(), True)
+        if name == "one_hot":
+            args, kwargs = self._checked_labels(*args, **kwargs), {}
         args, kwargs = multiplied_out(name, args, kwargs)
         if name in ("__getitem__", "__setitem__"):
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
@@ -239,6 +275,14 @@ class Recorder(TorchFunctionMode):
         self.builder.add(torch_calls.require, (value, answer), {}, None)
         self.assumption = Unsupported("the program depends on the values in a tensor")
         return True
+
+    def _checked_labels(self, input: Tensor, num_classes: int = -1) -> tuple[Tensor, int]:
+        """The arguments of `one_hot`, with a fault for a label that is no class."""
+        if num_classes < 0 or input.dtype != torch.int64 or input.is_meta or input.numel() == 0:
+            return input, num_classes
+        labels, valid = map(self.operators.read, (input, (input >= 0) & (input < num_classes)))
+        with self.builder:
+            return self.autograd.tensor(prims.check(labels, valid), False), num_classes
 
     def _picked(self, source: Tensor, index: tuple[Any, ...]) -> Tensor:
         result = on_device.picked(source, index)
@@ -324,6 +368,8 @@ class Recorder(TorchFunctionMode):
                     values = map_leaves(result, Tensor, current)
         except Exception:  # the user's code may catch this and go on
             self.builder.ops += children
+            if not _RAISES_AS_EAGER.fullmatch(getattr(func, "__name__", "")):
+                self.doubtful_error = Unsupported("the program catches an error that a fake tensor raised")
             raise
         self.autograd.note_saved(leaves(values, Value), self.saved[packed:])
         if self.builder.checkpoint is not None and any(s.is_input and s.version != v for s, v in versions):
@@ -358,10 +404,12 @@ class Recorder(TorchFunctionMode):
             return self._grouped(Tensor.__setitem__, (target, index, value), {})
         self.operators.refuse_partial_overlap([target], leaves(index, Tensor))
         operands = self.operators.operands((target, index, value))
+        packed = len(self.saved)
         with self.operators.muting():
             target[tuple(0 if on_device.is_position(item) else item for item in index)] = value
         with self.builder:
             new = functionalize.assign(*operands)
+        self.autograd.note_saved([new], self.saved[packed:])
         self.operators.propagate(operands, new)
         self.operators.write(target, new)
 

@@ -35,6 +35,7 @@ MACHINE = Machine(
     ordered_sum_elements=65536,
 )
 _THREADED_WORK = 300_000  # operations; less is done before a second thread has started
+_GRAIN = 32768  # elements; up to here eager starts no threads, so a process can still fork safely
 _TILE = 512  # elements that a row reduction takes at a time, in L1
 _BLOCK = 4096  # elements of a pointwise task
 _PANEL_HEIGHT, _PANEL_WIDTH = 64, 256  # of the part of a transposed operand that a pointwise task takes
@@ -91,9 +92,11 @@ class _CpuWriter(FetchingWriter):
 
     @contextmanager
     def _nested(self, headers: Sequence[str], parallel: bool = False) -> Iterator[None]:
-        work = count(self.kernel.axes) * sum(12 if node.op in COSTLY else 1 for node in self.kernel.nodes)
-        if parallel and headers and not (isinstance(work, int) and work < _THREADED_WORK):
-            enough = "" if isinstance(work, int) else f" if({self.index(work)} >= {_THREADED_WORK})"
+        points = count(self.kernel.axes)
+        work = sum(12 if node.op in COSTLY else 1 for node in self.kernel.nodes)
+        least = max(-(-_THREADED_WORK // work), _GRAIN + 1)
+        if parallel and headers and not (isinstance(points, int) and points < least):
+            enough = "" if isinstance(points, int) else f" if({self.index(points)} >= {least})"
             clauses = f"{enough}{self.checks}{' ordered schedule(static, 1)' if self.shared else ''}"
             self.line(f"#pragma omp parallel for collapse({len(headers)}) num_threads(threads){clauses}")
         with ExitStack() as stack:

@@ -224,18 +224,15 @@ class _Check:
             for case in batch if len(batch) > 1 else ():
                 self.working([case], fullgraph)
             return None
-        fallbacks = tracefuse.explain(compiled).fallbacks
-        own_stream = any(fallback.reason.startswith("seeds the kernels") for fallback in fallbacks)
-        values = "none" if own_stream else self.values
         wants = _run(_together(batch), batch, self.device)
-        self.verdict.faults += _differences(batch, gots, wants, self.device, values)
+        self.verdict.faults += _differences(batch, gots, wants, self.device, self.values)
         if not batch[0].in_place:
             arguments = [(c.args, c.kwargs) for c, _ in (_fresh(case, self.device) for case in batch)]
             self.verdict.left = sorted({*self.verdict.left, *torch_ops(lambda: compiled(arguments))})
         return None
 
 
-def check(name, dtype, executor="cpu", samples=3, seed=0):
+def check(name, dtype, executor="cpu", samples=3, seed=0, only=""):
     """The verdict on one operator in one dtype. Its error inputs belong to fp32."""
     run = _Check(name, dtype, executor)
     with warnings.catch_warnings():
@@ -243,7 +240,7 @@ def check(name, dtype, executor="cpu", samples=3, seed=0):
         working = []
         errors = error_cases(run.info, None) if dtype == "fp32" and executor != "cuda" else []
         for case in [*cases(run.info, DTYPES[dtype], samples, seed), *errors]:
-            if case.invented and _FRAGILE.match(name):
+            if (case.invented and _FRAGILE.match(name)) or not re.search(only, case.label):
                 continue
             expected = run.eager_error(case)
             if expected is not None:
