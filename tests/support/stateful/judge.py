@@ -37,9 +37,10 @@ def _flattened(path, value, tensors):
         if not path.startswith("got"):  # whether gradients share memory is open
             yield f"identity of {path}", tensors.setdefault(id(value), path)
             yield f"memory of {path}", tensors.setdefault(value.untyped_storage(), path)
-        yield f"flags of {path}", (value.requires_grad, value.is_leaf)
+        is_leaf = _is_leaf(value)
+        yield f"flags of {path}", (value.requires_grad, is_leaf)
         yield f"value of {path}", value.detach().clone()
-        if value.is_leaf or value.retains_grad:
+        if is_leaf or value.retains_grad:
             yield f"grad of {path}", None if value.grad is None else value.grad.detach().clone()
     elif isinstance(value, np.ndarray):
         yield f"value of {path}", value.tolist()
@@ -52,6 +53,13 @@ def _flattened(path, value, tensors):
     else:
         for key, item in _contents(value):
             yield from _flattened(f"{path}[{key!r}]", item, tensors)
+
+
+def _is_leaf(tensor):
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # a view that autograd gave up on when its base was written to
+        return None
 
 
 def _contents(value):
