@@ -9,6 +9,7 @@ import torch
 from tests.support.stateful.grammar import draw
 from tests.support.stateful.judge import Judge
 from tests.support.stateful.sweep import sweep
+from tracefuse.function import JitFunction
 from tracefuse.runtime import autograd, backward
 from tracefuse.runtime.entry import Entry
 
@@ -32,31 +33,37 @@ def _after(owner, name, change):
 
     @functools.wraps(original)
     def changed(*args):
-        return change(original(*args), original, args)
+        return change(original(*args), args)
 
     return owner, name, changed
 
 
-def _drawing_once_more(result, original, args):
+def _drawing_once_more(result, args):
     torch.rand(1)
     return result
 
 
-def _zeros_for_none(gradients, original, args):
-    edges = (getattr(edge, "variable", None) for edge, _ in args[0].next_functions)
-    return [torch.zeros_like(x) if g is None and x is not None else g for g, x in zip(gradients, edges)]
+def _with_edges_to_all_inputs(outputs, args):
+    zero = sum(x.sum() * 0 for x in args[1] if isinstance(x, torch.Tensor) and x.requires_grad)
+    return tuple(y + zero if y.requires_grad else y for y in outputs)
 
 
-def _copying_results(result, original, args):
+def _forgetting_lists(result, args):
+    for name in ("log", "history"):
+        del args[0].__wrapped__.__globals__.get(name, [])[1:]
+    return result
+
+
+def _copying_results(result, args):
     return tuple(x.clone() if isinstance(x, torch.Tensor) else x for x in result)
 
 
 PLANTED = {
-    "state": _after(Entry, "finish", lambda result, finish, args: finish(*args)),
+    "state": _after(JitFunction, "_run", _forgetting_lists),
     "generator": _after(autograd, "compute", _drawing_once_more),
     "identity": _after(Entry, "finish", _copying_results),
-    "gradient": _after(autograd, "run_backward", lambda gs, *_: [g if g is None else g * 1.01 for g in gs]),
-    "zeros": _after(autograd, "run_backward", _zeros_for_none),
+    "gradient": _after(autograd, "run_backward", lambda gs, _: [g if g is None else g * 1.01 for g in gs]),
+    "zeros": _after(autograd, "compute", _with_edges_to_all_inputs),
     "error": (backward, "_release", lambda state, is_last: setattr(state, "saved", None)),
 }
 
@@ -76,5 +83,5 @@ def test_a_planted_fault_is_found_and_made_small(monkeypatch, name):
 @pytest.mark.filterwarnings("ignore")
 def test_a_program_prints_as_a_script():
     scope = {}
-    exec(str(draw(random.Random(0))), scope)
+    exec(str(draw(random.Random(1))), scope)
     assert scope["f"].misses and len(scope["out"]) == 4

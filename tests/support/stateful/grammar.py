@@ -196,7 +196,7 @@ RULES = {
         history.append(<number>)
         log.append(<t>.sum())
         log.append((<identity>, <size>))
-        log.append(f'{<number>}')
+        log.append(f"{<number>}")
         window.append(<number>)
         seen.add(len(x))
         array[2] += 0.25

@@ -18,7 +18,7 @@ from tracefuse.runtime.fallback import Split
 
 _CALLERS = ("x0", "y0", "x", "y", "out", "got")
 _UNCOMPARED = ("frozen", "handles", "handlers", "inner")
-_REFUSALS = re.compile("modified by an inplace operation|backward through the graph a second time")
+_REFUSALS = re.compile("modified by an inplace operation|the graph a second time|When use_reentrant=True")
 _files = itertools.count()
 
 
@@ -120,7 +120,7 @@ class Judge:
         for at, (step, (expected, want), (error, got, scope)) in enumerate(runs):
             is_backward = step.startswith(("backward", "got"))
             if is_backward and error is None and _REFUSALS.search(str(expected)):
-                self.tally["ended where only eager refuses a backward"] += 1
+                self.tally[f"ended where only eager refuses: {_REFUSALS.search(str(expected))[0]}"] += 1
                 return None
             if type(error) is not type(expected):
                 kind = f"{type(error).__name__} for {type(expected).__name__}"
