@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tracefuse.tracer.state.bytecode import catching, takes_exact_types
+from tracefuse.tracer.state.bytecode import called_names, catching, takes_exact_types
 from tracefuse.tracer.state.effects import effect_of, package_of_builtin
 from tracefuse.tracer.state.values import Origin, file_origin
 
@@ -27,6 +27,8 @@ _UNSEEN_PREFIXES = (
     "_enter_",
     "_exit_",
 )
+# With these, code or what it calls can reach a tensor's memory and not be heard.
+_UNHEARD = {"to_dlpack", "_to_dlpack", "DisableTorchFunction"}
 _OPERATOR_MODULES = ("_nn", "_linalg", "_special", "_fft", "_C", "torch")
 _VALUES = (type, torch.Tensor, torch.Size, torch.dtype, torch.device)
 _SHARDING = tuple(os.path.join("torch", "distributed", folder, "") for folder in ("fsdp", "_composable"))
@@ -64,7 +66,8 @@ def code_facts(code: types.CodeType) -> Code | None:
     origin, name = file_origin(code.co_filename), code.co_qualname
     enters = code.co_name == "__enter__" and not name.startswith("nullcontext.")
     if origin is Origin.USER:
-        role = Role.REAL if takes_exact_types(code) or _handles_out_of_memory(code) else None
+        needs_real = takes_exact_types(code) or _handles_out_of_memory(code) or _hands_over_tensors(code)
+        role = Role.SEALED if not _UNHEARD.isdisjoint(code.co_names) else Role.REAL if needs_real else None
         facts = Code(role, not _AUTOGRAD_NAMES.isdisjoint(code.co_names), catching(code), enters)
         return None if facts == Code() else facts
     if origin in (Origin.STDLIB, Origin.OURS):
@@ -79,6 +82,20 @@ def code_facts(code: types.CodeType) -> Code | None:
         return Code(Role.SEALED) if code.co_name == "compile_wrapper" else None
     is_context = code.co_name in ("__enter__", "__exit__") and not name.startswith(_HARMLESS_CONTEXTS)
     return Code(Role.BARRIER) if is_context else None
+
+
+def _tensor_classes(cls: type = torch.Tensor) -> set[str]:
+    return {cls.__name__}.union(*map(_tensor_classes, cls.__subclasses__()))
+
+
+def _hands_over_tensors(code: types.CodeType) -> bool:
+    """Whether it calls a tensor's constructor, which takes its argument without a word to any mode."""
+    classes = _tensor_classes() - {"Parameter"} | {"Variable"}
+    names = *code.co_names, *code.co_freevars
+    named = {name for name in names if name in classes or name.endswith("Tensor")}
+    if not classes.isdisjoint(code.co_qualname.split(".")[-2:-1]):  # a method of a subclass
+        named |= {"cls", "__class__"}
+    return bool(named) and not named.isdisjoint(called_names(code))
 
 
 def _handles_out_of_memory(code: types.CodeType) -> bool:

@@ -1,6 +1,7 @@
 """Runs a function once on fake tensors, and gives a pure trace with all that must happen around it."""
 
 import contextlib
+import contextvars
 import functools
 import os
 import threading
@@ -83,10 +84,16 @@ def capture(
     Tensors on the meta device are taken to be on `meta_device`.
     Raises `Unsupported` where it cannot follow the program.
     """
+
+    def attempt(symbols: Symbols) -> Capture:
+        # In a copy of the context, since nothing else can make a context variable unset again.
+        with patches.deep_recursion():
+            return contextvars.copy_context().run(_capture, fn, args, kwargs, varying, meta_device, symbols)
+
     if not varying:
         with contextlib.suppress(NeedsSymbols):
-            return _capture(fn, args, kwargs, varying, meta_device, Symbols())
-    return _capture(fn, args, kwargs, varying, meta_device, Symbols(varying=True))
+            return attempt(Symbols())
+    return attempt(Symbols(varying=True))
 
 
 def _capture(
@@ -101,7 +108,9 @@ def _capture(
         numbers = patches.patched(patches.NUMBERS if symbols.env else [], symbols)
         functions = patches.patched(patches.FUNCTIONS + patches.TRANSFORMS, recorder)
         try:
-            with numbers, functions, recorder.listening(), watcher:
+            with numbers, functions, contextlib.ExitStack() as later, recorder.listening(), watcher:
+                disguise = patches.patched(patches.FAKE_CLASS)
+                watcher.before_class_reads(functools.cache(lambda: later.enter_context(disguise)))
                 result = fn(*watcher.args, **watcher.kwargs)
             symbols.pins_attention = watcher.libraries.pins_attention
             results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
@@ -255,7 +264,11 @@ class _Ending:
             operators.inputs[id(i.fake)]: i for i in recorder.inputs.values() if isinstance(i.fake, Tensor)
         }
         storages = {value: operators.alias(item.fake).storage for value, item in tensors.items()}
+        saved = {item.storage for item in recorder.saved}
         for value, item in tensors.items():
+            is_held = storages[value].version or storages[value] in saved
+            if item.is_inference and is_held and not torch.is_inference_mode_enabled():  # unlike its fake
+                raise Unsupported(f"{item.path} is an inference tensor, and is written or saved")
             self.real[operators.alias(item.fake)] = value
         trains = any(
             x.requires_grad and not (x.is_leaf or self._is_spent(x)) for x in leaves(results, Tensor)

@@ -194,6 +194,31 @@ def writes_nonlocal(code: CodeType) -> bool:
     return any(instruction.argval in code.co_freevars for instruction in writes)
 
 
+@functools.lru_cache(maxsize=4096)
+def called_names(code: CodeType) -> frozenset[str]:
+    """The last name in each expression that the code calls, such as `Tensor` for `torch.Tensor(x)`."""
+    latest: dict[object, dis.Instruction] = {}  # by where its expression starts, which a call shares with it
+    found = set()
+    for instruction in _instructions(code):
+        start = instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
+        if instruction.opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX") and start in latest:
+            found.add(latest.pop(start).argval)
+        elif instruction.opname.startswith("LOAD_") and instruction.opname != "LOAD_CONST":
+            latest[start] = instruction
+    return frozenset(name for name in found if isinstance(name, str))
+
+
+def reads_classes(code: CodeType) -> bool:
+    """Whether the code may use the `__class__` of a tensor for more than the message of an error."""
+    instructions = _instructions(code) if "__class__" in code.co_names else []
+    return any(
+        use.argval == "__class__"
+        and variable_of(owner) not in ("self", "cls")
+        and not _ends_in_raise(instructions, use.offset)
+        for owner, use in itertools.pairwise(instructions)
+    )
+
+
 def takes_exact_types(code: CodeType) -> bool:
     """Whether the code may use the `type` of a tensor for more than the message of an error."""
     if "type" not in code.co_names or "type" not in names_in(code).globals:

@@ -110,11 +110,11 @@ class _Type(Proxy):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs:
             return type(*args, **kwargs)
-        cls = _real_type(args[0])
+        cls = real_type(args[0])
         return self if cls is type else cls
 
 
-def _real_type(value: Any) -> type:
+def real_type(value: Any) -> type:
     cls = type(value)
     if issubclass(cls, Proxy):
         return type(target_of(value))

@@ -29,6 +29,9 @@ class _NoState:
         self.constants: dict[str, Tensor] = {}
         self.libraries = Libraries()
 
+    def insist(self, refusal: Unsupported) -> None:
+        pass
+
     def pause(self) -> None:
         pass
 
