@@ -166,8 +166,8 @@ def compile_program(
         targets = {} if trains else _written_in_place(passes.trace, signature.mutated)
         _execute(passes, compiler, "forward", targets=targets)
         forward = passes.trace.python_callable()
-    producer = producers(passes.trace.ops)
-    views = [p for p, value in enumerate(passes.trace.outputs[:count]) if not is_region(producer[value])]
+    fresh = {value for op in passes.trace.ops if is_region(op) for value in op.outputs}
+    views = [p for p, value in enumerate(passes.trace.outputs[:count]) if value not in fresh]
     return Program(trace, signature, compiler, passes.stages, forward, trains, tape, count, views)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -82,6 +83,6 @@ def test_a_planted_fault_is_found_and_made_small(monkeypatch, name):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_program_prints_as_a_script():
-    scope = {}
-    exec(str(draw(random.Random(1))), scope)
+    program, scope = draw(random.Random(2)), {}
+    exec(str(replace(program, steps=program.steps[:3])), scope)
     assert scope["f"].misses and len(scope["out"]) == 4

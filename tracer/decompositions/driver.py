@@ -30,7 +30,7 @@ from tracefuse.tracer.trace import (
     signature,
     substituted,
 )
-from tracefuse.tracer.traits import has_empty
+from tracefuse.tracer.traits import has_empty, has_gradient
 
 from .constants import made_on
 from .table import FUSIBLE_DTYPES, Decomposition, rule_for
@@ -45,9 +45,14 @@ def decompose(trace: Trace) -> Trace:
     values: dict[Value, Value] = {}
     if symbols.env is not None:
         values = {value: Value(_settled(value.type), value.name) for value in trace.inputs}
+    # The caller may hook a result that is also read here, so a no-op that makes one must keep it apart.
+    hookable = set(leaves(trace.outputs, Value)).intersection(x for op in trace.ops for x in op.inputs)
     with Builder() as target:
         for op in trace.ops:
             _expand(op, values)
+            for y in filter(has_gradient, hookable.intersection(op.outputs)):
+                if any(values.get(y) is values.get(x, x) for x in op.inputs):
+                    values[y] = prims.keep_gradient(values[y], values[y])
     inputs, outputs = substituted((trace.inputs, trace.outputs), values)
     return trace.after("decompose", inline_escaping(target.ops, outputs), inputs=inputs, outputs=outputs)
 

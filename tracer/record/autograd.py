@@ -18,7 +18,7 @@ from tracefuse.tracer.errors import Unsupported, UnsupportedContext
 from tracefuse.tracer.state.stores import Fields
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.torch_private import DelayedError, DisableTorchFunction, _disable_current_modes
-from tracefuse.tracer.trace import Kind, Symbol, Value, flatten
+from tracefuse.tracer.trace import Kind, Op, Symbol, Value, flatten
 from tracefuse.tracer.traits import is_shape_only
 
 from .dispatch_mode import OperatorRecorder
@@ -100,6 +100,7 @@ class Autograd:
         self.recorder, self.operators, self.builder = recorder, recorder.operators, recorder.builder
         self._saving: dict[Value, list[Saved]] = {}  # by the results of the calls that save for backward
         self.saving_calls: list[tuple[tuple[Value, ...], list[Saved]]] = []
+        self._reentrant: dict[Value, frozenset[Op]] = {}  # the ops of a checkpoint, by captured weight
         self.transforms_running = 0
         self.frozen: dict[Value, Unsupported] = {}  # inputs, and what to raise if they stay so
         self._freed: set[Value] = set()  # those of `_saving` that a backward has been through
@@ -140,6 +141,17 @@ class Autograd:
         if saved:
             self.saving_calls.append((tuple(results), saved))
             self._saving.update(dict.fromkeys(self.saving_calls[-1][0], saved))
+
+    def note_reentrant_checkpoint(self, ops: list[Op], arguments: Iterable[Value]) -> None:
+        read = self.operators.active.intersection(x for op in ops for x in op.inputs)
+        unpassed = read.difference(arguments, *(op.outputs for op in ops))
+        self._reentrant = dict.fromkeys(unpassed, frozenset(ops)) | self._reentrant
+
+    def require_checkpoints_apart(self) -> None:
+        """A reentrant checkpoint runs a backward of its own, which calls a shared weight's hooks again."""
+        for op in self.builder.ops if self._reentrant else ():
+            if any(op not in self._reentrant.get(x, [op]) for x in op.inputs):
+                raise Unsupported("a weight is used both in a reentrant checkpoint and outside it", op.line)
 
     def require_saved_intact(self, roots: Iterable[Value]) -> None:
         """Eager's backward reads what `.data` has put into a saved tensor. Ours would read the old values."""

@@ -215,9 +215,8 @@ class _Ending:
             if view.unreadable:
                 raise Unsupported(view.unreadable)
             if view not in self.real:
-                symbol = (
-                    operator(aten.alias.default) if step.symbol.run is aten.detach.default else step.symbol
-                )
+                is_linked = step.symbol.run is aten.detach.default and fake.requires_grad
+                symbol = operator(aten.alias.default) if is_linked else step.symbol
                 self.real[view] = self.effects.add(
                     symbol, (self.real[parent], *step.args), {}, Value(view.type)
                 )
@@ -286,6 +285,7 @@ class _Ending:
         intermediates = self._intermediates(list(leaves(results, Tensor)))
         outputs, received, differentiable, stored = zip(*self.outputs) if self.outputs else ((), (), (), ())
         recorder.autograd.require_saved_intact(y for y, flag in zip(outputs, differentiable) if flag)
+        recorder.autograd.require_checkpoints_apart()
         ops = inline_escaping(recorder.builder.ops, outputs)
         used = {
             *leaves((outputs, returned), Value),

@@ -1,6 +1,6 @@
 """`torch.autograd.Function`: neither recorder sees `apply`, so we intercept it and record its backward."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,7 +47,7 @@ def recorded_apply(recorder: Recorder, native: Any) -> Any:
                 if isinstance(arg, Tensor) and arg.requires_grad and tracking
             }
         if cls is CheckpointFunction and inputs:
-            return _checkpointed(recorder, args[0], args[2:])
+            return _checkpointed(recorder, args[0], args[2:], inputs.values())
         packed = len(recorder.saved)
         recorder.functions_running += 1
         try:
@@ -63,14 +63,15 @@ def recorded_apply(recorder: Recorder, native: Any) -> Any:
     return classmethod(apply)
 
 
-def _checkpointed(recorder: Recorder, function: Any, args: tuple[Any, ...]) -> Any:
+def _checkpointed(recorder: Recorder, function: Any, args: tuple[Any, ...], given: Iterable[Value]) -> Any:
     """The backward of a reentrant checkpoint runs the engine, to the same end as our own recomputation."""
-    outer = recorder.checkpoint
+    outer, start = recorder.checkpoint, len(recorder.builder.ops)
     recorder.checkpoint = outer or object()
     try:
         return function(*args)
     finally:
         recorder.checkpoint = outer
+        recorder.autograd.note_reentrant_checkpoint(recorder.builder.ops[start:], given)
 
 
 @contextmanager

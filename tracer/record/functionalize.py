@@ -38,7 +38,7 @@ class ViewStep:
     tracked: bool = True  # autograd links the view to its parent
 
     def apply(self, parent: Value, type: TensorType) -> Value:
-        if self.symbol.run in (aten.detach.default, aten.alias.default):
+        if self.symbol.run is aten.detach.default:
             return parent
         return builder().add(self.symbol, (parent, *self.args), {}, Value(type))
 

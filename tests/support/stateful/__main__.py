@@ -1,6 +1,7 @@
 """Compare random programs with eager: Python state, graph breaks, hooks, checkpoints and backward."""
 
 import argparse
+import gc
 import json
 import sys
 import time
@@ -18,6 +19,8 @@ def main():
     parser.add_argument("--shrinks", type=int, default=100, help="tries to make each failing program smaller")
     options = parser.parse_args()
     seeds = options.seeds or range(options.first, options.first + options.programs)
+    gc.freeze()  # or each collection walks all of torch
+    gc.set_threshold(20_000)
     judge, failed = Judge(options.executor), []
     for seed, report in sweep(seeds, judge, options.shrinks):
         print(report, flush=True)

@@ -40,6 +40,8 @@ RULES = {
         <t>.detach()
         <t>.clone()
         <t>[:]
+        <t>[...]
+        <t>.view_as(x)
         <t>.flip(0)
         <t>
         <module>(<t>)

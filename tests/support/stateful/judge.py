@@ -128,6 +128,8 @@ class Judge:
             if is_backward and error is not None and not isinstance(error, NameError):
                 self.tally["ended where both refuse a backward"] += 1  # how far it got is open
                 return None
+            unequal = [name for name in got | want if not _is_equal(got.get(name, ...), want.get(name, ...))]
+            got, want = ({name: facts[name] for name in unequal if name in facts} for facts in (got, want))
             for name, text in differences(got, want).items():
                 return Fault(at, re.sub(r"\[.*", "", name), f"{name}: {text}")
             if "out = " in step:
@@ -149,6 +151,13 @@ class Judge:
             else:
                 position += 1
         return program, fault
+
+
+def _is_equal(a, b):
+    """Most facts are equal to the bit, and this is the cheap way to tell."""
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return a.dtype == b.dtype and torch.equal(a, b)
+    return type(a) is type(b) and a == b
 
 
 def _manner(compiled):

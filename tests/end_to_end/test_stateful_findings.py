@@ -1,0 +1,48 @@
+"""The smallest program for each kind of fault that `tests.support.stateful` has found."""
+
+import pytest
+
+from tests.support.stateful.judge import Judge
+from tests.support.stateful.program import Program
+
+CALL = "out = f(x, y, p)"
+
+
+def call(text=CALL, rows=3, arguments="x0, y0, 0.5"):
+    leaves = f"x0, y0 = data({rows}, 0).requires_grad_(), data({rows}, 1).requires_grad_()"
+    return f"{leaves}\nx, y, p = {arguments}\n{text}"
+
+
+# The lines of the function, which returns `a, b, c, k`, and the steps of its caller.
+FINDINGS = {
+    "a whole slice of an input is returned and used": (
+        ["b = a[:]", "a = b + torch.rand_like(b)"],
+        [call(), "watch(out[1], 'slice')", "backward(out[0])"],
+    ),
+    "an alias of a result is returned and used": (
+        ["c = c.sin()", "b = c[...]", "a = b * 2"],
+        [call(), "watch(out[1], 'alias')", "backward(out[0], out[2])"],
+    ),
+    "a detached result gets no history when its original does": (
+        ["b = c.relu()", "model.last = b.detach()"],
+        [call("out = checkpoint(f, x, y, p, use_reentrant=True)")],
+    ),
+    "a weight is used in and after a reentrant checkpoint": (
+        ["b = checkpoint(noisy, c, use_reentrant=True)", "a = a * w"],
+        ["watch(w, 'weight')", call(), "backward(*out[:3])"],
+    ),
+    "a weight is used in two reentrant checkpoints": (
+        ["b = checkpoint(head, b, use_reentrant=True)"] * 2,
+        ["watch(head.weight, 'weight')", call(), "backward(out[1])"],
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("executor", ["torch", "cpu"])
+@pytest.mark.parametrize("name", FINDINGS)
+def test_it_matches_eager(name, executor):
+    body, steps = FINDINGS[name]
+    judge = Judge(executor)
+    assert judge.fault(Program(tuple(body), tuple("abc"), tuple(steps))) is None
+    assert not [outcome for outcome in judge.tally if outcome.startswith("ended")]
