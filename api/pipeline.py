@@ -231,7 +231,7 @@ def compile_backward(
                 specialized = specialize(node.backward, strides, wanted)
                 if node.layouts_matter:
                     arriving = [(y, s) for y, s in zip(node.segment.outputs, strides) if s is not None]
-                    specialized = with_eager_layouts(specialized, program.trace, arriving)
+                    specialized = with_eager_layouts(specialized, program.trace, arriving, node.attended)
                 passes.add(simplify(specialized))
                 passes.trace = own_outputs(passes.trace, node.gradient_owners, passes.trace.inputs)
             with compiler.stage("generate and compile"):
