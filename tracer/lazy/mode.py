@@ -29,7 +29,7 @@ from tracefuse.tracer.trace import leaves
 
 from .barriers import Role, code_facts, has_distributed_hooks, is_barrier
 from .infer import Layout, NoForm, name_of, predict, take_apart
-from .queue import Pending, Piece, Queue
+from .queue import Pending, Piece, Queue, wait_for
 
 # A pending tensor answers these as the real one will.
 _METADATA = {
@@ -170,7 +170,9 @@ class Splitter(TorchFunctionMode):
             raise self._uncaught
         is_grad_field = name == "grad" and func.__name__ == "__get__"
         if name in _METADATA or (is_grad_field and type(args[0]) is not Pending):
-            with private.DisableTorchFunctionSubclass() if Pending in types else nullcontext():
+            if Pending not in types:
+                return func(*args, **kwargs)
+            with private.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if kwargs.get("requires_grad"):  # a new leaf, which no piece can make
             self._flush(f"{name} makes a tensor that requires a gradient")
@@ -206,6 +208,7 @@ class Splitter(TorchFunctionMode):
         self.stops.add(user_line())
         self._has_exported |= name in ("numpy", "__array__")
         self._flush(f"{name} needs real tensors")
+        wait_for((args, kwargs))
         for tensor in leaves((args, kwargs), Pending):
             raise tensor._promise.queue.error  # the call that was to make it failed
         if result or (form is not None and layouts is None and name not in _GRAPH_QUERIES):
@@ -216,8 +219,9 @@ class Splitter(TorchFunctionMode):
 
     def _layout(self, tensor: Tensor) -> Layout:
         cls = type(tensor)
-        if cls is Pending and tensor._promise.queue is self._queue:  # type: ignore[attr-defined]
-            return tensor._promise.layout  # type: ignore[attr-defined]
+        promise = vars(tensor).get("_promise") if cls is Pending else None  # another thread may be taking it
+        if promise is not None and promise.queue is self._queue:
+            return promise.layout
         if (cls is not Tensor and cls is not torch.nn.Parameter) or not private._has_storage(tensor):
             raise NoForm
         layout = Layout.of(tensor)
@@ -249,7 +253,8 @@ class Splitter(TorchFunctionMode):
                 if self._queue.steps:
                     sys.call_tracing(self._barrier, (f"{argument.__name__}() may have an effect",))
         elif event == "call":
-            if (facts := code_facts(frame.f_code)) is not None:
+            facts = code_facts(frame.f_code)
+            if facts is not None:
                 if facts.catching:
                     self._catchers[frame] = facts.catching
                 if facts.enters and frame.f_back is not None:

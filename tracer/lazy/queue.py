@@ -38,10 +38,7 @@ class Pending(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Another thread has found one in the program's state, and waits for its value."""
-        for pending in leaves((args, kwargs), Pending):
-            promise = vars(pending).get("_promise")
-            if promise is not None:
-                promise.queue.wait_if_in_another_thread()
+        wait_for((args, kwargs))
         with DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
@@ -62,6 +59,14 @@ class Pending(Tensor):
             with torch.overrides.enable_reentrant_dispatch():
                 queue.demand()
         return func(*args, **(kwargs or {}))
+
+
+def wait_for(arguments: Any) -> None:
+    """Wait until the pending tensors among these that belong to other threads are real."""
+    for pending in leaves(arguments, Pending):
+        promise = vars(pending).get("_promise")
+        if promise is not None:
+            promise.queue.wait_if_in_another_thread()
 
 
 class Promise(NamedTuple):
@@ -202,7 +207,8 @@ class Queue:
     def run(self, runner: Runner) -> None:
         """Compute the results that the program still holds."""
         self._has_started = True
-        held = {slot: tensor for slot, ref in self._pending.items() if (tensor := ref()) is not None}
+        made = ((slot, ref()) for slot, ref in self._pending.items())
+        held = {slot: tensor for slot, tensor in made if tensor is not None}
         try:
             try:
                 self._run_piece(runner, held)
