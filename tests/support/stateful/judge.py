@@ -18,7 +18,7 @@ from tracefuse.runtime.fallback import Split
 
 _CALLERS = ("x0", "y0", "x", "y", "out", "got")
 _UNCOMPARED = ("frozen", "handles", "handlers", "inner")
-_REFUSALS = re.compile("modified by an inplace operation|the graph a second time|When use_reentrant=True")
+_LENIENT = re.compile("When use_reentrant=True|of CheckpointFunction is a view")  # see docs/differences.md
 _files = itertools.count()
 
 
@@ -119,8 +119,8 @@ class Judge:
         runs = zip(program.steps, wanted, observed(program, self.jit))
         for at, (step, (expected, want), (error, got, scope)) in enumerate(runs):
             is_backward = step.startswith(("backward", "got"))
-            if is_backward and error is None and _REFUSALS.search(str(expected)):
-                self.tally[f"ended where only eager refuses: {_REFUSALS.search(str(expected))[0]}"] += 1
+            if error is None and _LENIENT.search(str(expected)):
+                self.tally["ended where only eager's reentrant checkpoint refuses"] += 1
                 return None
             if type(error) is not type(expected):
                 kind = f"{type(error).__name__} for {type(expected).__name__}"
