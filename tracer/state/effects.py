@@ -27,6 +27,7 @@ _PURE_FUNCTIONS = {
     "sys": {"intern", "exc_info", "exception", "_getframe", "_getframemodulename"},
     "posix": {"fspath", "_path_normpath", "_path_splitroot_ex"},
     "thread": {"allocate_lock", "RLock", "lock", "_local"},
+    "pybind11_builtins": {"__instancecheck__", "__subclasscheck__"},
     "imp": {"acquire_lock", "release_lock"},
     "warnings": {"_filters_mutated", "_filters_mutated_lock_held", "_acquire_lock", "_release_lock"},
 }
