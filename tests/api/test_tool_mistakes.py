@@ -7,6 +7,7 @@ import torch
 
 import tracefuse
 from tracefuse.executors import OperatorExecutor
+from tracefuse.executors.build import cache
 
 
 def wave(x, target=None):
@@ -16,6 +17,7 @@ def wave(x, target=None):
 @pytest.fixture
 def called(cpu, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRACEFUSE_CACHE_DIR", str(cache.folder()))
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     f = cpu.jit(wave)
     f(torch.randn(8, requires_grad=True))

@@ -36,7 +36,8 @@ def saved_bytes(module, *args):
     seen = {}
 
     def pack(x):
-        seen[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        if x.dtype != torch.int8:  # the snapshot of a weight, which shares its memory if that is large
+            seen[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
         return x
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):

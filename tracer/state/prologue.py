@@ -149,7 +149,7 @@ class Prologue:
 
 def _expire(guard: weakref.ref[Prologue], path: str, dead: object) -> None:
     prologue = guard()
-    if prologue is not None:
+    if prologue is not None and Bulk is not None:  # not while Python shuts down
         prologue.expire(path)
 
 
