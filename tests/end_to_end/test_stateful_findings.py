@@ -23,6 +23,10 @@ FINDINGS = {
         ["c = c.sin()", "b = c[...]", "a = b * 2"],
         [call(), "watch(out[1], 'alias')", "backward(out[0], out[2])"],
     ),
+    "a view of an input is made under no_grad": (
+        ["with torch.no_grad():", "    a, b = c[...], y[0]", "c = c * 2"],
+        [call(), "backward(*out[:3])"],
+    ),
     "a detached result gets no history when its original does": (
         ["b = c.relu()", "model.last = b.detach()"],
         [call("out = checkpoint(f, x, y, p, use_reentrant=True)")],

@@ -215,8 +215,10 @@ class _Ending:
         for view, step, parent in reversed(list(alias.chain())):
             if view.unreadable:
                 raise Unsupported(view.unreadable)
+            is_linked = step.symbol.run is aten.detach.default and fake.requires_grad
+            if fake.requires_grad and torch.is_grad_enabled() and not (step.tracked or is_linked):
+                raise Unsupported("a view that was made under `no_grad` outlives the call")
             if view not in self.real:
-                is_linked = step.symbol.run is aten.detach.default and fake.requires_grad
                 symbol = operator(aten.alias.default) if is_linked else step.symbol
                 self.real[view] = self.effects.add(
                     symbol, (self.real[parent], *step.args), {}, Value(view.type)

@@ -166,7 +166,7 @@ RULES = {
         'extra' in table
         len(x) in seen
         net.training
-        <t>.sum() > 0"""),
+        <t>.sum() > 0.01"""),
     "number": ["<state>", "<state>", "<integer>", "<integer>", "k"],
     "compute": ["<t> = <tensor>"],
     "read": _lines("""

@@ -113,7 +113,7 @@ DEFINITIONS = {
     "broken": """
         def broken(t):
             t = F.dropout(t.sin(), 0.25)
-            return t * v if t.sum() > 0 else t.cos()""",
+            return t * v if t.sum() > 0.01 else t.cos()""",
     "inner": "inner = jit(lambda t: F.dropout((t * v).sin(), 0.5) * SCALE)",
 }
 
