@@ -160,7 +160,8 @@ class Transformed(JitFunction):
         try:
             yield
         finally:
-            vars(self).update(vars(other), __wrapped__=self.__wrapped__)
+            for name in set(JitFunction.__slots__) - {"__dict__", "__weakref__"}:
+                setattr(self, name, getattr(other, name))
             self.hits, self.misses = hits + other.hits, misses + other.misses
 
 

@@ -1,6 +1,7 @@
 """What an exported program does with its tensors: its result, and its writes to the objects it was given."""
 
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -109,6 +110,7 @@ def _blank(given: Given) -> Any:
     if issubclass(given.cls, torch.Tensor):
         raise TracefuseError(f"cannot export: it sets an attribute of {given.path}, such as its grad")
     base = dict if ITEMS in given.keys else list if ELEMENTS in given.keys else object
+    base = deque if issubclass(given.cls, deque) else base
     blank = type("Blank", (base,), {})()
     for access, keys in given.keys.items():
         access.write(blank, [(key, object()) for key in keys])

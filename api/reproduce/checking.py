@@ -113,7 +113,8 @@ def _check_cached(trial: Trial, fn: Any, function: JitFunction) -> CheckReport:
     try:
         verdict = trial.compare(fn)
     finally:
-        vars(function).update(before)
+        for name, value in before.items():
+            setattr(function, name, value)
     note = "A fresh compilation matches, so the one that is cached from an earlier call is stale."
     return CheckReport(verdict.differences, verdict.error, [note] if verdict.kind else verdict.notes)
 

@@ -125,7 +125,6 @@ def deep_recursion() -> Iterator[None]:
                 sys.setrecursionlimit(limit)
 
 
-@functools.cache  # a recording that has met one lasts only as long as it does
 class _Member:
     """A member of a class that is the replacement or the original, by the thread that looks it up."""
 
@@ -139,6 +138,9 @@ class _Member:
         return member.__get__(instance, cls)
 
 
+_members: dict[Patch, _Member] = {}  # kept, or a recording that has met one would expire
+
+
 def _install(patch: Patch) -> None:
     owner, name, _ = patch
     original: Any = next((vars(x)[name] for x in getattr(owner, "__mro__", [owner]) if name in vars(x)), None)
@@ -148,7 +150,9 @@ def _install(patch: Patch) -> None:
     def function(*args: Any, **kwargs: Any) -> Any:
         return _thread.replacements.get(patch, original)(*args, **kwargs)
 
-    _assign(patch, _Member(patch, original) if isinstance(owner, type) else function)
+    member = _members.setdefault(patch, _Member(patch, original))
+    member.original = original
+    _assign(patch, member if isinstance(owner, type) else function)
 
 
 def _assign(patch: Patch, member: Any) -> None:
