@@ -125,7 +125,6 @@ def deep_recursion() -> Iterator[None]:
                 sys.setrecursionlimit(limit)
 
 
-@functools.cache  # a recording that has met one lasts only as long as it does
 class _Member:
     """A member of a class that is the replacement or the original, by the thread that looks it up."""
 

@@ -46,6 +46,7 @@ from .values import (
     file_origin,
     is_library,
     is_python_class,
+    package_of,
     sort_of,
 )
 
@@ -501,7 +502,9 @@ class Graph:
         is_users = sort is Sort.TENSOR or not is_library(type(value).__module__)
         if isinstance(value, _CODE) or is_hook or is_users:
             return self._node(value, path)
-        is_internal = "._" in store.owner.path and key != "PRINT_OPTS"  # caches and counters
+        # The caches and counters of private modules, and the recorder's own patches
+        is_internal = "._" in store.owner.path and key != "PRINT_OPTS"
+        is_internal |= package_of(type(value).__module__) == "tracefuse"
         if sort is Sort.DATA and (is_global or is_public) and not (is_internal or callable(value)):
             return self._node(value, path, library=True)
         return None

@@ -67,3 +67,13 @@ def test_a_call_may_drop_what_it_is_guarded_by():
     with torch.no_grad():
         assert jit(f)(X) is log[0] and not held
     assert is_freed(weight)
+
+
+def test_a_recording_outlives_the_patches_that_it_met():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: grad * 2)
+
+    g = jit(lambda x: Doubled.apply(x))
+    g(X), gc.collect(), g(X)
+    assert (tracefuse.cache_misses(g), tracefuse.cache_hits(g)) == (1, 1)
