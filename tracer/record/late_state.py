@@ -83,6 +83,9 @@ class _Scan:
                 if not is_library(owner.__module__ if isinstance(owner, type) else owner.__name__):
                     for attribute in sorted(attributes.intersection(vars(owner))):
                         yield from self.value(f"{name}.{attribute}", vars(owner)[attribute], attributes)
+        elif isinstance(value, tuple):
+            for item in value:
+                yield from self.value(name, item, attributes)
         elif isinstance(value, Tensor):
             yield from () if self.is_fresh(value) else [name]
         elif not _is_library_function(value):
