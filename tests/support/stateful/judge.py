@@ -18,7 +18,10 @@ from tracefuse.runtime.fallback import Split
 
 _CALLERS = ("x0", "y0", "x", "y", "out", "got")
 _UNCOMPARED = ("frozen", "handles", "handlers", "inner")
-_LENIENT = re.compile("When use_reentrant=True|of CheckpointFunction is a view")  # see docs/differences.md
+# For the differences that docs/differences.md lists.
+_ONLY_EAGER_RAISES = re.compile("When use_reentrant=True|of CheckpointFunction is a view")
+_ONLY_WE_RAISE = re.compile("with create_graph=True, one of the variables")
+_UNTRACKED_WRITE = re.compile(r".*(no_grad\(\):|\.data\.|\.detach\(\)\.|buffer\.add_)")
 _files = itertools.count()
 
 
@@ -119,23 +122,30 @@ class Judge:
         runs = zip(program.steps, wanted, observed(program, self.jit))
         for at, (step, (expected, want), (error, got, scope)) in enumerate(runs):
             is_backward = step.startswith(("backward", "got"))
-            if error is None and _LENIENT.search(str(expected)):
-                self.tally["ended where only eager's reentrant checkpoint refuses"] += 1
-                return None
+            if error is None and _ONLY_EAGER_RAISES.search(str(expected)):
+                return self._end("only eager's reentrant checkpoint refuses")
+            if expected is None and _ONLY_WE_RAISE.search(str(error)):
+                return self._end("create_graph needs an input that has changed")
             if type(error) is not type(expected):
                 kind = f"{type(error).__name__} for {type(expected).__name__}"
                 return Fault(at, kind, f"raises {error!r:.300}, in eager {expected!r:.300}")
             if is_backward and error is not None and not isinstance(error, NameError):
-                self.tally["ended where both refuse a backward"] += 1  # how far it got is open
-                return None
+                return self._end("both refuse a backward")  # how far it got is open
             unequal = [name for name in got | want if not _is_equal(got.get(name, ...), want.get(name, ...))]
             got, want = ({name: facts[name] for name in unequal if name in facts} for facts in (got, want))
             for name, text in differences(got, want).items():
+                if name.startswith("flags") and name in want and want[name][1] is None:
+                    return self._end("only eager's reentrant checkpoint refuses")
+                if is_backward and _follows_untracked_writes(program, at, name, want.get(name)):
+                    return self._end("eager's backward reads a tensor that has changed")
                 return Fault(at, re.sub(r"\[.*", "", name), f"{name}: {text}")
             if "out = " in step:
                 self.tally[f"calls that {'raise' if error else _manner(scope['f'])}"] += 1
             self.tally["backward passes"] += is_backward and error is None
         return None
+
+    def _end(self, reason):
+        self.tally[f"ended where {reason}"] += 1
 
     def shrunk(self, program, fault, tries=100):
         """A part of `program` that still has this kind of fault, and that fault."""
@@ -151,6 +161,15 @@ class Judge:
             else:
                 position += 1
         return program, fault
+
+
+def _follows_untracked_writes(program, at, name, value):
+    """Whether eager's own gradient is another without the writes that autograd did not see since the call."""
+    call = max((n for n, step in enumerate(program.steps[:at]) if "out = " in step), default=at)
+    kept = (step for step in program.steps[call + 1 : at + 1] if not _UNTRACKED_WRITE.match(step))
+    *_, (_, facts, _) = observed(replace(program, steps=(*program.steps[: call + 1], *kept)), lambda fn: fn)
+    is_gradient = name.startswith(("grad of", "value of got", "value of hooked"))
+    return is_gradient and not _is_equal(facts.get(name), value)
 
 
 def _is_equal(a, b):
