@@ -110,7 +110,7 @@ def _blank(given: Given) -> Any:
     if issubclass(given.cls, torch.Tensor):
         raise TracefuseError(f"cannot export: it sets an attribute of {given.path}, such as its grad")
     base = dict if ITEMS in given.keys else list if ELEMENTS in given.keys else object
-    base = deque if issubclass(given.cls, deque) else base
+    base = next((other for other in (deque, set) if issubclass(given.cls, other)), base)
     blank = type("Blank", (base,), {"maxlen": None})()  # a deque's own is read-only
     for access, keys in given.keys.items():
         access.write(blank, [(key, object()) for key in keys])

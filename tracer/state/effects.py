@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .stores import builtin_base
-from .values import LOCKS, PLAIN_MODULES, Origin, file_origin, is_python_class, package_of
+from .values import HEAP_TYPE, LOCKS, PLAIN_MODULES, Origin, file_origin, is_python_class, package_of
 
 # Packages whose native functions and classes only compute, except for those in `_IMPURE_NAMES`.
 _PURE_PACKAGES = {
@@ -88,10 +88,16 @@ _GENERATOR_METHODS = re.compile(r"(manual_|initial_)?seed|[gs]et_(state|offset)|
 
 
 def package_of_builtin(function: Any) -> str:
-    module, owner = function.__module__, function.__self__
-    if module is None:
-        module = builtin_base(owner if isinstance(owner, type) else type(owner)).__module__
-    return package_of(module).lstrip("_")
+    if function.__module__ is not None:
+        return package_of(function.__module__).lstrip("_")
+    owner = function.__self__
+    return _package_of_class(builtin_base(owner if isinstance(owner, type) else type(owner)))
+
+
+def _package_of_class(cls: type) -> str:
+    if cls.__module__ == "builtins" and cls.__flags__ & HEAP_TYPE:  # an extension's that names no module
+        return cls.__name__
+    return package_of(cls.__module__).lstrip("_")
 
 
 def _is_pure(package: str, name: str) -> bool:
@@ -120,7 +126,7 @@ def needs_tripwire(value: Any) -> bool:
         is_exempt = package_of_builtin(value) in ("torch", "pybind11_builtins") or value is warnings.warn
         return not is_exempt and effect_of(value) is not None
     if issubclass(cls, type) and not is_python_class(value) and not issubclass(value, BaseException):
-        return not _is_pure(package_of(value.__module__).lstrip("_"), value.__name__)
+        return not _is_pure(_package_of_class(value), value.__name__)
     return False
 
 

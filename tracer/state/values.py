@@ -21,6 +21,7 @@ MISSING: Any = enum.Enum("Absent", "MISSING").MISSING  # type: ignore[attr-defin
 FLOATS = (float, np.float64)
 NUMBERS = (int, *FLOATS)  # the types of those that may vary between calls
 LruCache: Any = type(functools.cache(len))
+HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # flags of a class
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
@@ -106,8 +107,7 @@ PLAIN_MODULES = {
 
 
 def is_python_class(cls: type) -> bool:
-    heap_type, immutable_type = 1 << 9, 1 << 8
-    if not cls.__flags__ & heap_type or cls.__flags__ & immutable_type:
+    if not cls.__flags__ & HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE:
         return False
     return not isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
 

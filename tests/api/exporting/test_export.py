@@ -245,6 +245,8 @@ def test_what_cannot_be_exported_says_why(cpu, tmp_path):
         tracefuse.export(lambda x: x.sin() if x.sum() > 0 else x, tmp_path, x)
     with pytest.raises(TracefuseError, match="changes cache, a deque"):
         tracefuse.export(lambda x, cache: cache.append(x * 2), tmp_path, x, collections.deque())
+    with pytest.raises(TracefuseError, match="changes seen, a set"):
+        tracefuse.export(lambda x, seen: seen.add(len(x * 2)), tmp_path, x, set())
     assert not list(tmp_path.iterdir())
     with pytest.warns(TracefuseWarning, match="does not repeat the writes to log"):
         tracefuse.export(lambda x: log.append(x * 2), tmp_path, x)

@@ -76,6 +76,16 @@ def test_a_file_is_read_on_every_call(name, tmp_path):
     follows(lambda: read(path), lambda: write(path, np.full(3, 3.0)), fullgraph=False)
 
 
+def test_a_file_that_an_extension_reads(tmp_path):
+    safetensors, path = pytest.importorskip("safetensors.numpy"), str(tmp_path / "values")
+
+    def write(name):
+        safetensors.save_file({name: np.ones(1)}, path)
+
+    write("a")
+    follows(lambda: len(safetensors.safe_open(path, "np").keys()[0]), lambda: write("bb"), fullgraph=False)
+
+
 DRAW, CLOCKS = random.random, {"wall": time.perf_counter_ns}
 
 
