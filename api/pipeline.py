@@ -10,6 +10,7 @@ import torch
 from tracefuse.executors import Options, claim, execute
 from tracefuse.executors.base import adopt, adopts
 from tracefuse.executors.fusion.executor import is_region
+from tracefuse.executors.in_place import read_before_writes, write_in_place, write_input
 from tracefuse.executors.registry import usable
 from tracefuse.tracer import prims
 from tracefuse.tracer.analysis import descendants, producers, selected, use_counts, viewed
@@ -142,16 +143,16 @@ def compile_program(
     signature: Signature,
     compiler: Compiler,
     strides: Sequence[Shape] = (),
-    one_backward: bool = False,
+    standalone: bool = False,
 ) -> Program:
-    """`strides` are those of the outputs in eager. `one_backward` is for tools that want no segments."""
+    """`strides` are those of the outputs in eager. Tools want it `standalone`: no segments, no journal."""
     passes, trains, count = Passes(trace), any(signature.differentiable), len(trace.outputs)
     with compiler.stage("transform"):
         _before_autodiff(passes, signature.requires_grad, compiler, trains=trains)
         passes.run(keep_checks)
         trace = passes.trace = with_distinct_outputs(passes.trace, signature.differentiable)
         if trains:
-            divide = uncut if one_backward else cut
+            divide = uncut if standalone else cut
             segments = divide(trace, signature.requires_grad, signature.differentiable)
             tape, owners = _differentiate(passes, segments, signature, compiler)
         else:
@@ -161,14 +162,21 @@ def compile_program(
         own = [None if position in signature.views else position for position in range(count)]
         passes.run(own_outputs, [*own, *owners], passes.trace.inputs)
         passes.run(exact_strides, strides)
+        passes.run(read_before_writes)
     with compiler.stage("generate and compile"):
         # Saving for backward may still fail, so a forward that trains leaves its inputs alone.
         targets = {} if trains else _written_in_place(passes.trace, signature.mutated)
         _execute(passes, compiler, "forward", targets=targets)
+        if not standalone:
+            changed = zip(passes.trace.outputs, signature.mutated)
+            passes.run(write_in_place, {y: passes.trace.inputs[p] for y, p in changed if p not in tape.held})
         forward = passes.trace.python_callable()
     producer = producers(passes.trace.ops)
     views = [p for p, value in enumerate(passes.trace.outputs[:count]) if not is_region(producer[value])]
-    return Program(trace, signature, compiler, passes.stages, forward, trains, tape, count, views)
+    writes_inputs = any(op.symbol is write_input for op in passes.trace.ops)
+    return Program(
+        trace, signature, compiler, passes.stages, forward, trains, tape, count, views, writes_inputs
+    )
 
 
 def _differentiate(

@@ -62,12 +62,12 @@ def compiled_again(entry: Entry, settings: Settings, load: bool = True) -> Entry
     return compile_recording(entry.capture, settings, strict_options(load))
 
 
-def with_one_backward(entry: Entry) -> Entry:
-    """The same recording, with one backward that takes every cotangent and gives every gradient."""
+def as_standalone(entry: Entry) -> Entry:
+    """The same recording, with one backward for all cotangents, and no write that a failure must undo."""
     old, strides = entry.program, [y.type.strides for y in entry.capture.trace.outputs]
-    if not old.trains:
+    if not (old.trains or old.writes_inputs):
         return entry
-    program = compile_program(entry.recorded[-1], old.signature, old.compiler, strides, one_backward=True)
+    program = compile_program(entry.recorded[-1], old.signature, old.compiler, strides, standalone=True)
     return replace(entry, program=program)
 
 

@@ -224,3 +224,22 @@ masked_sum = Symbol(
     lambda x, index, shape: TensorType(shape, x.dtype, x.device, dense_strides(shape)),
 )
 masked_add = Symbol("indexing.masked_add", Kind.OPAQUE, _masked_add, lambda x, index, value: x.type.dense())
+
+
+# A view as `as_strided` takes it: shape, strides, and the offset from the first element of a dense tensor.
+Window = tuple[Any, Any, Any]
+
+
+def view_through(x: Tensor, window: Window) -> Tensor:
+    return x.as_strided(window[0], window[1], x.storage_offset() + window[2])
+
+
+def _copy_with_write(x: Tensor, strides: Any, window: Window, method: str, *args: Any) -> Tensor:
+    result = x.new_empty_strided(x.shape, strides).copy_(x)
+    getattr(view_through(result, window), method)(*args)
+    return result
+
+
+# A copy of `x` with these strides, after a call such as `view.index_copy_(*args)` that changes little.
+# Wherever `x` is not needed again, the executors make no copy.
+copy_with_write = Symbol("indexing.copy_with_write", Kind.OPAQUE, _copy_with_write, lambda x, *_: x.type)

@@ -18,7 +18,7 @@ from tracefuse.function import JitFunction
 from tracefuse.integrations import dynamo
 from tracefuse.reproduce.trial import Trial
 from tracefuse.runtime.fallback import Split
-from tracefuse.subjects import as_last_run, compiled_again, passes_arguments_on, with_one_backward
+from tracefuse.subjects import as_last_run, as_standalone, compiled_again, passes_arguments_on
 from tracefuse.tracer.errors import TracefuseError, TracefuseWarning
 
 from .writer import Writer
@@ -57,7 +57,7 @@ def export(
     if others := [e.name for e in settings.executors if e not in ours and e.name in ran]:
         notes.append(f"the export computes what the executor {others[0]!r} ran without it")
         entry = compiled_again(entry, replace(settings, executors=ours))
-    writer = Writer(with_one_backward(entry), weights)
+    writer = Writer(as_standalone(entry), weights)
     sources = {"program.py": writer.program(), **writer.kernels.sources}
     files = {name: text.encode() for name, text in sources.items()}
     if writer.has_weights:

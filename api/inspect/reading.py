@@ -8,6 +8,7 @@ from tracefuse.executors.cuda.codegen.render import CudaKernel, Packed
 from tracefuse.executors.fusion.executor import Fusion, FusionExecutor, is_region
 from tracefuse.executors.fusion.loops import count
 from tracefuse.executors.fusion.writer import Rendered
+from tracefuse.executors.in_place import WRITES, write_input
 from tracefuse.executors.torch_executor import free
 from tracefuse.pipeline import backward_stages
 from tracefuse.runtime.entry import Entry
@@ -111,7 +112,10 @@ def _updates(entry: Entry) -> Iterator[Fallback]:
     regions = [op.symbol for op in entry.stages[-1].ops if isinstance(op.symbol, Fusion)]
     kernels = [k.kernel for region in regions for k in region.kernels if hasattr(k, "kernel")]
     reused = {store.reuses for kernel in kernels for store in kernel.stores}
-    in_place = {x.name for x in entry.stages[-1].inputs if x in reused}
+    final = entry.stages[-1]
+    producer = producers(final.ops)
+    reused.update(viewed(op.inputs[0], producer) for op in final.ops if op.symbol is write_input)
+    in_place = {x.name for x in final.inputs if x in reused}
     for op in entry.capture.effects.ops:
         if op.symbol in (torch_calls.update, update_together):
             names = [x.name for x in leaves(op.args[0], Value) if x.name not in in_place]
@@ -127,6 +131,9 @@ def why(op: Op, executors: Sequence[Executor]) -> str:
         return "a library call"
     if any(isinstance(executor, FusionExecutor) and executor.declines(op) for executor in executors):
         return "a library call: torch's own kernel is faster"
+    if op.symbol in WRITES:
+        how = "in a copy, as the old values are still needed" if op.symbol is WRITES[0] else "in place"
+        return f"a library call that writes a few elements {how}"
     if is_collective(op):
         return "a library call that communicates"
     if draws(op) and not op.children:

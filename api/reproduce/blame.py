@@ -11,7 +11,7 @@ from tracefuse.executors.fusion.executor import is_region
 from tracefuse.function import JitFunction
 from tracefuse.runtime.entry import Entry
 from tracefuse.settings import Settings
-from tracefuse.subjects import with_one_backward
+from tracefuse.subjects import as_standalone
 from tracefuse.tracer.errors import SourceLine
 from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import flatten
@@ -42,7 +42,7 @@ def first_bad_stage(case: Case, settings: Settings) -> str:
             inputs = entry.check(tuple(args), {})[0]  # type: ignore[index]
             scalars: Any = entry.scalars(*inputs) if entry.scalars else ()
             tensors = inputs[: len(entry.capture.trace.inputs)]
-            return _first_bad(with_one_backward(entry), tensors, scalars, settings)
+            return _first_bad(as_standalone(entry), tensors, scalars, settings)
     except Exception:  # it is not one graph, or has a stage that torch cannot run
         return ""
 

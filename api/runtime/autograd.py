@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tracefuse.executors.in_place import undone_on_error
 from tracefuse.tracer import torch_private
 from tracefuse.tracer.tensors import versions_of
 
@@ -21,9 +22,9 @@ Effects = Mapping[int, Callable[..., Any]]  # the early ones of `split_effects`
 def compute(entry: Entry, inputs: list[Any], scalars: tuple[Any, ...]) -> tuple[Tensor, ...]:
     """The pure part of a call: if it raises, nothing has changed."""
     tensors = inputs if entry.scalars is None else inputs[: len(entry.capture.trace.inputs)]
-    if not (entry.under_autocast or entry.needs_grad_mode):
+    if not (entry.under_autocast or entry.needs_grad_mode or entry.program.writes_inputs):
         return run(entry.program, tensors, scalars, entry.early_effects)
-    with torch_private._DisableAutocast(), torch.set_grad_enabled(entry.program.trains):
+    with torch_private._DisableAutocast(), torch.set_grad_enabled(entry.program.trains), undone_on_error():
         return run(entry.program, tensors, scalars, entry.early_effects)
 
 

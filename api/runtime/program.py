@@ -108,3 +108,4 @@ class Program:
     tape: Tape
     outputs: int
     maybe_views: list[int]  # outputs that no kernel makes
+    writes_inputs: bool  # before it is known that the call will not fail

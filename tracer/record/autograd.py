@@ -24,6 +24,7 @@ from tracefuse.tracer.traits import is_shape_only
 from .dispatch_mode import OperatorRecorder
 from .functionalize import Alias, ViewStep
 from .saved import Saved
+from .sparse_writes import may_stay_whole
 
 if TYPE_CHECKING:
     from .function_mode import Recorder
@@ -77,8 +78,12 @@ class DifferentiatingRecorder(OperatorRecorder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.leaves: dict[int, Value] = {}  # by the id of each fake that the run made to require a gradient
+        self.transforms_running = 0  # of `torch.func`
         self.forward_levels = 0  # calls of `jvp` that are running
         self.creates_graph = False  # in the backward of a Function, which runs as for a second derivative
+
+    def may_write_sparsely(self, fake: Tensor) -> bool:
+        return self.follows_autograd and not self.transforms_running and may_stay_whole(self.alias(fake))
 
     def _passes_gradients(self, fake: Tensor, alias: Alias) -> bool:
         return (id(fake) in self.leaves and fake.requires_grad) or super()._passes_gradients(fake, alias)
@@ -100,7 +105,6 @@ class Autograd:
         self.recorder, self.operators, self.builder = recorder, recorder.operators, recorder.builder
         self._saving: dict[Value, list[Saved]] = {}  # by the results of the calls that save for backward
         self.saving_calls: list[tuple[tuple[Value, ...], list[Saved]]] = []
-        self.transforms_running = 0
         self.frozen: dict[Value, Unsupported] = {}  # inputs, and what to raise if they stay so
         self._freed: set[Value] = set()  # those of `_saving` that a backward has been through
         self._grads: dict[int, Tensor | None] = {}  # by the id of a fake, where the run has set `.grad`
@@ -160,7 +164,7 @@ class Autograd:
 
     def _require_no_transform(self, what: str) -> None:
         self.require_main_line(what)
-        if self.transforms_running:
+        if self.operators.transforms_running:
             raise Unsupported(f"{what} is used inside a function transform")
 
     def set_requires_grad(self, fake: Tensor, wanted: bool) -> None:

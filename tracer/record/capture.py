@@ -113,8 +113,12 @@ def _capture(
 
 
 def _update_together(targets: Any, values: Any, counted: Any) -> None:
-    with torch.no_grad():
-        _foreach_copy_([x if flag else x.data for x, flag in zip(targets, counted)], list(values))
+    pairs = [(x if flag else x.data, y) for x, y, flag in zip(targets, values, counted)]
+    torch.autograd.graph.increment_version([x for x, y in pairs if x.data_ptr() == y.data_ptr()])
+    unwritten = [(x, y) for x, y in pairs if x.data_ptr() != y.data_ptr()]
+    if unwritten:
+        with torch.no_grad():
+            _foreach_copy_(*map(list, zip(*unwritten)))
 
 
 # `torch_calls.update` for several inputs, none of them tracked.

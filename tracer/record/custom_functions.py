@@ -32,7 +32,7 @@ def recorded_apply(recorder: Recorder, native: Any) -> Any:
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if recorder.operators.forward_levels:
             raise Unsupported("jvp meets an autograd.Function")
-        if recorder.autograd.transforms_running and getattr(cls, "vmap", _NO_RULE) is not _NO_RULE:
+        if recorder.operators.transforms_running and getattr(cls, "vmap", _NO_RULE) is not _NO_RULE:
             raise Unsupported("a function transform meets an autograd.Function with a `vmap` of its own")
         if not (recorder.operators.follows_autograd or is_library(cls.__module__)):
             raise Unsupported("the backward of an autograd.Function calls a Function")

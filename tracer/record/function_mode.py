@@ -28,6 +28,7 @@ from .optimizers import counters
 from .optimizers.factors import multiplied_out
 from .optimizers.fused import unfused
 from .saved import Saved
+from .sparse_writes import count_assigned
 from .symbolic import Symbols, Varying
 
 _REFUSED = {
@@ -266,7 +267,7 @@ class Recorder(TorchFunctionMode):
 
     def _assume(self, condition: Any, answer: bool) -> bool:
         """Have the trace check that `condition` is `answer`, if it can. Otherwise the program would raise."""
-        is_nested = self.functions_running or self.autograd.transforms_running
+        is_nested = self.functions_running or self.operators.transforms_running
         if is_nested or not self.operators.follows_autograd or condition.numel() != 1:
             return False
         if condition.constant is not None or condition.is_meta:
@@ -302,7 +303,7 @@ class Recorder(TorchFunctionMode):
             raise Unsupported(f"the program sets `{attribute}` of a tensor")
 
     def _data_of(self, fake: Tensor, getter: Any) -> Tensor:
-        if self.autograd.transforms_running > 1 and fake.requires_grad:
+        if self.operators.transforms_running > 1 and fake.requires_grad:
             raise Unsupported("`data` stops only the innermost derivative; use `detach()`")
         data = self._detached(fake, getter)
         self.operators.alias(data).is_data = True
@@ -405,8 +406,13 @@ class Recorder(TorchFunctionMode):
         self.operators.refuse_partial_overlap([target], leaves(index, Tensor))
         operands = self.operators.operands((target, index, value))
         packed = len(self.saved)
+        plain_index = tuple(0 if on_device.is_position(item) else item for item in index)
         with self.operators.muting():
-            target[tuple(0 if on_device.is_position(item) else item for item in index)] = value
+            target[plain_index] = value
+            is_large = self.operators.may_write_sparsely(target)
+            count = self.symbols.for_trace(count_assigned(target, plain_index)) if is_large else None
+        if count is not None and self.operators.write_sparsely(target, count, "__setitem__", operands[1:]):
+            return
         with self.builder:
             new = functionalize.assign(*operands)
         self.autograd.note_saved([new], self.saved[packed:])

@@ -60,11 +60,11 @@ class _Scope:
         return inner
 
     def call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self.autograd.transforms_running += 1
+        self.operators.transforms_running += 1
         try:
             result = func(*args, **kwargs)
         finally:
-            self.autograd.transforms_running -= 1
+            self.operators.transforms_running -= 1
         for outer in self.entered.values():
             storage = self.operators.alias(outer).storage
             if storage.version != self._versions.get(storage, 0):
