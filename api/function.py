@@ -32,7 +32,7 @@ from tracefuse.tracer.torch_private import _StopRecomputationError, saved_tensor
 from tracefuse.tracer.traits import communicates
 
 from .pipeline import compile_recording
-from .runtime import autograd, checkpoints
+from .runtime import autograd, checkpoints, payoff
 from .runtime.entry import Entry
 from .runtime.fallback import ErrorListener, Failure, Fallback, LimitReached, Raised, Split, kind_of_call
 from .runtime.graph_breaks import TOTAL_LIMIT, Parts, SplitCall
@@ -305,13 +305,20 @@ class JitFunction:
 
     def _in_pieces(self, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
         parts = self._parts = self._parts or Parts(self)
-        split, misses, kind = Split(refusal), self.misses, kind_of_call(self.__wrapped__, args, kwargs)
-        splitter = Splitter(SplitCall(parts, split), parts.keep_apart)
+        kind = kind_of_call(self.__wrapped__, args, kwargs)
+        account = parts.ledger.account(kind, (args, kwargs))
+        if parts.ledger.is_exhausted(account) and not self.settings.transforms:
+            self.last = Unsupported(f"its pieces gain less than queueing costs; {refusal.reason}", refusal.at)
+            return self.__wrapped__(*args, **kwargs)
+        split, misses = Split(refusal), self.misses
+        host = SplitCall(parts, split)
+        splitter = Splitter(host, parts.keep_apart)
         try:
             result = splitter.run(self.__wrapped__, args, kwargs)
         finally:
             self.last, parts.keep_apart = split, splitter.keep_apart
             split.breaks += [Unsupported(reason, at) for reason, at in splitter.breaks]
+        parts.ledger.enter(account, host.balance - splitter.calls * payoff.SEEN_CALL)
         self.hits += self.misses == misses
         self._auto_dynamic.note_stops(kind, refusal, splitter.stops)
         if not split.entries and not parts.pieces:

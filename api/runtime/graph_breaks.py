@@ -19,6 +19,7 @@ from tracefuse.tracer.record.symbolic import Varying
 from tracefuse.tracer.trace import leaves
 from tracefuse.transforms.interface import checked, inexact
 
+from . import payoff
 from .entry import Entry
 from .fallback import Split, kind_of_call
 
@@ -39,6 +40,7 @@ class Parts:
         self.calls: dict[Any, JitFunction] = {}
         self.untouched: set[Hashable] = set()  # calls that no transform changes
         self.keep_apart = False
+        self.ledger = payoff.Ledger()
 
 
 @dataclass
@@ -47,6 +49,7 @@ class SplitCall:
 
     parts: Parts
     split: Split
+    balance: float = 0.0  # estimated seconds gained over eager
 
     def note(self, last: Entry | Unsupported | None) -> None:
         self.split.note(last)
@@ -78,6 +81,7 @@ class SplitCall:
 
     def run_piece(self, piece: Piece, lines: Any, arguments: list[Any]) -> list[Tensor]:
         whole, pieces = self.parts.whole, self.parts.pieces
+        self.balance -= len(piece.steps) * payoff.QUEUED_CALL
         function = pieces.get(piece)
         if function is None:
             fn = piece.function(whole.fallback.name, lines)
@@ -101,14 +105,16 @@ class SplitCall:
         return id(module) in modules
 
     def run_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return self._run(self.parts.modules[id(module)], args, kwargs)
+        return self._run(self.parts.modules[id(module)], args, kwargs, is_module=True)
 
-    def _run(self, function: JitFunction, args: Any, kwargs: Any) -> Any:
+    def _run(self, function: JitFunction, args: Any, kwargs: Any, is_module: bool = False) -> Any:
         compiled = len(function.entries)
         result = function(*args, **kwargs)
         self.parts.whole.misses += len(function.entries) - compiled
         if result is not NotImplemented:
             self.note(function.last)
+            if isinstance(function.last, Entry):
+                self.balance += payoff.gain(function.last, (args, kwargs), is_module)
         return result
 
 

@@ -81,6 +81,7 @@ class Splitter(TorchFunctionMode):
         self.host, self.keep_apart = host, keep_apart
         self.breaks: dict[tuple[str, SourceLine | None], None] = {}
         self.stops: set[SourceLine | None] = set()  # the breaks' lines, and those where nothing was queued
+        self.calls = 0  # that the function mode has seen
         self._queue = self._new_queue()
         self._context: Any = None  # torch's settings, which are the same for all queued calls
         self._catchers: dict[FrameType, tuple[range, ...]] = {}
@@ -154,6 +155,7 @@ class Splitter(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         sys.setprofile(None)
         current.splitter = None
+        self.calls += 1
         try:
             return self._call(func, types, args, kwargs or {})
         finally:
