@@ -93,7 +93,9 @@ def test_an_input_is_written_in_place(executor, write):
 def test_a_position_that_varies(cpu):
     def f(bank, position, x):
         bank[position : position + 4] = x * 2
-        return bank[position].sum()
+        bank[None, -position, ..., 1] = 5
+        bank.t()[:, position - 1] += x[0]
+        return bank[position].sum() + bank.view(2, -1, 8)[x[0, :2].sign().long(), position, 2:]
 
     compiled, (bank, _, x) = cpu.jit(f), arguments()
     twin = bank.clone()

@@ -250,6 +250,9 @@ class Recorder(TorchFunctionMode):
         args, kwargs = multiplied_out(name, args, kwargs)
         if name in ("__getitem__", "__setitem__"):
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            view, rest = on_device.selected(args[0], index)
+            if rest is not index:
+                args, index = (view, rest, *args[2:]), rest
             at_positions = on_device.has_only_positions(index)
             if name == "__getitem__" and at_positions:
                 return self._picked(args[0], index)

@@ -41,6 +41,27 @@ def picked(x: Tensor, index: tuple[Any, ...]) -> Tensor:
     return aten.index(view, [item if is_position(item) else None for item in dims])
 
 
+def selected(x: Tensor, index: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...]]:
+    """Apply the ints of `index` that vary, which torch's indexing would fix, and leave the rest of it."""
+
+    def is_one_dim(item: Any) -> bool:
+        return is_basic(item) or (isinstance(item, Tensor) and item.dtype in (torch.int32, torch.int64))
+
+    if not (any(type(item) is torch.SymInt for item in index) and all(map(is_one_dim, index))):
+        return x, index
+    named = sum(item is not None and item is not ... for item in index)
+    if named > x.ndim or sum(item is ... for item in index) > 1:
+        return x, index  # torch raises
+    skipped, dim, rest = x.ndim - named, 0, []
+    for item in index:
+        if type(item) is torch.SymInt:
+            x = x.select(dim, item)
+        else:
+            rest.append(item)
+            dim += skipped if item is ... else item is not None
+    return x, tuple(rest) or (...,)
+
+
 def has_few_varying_numbers(data: Any) -> bool:
     """Whether `spelled_out` is for this. Each number costs it an op."""
     numbers = list(leaves(data, (int, float, Tensor, *SYMBOLIC)))
