@@ -124,6 +124,8 @@ class JitFunction:
         if is_dynamo_tracing() or this_thread.recording:
             return self.__wrapped__(*args, **kwargs)
         if (splitter := current.splitter) is not None:
+            if splitter.host.is_running(self):  # a recursive call, which would break at the same places
+                return self.__wrapped__(*args, **kwargs)
             with splitter.aside(f"{self.fallback.name} is compiled by itself"):
                 result = self(*args, **kwargs)
             splitter.host.note(self.last)
@@ -312,11 +314,11 @@ class JitFunction:
             return self.__wrapped__(*args, **kwargs)
         split, misses = Split(refusal), self.misses
         host = SplitCall(parts, split)
-        splitter = Splitter(host, parts.keep_apart)
+        splitter = Splitter(host)
         try:
             result = splitter.run(self.__wrapped__, args, kwargs)
         finally:
-            self.last, parts.keep_apart = split, splitter.keep_apart
+            self.last = split
             split.breaks += [Unsupported(reason, at) for reason, at in splitter.breaks]
         parts.ledger.enter(account, host.balance - splitter.calls * payoff.SEEN_CALL)
         self.hits += self.misses == misses

@@ -171,8 +171,8 @@ def compile_program(
             changed = zip(passes.trace.outputs, signature.mutated)
             passes.run(write_in_place, {y: passes.trace.inputs[p] for y, p in changed if p not in tape.held})
         forward = passes.trace.python_callable()
-    producer = producers(passes.trace.ops)
-    views = [p for p, value in enumerate(passes.trace.outputs[:count]) if not is_region(producer[value])]
+    fresh = {value for op in passes.trace.ops if is_region(op) for value in op.outputs}
+    views = [p for p, value in enumerate(passes.trace.outputs[:count]) if value not in fresh]
     writes_inputs = any(op.symbol is write_input for op in passes.trace.ops)
     return Program(
         trace, signature, compiler, passes.stages, forward, trains, tape, count, views, writes_inputs
@@ -239,7 +239,7 @@ def compile_backward(
                 specialized = specialize(node.backward, strides, wanted)
                 if node.layouts_matter:
                     arriving = [(y, s) for y, s in zip(node.segment.outputs, strides) if s is not None]
-                    specialized = with_eager_layouts(specialized, program.trace, arriving)
+                    specialized = with_eager_layouts(specialized, program.trace, arriving, node.attended)
                 passes.add(simplify(specialized))
                 passes.trace = own_outputs(passes.trace, node.gradient_owners, passes.trace.inputs)
             with compiler.stage("generate and compile"):

@@ -39,7 +39,6 @@ class Parts:
         self.modules: dict[int, JitFunction] = {}  # by id; each keeps its module alive
         self.calls: dict[Any, JitFunction] = {}
         self.untouched: set[Hashable] = set()  # calls that no transform changes
-        self.keep_apart = False
         self.ledger = payoff.Ledger()
 
 
@@ -50,6 +49,9 @@ class SplitCall:
     parts: Parts
     split: Split
     balance: float = 0.0  # estimated seconds gained over eager
+
+    def is_running(self, function: object) -> bool:
+        return function is self.parts.whole
 
     def note(self, last: Entry | Unsupported | None) -> None:
         self.split.note(last)

@@ -1,6 +1,5 @@
 """Calls that no torch function mode sees, and that queued torch calls must not be moved past."""
 
-import dis
 import enum
 import functools
 import os
@@ -10,11 +9,10 @@ from typing import Any
 
 import torch
 
-from tracefuse.tracer.state.bytecode import takes_exact_types
-from tracefuse.tracer.state.effects import effect_of, package_of_builtin
+from tracefuse.tracer.state.bytecode import called_names, catching, takes_exact_types
+from tracefuse.tracer.state.effects import HARMLESS_IN_LIBRARIES, effect_of, package_of_builtin
 from tracefuse.tracer.state.values import Origin, file_origin
 
-_AUTOGRAD_NAMES = {"backward", "grad", "register_hook", "retain_grad"}
 _UNSEEN_PREFIXES = (
     "as_subclass",
     "set_",
@@ -28,6 +26,8 @@ _UNSEEN_PREFIXES = (
     "_enter_",
     "_exit_",
 )
+# With these, code or what it calls can reach a tensor's memory and not be heard.
+_UNHEARD = {"to_dlpack", "_to_dlpack", "DisableTorchFunction"}
 _OPERATOR_MODULES = ("_nn", "_linalg", "_special", "_fft", "_C", "torch")
 _VALUES = (type, torch.Tensor, torch.Size, torch.dtype, torch.device)
 _SHARDING = tuple(os.path.join("torch", "distributed", folder, "") for folder in ("fsdp", "_composable"))
@@ -37,6 +37,7 @@ _HARMLESS_CONTEXTS = ("no_grad.", "enable_grad.", "set_grad_enabled.", "record_f
 class Role(enum.Enum):
     BARRIER = enum.auto()  # the queue runs first
     REAL = enum.auto()  # and again whenever a call returns to it, so that it meets no pending tensor
+    REAL_IF_TRACKED = enum.auto()  # but it may make pending tensors that require no gradient
     SEALED = enum.auto()  # and nothing is queued until it returns
     SEALED_IN_INFERENCE = enum.auto()
     MODULE = enum.auto()  # calls a module, which may be one graph by itself
@@ -55,7 +56,6 @@ _TORCH_ROLES = {
 @dataclass(frozen=True)
 class Code:
     role: Role | None = None
-    uses_autograd: bool = False  # it may ask about the gradient of an intermediate result
     catching: tuple[range, ...] = ()  # the offsets in the body of a `try` that has an `except`
     enters: bool = False  # a context manager that may swallow an error of its block
 
@@ -65,8 +65,7 @@ def code_facts(code: types.CodeType) -> Code | None:
     origin, name = file_origin(code.co_filename), code.co_qualname
     enters = code.co_name == "__enter__" and not name.startswith("nullcontext.")
     if origin is Origin.USER:
-        role = Role.REAL if takes_exact_types(code) or _handles_out_of_memory(code) else None
-        facts = Code(role, not _AUTOGRAD_NAMES.isdisjoint(code.co_names), catching(code), enters)
+        facts = Code(_role_of(code), catching(code), enters)
         return None if facts == Code() else facts
     if origin in (Origin.STDLIB, Origin.OURS):
         return Code(enters=True) if enters and origin is Origin.STDLIB else None
@@ -82,6 +81,30 @@ def code_facts(code: types.CodeType) -> Code | None:
     return Code(Role.BARRIER) if is_context else None
 
 
+def _tensor_classes(cls: type = torch.Tensor) -> set[str]:
+    return {cls.__name__}.union(*map(_tensor_classes, cls.__subclasses__()))
+
+
+def _role_of(code: types.CodeType) -> Role | None:
+    """A tensor's constructor takes its argument without a word to any mode.
+
+    A pending tensor notices that, but too late for autograd, and too late to become a subclass.
+    """
+    if not _UNHEARD.isdisjoint(code.co_names):
+        return Role.SEALED
+    if takes_exact_types(code) or _handles_out_of_memory(code):
+        return Role.REAL
+    subclasses = _tensor_classes() - {"Tensor", "Parameter"}
+    if not subclasses.isdisjoint(code.co_qualname.split(".")[-2:-1]):  # a method of one
+        subclasses |= {"cls", "__class__"}
+    names = *code.co_names, *code.co_freevars, *code.co_varnames
+    named = {name for name in names if name in subclasses or name.endswith("Tensor")}
+    called = named and named & called_names(code)
+    if not called:
+        return None
+    return Role.REAL_IF_TRACKED if subclasses.isdisjoint(called) else Role.REAL
+
+
 def _handles_out_of_memory(code: types.CodeType) -> bool:
     texts = (constant for constant in code.co_consts if type(constant) is str)
     is_named = "OutOfMemoryError" in code.co_names or any("out of memory" in text for text in texts)
@@ -92,32 +115,6 @@ def has_distributed_hooks(module: torch.nn.Module) -> bool:
     """Whether `fully_shard` or its kin communicate around this module's `forward`."""
     homes = (getattr(hook, "__module__", None) or "" for hook in module._forward_pre_hooks.values())
     return any(home.startswith("torch.distributed") for home in homes)
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def catching(code: types.CodeType, with_blocks: bool = False) -> tuple[range, ...]:
-    """The offsets at which an error would reach an `except`, or also the end of a `with` block."""
-    if not code.co_exceptiontable:
-        return ()
-    bytecode: Any = dis.Bytecode(code)
-    instructions = list(bytecode)
-    positions = {instruction.offset: position for position, instruction in enumerate(instructions)}
-
-    def is_caught(offset: int) -> bool:
-        entry = next((e for e in bytecode.exception_entries if e.start <= offset < e.end), None)
-        if entry is None:
-            return False
-        handler = [i.opname for i in instructions[positions[entry.target] :][:12]]
-        is_with = handler[1:2] == ["WITH_EXCEPT_START"]
-        if (
-            with_blocks
-            if is_with
-            else handler[:2] == ["PUSH_EXC_INFO", "POP_TOP"] or "CHECK_EXC_MATCH" in handler
-        ):
-            return True
-        return entry.target > offset and is_caught(entry.target)  # a `with` or `finally` passes it on
-
-    return tuple(range(e.start, e.end) for e in bytecode.exception_entries if is_caught(e.start))
 
 
 _verdicts: dict[tuple[Any, str], bool] = {}
@@ -138,7 +135,7 @@ def _is_barrier(function: Any) -> bool:
     if package == "thread":  # another thread may be about to be handed a tensor
         return name not in ("get_ident", "allocate_lock")
     if package != "torch":
-        return effect_of(function) is not None
+        return effect_of(function) is not None and name not in HARMLESS_IN_LIBRARIES
     if name == "_set_grad_enabled":
         return False
     if function.__module__ is None and not isinstance(function.__self__, _VALUES):

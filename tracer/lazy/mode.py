@@ -23,12 +23,13 @@ from tracefuse.tracer.errors import SourceLine, user_line
 from tracefuse.tracer.record import patches
 from tracefuse.tracer.record.function_mode import is_inside_a_function
 from tracefuse.tracer.state import torch_state
+from tracefuse.tracer.state.bytecode import catching
 from tracefuse.tracer.state.watcher import restore_profiler
 from tracefuse.tracer.trace import leaves
 
-from .barriers import Role, catching, code_facts, has_distributed_hooks, is_barrier
+from .barriers import Role, code_facts, has_distributed_hooks, is_barrier
 from .infer import Layout, NoForm, name_of, predict, take_apart
-from .queue import Pending, Piece, Queue
+from .queue import Pending, Piece, Queue, wait_for
 
 # A pending tensor answers these as the real one will.
 _METADATA = {
@@ -61,6 +62,9 @@ class Host(Protocol):
     def run_call(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Make a call at once that could be queued, but for its tensors or a `try` around it."""
 
+    def is_running(self, function: object) -> bool:
+        """Whether the program that is being split is this compiled function's."""
+
     def is_worth_recording(self, module: nn.Module) -> bool: ...
 
     def run_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -74,18 +78,18 @@ class Host(Protocol):
 
 
 class Splitter(TorchFunctionMode):
-    """One call. `keep_apart` is as for `Queue.run`."""
+    """One call."""
 
-    def __init__(self, host: Host, keep_apart: bool) -> None:
+    def __init__(self, host: Host) -> None:
         super().__init__()
-        self.host, self.keep_apart = host, keep_apart
+        self.host = host
         self.breaks: dict[tuple[str, SourceLine | None], None] = {}
         self.stops: set[SourceLine | None] = set()  # the breaks' lines, and those where nothing was queued
         self.calls = 0  # that the function mode has seen
         self._queue = self._new_queue()
         self._context: Any = None  # torch's settings, which are the same for all queued calls
         self._catchers: dict[FrameType, tuple[range, ...]] = {}
-        self._real_frames: set[FrameType] = set()  # those with `Role.REAL`
+        self._real_frames: dict[FrameType, Role] = {}  # those that need real tensors
         self._uncaught: Exception | None = None  # an error that would have ended the program in eager
         self._has_exported = False  # whether the program has made a NumPy array of a tensor
         self._ambient = self._modes()
@@ -93,7 +97,7 @@ class Splitter(TorchFunctionMode):
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer: Any = sys.getprofile()
         try:
-            with self, patches.patched(patches.TORCHSCRIPT, self):
+            with self, patches.patched(patches.TORCHSCRIPT, self), patches.deep_recursion():
                 current.splitter = self
                 sys.setprofile(self._listen)
                 try:
@@ -144,7 +148,7 @@ class Splitter(TorchFunctionMode):
             if reason is not None:
                 self.breaks[reason, user_line()] = None
             try:
-                queue.run(self.host.run_piece, self.keep_apart)
+                queue.run(self.host.run_piece)
             except Exception as error:
                 if queue.may_fail and not isinstance(error, torch.OutOfMemoryError):
                     self._uncaught = error  # such calls are queued only where nothing would catch it
@@ -168,7 +172,9 @@ class Splitter(TorchFunctionMode):
             raise self._uncaught
         is_grad_field = name == "grad" and func.__name__ == "__get__"
         if name in _METADATA or (is_grad_field and type(args[0]) is not Pending):
-            with private.DisableTorchFunctionSubclass() if Pending in types else nullcontext():
+            if Pending not in types:
+                return func(*args, **kwargs)
+            with private.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if kwargs.get("requires_grad"):  # a new leaf, which no piece can make
             self._flush(f"{name} makes a tensor that requires a gradient")
@@ -190,18 +196,22 @@ class Splitter(TorchFunctionMode):
                 self._context = self._settings()
             context = self._context, torch.is_grad_enabled()
             result = self._context and predict(func, form, layouts, numbers, context)
-            needs_real = self._real_frames and sys._getframe(2) in self._real_frames
+            role = self._real_frames.get(sys._getframe(2)) if self._real_frames else None
+            needs_real = role is Role.REAL or (role is not None and any(x.requires_grad for x in layouts))
             if result and not (needs_real or (result.may_fail and self._is_catching())):
+                may_raise = result.checks_values or self._queue.may_refuse_write(tensors, result)
                 value = self._queue.add(func, form, tensors, numbers, result)
                 if result.changes_requires_grad:
                     self._flush(f"{name} gives a tensor a gradient history in place")
+                elif may_raise:
+                    self._flush(f"{name} may raise an error")
                 elif result.is_custom:
                     self._flush(f"{name} may depend on Python's state")
                 return value
         self.stops.add(user_line())
-        self.keep_apart |= name in _GRAPH_QUERIES
         self._has_exported |= name in ("numpy", "__array__")
         self._flush(f"{name} needs real tensors")
+        wait_for((args, kwargs))
         for tensor in leaves((args, kwargs), Pending):
             raise tensor._promise.queue.error  # the call that was to make it failed
         if result or (form is not None and layouts is None and name not in _GRAPH_QUERIES):
@@ -212,8 +222,9 @@ class Splitter(TorchFunctionMode):
 
     def _layout(self, tensor: Tensor) -> Layout:
         cls = type(tensor)
-        if cls is Pending and tensor._promise.queue is self._queue:  # type: ignore[attr-defined]
-            return tensor._promise.layout  # type: ignore[attr-defined]
+        promise = vars(tensor).get("_promise") if cls is Pending else None  # another thread may be taking it
+        if promise is not None and promise.queue is self._queue:
+            return promise.layout
         if (cls is not Tensor and cls is not torch.nn.Parameter) or not private._has_storage(tensor):
             raise NoForm
         layout = Layout.of(tensor)
@@ -245,14 +256,14 @@ class Splitter(TorchFunctionMode):
                 if self._queue.steps:
                     sys.call_tracing(self._barrier, (f"{argument.__name__}() may have an effect",))
         elif event == "call":
-            if (facts := code_facts(frame.f_code)) is not None:
-                self.keep_apart |= facts.uses_autograd
+            facts = code_facts(frame.f_code)
+            if facts is not None:
                 if facts.catching:
                     self._catchers[frame] = facts.catching
                 if facts.enters and frame.f_back is not None:
                     self._catchers[frame.f_back] = catching(frame.f_back.f_code, with_blocks=True)
-                if facts.role is Role.REAL:
-                    self._real_frames.add(frame)
+                if facts.role in (Role.REAL, Role.REAL_IF_TRACKED):
+                    self._real_frames[frame] = facts.role
                 if facts.role is Role.MODULE:
                     self._divert(frame.f_locals)
                 elif facts.role is Role.SEALED or (
@@ -263,7 +274,7 @@ class Splitter(TorchFunctionMode):
                     sys.call_tracing(self._barrier, (f"{frame.f_code.co_qualname} is called",))
         elif event == "return" and (self._catchers or self._real_frames):
             self._catchers.pop(frame, None)
-            self._real_frames.discard(frame)
+            self._real_frames.pop(frame, None)
             if frame.f_back in self._real_frames and self._queue.steps:
                 sys.call_tracing(self._barrier, (f"{frame.f_back.f_code.co_qualname} needs real tensors",))
 
@@ -302,12 +313,7 @@ class Splitter(TorchFunctionMode):
 
     def _call_module(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self.aside(f"{type(module).__name__} is tried as one graph"):
-            # A hook may keep a result from inside, to ask for its gradient.
-            is_watched = self.keep_apart and any(
-                (m._forward_hooks or m._forward_pre_hooks) and not has_distributed_hooks(m)
-                for m in module.modules()
-            )
-            if self._modes() == self._ambient and not is_watched:
+            if self._modes() == self._ambient:
                 result = self.host.run_module(module, args, kwargs)
                 if result is not NotImplemented:
                     return result

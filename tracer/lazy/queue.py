@@ -5,14 +5,18 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tracefuse.tracer.errors import SourceLine, TracefuseError, replayed_line, user_line
-from tracefuse.tracer.torch_private import DisableTorchFunctionSubclass, _swap_tensor_impl
+from tracefuse.tracer.torch_private import (
+    DisableTorchFunctionSubclass,
+    _set_throw_on_mutable_data_ptr,
+    _swap_tensor_impl,
+)
 from tracefuse.tracer.trace import leaves
 
 from .infer import Form, Layout, Prediction, put_together
@@ -34,10 +38,7 @@ class Pending(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Another thread has found one in the program's state, and waits for its value."""
-        for pending in leaves((args, kwargs), Pending):
-            promise = vars(pending).get("_promise")
-            if promise is not None:
-                promise.queue.wait_if_in_another_thread()
+        wait_for((args, kwargs))
         with DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
@@ -53,11 +54,19 @@ class Pending(Tensor):
             if queue is None or is_tracked:
                 raise TracefuseError(
                     f"native code gave {func} a tensor that a compiled function has not computed yet; "
-                    "if that is `torch.Tensor(x)`, write `x` or `torch.as_tensor(x)`"
+                    "if that is a constructor such as `torch.Tensor(x)`, write `x` or `x.as_subclass(...)`"
                 )
             with torch.overrides.enable_reentrant_dispatch():
                 queue.demand()
         return func(*args, **(kwargs or {}))
+
+
+def wait_for(arguments: Any) -> None:
+    """Wait until the pending tensors among these that belong to other threads are real."""
+    for pending in leaves(arguments, Pending):
+        promise = vars(pending).get("_promise")
+        if promise is not None:
+            promise.queue.wait_if_in_another_thread()
 
 
 class Promise(NamedTuple):
@@ -130,7 +139,7 @@ class Queue:
         self._thread, self._has_started = threading.get_ident(), False
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
-        self._rewrites: set[int] = set()  # the steps that give a tensor a new history
+        self._views: set[int] = set()  # slots
         self._numbers: list[list[Any]] = []
         self._lines: list[SourceLine | None] = []
         self._values: dict[int, Tensor] = {}  # by slot
@@ -150,6 +159,17 @@ class Queue:
         """Whether the queued calls make, read or write any of these."""
         return any(type(x) is Pending or x.untyped_storage()._cdata in self._storages for x in tensors)
 
+    def may_refuse_write(self, tensors: Sequence[Tensor], call: Prediction) -> bool:
+        """Whether autograd or a kernel could object to a write for reasons that no `Layout` shows."""
+        for target in (tensors[position] for position in call.written):
+            is_pending = type(target) is Pending
+            if not is_pending and target.is_inference() and not torch.is_inference_mode_enabled():
+                return True
+            is_view = self._slot(target) in self._views if is_pending else target._is_view()
+            if call.writes_history and (is_view or (not is_pending and target.is_leaf)):
+                return True
+        return False
+
     def add(
         self, func: Any, form: Form, tensors: list[Tensor], numbers: list[Any], result: Prediction
     ) -> Any:
@@ -158,8 +178,8 @@ class Queue:
         results = [tensors[item] if type(item) is int else self._promise(item) for item in result.results]  # type: ignore[arg-type]
         makes = tuple([None if type(i) is int else self._slot(x) for i, x in zip(result.results, results)])
         self.may_fail |= result.may_fail
-        if result.writes_history:
-            self._rewrites.add(len(self.steps))
+        if result.is_view:
+            self._views.update(slot for slot in makes if slot is not None)
         self.steps.append(QueuedCall(func, form, torch.is_grad_enabled(), reads, makes))
         self._numbers.append(numbers)
         self._lines.append(user_line())
@@ -179,32 +199,21 @@ class Queue:
         pending = Tensor._make_wrapper_subclass(
             Pending, shape, strides, dtype=dtype, device=device, requires_grad=requires_grad
         )
+        _set_throw_on_mutable_data_ptr(pending)  # it has no memory, and native code must not crash on that
         pending._promise = Promise(self, len(self._pending), layout)
         self._pending[len(self._pending)] = weakref.ref(pending)
         return pending
 
-    def run(self, runner: Runner, keep_apart: bool) -> None:
-        """Compute the results that the program still holds.
-
-        With `keep_apart`, a piece ends wherever one of them with a gradient is made or may be changed, so
-        that each is a node of its own in autograd's graph.
-        """
+    def run(self, runner: Runner) -> None:
+        """Compute the results that the program still holds."""
         self._has_started = True
-        held = {slot: tensor for slot, ref in self._pending.items() if (tensor := ref()) is not None}
-        ends = [
-            position + 1
-            for position, step in enumerate(self.steps[:-1] if keep_apart else ())
-            if position in self._rewrites
-            or any(slot in held and held[slot].requires_grad for slot in step.makes if slot is not None)
-        ]
+        made = ((slot, ref()) for slot, ref in self._pending.items())
+        held = {slot: tensor for slot, tensor in made if tensor is not None}
         try:
-            for start, end in zip([0, *ends], [*ends, len(self.steps)]):
-                needed = {*held, *(slot for step in self.steps[end:] for slot in step.reads)}
-                try:
-                    self._run_piece(runner, start, end, needed)
-                finally:
-                    self._deliver(held)
-                self._values = {slot: x for slot, x in self._values.items() if slot in needed}
+            try:
+                self._run_piece(runner, held)
+            finally:
+                self._deliver(held)
         except BaseException as error:
             self.error = error
             raise
@@ -220,10 +229,10 @@ class Queue:
                     self._values[slot] = self._values[slot].view_as(self._values[slot])
             _become(held.pop(slot), self._values, slot)
 
-    def _run_piece(self, runner: Runner, start: int, end: int, needed: set[int]) -> None:
+    def _run_piece(self, runner: Runner, needed: Container[int]) -> None:
         local: dict[int, int] = {}
         steps = []
-        for func, form, grad_enabled, reads, makes in self.steps[start:end]:
+        for func, form, grad_enabled, reads, makes in self.steps:
             reads = tuple([local.setdefault(slot, len(local)) for slot in reads])
             makes = tuple([None if slot is None else local.setdefault(slot, len(local)) for slot in makes])
             steps.append(QueuedCall(func, form, grad_enabled, reads, makes))
@@ -231,9 +240,9 @@ class Queue:
         outputs = [slot for slot in local if slot in needed and slot not in self._values]
         piece = Piece(tuple(steps), tuple([local[s] for s in inputs]), tuple([local[s] for s in outputs]))
         arguments = [self._values[slot] for slot in inputs]
-        arguments += [number for numbers in self._numbers[start:end] for number in numbers]
+        arguments += [number for numbers in self._numbers for number in numbers]
         try:
-            self._values.update(zip(outputs, runner(piece, self._lines[start:end], arguments)))
+            self._values.update(zip(outputs, runner(piece, self._lines, arguments)))
         except Exception as error:  # what came before the failing call is still good, as in eager
             made = vars(error).pop("_tracefuse_values", {})
             self._values.update((slot, made[local[slot]]) for slot in outputs if local[slot] in made)

@@ -1,6 +1,7 @@
 """Runs a function once on fake tensors, and gives a pure trace with all that must happen around it."""
 
 import contextlib
+import contextvars
 import functools
 import os
 import threading
@@ -83,10 +84,16 @@ def capture(
     Tensors on the meta device are taken to be on `meta_device`.
     Raises `Unsupported` where it cannot follow the program.
     """
+
+    def attempt(symbols: Symbols) -> Capture:
+        # In a copy of the context, since nothing else can make a context variable unset again.
+        with patches.deep_recursion():
+            return contextvars.copy_context().run(_capture, fn, args, kwargs, varying, meta_device, symbols)
+
     if not varying:
         with contextlib.suppress(NeedsSymbols):
-            return _capture(fn, args, kwargs, varying, meta_device, Symbols())
-    return _capture(fn, args, kwargs, varying, meta_device, Symbols(varying=True))
+            return attempt(Symbols())
+    return attempt(Symbols(varying=True))
 
 
 def _capture(
@@ -98,10 +105,13 @@ def _capture(
     in_this_thread = torch.autograd.set_multithreading_enabled
     with recording_lock, other_threads_paused(), in_this_thread(False), symbols.active():
         watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
+        recorder.operators.on_op = recorder.check_settings
         numbers = patches.patched(patches.NUMBERS if symbols.env else [], symbols)
         functions = patches.patched(patches.FUNCTIONS + patches.TRANSFORMS, recorder)
         try:
-            with numbers, functions, recorder.listening(), watcher:
+            with numbers, functions, contextlib.ExitStack() as later, recorder.listening(), watcher:
+                disguise = patches.patched(patches.FAKE_CLASS)
+                watcher.before_class_reads(functools.cache(lambda: later.enter_context(disguise)))
                 result = fn(*watcher.args, **watcher.kwargs)
             symbols.pins_attention = watcher.libraries.pins_attention
             results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
@@ -210,9 +220,8 @@ class _Ending:
             if view.unreadable:
                 raise Unsupported(view.unreadable)
             if view not in self.real:
-                symbol = (
-                    operator(aten.alias.default) if step.symbol.run is aten.detach.default else step.symbol
-                )
+                is_linked = step.symbol.run is aten.detach.default and fake.requires_grad
+                symbol = operator(aten.alias.default) if is_linked else step.symbol
                 self.real[view] = self.effects.add(
                     symbol, (self.real[parent], *step.args), {}, Value(view.type)
                 )
@@ -259,7 +268,11 @@ class _Ending:
             operators.inputs[id(i.fake)]: i for i in recorder.inputs.values() if isinstance(i.fake, Tensor)
         }
         storages = {value: operators.alias(item.fake).storage for value, item in tensors.items()}
+        saved = {item.storage for item in recorder.saved}
         for value, item in tensors.items():
+            is_held = storages[value].version or storages[value] in saved
+            if item.is_inference and is_held and not torch.is_inference_mode_enabled():  # unlike its fake
+                raise Unsupported(f"{item.path} is an inference tensor, and is written or saved")
             self.real[operators.alias(item.fake)] = value
         trains = any(
             x.requires_grad and not (x.is_leaf or self._is_spent(x)) for x in leaves(results, Tensor)
@@ -277,6 +290,7 @@ class _Ending:
         intermediates = self._intermediates(list(leaves(results, Tensor)))
         outputs, received, differentiable, stored = zip(*self.outputs) if self.outputs else ((), (), (), ())
         recorder.autograd.require_saved_intact(y for y, flag in zip(outputs, differentiable) if flag)
+        recorder.autograd.require_checkpoints_apart()
         ops = inline_escaping(recorder.builder.ops, outputs)
         used = {
             *leaves((outputs, returned), Value),

@@ -21,7 +21,7 @@ from tracefuse.tracer.torch_private import HigherOrderOperator, pytree
 from tracefuse.tracer.trace import Op, Value, leaves, map_leaves, substituted
 from tracefuse.tracer.traits import is_fused_attention, may_read_settings
 
-from . import functionalize, on_device
+from . import collectives, functionalize, on_device
 from .autograd import Autograd, DifferentiatingRecorder
 from .numbers import Number
 from .optimizers import counters
@@ -36,7 +36,7 @@ _REFUSED = {
     for reason, names in {
         "reads the values in a tensor": "tolist numpy __array__ __dlpack__ __repr__ __format__ __deepcopy__",
         "looks at a tensor's memory": "data_ptr untyped_storage storage _typed_storage is_set_to "
-        "share_memory_",
+        "share_memory_ const_data_ptr",
         "changes what autograd does": "register_hook retain_grad register_post_accumulate_grad_hook",
     }.items()
 }
@@ -51,6 +51,7 @@ _RAISES_AS_EAGER = re.compile(
 )
 # The fake of an input cannot answer these as the real tensor would, and no guard covers them.
 _UNGUARDED = {"is_leaf", "_base", "_is_view", "_version", "storage_offset", "retains_grad"}
+_UNGUARDED |= {"is_shared", "is_pinned", "output_nr", "_cdata"}
 
 
 @dataclass
@@ -79,7 +80,6 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.symbols, self.varying = symbols, varying
         self.operators = DifferentiatingRecorder(symbols)
-        self.operators.on_op = self._check_settings
         self.builder = self.operators.builder
         self.inputs: dict[str, Input] = {}
         self.paths: dict[int, str] = {}  # of the inputs, by the ids of their fakes
@@ -152,7 +152,7 @@ class Recorder(TorchFunctionMode):
         finally:
             self.watcher.resume()
 
-    def _check_settings(self, op: Op) -> None:
+    def check_settings(self, op: Op) -> None:
         """The op will run under the caller's settings and on the caller's stream."""
         device_types = {value.device.type for value in (*op.inputs, *op.outputs)}
         if "cuda" in device_types:
@@ -183,6 +183,7 @@ class Recorder(TorchFunctionMode):
             return args[0] if is_swapped and result is self._swaps.get(id(args[0]), self) else result
         except Unsupported as failure:
             self.operators.failure = failure
+            self.watcher.insist(failure)
             raise
         finally:
             self.watcher.resume()
@@ -374,10 +375,13 @@ class Recorder(TorchFunctionMode):
             self.builder.ops += children
             if not _RAISES_AS_EAGER.fullmatch(getattr(func, "__name__", "")):
                 self.doubtful_error = Unsupported("the program catches an error that a fake tensor raised")
+                self.watcher.insist(self.doubtful_error)
             raise
         self.autograd.note_saved(leaves(values, Value), self.saved[packed:])
         if self.builder.checkpoint is not None and any(s.is_input and s.version != v for s, v in versions):
             raise Unsupported("a checkpointed call changes state, which eager's backward does a second time")
+        if children and collectives.would_catch_an_error():
+            self.assumption = Unsupported("the program communicates, and catches the errors of torch calls")
         symbol = torch_calls.function(func) if children else None
         pure = all(storage.version == version for storage, version in versions) and "out" not in kwargs
         if symbol and pure and private._is_any_autocast_enabled():

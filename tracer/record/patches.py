@@ -55,6 +55,8 @@ NUMBERS = [
     *(Patch(math, name, numbers.generic_function) for name in numbers.MATH),
     *(Patch(cls, *member) for cls in (torch.SymInt, torch.SymFloat) for member in numbers.DISGUISES.items()),
 ]
+# Only for programs that read it, as every `isinstance` that fails does too.
+FAKE_CLASS = [Patch(private.FakeTensor, "__class__", lambda *_: property(numbers.class_of))]
 # For a `Splitter`: neither a mode nor a profile function is told of a call into TorchScript.
 TORCHSCRIPT = [
     Patch(cls, "__call__", lambda splitter, call: splitter.as_barrier(call, "TorchScript is called"))
@@ -66,7 +68,7 @@ NAMED_TENSORS = [
     for name in ("align_as", "align_to", "has_names", "refine_names", "rename")
     if not hasattr(torch.Tensor, name)
 ]
-PATCHES = [*FUNCTIONS, *TRANSFORMS, *NUMBERS, *TORCHSCRIPT, *NAMED_TENSORS]
+PATCHES = [*FUNCTIONS, *TRANSFORMS, *NUMBERS, *FAKE_CLASS, *TORCHSCRIPT, *NAMED_TENSORS]
 
 
 class _Thread(threading.local):
@@ -136,6 +138,9 @@ class _Member:
         return member.__get__(instance, cls)
 
 
+_members: dict[Patch, _Member] = {}  # kept, or a recording that has met one would expire
+
+
 def _install(patch: Patch) -> None:
     owner, name, _ = patch
     original: Any = next((vars(x)[name] for x in getattr(owner, "__mro__", [owner]) if name in vars(x)), None)
@@ -145,7 +150,9 @@ def _install(patch: Patch) -> None:
     def function(*args: Any, **kwargs: Any) -> Any:
         return _thread.replacements.get(patch, original)(*args, **kwargs)
 
-    _assign(patch, _Member(patch, original) if isinstance(owner, type) else function)
+    member = _members.setdefault(patch, _Member(patch, original))
+    member.original = original
+    _assign(patch, member if isinstance(owner, type) else function)
 
 
 def _assign(patch: Patch, member: Any) -> None:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
+from typing import Any
 
 _GLOBAL_OPS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _TEXT_AS_NAME = {"attrgetter", "methodcaller", "__getattribute__", "__setattr__", "__dict__"}
@@ -131,13 +132,18 @@ def variable_of(instruction: dis.Instruction | None) -> str | None:
     """The local or closure variable that the instruction leaves on top of the stack."""
     if instruction is None or not instruction.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
         return None
-    return instruction.argval if isinstance(instruction.argval, str) else instruction.argval[-1]
+    return variables_in(instruction)[-1]
+
+
+def variables_in(instruction: dis.Instruction) -> tuple[str, ...]:
+    """From Python 3.13 on, one instruction may load or store two."""
+    return (instruction.argval,) if isinstance(instruction.argval, str) else instruction.argval
 
 
 @functools.lru_cache(maxsize=1024)
 def assigned_variables(code: CodeType) -> set[str]:
-    stores = [i.argval for i in _instructions(code) if i.opname.startswith(("STORE_FAST", "STORE_DEREF"))]
-    return {name for names in stores for name in ([names] if isinstance(names, str) else names)}
+    stores = [i for i in _instructions(code) if i.opname.startswith(("STORE_FAST", "STORE_DEREF"))]
+    return {name for store in stores for name in variables_in(store)}
 
 
 def passing_answer(code: CodeType, offset: int) -> bool | None:
@@ -162,9 +168,60 @@ def _ends_in_raise(instructions: list[dis.Instruction], start: int) -> bool:
     return next(ends).opname == "RAISE_VARARGS"
 
 
+@functools.lru_cache(maxsize=1 << 14)
+def catching(code: CodeType, with_blocks: bool = False) -> tuple[range, ...]:
+    """The offsets at which an error would reach an `except`, or also the end of a `with` block."""
+    if not code.co_exceptiontable:
+        return ()
+    bytecode: Any = dis.Bytecode(code)
+    instructions = list(bytecode)
+    positions = {instruction.offset: position for position, instruction in enumerate(instructions)}
+
+    def is_caught(offset: int) -> bool:
+        entry = next((e for e in bytecode.exception_entries if e.start <= offset < e.end), None)
+        if entry is None:
+            return False
+        handler = [i.opname for i in instructions[positions[entry.target] :][:12]]
+        is_with = handler[1:2] == ["WITH_EXCEPT_START"]
+        if (
+            with_blocks
+            if is_with
+            else handler[:2] == ["PUSH_EXC_INFO", "POP_TOP"] or "CHECK_EXC_MATCH" in handler
+        ):
+            return True
+        return entry.target > offset and is_caught(entry.target)  # a `with` or `finally` passes it on
+
+    return tuple(range(e.start, e.end) for e in bytecode.exception_entries if is_caught(e.start))
+
+
 def writes_nonlocal(code: CodeType) -> bool:
     writes = (i for i in _instructions(code) if i.opname in ("STORE_DEREF", "DELETE_DEREF"))
     return any(instruction.argval in code.co_freevars for instruction in writes)
+
+
+@functools.lru_cache(maxsize=4096)
+def called_names(code: CodeType) -> frozenset[str]:
+    """The last name in each expression that the code calls, such as `Tensor` for `torch.Tensor(x)`."""
+    latest: dict[object, dis.Instruction] = {}  # by where its expression starts, which a call shares with it
+    found = set()
+    for instruction in _instructions(code):
+        start = instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
+        if instruction.opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX") and start in latest:
+            found.add(latest.pop(start).argval)
+        elif instruction.opname.startswith("LOAD_") and instruction.opname != "LOAD_CONST":
+            latest[start] = instruction
+    return frozenset(name for name in found if isinstance(name, str))
+
+
+def reads_classes(code: CodeType) -> bool:
+    """Whether the code may use the `__class__` of a tensor for more than the message of an error."""
+    instructions = _instructions(code) if "__class__" in code.co_names else []
+    return any(
+        use.argval == "__class__"
+        and variable_of(owner) not in ("self", "cls")
+        and not _ends_in_raise(instructions, use.offset)
+        for owner, use in itertools.pairwise(instructions)
+    )
 
 
 def takes_exact_types(code: CodeType) -> bool:

@@ -20,16 +20,19 @@ _PURE_PACKAGES = {
 }
 _IMPURE_NAMES = {
     *("print", "input", "open", "breakpoint", "__import__", "now", "utcnow", "today", "fromfile", "tofile"),
-    *("dump", "cache_clear", "cache_info"),
+    *("dump", "cache_clear", "cache_info", "__subclasses__"),
 }
 # The pure functions of other packages.
 _PURE_FUNCTIONS = {
-    "sys": {"intern", "exc_info", "exception", "getrecursionlimit", "_getframe", "_getframemodulename"},
+    "sys": {"intern", "exc_info", "exception", "_getframe", "_getframemodulename"},
     "posix": {"fspath", "_path_normpath", "_path_splitroot_ex"},
     "thread": {"allocate_lock", "RLock", "lock", "_local"},
+    "pybind11_builtins": {"__instancecheck__", "__subclasscheck__"},
     "imp": {"acquire_lock", "release_lock"},
     "warnings": {"_filters_mutated", "_filters_mutated_lock_held", "_acquire_lock", "_release_lock"},
 }
+# `importlib` and `inspect` call these for purposes of their own.
+HARMLESS_IN_LIBRARIES = ("__import__", "getrecursionlimit")
 # Standard modules whose Python reads attributes of the objects that it is given.
 INSPECTING_MODULES = {*PLAIN_MODULES, "enum", "json", "operator", "pprint", "reprlib", "string"}
 # Standard modules whose Python keeps no state that a result depends on, or whose state the listener guards.
@@ -72,6 +75,7 @@ _KNOWN_NATIVES = re.compile(
     r"|_get_device_properties|_accelerator_getAccelerator|_get_accelerator|_mps_is_available|_has_\w+"
     r"|is_functorch_wrapped_tensor|_is_alias_of|_set_sdp_\w+|_get_sdp_priority_order"
     r"|_(cuda|accelerator)_([gs]et|exchange|maybeExchange)Device(Index)?|_cuda_canDeviceAccessPeer"
+    r"|_cuda_set_cudnn_benchmark_limit"
 )
 _GROUP_METHODS = ("rank", "size", "name", "wait")
 # Native functions that wait for a device, switch its streams, or depend on what has run on it.
@@ -126,7 +130,13 @@ def is_known_module(module: object) -> bool:
 
 
 def keeps_own_books(frame: types.FrameType) -> bool:
-    return package_of(module_of(frame)) in _BOOKKEEPERS
+    return package_of(module_of(frame)) in _BOOKKEEPERS or only_computes(frame)
+
+
+def reads_callers(frame: types.FrameType) -> bool:
+    """Whether code that asks for a frame wants more than the name and line that a warning needs."""
+    module = module_of(frame)
+    return module == "inspect" or ("f_locals" in frame.f_code.co_names and module != "typing_extensions")
 
 
 def is_library_effect(code: types.CodeType) -> bool:
@@ -137,7 +147,7 @@ def is_library_effect(code: types.CodeType) -> bool:
 def orders_device_work(function: Any) -> bool:
     """Whether a C function waits for a device, or uses a stream, an event or a CUDA graph."""
     if issubclass(type(function.__self__), _QUEUES):
-        return not function.__name__.startswith("__")
+        return not function.__name__.startswith(("__", "is_capturing"))  # optimizers ask, for a check
     return _DEVICE_FUNCTIONS.match(function.__name__) is not None
 
 
@@ -161,6 +171,10 @@ def only_computes(frame: types.FrameType) -> bool:
 
 def module_of(frame: types.FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+def is_users(frame: types.FrameType | None) -> bool:
+    return frame is not None and file_origin(frame.f_code.co_filename) is Origin.USER
 
 
 def caller_origin(frame: types.FrameType | None) -> Origin:

@@ -22,6 +22,7 @@ from .prologue import Prologue, PrologueWriter
 from .stores import Access, Contents, Fields, Node, Store, accesses, identical, reachable
 from .values import MISSING, Sort, sort_of
 
+_AUTOCAST_GETTERS = ("get_autocast_dtype", "get_autocast_cpu_dtype", "get_autocast_gpu_dtype")
 _FAKE_TENSOR_ATTRIBUTES = {"constant", "fake_device", "fake_mode", "real_tensor", "pytype", "dispatch_keys"}
 
 
@@ -69,10 +70,11 @@ class Watcher:
             raise UnsupportedContext("a native profiler is recording Python's calls")
         self._graph = Graph(stand_in, symbolic)
         self._listener = Listener(self._graph)
-        self.libraries = self._listener.libraries
+        self.libraries = self._listener.ambient.libraries
         self._used: set[Node] = set()
         self._fields: dict[tuple[str, str], Store] = {}
         self._context: list[Node] = []
+        self._epilogue_scope: dict[str, Any] | None = None
         self._pauses = 1
         self._count, self._keywords = len(args), list(kwargs)
         paths = argument_paths(fn, args, kwargs)
@@ -93,6 +95,7 @@ class Watcher:
         self._settings = torch_state.read_settings()
         self._devices = torch_state.default_devices()
         self._outer_profiler: Any = sys.getprofile()
+        self._outer_tracer = sys.gettrace()
         # A collection would run other objects' finalizers as if the user had called them.
         self._was_collecting = gc.isenabled()
         gc.disable()
@@ -102,11 +105,14 @@ class Watcher:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         sys.setprofile(None)
         self._pauses = sys.maxsize
+        if self._listener.refusals:
+            self._listener.refusals = 0
+            sys.settrace(self._outer_tracer)
         try:
             with DisableTorchFunction():
                 self._undo()
                 if error is None:
-                    self._graph.guard_tables()
+                    self._graph.guard_caches()
                 self._graph.settle()
         finally:
             changed = self.libraries.restore() + torch_state.restore_settings(self._settings)
@@ -117,10 +123,18 @@ class Watcher:
             changed.append("default device")
         if error is not None and not isinstance(error, Exception):
             return
-        if self._listener.refusal is not None:
-            raise self._listener.refusal
+        refusal = self._listener.refusal or self._listener.ambient.late_refusal
+        if refusal is not None:
+            raise refusal
         if changed and error is None:
             raise Unsupported(f"the function leaves torch's {changed[0]} changed")
+
+    def insist(self, refusal: Unsupported) -> None:
+        """The recorder is about to raise this in the program."""
+        self._listener.insist(refusal, sys._getframe())
+
+    def before_class_reads(self, prepare: Callable[[], Any]) -> None:
+        self._listener.on_class_read = prepare
 
     def pause(self) -> None:
         self._pauses += 1
@@ -162,7 +176,7 @@ class Watcher:
 
     def setting(self, name: str, get: Callable[[], Any]) -> Any:
         """One of torch's settings that only some recordings depend on. It is guarded from now on."""
-        self._listener.probes[name] = torch_state.Setting(name, get)
+        self._listener.ambient.probe(name, get)
         return get()
 
     def field_of(self, path: str, name: str, access: Access | None = None) -> Any:
@@ -230,7 +244,7 @@ class Watcher:
         """The traced leaves in the result and in the written state, and the code that puts them there."""
         writer = EpilogueWriter(self._graph, is_traced, self._listener.inner)
         epilogue = writer.write(result)
-        self._context = writer.context
+        self._context, self._epilogue_scope = writer.context, epilogue.scope
         stand_ins = [node.stand_in for node in self._graph.paths.values()]
         for tensor in (*writer.leaves, *stand_ins):
             if isinstance(tensor, torch.Tensor):
@@ -239,8 +253,8 @@ class Watcher:
 
     def prologue(self, inputs: Sequence[str], dynamic: Container[str] = ()) -> Prologue:
         """The guard. `inputs` are the paths of what the trace takes; `dynamic` tensors may have any sizes."""
-        settings = [*torch_state.MODES, *torch_state.OTHER, *self._listener.probes.values()]
-        if _is_any_autocast_enabled() or "get_autocast_dtype" in self._graph.names:
+        settings = [*torch_state.MODES, *torch_state.OTHER, *self._listener.ambient.probes.values()]
+        if _is_any_autocast_enabled() or not self._graph.names.isdisjoint(_AUTOCAST_GETTERS):
             settings += torch_state.AUTOCAST
         settings += self.libraries.guards()
         if torch.cuda.is_initialized() and torch.cuda.device_count() > 1:
@@ -256,7 +270,7 @@ class Watcher:
         writer.settings(settings)
         writer.arguments(self._root, self._count, self._keywords)
         writer.state()
-        return writer.finish(nodes, self._context, self._used.union(nodes), dynamic)
+        return writer.finish(nodes, self._context, self._used.union(nodes), dynamic, self._epilogue_scope)
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:

@@ -98,14 +98,15 @@ def test_another_thread_sees_only_real_values(is_split):
     assert set(results) <= {(loss, "tensor", float, torch.Tensor) for loss in (0, 3, 6, 9)}
 
 
-def test_a_pending_tensor_makes_another_thread_wait():
+@pytest.mark.parametrize("is_split", [False, True])
+def test_a_pending_tensor_makes_another_thread_wait(is_split):
     shared, results = [], []
 
     def read():
         while not shared:
             time.sleep(0.001)
-        shared.append("reading")
-        results.append(shared[0].tolist())
+        shared.append(time.time())
+        results.append((shared[0] + 1).tolist())
 
     def f(x):
         time.time()
@@ -113,11 +114,11 @@ def test_a_pending_tensor_makes_another_thread_wait():
         while len(shared) < 2:
             pass
 
-    reader = threading.Thread(target=read)
+    reader = threading.Thread(target=jit(read) if is_split else read)
     reader.start()
     jit(f)(X)
     reader.join()
-    assert results == [[2, 2, 2]]
+    assert results == [[3, 3, 3]]
 
 
 def test_the_pause_holds_from_the_next_instruction_and_then_ends():
