@@ -32,8 +32,8 @@ _thread = _Thread()
 
 @contextmanager
 def undone_on_error() -> Iterator[None]:
-    outer, journal = _thread.journal, []
-    _thread.journal = journal
+    journal: list[Callable[[], object]] = []
+    outer, _thread.journal = _thread.journal, journal
     try:
         yield
     except BaseException:
@@ -119,7 +119,7 @@ def write_in_place(trace: Trace, targets: Mapping[Value, Value]) -> Trace:
     for result, target in targets.items():
         chain: list[Op] = []
         value: Value | None = viewed(result, producer)
-        while value in producer and producer[value].symbol is copy_with_write:
+        while value is not None and value in producer and producer[value].symbol is copy_with_write:
             chain.append(producer[value])
             value = base_of(chain[-1])
         if value is target:

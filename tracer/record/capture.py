@@ -128,7 +128,7 @@ def _update_together(targets: Any, values: Any, counted: Any) -> None:
     unwritten = [(x, y) for x, y in pairs if x.data_ptr() != y.data_ptr()]
     if unwritten:
         with torch.no_grad():
-            _foreach_copy_(*map(list, zip(*unwritten)))
+            _foreach_copy_([x for x, _ in unwritten], [y for _, y in unwritten])
 
 
 # `torch_calls.update` for several inputs, none of them tracked.
