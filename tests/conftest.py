@@ -7,6 +7,7 @@ import torch
 
 from tests.support import hostgpu
 from tests.support.harness import EXECUTORS, Executor
+from tracefuse.executors.fusion.executor import is_region
 from tracefuse.pipeline import Passes
 from tracefuse.transforms import check
 
@@ -101,4 +102,9 @@ def _seeded():
 def _verified(monkeypatch):
     """The verifier runs after every built-in pass."""
     add = Passes.add
-    monkeypatch.setattr(Passes, "add", lambda passes, trace: check(trace) or add(passes, trace))
+
+    def verified(passes, trace):
+        check(trace, nested=not any(map(is_region, trace.ops)))  # a region's children are only a record
+        add(passes, trace)
+
+    monkeypatch.setattr(Passes, "add", verified)
