@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -139,7 +139,8 @@ class Queue:
         self._thread, self._has_started = threading.get_ident(), False
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
-        self._views: set[int] = set()  # slots
+        self._views: dict[int, Hashable] = {}  # the memory that each pending view shows, by its slot
+        self._last_written: int | None = None  # a slot, if the last call wrote to one
         self._numbers: list[list[Any]] = []
         self._lines: list[SourceLine | None] = []
         self._values: dict[int, Tensor] = {}  # by slot
@@ -168,7 +169,17 @@ class Queue:
             is_view = self._slot(target) in self._views if is_pending else target._is_view()
             if call.writes_history and (is_view or (not is_pending and target.is_leaf)):
                 return True
-        return False
+        if not call.written:
+            return False
+        # Two views of one memory may partly overlap, but not the two at the end of `x[i] += y`.
+        targets = {self._slot(tensors[position]): tensors[position] for position in call.written}
+        sources = (x for x in tensors if self._slot(x) not in targets and self._slot(x) != self._last_written)
+        return not set(map(self._memory, targets.values())).isdisjoint(map(self._memory, sources))
+
+    def _memory(self, tensor: Tensor) -> Hashable:
+        if type(tensor) is not Pending:
+            return tensor.untyped_storage()._cdata
+        return self._views.get(tensor._promise.slot, ("pending", tensor._promise.slot))
 
     def add(
         self, func: Any, form: Form, tensors: list[Tensor], numbers: list[Any], result: Prediction
@@ -178,8 +189,9 @@ class Queue:
         results = [tensors[item] if type(item) is int else self._promise(item) for item in result.results]  # type: ignore[arg-type]
         makes = tuple([None if type(i) is int else self._slot(x) for i, x in zip(result.results, results)])
         self.may_fail |= result.may_fail
-        if result.is_view:
-            self._views.update(slot for slot in makes if slot is not None)
+        if result.is_view and tensors:
+            self._views.update((slot, self._memory(tensors[0])) for slot in makes if slot is not None)
+        self._last_written = reads[result.written[0]] if result.written else None
         self.steps.append(QueuedCall(func, form, torch.is_grad_enabled(), reads, makes))
         self._numbers.append(numbers)
         self._lines.append(user_line())

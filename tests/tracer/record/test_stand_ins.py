@@ -146,6 +146,7 @@ FAILING = {
     "write to a leaf": lambda x: LEAF.add_(x),
     "write to a view of a leaf": lambda x: LEAF[0].add_(1),
     "write to an expanded tensor": lambda x: x[:1].expand(2, 2).add_(1),
+    "write over the source": lambda x: (y := (x * 2).flatten()).__setitem__(slice(1, None), y[:-1]),
     "write to an inference tensor": lambda x: FROZEN.add_(x),
 }
 LEAF = torch.ones(2, 2, requires_grad=True)
