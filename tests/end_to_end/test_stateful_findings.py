@@ -27,6 +27,10 @@ FINDINGS = {
         ["with torch.no_grad():", "    a, b = c[...], y[0]", "c = c * 2"],
         [call(), "backward(*out[:3])"],
     ),
+    "a whole slice is returned and its base is used": (
+        ["c = c.sin()", "b = c[:].view_as(x)", "c = c * buffer"],
+        [call(), "watch(out[1], 'slice')", "backward(out[2])"],
+    ),
     "a detached result gets no history when its original does": (
         ["b = c.relu()", "model.last = b.detach()"],
         [call("out = checkpoint(f, x, y, p, use_reentrant=True)")],

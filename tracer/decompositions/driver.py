@@ -1,5 +1,6 @@
 """Applies the decompositions to a recorded trace."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import replace
@@ -45,13 +46,16 @@ def decompose(trace: Trace) -> Trace:
     values: dict[Value, Value] = {}
     if symbols.env is not None:
         values = {value: Value(_settled(value.type), value.name) for value in trace.inputs}
-    # The caller may hook a result that is also read here, so a no-op that makes one must keep it apart.
-    hookable = set(leaves(trace.outputs, Value)).intersection(x for op in trace.ops for x in op.inputs)
+    results = set(leaves(trace.outputs, Value))
+    uses = Counter([*trace.inputs, *results, *(x for op in trace.ops for x in op.inputs)])
     with Builder() as target:
         for op in trace.ops:
             _expand(op, values)
-            for y in filter(has_gradient, hookable.intersection(op.outputs)):
-                if any(values.get(y) is values.get(x, x) for x in op.inputs):
+            sources = {values.get(x, x): x for x in op.inputs}
+            for y in (y for y in op.outputs if values.get(y) in sources):  # the op has come to nothing
+                other_uses = uses[sources[values[y]]] - 1
+                uses[y] += other_uses
+                if other_uses and y in results and has_gradient(y):  # a hook on it must not see those
                     values[y] = prims.keep_gradient(values[y], values[y])
     inputs, outputs = substituted((trace.inputs, trace.outputs), values)
     return trace.after("decompose", inline_escaping(target.ops, outputs), inputs=inputs, outputs=outputs)

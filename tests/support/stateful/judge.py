@@ -126,6 +126,8 @@ class Judge:
                 return self._end("only eager's reentrant checkpoint refuses")
             if expected is None and _ONLY_WE_RAISE.search(str(error)):
                 return self._end("create_graph needs an input that has changed")
+            if expected is None and "modified by an inplace" in str(error) and _recomputes(program):
+                return self._end("a checkpoint needs a weight that has changed")
             if type(error) is not type(expected):
                 kind = f"{type(error).__name__} for {type(expected).__name__}"
                 return Fault(at, kind, f"raises {error!r:.300}, in eager {expected!r:.300}")
@@ -161,6 +163,10 @@ class Judge:
             else:
                 position += 1
         return program, fault
+
+
+def _recomputes(program):
+    return "checkpoint(" in program.function()
 
 
 def _follows_untracked_writes(program, at, name, value):
