@@ -54,3 +54,10 @@ def test_it_matches_eager(name, executor):
     judge = Judge(executor)
     assert judge.fault(Program(tuple(body), tuple("abc"), tuple(steps))) is None
     assert not [outcome for outcome in judge.tally if outcome.startswith("ended")]
+
+
+@pytest.mark.parametrize("body", [["a = a * 0.5"], ["a = a / 2"], ["a = a.clone()", "a[0] = w"]], ids=str)
+def test_a_node_that_keeps_no_tensor_is_freed_as_in_eager(body):
+    judge, steps = Judge(), (call(), "backward(out[0])", "backward(out[1])")
+    assert judge.fault(Program((*body, "b = a + 1"), tuple("abc"), steps)) is None
+    assert judge.tally["ended where both refuse a backward"] == 1

@@ -154,7 +154,9 @@ class Autograd:
     def require_checkpoints_apart(self) -> None:
         """A reentrant checkpoint runs a backward of its own, which calls a shared weight's hooks again."""
         for op in self.builder.ops if self._reentrant else ():
-            if any(op not in self._reentrant.get(x, [op]) for x in op.inputs):
+            is_marker = op.symbol in (prims.pull_back, prims.keep_gradient)
+            passes_gradient = not (is_marker or self.operators.active.isdisjoint(op.outputs))
+            if passes_gradient and any(op not in self._reentrant.get(x, [op]) for x in op.inputs):
                 raise Unsupported("a weight is used both in a reentrant checkpoint and outside it", op.line)
 
     def require_saved_intact(self, roots: Iterable[Value]) -> None:

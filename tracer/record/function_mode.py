@@ -27,7 +27,7 @@ from .numbers import Number
 from .optimizers import counters
 from .optimizers.factors import multiplied_out
 from .optimizers.fused import unfused
-from .saved import Saved
+from .saved import Saved, saved_unseen
 from .sparse_writes import count_assigned
 from .symbolic import Symbols, Varying
 
@@ -377,7 +377,8 @@ class Recorder(TorchFunctionMode):
                 self.doubtful_error = Unsupported("the program catches an error that a fake tensor raised")
                 self.watcher.insist(self.doubtful_error)
             raise
-        self.autograd.note_saved(leaves(values, Value), self.saved[packed:])
+        saved = self.saved[packed:] or (saved_unseen(result) if children else [])
+        self.autograd.note_saved(leaves(values, Value), saved)
         if self.builder.checkpoint is not None and any(s.is_input and s.version != v for s, v in versions):
             raise Unsupported("a checkpointed call changes state, which eager's backward does a second time")
         if children and collectives.would_catch_an_error():
@@ -422,7 +423,7 @@ class Recorder(TorchFunctionMode):
             return
         with self.builder:
             new = functionalize.assign(*operands)
-        self.autograd.note_saved([new], self.saved[packed:])
+        self.autograd.note_saved([new], self.saved[packed:] or saved_unseen(target))
         self.operators.propagate(operands, new)
         self.operators.write(target, new)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tracefuse.tracer.analysis import reach, union
@@ -29,6 +30,14 @@ class Saved(NamedTuple):
     def is_changed_unnoticed(self) -> bool:
         """Whether eager's backward would read its new values."""
         return self.storage is not None and self.storage.unnoticed > self.unnoticed
+
+
+def saved_unseen(result: object) -> list[Saved]:
+    """Some nodes keep what no hook sees, a number or another node, and so cannot run twice either."""
+    if not isinstance(result, Tensor) or not torch.is_grad_enabled() or result._is_view():
+        return []
+    keeps = type(result.grad_fn).__name__ in ("MulBackward0", "DivBackward0", "CopySlices")
+    return [Saved(result)] if keeps else []
 
 
 @dataclass(frozen=True)

@@ -128,6 +128,8 @@ class Judge:
                 return self._end("create_graph needs an input that has changed")
             if expected is None and "modified by an inplace" in str(error) and _recomputes(program):
                 return self._end("a checkpoint needs a weight that has changed")
+            if error is None and "modified by an inplace" in str(expected) and _recomputes(program):
+                return self._end("only eager's checkpoint refuses an argument that has changed")
             if type(error) is not type(expected):
                 kind = f"{type(error).__name__} for {type(expected).__name__}"
                 return Fault(at, kind, f"raises {error!r:.300}, in eager {expected!r:.300}")
@@ -138,6 +140,8 @@ class Judge:
             for name, text in differences(got, want).items():
                 if name.startswith("flags") and name in want and want[name][1] is None:
                     return self._end("only eager's reentrant checkpoint refuses")
+                if name.startswith("type of hooked") and _writes_to_hooked_view(program, at):
+                    return self._end("eager drops the hook of a view that is written to")
                 if is_backward and _follows_untracked_writes(program, at, name, want.get(name)):
                     return self._end("eager's backward reads a tensor that has changed")
                 return Fault(at, re.sub(r"\[.*", "", name), f"{name}: {text}")
@@ -167,6 +171,12 @@ class Judge:
 
 def _recomputes(program):
     return "checkpoint(" in program.function()
+
+
+def _writes_to_hooked_view(program, at):
+    steps = "\n".join(program.steps[:at]).rpartition("out = ")[2]
+    written = re.findall(r"watch\(out\[(\d)\].*out\[\1\]\.(?:mul_|detach)", steps, re.DOTALL)
+    return any(program.outputs[int(position)].endswith("[0]") for position in written)
 
 
 def _follows_untracked_writes(program, at, name, value):
