@@ -61,7 +61,8 @@ def _connect(
     held = [slots[slot] for slot in tape.second_order]
     call = Call(program, scalars, run, versions_of(held))
     second_order = Packed(held) if is_hooked and held else held
-    for node in tape.nodes:
+    before: dict[int, Tensor] = {}  # the history that inputs had before an effect wrote to them
+    for position, node in enumerate(tape.nodes):
         saved = [slots[slot] for slot in node.saved]
         if is_hooked:
             state = NodeState(call, node, Packed(saved), second_order, None, [])
@@ -71,11 +72,14 @@ def _connect(
         for type in node.hidden:
             shape = sizes(call, type.shape)
             slots.append(torch.empty_strided(shape, [0] * len(shape), dtype=type.dtype, device=type.device))
-        edges = [slots[slot] for slot in node.inputs] or [ANCHOR]
+        edges = [before.get(slot, slots[slot]) for slot in node.inputs] or [ANCHOR]
         made = _apply(state, [slots[slot] for slot in node.outputs], *edges)
         for slot, tensor in zip(node.outputs, made):
             slots[slot] = tensor
             if effects and slot in effects:
+                later = {read for other in tape.nodes[position + 1 :] for read in other.inputs}
+                for read in later.intersection(program.signature.mutated).difference(before):
+                    before[read] = inputs[read] if inputs[read].is_leaf else inputs[read].clone()
                 (slots[slot],) = effects[slot](*slots[: len(inputs) + program.outputs], *scalars)
     outputs = tuple(slots[len(inputs) : len(inputs) + program.outputs])
     call.outputs = [*map(weakref.ref, outputs)]

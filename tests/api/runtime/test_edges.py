@@ -386,3 +386,14 @@ def test_the_backward_of_a_library_operator_may_be_registered_again(cpu):
     assert grad(f(x), x)[0].tolist() == [2] * 3
     twice.register_autograd(lambda ctx, g: g * 5)
     assert grad(f(x), x)[0].tolist() == [5] * 3
+
+
+def test_an_output_keeps_the_history_that_an_input_had_before_it_was_changed(cpu):
+    def f(x):
+        before = x * 2
+        x *= x.clone()
+        return before, x / 2
+
+    leaf = torch.tensor(-0.5, requires_grad=True)
+    outputs = cpu.jit(f)(leaf * 1)
+    assert [torch.autograd.grad(y, leaf, retain_graph=True)[0].item() for y in outputs] == [2, -0.5]
