@@ -31,6 +31,14 @@ FINDINGS = {
         ["c = c.sin()", "b = c[:].view_as(x)", "c = c * buffer"],
         [call(), "watch(out[1], 'slice')", "backward(out[2])"],
     ),
+    "a view of a view that was made under no_grad": (
+        ["with torch.no_grad():", "    a = b[...]", "a = a[0] + c"],
+        [call(), "backward(out[0])"],
+    ),
+    "a second derivative wants only the type of a draw": (
+        ["a = c + torch.randn(4, generator=generator)", "c = F.dropout(a, 0.25)"],
+        [call(), "got = gradients(out[2], x, create_graph=True)"],
+    ),
     "a detached result gets no history when its original does": (
         ["b = c.relu()", "model.last = b.detach()"],
         [call("out = checkpoint(f, x, y, p, use_reentrant=True)")],

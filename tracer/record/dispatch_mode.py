@@ -121,6 +121,9 @@ class OperatorRecorder(TorchDispatchMode):
             return id(fake) in self.resolved
         if alias.storage.version and fake._is_view():
             return alias.has_history  # `is_leaf` would rebuild its grad_fn, which fails below autograd
+        step = alias.base.step
+        if alias.base is not alias and step is not None and step.symbol.run is not aten.detach.default:
+            return False  # a view of a view that was made under `no_grad`
         return id(fake) in self.inputs or not fake.is_leaf
 
     def operands(self, tree: Any) -> Any:

@@ -116,9 +116,10 @@ def gradient_trace(
             ops.append(op)
         elif op.symbol.name.startswith(_DIFFERENTIABLE_DRAWS) and not held.isdisjoint(op.outputs):
             raise TracefuseError(located(f"{op.symbol} cannot be differentiated again under jit", op.line))
-    # The plain backward reads none of the other inputs, so a formula can only want their types.
+    # The plain backward reads none of the other inputs and draws, so a formula can only want their types.
+    drawn = [y for op in flatten(trace.ops, keep=draws) if draws(op) for y in op.outputs]
     with Builder() as unheld:
-        ones = {x: full_like(x, 1) for x in trace.inputs if x not in held}
+        ones = {x: full_like(x, 1) for x in (*trace.inputs, *drawn) if x not in held}
     stand_ins = {y: Value(y.type) for y in links}
 
     def link(op: Op) -> list[Value]:
