@@ -1,6 +1,7 @@
 """The rules of the tree: which module may import which, and where torch's private names may stand."""
 
 import ast
+import functools
 import importlib.util
 import re
 from pathlib import Path
@@ -12,10 +13,15 @@ ROOT = Path(__file__).parents[1]
 LAYERS = ["tracer", "transforms", "executors", "api"]
 
 
+@functools.cache
+def nodes(file):
+    return list(ast.walk(ast.parse(file.read_text())))
+
+
 def imports(file):
     folders = file.relative_to(ROOT).parts[:-1]
     package = ".".join(["tracefuse", *folders[folders[0] == "api" :]])
-    for node in ast.walk(ast.parse(file.read_text())):
+    for node in nodes(file):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -34,9 +40,7 @@ def test_imports(layer):
 
 
 def private_torch_names(file):
-    dotted = [
-        ast.unparse(node) for node in ast.walk(ast.parse(file.read_text())) if type(node) is ast.Attribute
-    ]
+    dotted = [ast.unparse(node) for node in nodes(file) if type(node) is ast.Attribute]
     private = re.compile(r"torch\.(?!ops\.|Tensor\.)(\w+\.)*_[a-zA-Z]")
     return {name for name in [*imports(file), *dotted] if private.match(name)}
 

@@ -14,6 +14,8 @@ from tracefuse.function import JitFunction
 from tracefuse.runtime import autograd, backward
 from tracefuse.runtime.entry import Entry
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("first", range(0, 100, 25))
 def test_seeded_programs_match_eager(first):

@@ -30,6 +30,7 @@ def planned(name, target):
 
 
 @pytest.mark.parametrize("name", [name for name in workloads.WORKLOADS if name not in LOSSES[1:]])
+@pytest.mark.slow
 def test_matches_eager_as_one_fused_graph(executor, name):
     eager, work = build(name, executor.device), build(name, executor.device)
     compiled = executor.jit(work.fn)

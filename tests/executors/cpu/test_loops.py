@@ -44,7 +44,12 @@ FORMS = {
         None,
         "tile2[",
     ),
-    "pairs": (lambda x, y: (x * y).softmax(-1), (100, 334), BF16, "tf::store_pair"),
+    "pairs": (
+        lambda x, y: x * y * y.float().mean(-1, keepdim=True).exp().bfloat16().detach(),
+        (100, 334),
+        BF16,
+        "tf::store_pair",
+    ),
     "pairs across an odd edge": (rotated, (500, 66), BF16, "tf::store_pair"),
     "pairs under a mask": (lambda x, y: torch.cat([x, y]) * 3, (300, 66), BF16, "tf::first_bf16"),
     "float16": (lambda x, y: F.silu(x) * y.softmax(-1), (30, 203), torch.float16, "tf::write_f16"),
