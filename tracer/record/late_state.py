@@ -102,7 +102,9 @@ class _Scan:
         attributes = frozenset(name for used in names for name in used.attributes)
         scope = function.__globals__
         self.attributes.update(attributes, *(used.globals for used in names))
-        reachable = {name: scope[name] for used in names for name in used.globals if name in scope}
+        # pytest's rewritten asserts use globals that no program can spell, only to report a failure.
+        named = (name for used in names for name in used.globals if name.isidentifier())
+        reachable = {name: scope[name] for name in named if name in scope}
         for name, value in (reachable | _cells(function)).items():
             yield from self.value(name, value, attributes)
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
