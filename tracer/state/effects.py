@@ -76,6 +76,7 @@ _KNOWN_NATIVES = re.compile(
     r"|is_functorch_wrapped_tensor|_is_alias_of|_set_sdp_\w+|_get_sdp_priority_order"
     r"|_(cuda|accelerator)_([gs]et|exchange|maybeExchange)Device(Index)?|_cuda_canDeviceAccessPeer"
     r"|_cuda_set_cudnn_benchmark_limit"
+    r"|_accelerator_getStream|is_capturing"  # optimizers ask, for a check
 )
 _GROUP_METHODS = ("rank", "size", "name", "wait")
 # Native functions that wait for a device, switch its streams, or depend on what has run on it.

@@ -77,6 +77,9 @@ def test_powers_at_the_edges_whether_the_exponent_is_fixed_or_varies(executor):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_scalar_is_rounded_to_a_half_type_where_eager_rounds_it(executor, dtype, dynamic):
+    if executor.device != "cpu":
+        pytest.skip("only the CPU's kernels round a scalar first")
+
     def fn(x, wide, number, count):
         by_number = x + number, x - number, number - x, x * number, x / number, torch.div(number, x)
         by_tensor = x - wide, wide - x, x * wide, wide * x, x / wide, wide / x, x / count
