@@ -231,10 +231,12 @@ class JitFunction:
         # A recording is tied to the modules that it was given, such as `self`. Each has its own limit.
         modules = [id(item) for item in (*args, *kwargs.values()) if isinstance(item, torch.nn.Module)]
         rivals = [entry for entry in self.entries if self._modules[entry] == modules]
-        self._auto_dynamic.learn(rivals, modules, args, kwargs)
+        is_full = len(rivals) >= RECOMPILE_LIMIT or len(self.entries) + len(self.refusals) >= TOTAL_LIMIT
+        if not (is_full and "limit" in self.fallback.warned):  # finding the guard that fails is slow
+            self._auto_dynamic.learn(rivals, modules, args, kwargs)
         if self._auto_dynamic.unstable_guard and not self.settings.fullgraph:
             return Unsupported(f"each call changes {self._auto_dynamic.unstable_guard}")
-        if len(rivals) >= RECOMPILE_LIMIT or len(self.entries) + len(self.refusals) >= TOTAL_LIMIT:
+        if is_full:
             guard = self._auto_dynamic.failing_guard
             return LimitReached(f"after {len(self.entries)} compilations a guard keeps failing: {guard}")
         self.misses += kind not in self.refusals
