@@ -285,6 +285,18 @@ def scan(x: Value, dim: int, combine: str) -> TensorType:
     return x.type.dense()
 
 
+# Contractions. An executor that generates them puts them in the place of library calls, after autodiff.
+
+
+@primitive(Kind.CONTRACTION, lambda a, b: torch.matmul(a.float(), b.float()).contiguous())
+def product(a: Value, b: Value) -> TensorType:
+    """`a @ b` in float32, of two matrices or two equally long batches of them."""
+    fits = a.rank in (2, 3) and _same_shape((*a.shape[:-2], a.shape[-1]), b.shape[:-1])
+    _require(fits, "cannot multiply", a, b)
+    shape = (*a.shape[:-1], b.shape[-1])
+    return TensorType(shape, torch.float32, a.device, dense_strides(shape))
+
+
 # Random masks. Torch draws them, and which numbers it takes depends on all of these arguments.
 
 

@@ -120,6 +120,7 @@ class Kind(enum.Enum):
     REDUCTION = enum.auto()
     SCAN = enum.auto()
     SCATTER = enum.auto()
+    CONTRACTION = enum.auto()  # sums of products, in float32; a main loop of its own computes them
     OPAQUE = enum.auto()  # known only by its decomposition, or by calling it
 
 

@@ -16,6 +16,8 @@ PRELUDE: str = "".join(
         ("cpu", "openmp.h"),
         ("cpu", "functions.h"),
         ("cpu", "prelude.h"),
+        ("cpu.contractions", "tiles.h"),
+        ("cpu.contractions", "products.h"),
     )
 )
 

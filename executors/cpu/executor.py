@@ -2,24 +2,27 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from tracefuse.executors.build import toolchain
+from tracefuse.executors.fusion.anchors import AnchoredKernel
 from tracefuse.executors.fusion.executor import FusionExecutor, Launcher, pointers
 from tracefuse.executors.fusion.loops import Kernel
 from tracefuse.executors.fusion.writer import Rendered
+from tracefuse.tracer import prims
 from tracefuse.tracer.errors import KernelFault
 from tracefuse.tracer.torch_calls import aten
-from tracefuse.tracer.trace import Float, Op, Trace
+from tracefuse.tracer.trace import Float, Op, Symbol, Trace
 
 from . import build
 from .codegen import render
+from .contractions.products import generate_products, render_product
 from .masks import vectorize_masks
 from .memory import allocate_large
-from .passes import images_channels_last, products_on_huge_pages, widen_products
+from .passes import images_channels_last, products_on_huge_pages
 
 # These search or gather element by element, and torch's loops for them are two to four times as fast.
 _FASTER_IN_TORCH = (
@@ -30,12 +33,14 @@ _FASTER_IN_TORCH = (
     aten.max_pool3d_with_indices_backward.default,
 )
 _WORTH_A_CALL = 1 << 16  # bytes of the result
+_MAIN_LOOPS: dict[Symbol, Callable[[AnchoredKernel], Rendered]] = {prims.product: render_product}
 
 
 class CpuExecutor(FusionExecutor[Rendered]):
     name = "cpu"
     machine = render.MACHINE
     prelude = build.PRELUDE
+    contractions = _MAIN_LOOPS
 
     def runs_on(self, device: torch.device) -> bool:
         return device.type == "cpu"
@@ -49,9 +54,13 @@ class CpuExecutor(FusionExecutor[Rendered]):
         return op.symbol.run in _FASTER_IN_TORCH and op.outputs[0].type.nbytes >= _WORTH_A_CALL
 
     def prepare(self, trace: Trace) -> Trace:
-        return products_on_huge_pages(widen_products(images_channels_last(vectorize_masks(trace))))
+        for rewrite in (vectorize_masks, images_channels_last, generate_products, products_on_huge_pages):
+            trace = rewrite(trace)
+        return trace
 
     def render(self, kernel: Kernel) -> Rendered:
+        if isinstance(kernel, AnchoredKernel):
+            return _MAIN_LOOPS[kernel.anchors[0].symbol](kernel)
         return render.render(kernel)
 
     def load(self, kernels: Sequence[Rendered], device: torch.device) -> list[Launcher]:

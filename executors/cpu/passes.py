@@ -1,7 +1,6 @@
 """Trace rewrites that speed up the products, convolutions and pools that torch runs on the CPU."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -17,40 +16,9 @@ from tracefuse.tracer.traits import is_matmul, operator_behind
 from .memory import allocate_large
 
 _ALWAYS_FRESH = 32 << 20  # bytes; from this size on, malloc maps new pages for every buffer
-_THINNEST = 16  # with fewer rows or columns, the casts cost more than the faster product saves
 _CHANNELS_LAST = (0, 2, 3, 1)
 _LANES = 8
 _WORTH_TURNING = 1 << 18  # bytes of the image
-
-
-@cache
-def _is_native(dtype: torch.dtype) -> bool:
-    check = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
-    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, check)()
-
-
-def _is_slow(op: Op) -> bool:
-    if not is_matmul(op) or op.result.device.type != "cpu" or op.result.dtype not in ops.HALVES:
-        return False
-    return (
-        all(x.dtype == op.result.dtype for x in op.inputs)  # or eager raises
-        and min(map(hint, op.result.shape[-2:])) >= _THINNEST
-        and 0 not in op.inputs[-1].shape
-        and not _is_native(op.result.dtype)
-    )
-
-
-def widen_products(trace: Trace) -> Trace:
-    """Multiply in float32 and round once. Torch's own loop does the same, many times more slowly."""
-    return rewrite(trace, "widen products", _widened)
-
-
-def _widened(op: Op) -> Value | None:
-    if not _is_slow(op):
-        return None
-    wide = Value(op.result.type.dense(dtype=torch.float32))
-    builder().add(op.symbol, [ops.widen(x) for x in op.args], op.kwargs, wide)
-    return ops.convert(wide, op.result.dtype)
 
 
 def _accumulates(op: Op) -> bool:

@@ -1,6 +1,6 @@
 """Executors that generate code: they turn each region into a Python function that launches its kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -40,6 +40,7 @@ def is_region(op: Op) -> bool:
 
 class FusionExecutor(Executor, Generic[_Rendered]):
     machine: Machine
+    contractions: Container[Symbol] = ()  # those for which it has a main loop
 
     def arrange(self, steps: list[Op | Region], trace: Trace) -> list[Op | Region]:
         """A last chance to join regions, and to join their kernels into fewer launches."""
@@ -72,6 +73,8 @@ class FusionExecutor(Executor, Generic[_Rendered]):
     def claims(self, op: Op) -> bool:
         symbol = op.symbol
         if symbol.infer is None or symbol is prims.conform or symbol.kind is Kind.OPAQUE:
+            return False
+        if symbol.kind is Kind.CONTRACTION and symbol not in self.contractions:
             return False
         if symbol is prims.cat and len(op.inputs) > _MAX_CAT_PARTS:
             return False

@@ -48,6 +48,7 @@ class Node:
     to_half  `args[0]` rounded to the half type `attr`
     reduce   `args[0]` combined over some axes, as `attr` says
     scan     the same, up to the current point of those axes
+    accumulator  element `index` of the result of the contraction `attr`, which anchors the kernel
     """
 
     def __init__(self, op: str, dtype: torch.dtype, args: tuple[Node, ...], index: Size, attr: Any) -> None:

@@ -75,7 +75,7 @@ class LoopNest:
 
     def add(self, op: Op, may_cut: bool = True) -> bool:
         """Compute `op` in this nest as well, if that is possible. For that it `may_cut` axes in pieces."""
-        if len(self.roots) >= _MAX_ROOTS:
+        if len(self.roots) >= _MAX_ROOTS or op.symbol.kind is Kind.CONTRACTION:
             return False
         for domain, axes in self._placements(op):
             spread = _spread(domain, axes)

@@ -9,6 +9,7 @@ import torch
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
 
+from .anchors import AnchoredNest
 from .loops import Kernel, Store
 from .lowering import offset
 from .machine import Machine
@@ -58,6 +59,8 @@ def partition(trace: Trace, claimed: Container[Op], machine: Machine) -> list[Op
         elif made := [op.result for op in step.ops if op.result in needed]:
             if step.nest is None:
                 kernels = schedule_alone(step.ops[0], roots.inlined, machine)
+            elif isinstance(step.nest, AnchoredNest):
+                kernels = [step.nest.kernel(made)]
             else:
                 stores = [Store(v, offset(v, step.nest.roots[v][0]), step.nest.roots[v][1]) for v in made]
                 kernels = schedule(step.nest.axes, stores, machine)
@@ -115,7 +118,8 @@ def _group(ops: Sequence[Op], claimed: Container[Op], roots: Roots, machine: Mac
                     break
         if home is None:
             latest = next(positions)
-            home = _Group(latest, [op], fused, LoopNest(op, roots.inlined, machine) if joinable else None)
+            nest = AnchoredNest if op.symbol.kind is Kind.CONTRACTION else LoopNest
+            home = _Group(latest, [op], fused, nest(op, roots.inlined, machine) if joinable else None)
             steps.append(home)
         for value in reads:
             if maker.get(value) is not home:

@@ -49,6 +49,8 @@ class LoopPrinter(Writer):
             return " if ".join([f"{self.names[node.attr]}[{self.index(node.index)}]", *args])
         if node.op in ("size", "holds", "float"):
             return super()._expression(node, args)
+        if node.op == "accumulator":
+            return f"{node.attr.symbol.name}[{self.index(node.index)}]"
         if node.is_fold:
             over = ", ".join(self.names[axis] for axis in node.attr.over)
             return f"{node.op} {node.attr.combine}({args[0]}) over {over}"

@@ -8,12 +8,14 @@ from tracefuse.tracer import prims
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.trace import Kind, Op, Value
 
-_LOOPS = (Kind.REDUCTION, Kind.SCAN, Kind.SCATTER)
+_LOOPS = (Kind.REDUCTION, Kind.SCAN, Kind.SCATTER, Kind.CONTRACTION)
 _SAME_POINT = {prims.permute, prims.reshape, prims.broadcast}
 COSTLY = frozenset(
     """exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
     erf erfc lgamma pow atan2 hypot""".split()
 )
+_DEQUANTIZING = {prims.convert, prims.mul, prims.sub, prims.bitwise_and, prims.shift_right, prims.cat}
+_MAX_PROLOGUE_OPS = 24
 _MAX_OPS = 120  # in one expression: bounds recursion, and the work that is repeated
 _MAX_SHARED_OPS = 40  # in an expression that several loop nests each compute
 _MAX_TABLE_OPS = 16  # on positions alone, like the weights of an interpolation; with more they become a table
@@ -34,12 +36,16 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
     paths: dict[Value, dict[Op, set[int]]] = {}  # the loop nests that want a value, and their ways to it
     stretched: dict[Value, int] = {}  # how often broadcasts would have each element computed
     in_every_row: set[Value] = set()  # those that cannot be computed outside the innermost loop
+    producer = {op.result: op for op in ops if op in claimed}
     for op in reversed(ops):
         kind, result = op.symbol.kind, op.result
         if op not in claimed or (kind is Kind.VIEW and result in stored):
             stored.update(op.inputs)
         if op not in claimed:
             continue
+        if kind is Kind.CONTRACTION:
+            bases = (_behind_views(value, producer) for value in op.inputs)
+            stored.update(x for x in bases if op.symbol is not prims.product or not _is_prologue(x, producer))
         wanted = paths.get(result, {})
         if kind is not Kind.VIEW and (
             result in stored or kind in _LOOPS or (op.inputs and _too_many_points(wanted))
@@ -79,6 +85,7 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
             costly = any(o.symbol.name.removeprefix("prims.") in COSTLY for o in behind)
             if (
                 len(behind) > _MAX_OPS
+                or (op.symbol is prims.convert and any(_is_sums(x, producer) for x in reads[op]))
                 or (shared and (traffic > 1.4 * value.type.nbytes or len(behind) > _MAX_SHARED_OPS))
                 or (op.symbol is prims.take and value in in_every_row and stretched[value] >= 16)
                 or (costly and stretched.get(value, 1) >= 4)
@@ -87,6 +94,38 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
                 continue
         inlined[value], work[value] = op, behind
     return Roots(inlined, stored, reads)
+
+
+def _behind_views(value: Value, producer: dict[Value, Op]) -> Value:
+    while value in producer and producer[value].symbol.kind is Kind.VIEW:
+        value = producer[value].args[0]
+    return value
+
+
+def _is_sums(value: Value, producer: dict[Value, Op]) -> bool:
+    """Whether `value` is a contraction's float32 result, which is rounded before it goes to memory."""
+    return value in producer and producer[value].symbol.kind is Kind.CONTRACTION
+
+
+def _is_prologue(value: Value, producer: dict[Value, Op]) -> bool:
+    """Whether `value` casts or dequantises tensors in memory, which a product can do as it reads."""
+    found: set[Op] = set()
+    sources: set[Value] = set()
+    pending = [value]
+    while pending and len(found) <= _MAX_PROLOGUE_OPS:
+        op = producer.get(x := pending.pop())
+        if op is None:
+            sources.add(x)
+        elif op.symbol.kind is not Kind.VIEW and op.symbol not in _DEQUANTIZING:
+            return False
+        elif op not in found:
+            found.add(op)
+            pending += op.inputs
+    is_cast = all(op.symbol is prims.convert or op.symbol.kind is Kind.VIEW for op in found)
+    is_packed = any(not x.dtype.is_floating_point for x in sources)
+    return not pending and (
+        is_cast or (is_packed and sum(x.type.nbytes for x in sources) < value.type.nbytes)
+    )
 
 
 def _repeats_rows(op: Op) -> bool:

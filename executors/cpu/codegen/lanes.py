@@ -26,7 +26,7 @@ def for_vectors(kernel: Kernel) -> Kernel:
         kernel = _four_rows_at_once(kernel) or kernel
         kernel = _in_pairs(kernel) or kernel
     if any(node.dtype == torch.int64 for node in kernel.nodes):
-        kernel = replace(kernel, stores=_SmallIntegers().stores(kernel))
+        kernel = replace(kernel, stores=SmallIntegers().stores(kernel))
     return kernel
 
 
@@ -166,7 +166,7 @@ _RANGES: dict[str, Callable[..., Any]] = {
 }
 
 
-class _SmallIntegers(Rewriter):
+class SmallIntegers(Rewriter):
     """Computes in 32 bits what is known to fit: twice the lanes, and AVX2 cannot convert 64-bit integers."""
 
     def __init__(self) -> None:

@@ -21,7 +21,7 @@ class SimdWriter(Writer):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.slots = [*self.parameters(), ("i64", "threads")]
-        self.kernel = kernel = for_vectors(kernel)
+        self.kernel = kernel = self.vectorized(kernel)
         self.names.update({axis: self.fresh("i") for axis in kernel.axes})
         self.vector = kernel.inner[-1] if kernel.inner else None
         self.checks = " reduction(|:fault)" if any(node.op == "check" for node in kernel.nodes) else ""
@@ -29,6 +29,9 @@ class SimdWriter(Writer):
         self._places: dict[Node | Store, str] = {}  # elements that the open loop reaches in a special way
         self._staged: dict[Store, str] = {}
         self._pairs: dict[Any, Any] = {}  # its loads and stores that share a word, and the first of each two
+
+    def vectorized(self, kernel: Kernel) -> Kernel:
+        return for_vectors(kernel)
 
     # Expressions
 

@@ -1,0 +1,369 @@
+// The main loops of matrix products. Follows tiles.h.
+//
+// An element's sum runs in an order that depends on the sizes alone, so any number of threads gives the same bits.
+
+namespace tf {
+
+// One side of a product: for each batch, `lines` that are `depth` long. It lies in memory, or a stage computes it.
+struct Factor {
+  bool along_depth;  // whether its runs in memory, and the rows of the stage's blocks, are lines
+  const void* data;  // null if only the stage has it
+  i64 batch_stride, stride;  // the latter from one run to the next
+  Stage stage;  // null if `data` is float32
+  Stage scales;  // for int8 `data`: what each line is multiplied by
+};
+
+constexpr int MOST_SHARING = 3;
+
+// For each of `count` right sides, left[row] . right[column]. The epilogue gets a plane of sums for each.
+struct Product {
+  const u64* slots;
+  i64 batches, rows, columns, depth;
+  Stage epilogue;
+  Factor left;
+  int count;
+  Factor right[MOST_SHARING];
+};
+
+struct Runs {
+  const f32* data;
+  i64 stride;
+};
+
+// Some lines between two depths as float32, in the runs that the factor has: where they lie, or else in `buffer`.
+TF_ONCE Runs read_runs(const Product& p, const Factor& x, i64 batch, i64 line, i64 lines, i64 k, i64 depth,
+                       f32* buffer, int& fault) {
+  Block block = x.along_depth ? Block{batch, line, line + lines, k, k + depth, buffer, depth}
+                              : Block{batch, k, k + depth, line, line + lines, buffer, lines};
+  if (!x.stage) return {(const f32*)x.data + batch * x.batch_stride + block.top * x.stride + block.left, x.stride};
+  fault |= x.stage(p.slots, block);
+  return {buffer, block.stride};
+}
+
+// Many rows. A task packs a block of one side into panels of vectors, and passes the other over it as it lies.
+
+constexpr i64 MOST_DEPTH = 512;  // a strip of this many stays in the first-level cache
+constexpr i64 GROUP = 8 * TILE_ROWS;  // lines that are made ready, and finished, together
+constexpr i64 MOST_LANES = 256;
+
+struct Blocking {
+  const Product& p;
+  bool turned;  // the lanes go along the rows, so that the right side needs no packing
+  i64 lines, lanes;  // in all
+  i64 height, width, depth;  // of a task's block, and of a step through it
+};
+
+// panels[panel][k][TILE_WIDTH], with zeros after the last line.
+TF_ONCE void pack_panels(const Product& p, const Factor& x, i64 batch, i64 line, i64 lines, i64 k, i64 depth,
+                         f32* panels, f32* buffer, int& fault) {
+  if (i64 whole = lines / TILE_WIDTH; whole * TILE_WIDTH < lines)
+    __builtin_memset(panels + whole * TILE_WIDTH * depth, 0, TILE_WIDTH * depth * sizeof(f32));
+  if (x.along_depth) {
+    for (i64 j = 0; j < lines; j += 8) {
+      const i64 count = minimum<i64>(8, lines - j), part = minimum<i64>(count, TILE_WIDTH);
+      const Runs runs = read_runs(p, x, batch, line + j, count, k, depth, buffer, fault);
+      if (!x.stage)
+        for (i64 n = 8; n < 16; ++n) prefetch(runs.data + n * runs.stride, 256);
+      f32* to = panels + j / TILE_WIDTH * TILE_WIDTH * depth + j % TILE_WIDTH;
+      transpose_block(runs.data, runs.stride, part, depth, to, TILE_WIDTH);
+    }
+    return;
+  }
+  for (i64 top = 0; top < depth; top += 8) {
+    const i64 count = minimum<i64>(8, depth - top);
+    const Runs runs = read_runs(p, x, batch, line, lines, k + top, count, buffer, fault);
+    for (i64 n = 0; n < count; ++n) {
+      const f32* from = runs.data + n * runs.stride;
+      f32* to = panels + (top + n) * TILE_WIDTH;
+      i64 j = 0;
+      for (; j + TILE_WIDTH <= lines; j += TILE_WIDTH, to += TILE_WIDTH * depth) {
+        __builtin_prefetch(from + 8 * runs.stride + j);
+        TF_UNROLL for (int v = 0; v < TILE_VECTORS; ++v) store(to + v * LANES, load(from + j + v * LANES));
+      }
+      for (i64 rest = 0; j + rest < lines; ++rest) to[rest] = from[j + rest];
+    }
+  }
+}
+
+// strips[strip][k][TILE_ROWS], of a factor whose runs go across its lines.
+TF_ONCE void pack_strips(const Product& p, const Factor& x, i64 batch, i64 line, i64 lines, i64 k, i64 depth,
+                         f32* strips, int& fault) {
+  alignas(64) f32 buffer[32 * GROUP];
+  for (i64 top = 0; top < depth; top += 32) {
+    const i64 count = minimum<i64>(32, depth - top);
+    const Runs runs = read_runs(p, x, batch, line, lines, k + top, count, buffer, fault);
+    for (i64 n = 0; n < count; ++n) {
+      const f32* from = runs.data + n * runs.stride;
+      f32* to = strips + (top + n) * TILE_ROWS;
+      prefetch(from + 16 * runs.stride, (GROUP + 16) * sizeof(f32));
+      i64 i = 0;
+      for (; i + TILE_ROWS <= lines; i += TILE_ROWS, to += TILE_ROWS * depth)
+        __builtin_memcpy(to, from + i, TILE_ROWS * sizeof(f32));
+      for (i64 rest = 0; i + rest < lines; ++rest) to[rest] = from[i + rest];
+    }
+  }
+}
+
+// sums[line][lane] (+)= a group of lines times the panels.
+TF_ONCE void multiply_group(const Product& p, const Factor& x, i64 batch, i64 line, i64 lines, i64 k, i64 depth,
+                            const f32* panels, i64 lanes, f32* sums, i64 stride, f32* buffer, int& fault) {
+  if (!x.along_depth) pack_strips(p, x, batch, line, lines, k, depth, buffer, fault);
+  for (i64 i = 0; i < lines; i += TILE_ROWS) {
+    const i64 count = minimum<i64>(TILE_ROWS, lines - i);
+    const Runs runs = x.along_depth ? read_runs(p, x, batch, line + i, count, k, depth, buffer, fault)
+                                    : Runs{buffer + i * depth, 1};
+    const f32* rows[TILE_ROWS];
+    TF_UNROLL for (int r = 0; r < TILE_ROWS; ++r) rows[r] = runs.data + minimum<i64>(r, count - 1) * runs.stride;
+    // Each tile asks for its share of the next strip.
+    const i64 share = ceil_div(TILE_ROWS, ceil_div(lanes, TILE_WIDTH));
+    i64 asked = x.along_depth && !x.stage ? 0 : TILE_ROWS;
+    for (i64 j = 0; j < lanes; j += TILE_WIDTH) {
+      for (const i64 last = minimum<i64>(asked + share, TILE_ROWS); asked < last; ++asked)
+        prefetch(runs.data + (TILE_ROWS + asked) * runs.stride, depth * sizeof(f32));
+      tile_of_width(lanes - j)(rows, x.along_depth ? 1 : TILE_ROWS, panels + j * depth, TILE_WIDTH, depth,
+                               sums + i * stride + j, stride, k > 0);
+    }
+  }
+}
+
+TF_ONCE int multiply_blocks(const Blocking& b, Tasks& tasks) {
+  const Product& p = b.p;
+  alignas(64) f32 panels[BLOCK_FLOATS], sums[BLOCK_FLOATS], buffer[GROUP * MOST_DEPTH + 3 * GROUP * MOST_LANES];
+  const i64 down = ceil_div(b.lines, b.height), across = ceil_div(b.lanes, b.width);
+  const i64 stride = round_up(b.width, TILE_WIDTH), panel_floats = stride * b.depth;
+  const bool one_step = b.depth >= p.depth;  // then a group is finished at once, and needs no place of its own
+  const i64 plane = (one_step ? GROUP : round_up(b.height, GROUP)) * stride;
+  int fault = 0;
+  i64 packed = -1;
+  for (i64 task; tasks.next(task);) {
+    const i64 batch = task / down / across, left = task / down % across * b.width, top = task % down * b.height;
+    const i64 lanes = minimum(b.width, b.lanes - left), bottom = minimum(top + b.height, b.lines);
+    for (i64 k = 0; k < p.depth; k += b.depth) {
+      const i64 depth = minimum(b.depth, p.depth - k);
+      for (int n = 0; n < (b.turned ? 1 : p.count) && !(one_step && packed == task / down); ++n)
+        pack_panels(p, b.turned ? p.left : p.right[n], batch, left, lanes, k, depth, panels + n * panel_floats,
+                    buffer, fault);
+      packed = task / down;
+      for (i64 line = top; line < bottom; line += GROUP) {
+        const i64 lines = minimum(GROUP, bottom - line);
+        f32* own = sums + (one_step ? 0 : (line - top) * stride);
+        for (int n = 0; n < p.count; ++n)
+          multiply_group(p, b.turned ? p.right[n] : p.left, batch, line, lines, k, depth,
+                         panels + (b.turned ? 0 : n * panel_floats), lanes, own + n * plane, stride, buffer, fault);
+        if (k + depth < p.depth) continue;
+        if (!b.turned) {
+          fault |= p.epilogue(p.slots, {batch, line, line + lines, left, left + lanes, own, stride, plane});
+          continue;
+        }
+        for (int n = 0; n < p.count; ++n)
+          transpose_block(own + n * plane, stride, lines, lanes, buffer + n * GROUP * lanes, GROUP);
+        fault |= p.epilogue(p.slots, {batch, left, left + lanes, line, line + lines, buffer, GROUP, GROUP * lanes});
+      }
+    }
+  }
+  return fault;
+}
+
+// The size of the fewest equal parts of `length`, each a multiple of `unit` and at most `most`.
+TF_FN i64 even_part(i64 length, i64 most, i64 unit) {
+  return round_up(ceil_div(length, ceil_div(length, maximum(most / unit, i64(1)) * unit)), unit);
+}
+
+// About the cycles that it takes, on top of the multiplications, to have `lanes` go along this side.
+TF_FN f64 overhead(const Product& p, bool turned) {
+  const f64 rows = p.rows, columns = p.columns * p.count, depth = p.depth;
+  const f64 lines = turned ? columns : rows, lanes = turned ? rows : columns;
+  const Factor &packed = turned ? p.left : p.right[0], &passed = turned ? p.right[0] : p.left;
+  const f64 padded = f64(round_up(lines, TILE_ROWS)) * round_up(lanes, LANES) * (lanes <= LANES ? 1.3 : 1);
+  const f64 passes = ceil_div(lanes, BLOCK_FLOATS / MOST_DEPTH);
+  return padded * depth / (2 * LANES) + lanes * depth * (packed.along_depth ? 1 : 0.5) * (turned ? 2 : 1) +
+         (passed.along_depth && !passed.stage ? 0 : lines * depth * passes * 0.4) + (turned ? lines * lanes : 0);
+}
+
+TF_ONCE int multiply_tiles(const Product& p, i64 threads) {
+  const bool turned = overhead(p, true) < overhead(p, false);
+  Blocking b = {p, turned, turned ? p.columns : p.rows, turned ? p.rows : p.columns};
+  const i64 packs = turned ? 1 : p.count;
+  b.depth = even_part(p.depth, minimum(MOST_DEPTH, BLOCK_FLOATS / (packs * TILE_WIDTH)), 8);
+  b.width = even_part(b.lanes, minimum(MOST_LANES, BLOCK_FLOATS / (packs * b.depth)), TILE_WIDTH);
+  const i64 most_lines = b.depth >= p.depth ? b.lines : BLOCK_FLOATS / (b.width * p.count);
+  b.height = even_part(b.lines, most_lines, b.lines > most_lines ? GROUP : 1);
+  if (f64(p.batches) * p.rows * p.columns * p.count * p.depth < THREADED_PRODUCTS) threads = 1;
+  auto count = [&] { return p.batches * ceil_div(b.lines, b.height) * ceil_div(b.lanes, b.width); };
+  // Cut further, until the threads can end together. A thread keeps its panels if the depth is one step.
+  while (threads > 1 && count() < 8 * threads && (b.depth >= p.depth || count() % threads)) {
+    if (b.height > (b.depth >= p.depth ? GROUP : maximum(GROUP, 2 * b.width)))
+      b.height = even_part(b.lines, b.height * 2 / 3, b.height > 2 * GROUP ? GROUP : TILE_ROWS);
+    else if (b.width > TILE_WIDTH && (count() < threads || b.depth < p.depth))
+      b.width = even_part(b.lanes, b.width - TILE_WIDTH, TILE_WIDTH);
+    else
+      break;
+  }
+  return on_threads(multiply_blocks, b, count(), threads);
+}
+
+// Few rows. The right side is streamed from memory once, in the type in which it is stored.
+
+constexpr i64 FEW_ROWS = 8, STREAM_DEPTH = 4096, STREAM_WIDTH = 1024;
+
+struct Bf16 { u16 bits; };
+struct F16 { u16 bits; };
+
+TF_FN f32 widen(f32 x) { return x; }
+TF_FN f32 widen(Bf16 x) { return from_bf16(x.bits); }
+TF_FN f32 widen(F16 x) { return from_f16(x.bits); }
+TF_FN f32 widen(i8 x) { return x; }
+
+#if defined(__AVX2__) && defined(__F16C__)
+#define TF_WIDEN(T, instructions)                                                       \
+  TF_FN Vec load(const T* from) {                                                       \
+    Vec x;                                                                              \
+    __asm__(instructions : "=v"(x) : "m"(*(const char(*)[LANES * sizeof(T)])from));     \
+    return x;                                                                           \
+  }
+TF_WIDEN(Bf16, "vpmovzxwd %1, %0\n\tvpslld $16, %0, %0")
+TF_WIDEN(F16, "vcvtph2ps %1, %0")
+TF_WIDEN(i8, "vpmovsxbd %1, %0\n\tvcvtdq2ps %0, %0")
+#else
+template <class T> TF_FN Vec load(const T* from) {
+  alignas(64) f32 x[LANES];
+#pragma omp simd
+  for (int lane = 0; lane < LANES; ++lane) x[lane] = widen(from[lane]);
+  return load((const f32*)x);
+}
+#endif
+
+template <class T> constexpr bool is_scaled = sizeof(T) == 1;
+
+// sums[r][c] += x[r] . w[c], for four lines of w. Meanwhile it asks for four more lines, from `ahead` on.
+template <class T, int rows>
+TF_ONCE void dot_four(const f32* x, i64 x_stride, const T* const* lines, const f32* scales, i64 depth,
+                      const T* ahead, f32* sums) {
+  constexpr int ways = 2 / rows;  // independent sums for each result, to keep the multipliers busy
+  Vec totals[2][4] = {};
+  const T* w[4] = {lines[0], lines[1], lines[2], lines[3]};
+  i64 k = 0;
+  for (; k + ways * LANES <= depth; k += ways * LANES) {
+    TF_UNROLL for (u64 at = 0; at < 4 * ways * LANES * sizeof(T); at += 64)
+      __builtin_prefetch((const char*)(ahead + 4 * k) + at);
+    TF_UNROLL for (int c = 0; c < 4; ++c) {
+      TF_UNROLL for (int way = 0; way < ways; ++way) {
+        Vec weight = load(w[c] + k + way * LANES);
+        if constexpr (is_scaled<T>) weight *= splat(scales[c]);
+        TF_UNROLL for (int r = 0; r < rows; ++r)
+          totals[r + way][c] = multiply_add(load(x + r * x_stride + k + way * LANES), weight, totals[r + way][c]);
+      }
+    }
+  }
+  TF_UNROLL for (int r = 0; r < rows; ++r) {
+    TF_UNROLL for (int c = 0; c < 4; ++c)
+      sums[r * STREAM_WIDTH + c] += sum_lanes(rows == 1 ? totals[0][c] + totals[1][c] : totals[r][c]);
+  }
+  for (; k < depth; ++k)
+    for (int r = 0; r < rows; ++r)
+      for (int c = 0; c < 4; ++c)
+        sums[r * STREAM_WIDTH + c] += x[r * x_stride + k] * (widen(w[c][k]) * (is_scaled<T> ? scales[c] : 1));
+}
+
+// sums[r][j] += the sum over four k of x[r][k] * w[k][j], or over fewer at the end.
+template <class T, int steps>
+TF_ONCE void add_runs(const f32* x, i64 x_stride, i64 rows, const T* w, i64 stride, const f32* scales, i64 width,
+                      f32* sums) {
+  for (i64 j = 0; j < width; j += LANES) {
+    Vec weights[steps];
+    TF_UNROLL for (int k = 0; k < steps; ++k) {
+      __builtin_prefetch(w + (k + 2 * steps) * stride + j);
+      if (j + LANES <= width) {
+        weights[k] = load(w + k * stride + j);
+      } else {
+        T rest[LANES] = {};
+        __builtin_memcpy(rest, w + k * stride + j, (width - j) * sizeof(T));
+        weights[k] = load((const T*)rest);
+      }
+      if constexpr (is_scaled<T>) weights[k] *= load(scales + j);
+    }
+    for (i64 r = 0; r < rows; ++r) {
+      Vec total = {};
+      TF_UNROLL for (int k = 0; k < steps; ++k) total = multiply_add(splat(x[r * x_stride + k]), weights[k], total);
+      store(sums + r * STREAM_WIDTH + j, load(sums + r * STREAM_WIDTH + j) + total);
+    }
+  }
+}
+
+struct Streaming {
+  const Product& p;
+  i64 width;  // of a task
+};
+
+// sums[row][column] += x times a block of the right side. A stage makes that block unless T is its stored type.
+template <class T, bool along_depth>
+TF_FN int stream_block(const Product& p, const Factor& w, Runs x, i64 batch, i64 left, i64 width, i64 k, i64 depth,
+                       f32* sums) {
+  alignas(64) f32 buffer[4 * STREAM_DEPTH], scales[STREAM_WIDTH + LANES];
+  int fault = 0;
+  if constexpr (is_scaled<T>) fault |= w.scales(p.slots, {batch, 0, 1, left, left + width, scales});
+  const T* const data = (const T*)w.data + batch * w.batch_stride;
+  const bool is_stored = sizeof(T) < sizeof(f32) || !w.stage;
+  for (i64 at = 0; at < (along_depth ? width : depth); at += 4) {
+    const i64 count = minimum<i64>(4, (along_depth ? width : depth) - at), stride = is_stored ? w.stride
+                                                                                : along_depth ? depth : width;
+    const T* run = along_depth ? data + (left + at) * stride + k : data + (k + at) * stride + left;
+    if (!is_stored)
+      run = (const T*)(along_depth ? read_runs(p, w, batch, left + at, count, k, depth, buffer, fault)
+                                   : read_runs(p, w, batch, left, width, k + at, count, buffer, fault)).data;
+    if constexpr (along_depth) {
+      const T* lines[4];
+      TF_UNROLL for (int c = 0; c < 4; ++c) lines[c] = run + minimum<i64>(c, count - 1) * stride;
+      const T* ahead = is_stored ? run + 4 * stride : run;
+      i64 r = 0;
+      for (; r + 2 <= p.rows; r += 2)
+        dot_four<T, 2>(x.data + r * x.stride, x.stride, lines, scales + at, depth, ahead, sums + r * STREAM_WIDTH + at);
+      if (r < p.rows)
+        dot_four<T, 1>(x.data + r * x.stride, x.stride, lines, scales + at, depth, ahead, sums + r * STREAM_WIDTH + at);
+    } else if (count == 4) {
+      add_runs<T, 4>(x.data + at, x.stride, p.rows, run, stride, scales, width, sums);
+    } else {
+      for (i64 n = 0; n < count; ++n)
+        add_runs<T, 1>(x.data + at + n, x.stride, p.rows, run + n * stride, stride, scales, width, sums);
+    }
+  }
+  return fault;
+}
+
+template <class T, bool along_depth> TF_ONCE int stream_blocks(const Streaming& s, Tasks& tasks) {
+  const Product& p = s.p;
+  constexpr i64 plane = FEW_ROWS * STREAM_WIDTH;
+  alignas(64) f32 sums[MOST_SHARING * plane], rows[FEW_ROWS * STREAM_DEPTH];
+  const i64 across = ceil_div(p.columns, s.width);
+  int fault = 0;
+  Runs x = {};
+  i64 read = -1;
+  for (i64 task; tasks.next(task);) {
+    const i64 batch = task / across, left = task % across * s.width, width = minimum(s.width, p.columns - left);
+    for (int n = 0; n < p.count; ++n)
+      for (i64 r = 0; r < p.rows; ++r)
+        __builtin_memset(sums + n * plane + r * STREAM_WIDTH, 0, round_up(width, LANES) * sizeof(f32));
+    for (i64 k = 0; k < p.depth; k += STREAM_DEPTH) {
+      const i64 depth = minimum(STREAM_DEPTH, p.depth - k);
+      if (read != batch || depth < p.depth) x = read_runs(p, p.left, batch, 0, p.rows, k, depth, rows, fault);
+      read = batch;
+      for (int n = 0; n < p.count; ++n)
+        fault |= stream_block<T, along_depth>(p, p.right[n], x, batch, left, width, k, depth, sums + n * plane);
+    }
+    fault |= p.epilogue(p.slots, {batch, 0, p.rows, left, left + width, sums, STREAM_WIDTH, plane});
+  }
+  return fault;
+}
+
+// For at most FEW_ROWS rows, which run along the depth. All right sides are stored as T, and lie alike.
+template <class T, bool along_depth> TF_ONCE int multiply_streaming(const Product& p, i64 threads) {
+  const i64 bytes = p.depth * p.count * sizeof(T);  // of a column
+  if (f64(p.batches) * p.rows * p.columns * p.count * p.depth < THREADED_PRODUCTS / 2) threads = 1;
+  // Short tasks end together; where runs go across the columns, long ones keep the runs long.
+  const i64 each = ceil_div(p.columns, ceil_div(threads, p.batches));
+  const i64 width = along_depth ? maximum<i64>(each / 8, minimum<i64>(each, (1 << 16) / bytes)) : each;
+  const Streaming s = {p, even_part(p.columns, minimum(round_up(width, 16), STREAM_WIDTH), 16)};
+  return on_threads(stream_blocks<T, along_depth>, s, p.batches * ceil_div(p.columns, s.width), threads);
+}
+
+}  // namespace tf

@@ -1,0 +1,153 @@
+"""Matrix products as kernels: which of them beat the library, and the text that calls products.h."""
+
+import platform
+from functools import cache
+
+import torch
+
+from tracefuse.executors.fusion.anchors import AnchoredKernel, Operand
+from tracefuse.executors.fusion.loops import Node, axes_of, const
+from tracefuse.executors.fusion.writer import Rendered
+from tracefuse.tracer import expr, ops, prims
+from tracefuse.tracer.expr import hint
+from tracefuse.tracer.rewrite import rewrite
+from tracefuse.tracer.trace import Op, Trace, Value
+from tracefuse.tracer.traits import arguments_by_name, has_empty, is_matmul
+
+from .stages import StageWriter
+
+FEW_ROWS = 8  # as in products.h
+_STORED = {torch.float32: "f32", torch.bfloat16: "tf::Bf16", torch.float16: "tf::F16", torch.int8: "i8"}
+_NARROWEST = 8  # columns; with fewer, an epilogue cannot fill a vector
+_FEWEST_SUMS = 1 << 10  # a long product with fewer results has too few tasks: the library splits its depth
+_LONG = 1 << 12
+
+
+@cache
+def has_matrix_unit(dtype: torch.dtype) -> bool:
+    """Whether the library multiplies this type with instructions that float32 vectors cannot match."""
+    if dtype == torch.float32:
+        return platform.system() == "Darwin"
+    check = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, check)()
+
+
+def _gains(op: Op) -> bool:
+    if not is_matmul(op) or has_empty(op) or op.result.device.type != "cpu":
+        return False
+    dtype = op.result.dtype
+    if dtype not in (torch.float32, *ops.HALVES) or any(x.dtype != dtype for x in op.inputs):
+        return False  # eager raises on mixed types
+    rows, columns, depth = map(hint, (*op.result.shape[-2:], op.inputs[-1].shape[-2]))
+    if rows <= FEW_ROWS:
+        return True
+    if has_matrix_unit(dtype):
+        return False
+    is_starved = hint(op.result.numel) < _FEWEST_SUMS and depth >= _LONG
+    return dtype in ops.HALVES or not (columns < _NARROWEST or is_starved)
+
+
+def generate_products(trace: Trace) -> Trace:
+    """Turn the products that our main loops win into `prims.product`, with their bias as ordinary ops."""
+    return rewrite(trace, "products", _as_primitives)
+
+
+def _as_primitives(op: Op) -> Value | None:
+    if not _gains(op):
+        return None
+    given = arguments_by_name(op)
+    alpha, beta = given.get("alpha", 1), given.get("beta", 1)
+    if not all(isinstance(factor, int | float) and factor != 0 for factor in (alpha, beta)):
+        return None  # a zero hides the NaNs of its term
+    *bias, a, b = op.inputs
+    total = prims.product(a, b)
+    total = total if alpha == 1 else total * alpha
+    for term in map(ops.widen, bias):
+        total = total + (term if beta == 1 else term * beta)
+    return ops.convert(total, op.result.dtype)
+
+
+def render_product(kernel: AnchoredKernel) -> Rendered:
+    writer = StageWriter(kernel)
+    left, rights = kernel.operands[0][0], [operands[1] for operands in kernel.operands]
+    *batch, rows, depth = left.value.shape
+    along = {_runs_along(right, -2) for right in rights}
+    types = {_stored_type(right) for right in rights}
+    streams = hint(rows) <= FEW_ROWS
+    # Streaming needs one kind of right side. Stages can make any side that kind.
+    along_depth, stored = max(along), types.pop() if len(types) == len(along) == 1 else torch.float32
+    factors = [_factor(writer, left, -1, streams or _runs_along(left, -1))]
+    for right in rights:
+        is_along = along_depth if streams else _runs_along(right, -2)
+        factors.append(_factor(writer, right, -2, is_along, stored if streams else torch.float32))
+    sizes = ", ".join(map(writer.index, (*(batch or [1]), rows, rights[0].value.shape[-1], depth)))
+    head = f"slots, {sizes}, {writer.epilogue(len(batch))}, {factors[0]}, {len(rights)}"
+    streaming = f"tf::multiply_streaming<{_STORED[stored]}, {str(along_depth).lower()}>(product, threads)"
+    call = streaming if streams else "tf::multiply_tiles(product, threads)"
+    if streams and not isinstance(rows, int):
+        call = f"product.rows <= tf::FEW_ROWS ? {streaming} : tf::multiply_tiles(product, threads)"
+    lines = [f"const tf::Product product = {{{head}, {{", *(f"  {x}," for x in factors[1:]), "}};"]
+    return writer.rendered([*lines, f"return {call};"])
+
+
+def _runs_along(operand: Operand, dim: int) -> bool:
+    """Whether memory is better read along `dim`, one of the last two, than along the other."""
+    own, other = operand.axes[dim], operand.axes[-3 - dim]
+    if operand.largest_load is None or own.extent == 1 or other.extent == 1:
+        return own.extent != 1
+    index = operand.largest_load.index
+    steps = [
+        hint(expr.substitute(index, {a: 2 * (a is axis) for a in axes_of(index)})) for axis in (own, other)
+    ]
+    return steps[0] <= steps[1]
+
+
+def _stored_type(operand: Operand) -> torch.dtype:
+    """The type in which a streaming loop can read a right side by itself; float32 if it needs a stage."""
+    load, _ = _scaled_load(operand)
+    along = -2 if _runs_along(operand, -2) else -1
+    strides = operand.strides_of(load)
+    is_run = strides is not None and (strides[along] == 1 or operand.axes[along].extent == 1)
+    return load.attr.dtype if is_run and load.attr.dtype in _STORED else torch.float32
+
+
+def _scaled_load(operand: Operand) -> tuple[Node, Node]:
+    """For int8 times a scale for each column, the two. The product then is not rounded to a half type."""
+    node, one = operand.node, const(1.0, torch.float32)
+    inner = _unrounded(node)
+    for x, scale in (inner.args, inner.args[::-1]) if inner.op == "mul" else ((inner, one),):
+        x = _unrounded(x)
+        is_int8 = x.op == "convert" and x.args[0].op == "load" and x.args[0].dtype == torch.int8
+        if is_int8 and operand.axes[-2] not in scale.axes:
+            return x.args[0], scale
+    return node, one
+
+
+def _unrounded(node: Node) -> Node:
+    return node.args[0] if node.op == "to_half" else node
+
+
+def _factor(
+    writer: StageWriter,
+    operand: Operand,
+    depth_dim: int,
+    along_depth: bool,
+    stored: torch.dtype = torch.float32,
+) -> str:
+    """A `tf::Factor`, whose data are there if they are runs of the `stored` type."""
+    fast = depth_dim if along_depth else -3 - depth_dim
+    slow, batch = -3 - fast, operand.axes[:-2]
+    load, scale = _scaled_load(operand) if stored == torch.int8 else (operand.node, None)
+    strides = operand.strides_of(load)
+    is_run = strides is not None and (strides[fast] == 1 or operand.axes[fast].extent == 1)
+    fields = [str(along_depth).lower(), "nullptr", "0", "0"]
+    if strides is not None and is_run and load.attr.dtype == stored:
+        start = writer.index(operand.start_of(load))
+        data = writer.names[load.attr] + ("" if start == "0" else f" + ({start})")
+        fields[1:] = data, writer.index(strides[0] if batch else 0), writer.index(strides[slow])
+    if fields[1] == "nullptr" or stored != torch.float32:
+        rows, column = [operand.axes[slow]], operand.axes[fast]
+        fields.append(writer.stage("prologue", batch, rows, column, results=[operand.node]))
+    if scale is not None:
+        fields.append(writer.stage("scales", batch, [], operand.axes[-1], results=[scale]))
+    return f"{{{', '.join(fields)}}}"

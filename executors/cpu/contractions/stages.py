@@ -1,0 +1,89 @@
+"""Writes a contraction's kernel: its stages, and the call of a main loop that runs them block by block."""
+
+import re
+from collections.abc import Sequence
+
+from tracefuse.executors.cpu.codegen.lanes import SmallIntegers
+from tracefuse.executors.cpu.codegen.strips import StripWriter
+from tracefuse.executors.fusion.anchors import AnchoredKernel, flattening
+from tracefuse.executors.fusion.loops import Axis, Kernel, Node, Rewriter, Store, count
+from tracefuse.executors.fusion.writer import NAME, Rendered, assignments, bytes_moved
+
+
+class StageWriter(StripWriter):
+    """A stage is a `tf::Stage` (tiles.h): loops over a block of rows and columns, the latter in SIMD."""
+
+    def __init__(self, kernel: AnchoredKernel) -> None:
+        super().__init__(kernel)
+        self.anchored = kernel
+        self.uncached = set()  # a block's rows need not fill whole lines
+
+    def vectorized(self, kernel: Kernel) -> Kernel:
+        return kernel
+
+    def stage(
+        self,
+        stem: str,
+        batch: Sequence[Axis],
+        rows: Sequence[Axis],
+        column: Axis,
+        *,
+        given: Sequence[Node] = (),
+        stores: Sequence[Store] = (),
+        results: Sequence[Node] = (),
+    ) -> str:
+        """Write a stage and return its name. The axes of `batch`, and those of `rows`, count as one.
+
+        The block's planes hold the `given` nodes. The stage makes the `stores`, and leaves the `results` in
+        the planes, again from the first on.
+        """
+        group, row = Axis(count(batch)), Axis(count(rows))
+        flat = Rewriter(flattening(batch, group) | flattening(rows, row))
+        narrow = SmallIntegers()
+        given, results = ([narrow.node(flat.node(node)) for node in nodes] for nodes in (given, results))
+        stores = [narrow.store(flat.store(store)) for store in stores]
+        name, start = self.fresh(stem), len(self.lines)
+        with self.block(f"auto {name} = [](const u64* slots, const tf::Block& block) -> int"):
+            self.names.update({group: "batch", row: "row", column: "column"})
+            self.vector = column
+            self.line("const i64 batch = block.batch, left = block.left, right = block.right;")
+            self.line("int fault = 0;")
+            with self.block("for (i64 row = block.top; row < block.bottom; ++row)"):
+                places = [self._plane(number) for number in range(max(len(given), len(results)))]
+                filled = [each for pair in zip(results, places) for each in assignments(dict([pair]))]
+                self.simd("left", "right", stores, filled, dict(zip(given, places)))
+            self.line("return fault;")
+            self._unpack(start + 1)
+        self.lines[-1] += ";"
+        return name
+
+    def _plane(self, number: int) -> str:
+        name = self.fresh("plane")
+        within = "(row - block.top) * block.stride" + (f" + {number} * block.plane" if number else "")
+        self.line(f"f32* const {name} = block.data + {within};")
+        return f"{name}[column - left]"
+
+    def _unpack(self, position: int) -> None:
+        """Declare, at this line, the parameters that the lines from there on use."""
+        used = set(re.findall(r"\w+", "\n".join(self.lines[position:])))
+        rest, self.lines = self.lines[position:], self.lines[:position]
+        for slot, (type, name) in enumerate(self.slots):
+            if name in used:
+                self.line(f"{type} const {name} = tf::bit_cast<{type}>(slots[{slot}]);")
+        self.lines += rest
+
+    def epilogue(self, batch_dims: int) -> str:
+        """The stage that makes the kernel's stores from its accumulators."""
+        kernel = self.anchored
+        batch, rows = kernel.outer[:batch_dims], kernel.outer[batch_dims:]
+        given = kernel.accumulators
+        return self.stage("epilogue", batch, rows, kernel.inner[0], given=given, stores=kernel.stores)
+
+    def rendered(self, lines: Sequence[str]) -> Rendered:
+        """End the kernel with `lines`, which call the main loop and return its fault flag."""
+        start = len(self.lines)
+        for line in lines:
+            self.line(line)
+        self._unpack(start)
+        name, body = self.finish(f'extern "C" int {NAME}(const u64* slots)')
+        return Rendered(self.anchored, name, body, bytes_moved(self.anchored))
