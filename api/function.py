@@ -24,7 +24,7 @@ from tracefuse.tracer.errors import (
     is_deliberate,
     line_of,
 )
-from tracefuse.tracer.lazy.mode import Splitter, current
+from tracefuse.tracer.lazy.mode import current
 from tracefuse.tracer.record.capture import capture, recording_lock
 from tracefuse.tracer.record.collectives import awaited
 from tracefuse.tracer.record.symbolic import Varying
@@ -32,10 +32,10 @@ from tracefuse.tracer.torch_private import _StopRecomputationError, saved_tensor
 from tracefuse.tracer.traits import communicates
 
 from .pipeline import compile_recording
-from .runtime import autograd, checkpoints, payoff
+from .runtime import autograd, checkpoints
 from .runtime.entry import Entry
-from .runtime.fallback import ErrorListener, Failure, Fallback, LimitReached, Raised, Split, kind_of_call
-from .runtime.graph_breaks import TOTAL_LIMIT, Parts, SplitCall
+from .runtime.fallback import ErrorListener, Failure, Fallback, LimitReached, Raised, kind_of_call
+from .runtime.graph_breaks import TOTAL_LIMIT, Parts
 from .runtime.progress import progress
 from .runtime.recompiles import AutomaticDynamic, Recompilation
 from .settings import Settings
@@ -198,7 +198,7 @@ class JitFunction:
         kind = kind_of_call(self.__wrapped__, args, kwargs)
         known = self.refusals.get(kind)
         if known is not None and not self._auto_dynamic.deserves_retry(kind, known):
-            return self._unrecorded(known, args, kwargs)
+            return self._unrecorded(known, args, kwargs, kind)
         with recording_lock:
             outcome = self._record(kind, args, kwargs) if self.entries is seen else None
         if outcome is None:  # another thread has compiled meanwhile
@@ -298,37 +298,23 @@ class JitFunction:
         """An `optional` piece returns NotImplemented, and does not run, if it is not one graph."""
         return (_OptionalPiece if optional else JitFunction)(fn, self.settings, self)
 
-    def _unrecorded(self, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
+    def _unrecorded(self, refusal: Unsupported, args: Any, kwargs: Any, kind: Hashable = None) -> Any:
         if self._may_split and not isinstance(refusal, UnsupportedContext):
-            return self._in_pieces(refusal, args, kwargs)
+            return self._in_pieces(refusal, args, kwargs, kind)
         if isinstance(refusal, Raised) and self.settings.inexact:
             self.__wrapped__(*args, **kwargs)  # if the fault is the program's, this raises its own error
         self.last = refusal
         self.fallback.announce(refusal)
         return self.__wrapped__(*args, **kwargs)
 
-    def _in_pieces(self, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
-        parts = self._parts = self._parts or Parts(self)
-        kind = kind_of_call(self.__wrapped__, args, kwargs)
-        account = parts.ledger.account(kind, (args, kwargs))
-        if parts.ledger.is_exhausted(account) and not self.settings.transforms:
-            self.last = Unsupported(f"its pieces gain less than queueing costs; {refusal.reason}", refusal.at)
-            return self.__wrapped__(*args, **kwargs)
-        split, misses = Split(refusal), self.misses
-        host = SplitCall(parts, split)
-        splitter = Splitter(host)
-        try:
-            result = splitter.run(self.__wrapped__, args, kwargs)
-        finally:
-            self.last = split
-            split.breaks += [Unsupported(reason, at) for reason, at in splitter.breaks]
-        parts.ledger.enter(account, host.balance - splitter.calls * payoff.SEEN_CALL)
-        self.hits += self.misses == misses
-        self._auto_dynamic.note_stops(kind, refusal, splitter.stops)
-        if not split.entries and not parts.pieces:
-            self.fallback.require_no_transform(refusal)
-            self.fallback.warn_once("eager", f"{self.fallback.name} runs eagerly: {refusal}")
-        return result
+    def _in_pieces(self, refusal: Unsupported, args: Any, kwargs: Any, kind: Hashable = None) -> Any:
+        self._parts = self._parts or Parts(self)
+        return self._parts.run(kind or kind_of_call(self.__wrapped__, args, kwargs), refusal, args, kwargs)
+
+    def fits(self, args: Any) -> bool:
+        """Whether a call with these positional arguments would need no compilation."""
+        checked = ((entry, entry.check(args, {})) for entry in self.entries)
+        return any(found and (not e.scalars or e.scalars(*found[0]) is not None) for e, found in checked)
 
 
 class _WithTransforms(JitFunction):
@@ -349,7 +335,7 @@ _call_untraced = torch.compiler.disable(_WithTransforms.__call__)
 
 
 class _OptionalPiece(JitFunction):
-    def _unrecorded(self, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
+    def _unrecorded(self, refusal: Unsupported, args: Any, kwargs: Any, kind: Hashable = None) -> Any:
         self.last = refusal
         if isinstance(refusal, LimitReached):
             self.refusals[kind_of_call(self.__wrapped__, args, kwargs)] = refusal

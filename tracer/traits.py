@@ -76,7 +76,11 @@ def may_read_settings(op: Op) -> bool:
 
 def is_library_call(op: Op) -> bool:
     """Whether `op` is bound by arithmetic, where torch's tuned kernels are the fastest there are."""
-    return _LIBRARY_CALLS.match(op.symbol.name) is not None
+    return is_library_operator(op.symbol.name)
+
+
+def is_library_operator(name: str) -> bool:
+    return _LIBRARY_CALLS.match(name) is not None
 
 
 def contraction_length(op: Op) -> Size:

@@ -1,10 +1,12 @@
-"""Compiles the parts of a function that is not one graph, as its `Splitter` asks for them."""
+"""Runs a function that is not one graph, and compiles those of its parts that promise a gain."""
 
 from __future__ import annotations
 
+import functools
 import itertools
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,9 +14,11 @@ from torch import Tensor, nn
 
 from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.errors import Unsupported, located, user_line
-from tracefuse.tracer.lazy.mode import diverted_part
+from tracefuse.tracer.lazy.infer import Layout
+from tracefuse.tracer.lazy.mode import Splitter
+from tracefuse.tracer.lazy.modules import Diverter, diverted_part
 from tracefuse.tracer.lazy.queue import Piece
-from tracefuse.tracer.record.capture import capture, recording_lock
+from tracefuse.tracer.record.capture import Capture, capture, recording_lock
 from tracefuse.tracer.record.symbolic import Varying
 from tracefuse.tracer.trace import leaves
 from tracefuse.transforms.interface import checked, inexact
@@ -30,6 +34,14 @@ TOTAL_LIMIT = 256  # of a function's recordings, and of its pieces
 _SUBMODULES = 4  # that a module must have for a recording of its own
 
 
+class TooSmall(Unsupported):
+    """A module is one graph, but one run of it gains too little for a compilation."""
+
+    def __init__(self, promise: float) -> None:
+        super().__init__("it is too small to gain from compiling")
+        self.promise = promise
+
+
 class Parts:
     """The compiled pieces and submodules of a function that is not one graph."""
 
@@ -39,7 +51,75 @@ class Parts:
         self.modules: dict[int, JitFunction] = {}  # by id; each keeps its module alive
         self.calls: dict[Any, JitFunction] = {}
         self.untouched: set[Hashable] = set()  # calls that no transform changes
-        self.ledger = payoff.Ledger()
+        self.compilations = 0
+        self.runs: Counter[int] = Counter()  # of each module, in the latest call
+        self._accounts: defaultdict[Hashable, list[payoff.Account]] = defaultdict(list)
+        self._unqueued: dict[Unsupported, Unsupported] = {}
+
+    @property
+    def price(self) -> float:
+        """What the next part must promise. Transforms must see all parts."""
+        return payoff.price(0 if self.whole.settings.transforms else self.compilations)
+
+    def run(self, kind: Hashable, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
+        """Call the function, which `refusal` keeps from being one graph."""
+        whole, account = self.whole, payoff.account_for(self._accounts[kind], args, kwargs)
+        account.calls += 1
+        misses = whole.misses
+        if account.queues or whole.settings.transforms:
+            result = self._in_pieces(account, kind, refusal, args, kwargs)
+        else:
+            result = self._unqueued_call(account, refusal, args, kwargs)
+        whole.hits += whole.misses == misses
+        return result
+
+    def _in_pieces(
+        self, account: payoff.Account, kind: Hashable, refusal: Unsupported, args: Any, kwargs: Any
+    ) -> Any:
+        whole, split = self.whole, Split(refusal)
+        host = SplitCall(self, split, account)
+        splitter = Splitter(host)
+        try:
+            result = splitter.run(whole.__wrapped__, args, kwargs)
+        finally:
+            whole.last = split
+            split.breaks += [Unsupported(reason, at) for reason, at in splitter.breaks]
+        account.enter(host.balance - splitter.calls * payoff.SEEN_CALL)
+        whole._auto_dynamic.note_stops(kind, refusal, splitter.stops)
+        if not split.entries and not self.pieces:
+            whole.fallback.require_no_transform(refusal)
+            whole.fallback.warn_once("eager", f"{whole.fallback.name} runs eagerly: {refusal}")
+        return result
+
+    def _unqueued_call(self, account: payoff.Account, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
+        """Run it eagerly, but for the submodules that pay."""
+        whole = self.whole
+        if refusal not in self._unqueued:
+            reason = f"its pieces gain less than queueing costs; {refusal.reason}"
+            self._unqueued[refusal] = Unsupported(reason, refusal.at)
+        whole.last = self._unqueued[refusal]
+        if not account.modules and account.calls > payoff.TRIAL_CALLS:
+            return whole.__wrapped__(*args, **kwargs)
+        split = Split(whole.last)
+        try:
+            with Diverter(SplitCall(self, split, account)).active():
+                return whole.__wrapped__(*args, **kwargs)
+        finally:
+            whole.last = split if split.entries else self._unqueued[refusal]
+
+    def add_module(self, module: nn.Module) -> None:
+        settings = replace(self.whole.settings, on_record=functools.partial(self._admit, id(module)))
+        function = self.modules[id(module)] = self.whole._piece(diverted_part(module), optional=True)
+        if not settings.transforms:
+            function.settings = settings
+
+    def _admit(self, key: int, recorded: Capture, args: Any, kwargs: Any) -> None:
+        """Let the recording of a module be compiled, if it promises enough."""
+        promise = payoff.promise_of_module(recorded)
+        if promise * self.runs[key] <= self.price:
+            raise TooSmall(promise)
+        if self.whole.settings.on_record is not None:
+            self.whole.settings.on_record(recorded, args, kwargs)
 
 
 @dataclass
@@ -48,7 +128,16 @@ class SplitCall:
 
     parts: Parts
     split: Split
-    balance: float = 0.0  # estimated seconds gained over eager
+    account: payoff.Account
+    balance: float = -payoff.SPLIT  # estimated seconds that pieces have gained over eager
+    forgone: defaultdict[Piece, float] = field(default_factory=lambda: defaultdict(float))
+
+    def __post_init__(self) -> None:
+        self.parts.runs = Counter()
+
+    def is_losing(self, calls: int) -> bool:
+        loss = calls * payoff.SEEN_CALL - self.balance
+        return loss > payoff.MOST_LOSS_IN_A_CALL and not self.parts.whole.settings.transforms
 
     def is_running(self, function: object) -> bool:
         return function is self.parts.whole
@@ -81,42 +170,77 @@ class SplitCall:
         result = self._run(calls[func], args, kwargs)
         return func(*args, **kwargs) if result is NotImplemented else result
 
-    def run_piece(self, piece: Piece, lines: Any, arguments: list[Any]) -> list[Tensor]:
+    def run_piece(
+        self, piece: Piece, lines: Any, arguments: list[Any], temporaries: list[Layout]
+    ) -> list[Tensor]:
         whole, pieces = self.parts.whole, self.parts.pieces
         self.balance -= len(piece.steps) * payoff.QUEUED_CALL
         function = pieces.get(piece)
-        if function is None:
-            fn = piece.function(whole.fallback.name, lines)
-            if len(pieces) >= TOTAL_LIMIT:
-                whole.fallback.require_no_transform(f"it has more than {TOTAL_LIMIT} pieces")
-                whole.fallback.warn_once(
-                    "pieces", f"{whole.fallback.name} has {TOTAL_LIMIT} pieces, and runs further ones eagerly"
-                )
-                return fn(*arguments)
-            function = pieces[piece] = whole._piece(fn)
+        promise = payoff.promise_of_piece(len(piece.steps), temporaries)
         with torch.set_grad_enabled(any(step.grad_enabled for step in piece.steps)):
-            return self._run(function, arguments, {})
+            if not self._may_compile(piece, promise) and not (function and function.fits(arguments)):
+                # If the call ends with a gain, the next compiles what was worth its price in this one.
+                self.balance += max(promise, 0) if self.forgone[piece] > self.parts.price else 0
+                self.note(Unsupported("torch runs a piece that gains too little from compiling", lines[-1]))
+                return piece.function(whole.fallback.name, lines)(*arguments)
+            if function is None:
+                fn = piece.function(whole.fallback.name, lines)
+                if len(pieces) >= TOTAL_LIMIT:
+                    whole.fallback.require_no_transform(f"it has more than {TOTAL_LIMIT} pieces")
+                    message = f"{whole.fallback.name} has {TOTAL_LIMIT} pieces, and runs further ones eagerly"
+                    whole.fallback.warn_once("pieces", message)
+                    return fn(*arguments)
+                function = pieces[piece] = whole._piece(fn)
+            result = self._run(function, arguments, {})
+        if isinstance(function.last, Entry):
+            self.balance += payoff.gain(function.last, arguments, saves_python=False)
+        return result
+
+    def _may_compile(self, piece: Piece, promise: float) -> bool:
+        """Whether the runs of a piece in this call are worth a compilation, and the call one in pieces."""
+        self.forgone[piece] += promise
+        if piece in self.parts.pieces and self.account.renews(self.parts.compilations):
+            return True
+        return min(self.forgone[piece], max(self.balance + promise, self.account.balance)) > self.parts.price
 
     def is_worth_recording(self, module: nn.Module) -> bool:
-        whole, modules = self.parts.whole, self.parts.modules
-        if id(module) in modules or not module._modules:
-            return id(module) in modules
-        is_large = any(True for _ in itertools.islice(module.modules(), _SUBMODULES, None))
-        if is_large and module is not whole.__wrapped__ and len(modules) < TOTAL_LIMIT:
-            modules[id(module)] = whole._piece(diverted_part(module), optional=True)
-        return id(module) in modules
+        parts, account, key = self.parts, self.account, id(module)
+        if key in account.modules:
+            return True
+        if account.calls > payoff.TRIAL_CALLS and not account.queues and not parts.whole.settings.transforms:
+            return False
+        if key not in parts.modules:
+            is_large = module._modules and any(itertools.islice(module.named_modules(), _SUBMODULES, None))
+            if not is_large or module is parts.whole.__wrapped__ or len(parts.modules) >= TOTAL_LIMIT:
+                return False
+            parts.add_module(module)
+        function = parts.modules[key]
+        if type(last := function.last) is TooSmall:  # it may pay when it is called often
+            if last.promise * (parts.runs[key] + 1) <= parts.price:
+                parts.runs[key] += 1
+                return False
+            function.refusals.clear()
+        return True
 
     def run_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return self._run(self.parts.modules[id(module)], args, kwargs, is_module=True)
+        key = id(module)
+        function = self.parts.modules[key]
+        self.parts.runs[key] += 1
+        result = self._run(function, args, kwargs)
+        if isinstance(last := function.last, Entry):
+            self.account.enter_module(key, payoff.gain(last, (args, kwargs), saves_python=True))
+        else:
+            self.account.enter_module(key, -payoff.LOOK_UP)
+        return result
 
-    def _run(self, function: JitFunction, args: Any, kwargs: Any, is_module: bool = False) -> Any:
-        compiled = len(function.entries)
+    def _run(self, function: JitFunction, args: Any, kwargs: Any) -> Any:
+        entries = function.entries
         result = function(*args, **kwargs)
-        self.parts.whole.misses += len(function.entries) - compiled
+        compiled = len(function.entries) - len(entries)
+        self.parts.whole.misses += compiled
+        self.parts.compilations += compiled
         if result is not NotImplemented:
             self.note(function.last)
-            if isinstance(function.last, Entry):
-                self.balance += payoff.gain(function.last, (args, kwargs), is_module)
         return result
 
 

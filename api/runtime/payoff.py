@@ -1,33 +1,50 @@
-"""Whether running a program in pieces gains more than queueing its calls costs.
+"""What the parts of a program that is not one graph gain over eager, and what finding them costs.
 
 Both are estimated in seconds from counts of calls and bytes. The clock is never read, so equal runs decide
 alike and give equal bits.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
 from tracefuse.executors.fusion.executor import is_region
+from tracefuse.tracer.lazy.infer import Layout
+from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.trace import Kind, Op, flatten, leaves
-from tracefuse.tracer.traits import is_torch_call
+from tracefuse.tracer.traits import is_library_call, is_torch_call
 
 from .entry import Entry
 
+SPLIT = 100e-6  # to begin and end a call in pieces
 SEEN_CALL = 8e-6  # any torch call of a split program, with its share of watching the Python around it
 QUEUED_CALL = 25e-6  # on top of that
-_PIECE = 40e-6  # to look up and enter a recording
+LOOK_UP = 40e-6  # to find and enter a recording
+_NODE = 60e-6  # to make its node in autograd's graph, and to run that
 _EAGER_CALL = 4e-6
-_EAGER_PYTHON = 6e-6  # around each torch call of a module, which its recording saves
+_EAGER_PYTHON = 6e-6  # around each torch call, which a recording of a module or of the whole function saves
 _BYTE = {"cpu": 2e-10, "cuda": 1.5e-12}  # written, and read again
 _WITH_BACKWARD = 3
-MOST_LOSS = 15e-3  # that pieces may run up before the program runs eagerly
+
+MOST_LOSS = 15e-3  # that pieces may run up before the program's calls are no longer queued
+MOST_LOSS_IN_A_CALL = 0.1  # before the rest of that very call is not
+TRIAL_CALLS = 10  # that pieces may lose in a row, and in which further submodules are tried
+_FREE_COMPILATIONS = 4  # a short program is compiled whatever it gains, so that it can be inspected
+_FREE_FOR_NEW_SIZES = 6
+_LITTLE_LOSS = 2e-3  # in one call
+_PRICE_STEP = 50e-6
+_SIZE_RATIO = 4  # by which the calls of one account may differ from its first
 
 _traffic: WeakKeyDictionary[Entry, tuple[int, int, float, int]] = WeakKeyDictionary()
+
+
+def price(compilations: int) -> float:
+    """What a part must promise to gain in each call of the program, if it is to be compiled after so many."""
+    return -math.inf if compilations < _FREE_COMPILATIONS else compilations * _PRICE_STEP
 
 
 def _seconds_in_memory(ops: Iterable[Op]) -> float:
@@ -35,44 +52,94 @@ def _seconds_in_memory(ops: Iterable[Op]) -> float:
     return sum(y.type.nbytes * _BYTE.get(y.device.type, 0) for y in made)
 
 
+def _eager_operators(recorded: Capture) -> list[Op]:
+    return [*flatten(recorded.trace.ops, keep=lambda op: not is_torch_call(op))]
+
+
+def _net(calls: int, in_memory: float, trains: bool, python_calls: int) -> float:
+    """The gain of a recording that saves so many calls, and the Python around `python_calls`."""
+    one_way = calls * _EAGER_CALL + in_memory
+    both_ways = one_way * _WITH_BACKWARD - _NODE if trains else one_way
+    return both_ways + python_calls * _EAGER_PYTHON - LOOK_UP
+
+
+def promise_of_piece(calls: int, temporaries: Iterable[Layout]) -> float:
+    """The gain of queued calls if they become one kernel, which stores none of their `temporaries`."""
+    in_memory, trains = 0.0, False
+    for x in temporaries:
+        in_memory += math.prod(x.shape) * x.dtype.itemsize * _BYTE.get(x.device.type, 0)
+        trains |= x.requires_grad
+    return _net(calls - 1, in_memory, trains, 0)
+
+
+def promise_of_module(recorded: Capture) -> float:
+    """The gain of a recording if a kernel between each two library calls does all its other work."""
+    operators = _eager_operators(recorded)
+    fusible = [op for op in operators if not is_library_call(op)]
+    calls, kernels = len(recorded.trace.ops), min(len(fusible), len(operators) - len(fusible) + 1)
+    in_memory = _seconds_in_memory(fusible) * (1 - kernels / max(len(fusible), 1))
+    left = len(operators) - len(fusible) + kernels
+    return _net(max(calls - left, 0), in_memory, any(recorded.differentiable), calls)
+
+
 def _counts(entry: Entry) -> tuple[int, int, float, int]:
     """Eager's calls and ours, the time in memory that fusion saves, and the arguments' recorded elements."""
-    recorded, final = entry.capture.trace.ops, entry.stages[-1].ops
+    final = entry.stages[-1].ops
     ours = [op for op in final if op.outputs and (is_region(op) or op.symbol.kind is not Kind.VIEW)]
-    saved = _seconds_in_memory(flatten(recorded, keep=lambda op: not is_torch_call(op))) - _seconds_in_memory(
-        ours
-    )
+    saved = _seconds_in_memory(_eager_operators(entry.capture)) - _seconds_in_memory(ours)
     shapes = (
         item.shape for item in entry.capture.inputs if item.is_argument and isinstance(item.fake, Tensor)
     )
-    return len(recorded), len(ours), saved, sum(map(math.prod, shapes))
+    return len(entry.capture.trace.ops), len(ours), saved, sum(map(math.prod, shapes))
 
 
-def gain(entry: Entry, arguments: Any, is_module: bool) -> float:
+def gain(entry: Entry, arguments: Any, saves_python: bool) -> float:
     """Of one run of `entry` over eager."""
     if entry not in _traffic:
         _traffic[entry] = _counts(entry)
     eager_calls, our_calls, in_memory, elements = _traffic[entry]
     if entry.scalars is not None and elements:
         in_memory *= sum(x.numel() for x in leaves(arguments, Tensor)) / elements
-    one_way = (eager_calls - our_calls) * _EAGER_CALL + in_memory
-    in_python = eager_calls * _EAGER_PYTHON if is_module else 0
-    return one_way * (_WITH_BACKWARD if entry.program.trains else 1) + in_python - _PIECE
+    return _net(eager_calls - our_calls, in_memory, entry.program.trains, eager_calls if saves_python else 0)
 
 
-class Ledger:
-    """What a function's pieces have lost, for each kind of call and order of magnitude of its tensors."""
+@dataclass
+class Account:
+    """How a function has fared on the calls of one kind whose tensors have about so many `elements`."""
 
-    def __init__(self) -> None:
-        self._losses: defaultdict[Hashable, float] = defaultdict(float)
+    elements: int
+    calls: int = 0
+    balance: float = 0.0  # what pieces gained in the last call, less the cost of queueing
+    loss: float = 0.0  # of the calls since they last broke even
+    losing_calls: int = 0
+    modules: dict[int, float] = field(default_factory=dict)  # what each submodule has gained, by its id
 
-    @staticmethod
-    def account(kind: Hashable, arguments: Any) -> Hashable:
-        elements = sum(x.numel() for x in leaves(arguments, Tensor))
-        return kind, elements.bit_length() // 4
+    @property
+    def queues(self) -> bool:
+        return self.loss <= MOST_LOSS and self.losing_calls < TRIAL_CALLS
 
-    def is_exhausted(self, account: Hashable) -> bool:
-        return self._losses[account] > MOST_LOSS
+    def renews(self, compilations: int) -> bool:
+        """Whether a piece that has been compiled is compiled for other sizes too, whatever it gains."""
+        return compilations < _FREE_FOR_NEW_SIZES and self.balance > -_LITTLE_LOSS
 
-    def enter(self, account: Hashable, balance: float) -> None:
-        self._losses[account] = max(0.0, self._losses[account] - balance)
+    def enter(self, balance: float) -> None:
+        self.balance, self.loss = balance, max(0.0, self.loss - balance)
+        self.losing_calls = self.losing_calls + 1 if self.loss else 0
+
+    def enter_module(self, key: int, gained: float) -> None:
+        total = min(self.modules.pop(key, 0.0) + gained, MOST_LOSS)
+        if total > 0:
+            self.modules[key] = total
+
+
+def account_for(accounts: list[Account], args: Any, kwargs: Any) -> Account:
+    """The one of `accounts` for these arguments. It is added if there is none."""
+    elements = 1
+    for item in (*args, *kwargs.values()):
+        elements += item.numel() if type(item) is Tensor else sum(x.numel() for x in leaves(item, Tensor))
+    for account in accounts:
+        if account.elements <= elements * _SIZE_RATIO and elements <= account.elements * _SIZE_RATIO:
+            return account
+    is_hopeless = any(other.elements > elements and not other.queues for other in accounts)
+    accounts.append(Account(elements, loss=math.inf if is_hopeless else 0.0))
+    return accounts[-1]

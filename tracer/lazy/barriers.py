@@ -40,12 +40,10 @@ class Role(enum.Enum):
     REAL_IF_TRACKED = enum.auto()  # but it may make pending tensors that require no gradient
     SEALED = enum.auto()  # and nothing is queued until it returns
     SEALED_IN_INFERENCE = enum.auto()
-    MODULE = enum.auto()  # calls a module, which may be one graph by itself
 
 
 _TORCH_ROLES = {
     "Function.apply": Role.SEALED,  # native code takes its results
-    "Module._wrapped_call_impl": Role.MODULE,
     "DistributedDataParallel._pre_forward": Role.SEALED,
     "DistributedDataParallel._post_forward": Role.SEALED,
     "Parameter.__new__": Role.BARRIER,  # it tests the exact type of its argument

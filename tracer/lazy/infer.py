@@ -18,7 +18,7 @@ from tracefuse.tracer.record.symbolic import Symbols
 from tracefuse.tracer.torch_calls import is_view
 from tracefuse.tracer.torch_private import OpOverload, OpOverloadPacket, TorchDispatchMode
 from tracefuse.tracer.trace import leaves
-from tracefuse.tracer.traits import COLLECTIVE_NAMESPACES
+from tracefuse.tracer.traits import COLLECTIVE_NAMESPACES, is_library_operator
 
 # A call's form is its arguments with the tensors and numbers taken out: it is hashable.
 Form = Any
@@ -67,6 +67,7 @@ class Prediction:
     checks_values: bool  # and is known to, for some values or for these dtypes
     written: tuple[int, ...]  # the positions of the arguments that it changes
     is_view: bool
+    is_library_call: bool
     writes_history: bool  # it changes an argument in place, and autograd notes that
     is_custom: bool  # a user's operator, whose Python may read or change any state
 
@@ -164,6 +165,7 @@ def _predict(func: Any, form: Form, layouts: tuple[Layout, ...], numbers: Any, c
         checks_values=checks_values,
         written=tuple(written),
         is_view=observer.only_views,
+        is_library_call=observer.calls_library,
         writes_history=torch.is_grad_enabled() and any(fakes[p].requires_grad for p in written),
         is_custom=namespace != "aten",
     )
@@ -174,6 +176,7 @@ class _Observer(TorchDispatchMode):
 
     checks_values = False
     only_views = True
+    calls_library = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -192,6 +195,7 @@ class _Observer(TorchDispatchMode):
         call = real_layouts.real_call(func, args, kwargs, result)
         self.checks_values |= real_kernels.checks_values(call) or real_kernels.refuses(call)
         self.only_views = False
+        self.calls_library |= is_library_operator(str(func))
         return result
 
 

@@ -10,25 +10,25 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from types import FrameType, SimpleNamespace
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import SourceLine, user_line
 from tracefuse.tracer.record import patches
-from tracefuse.tracer.record.function_mode import is_inside_a_function
 from tracefuse.tracer.state import torch_state
 from tracefuse.tracer.state.bytecode import catching
 from tracefuse.tracer.state.watcher import restore_profiler
 from tracefuse.tracer.trace import leaves
 
-from .barriers import Role, code_facts, has_distributed_hooks, is_barrier
+from .barriers import Role, code_facts, is_barrier
 from .infer import Layout, NoForm, name_of, predict, take_apart
+from .modules import Diverter, ModuleHost, diverting, modes
 from .queue import Pending, Piece, Queue, wait_for
 
 # A pending tensor answers these as the real one will.
@@ -52,23 +52,25 @@ class _Thread(threading.local):
 current = _Thread()
 
 
-class Host(Protocol):
+class Host(ModuleHost, Protocol):
     """What compiles for a `Splitter`."""
 
     def run_piece(
-        self, piece: Piece, lines: Sequence[SourceLine | None], arguments: list[Any]
+        self,
+        piece: Piece,
+        lines: Sequence[SourceLine | None],
+        arguments: list[Any],
+        temporaries: list[Layout],
     ) -> list[Tensor]: ...
+
+    def is_losing(self, calls: int) -> bool:
+        """Whether queueing is to stop for the rest of this call, now that so many torch calls were seen."""
 
     def run_call(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Make a call at once that could be queued, but for its tensors or a `try` around it."""
 
     def is_running(self, function: object) -> bool:
         """Whether the program that is being split is this compiled function's."""
-
-    def is_worth_recording(self, module: nn.Module) -> bool: ...
-
-    def run_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Its result, or `NotImplemented` if it is not one graph and has not run."""
 
     def note_mode(self, func: Any, args: Any, kwargs: Any) -> None:
         """This call is about to run as it comes, under a mode that the program has entered."""
@@ -92,40 +94,58 @@ class Splitter(TorchFunctionMode):
         self._real_frames: dict[FrameType, Role] = {}  # those that need real tensors
         self._uncaught: Exception | None = None  # an error that would have ended the program in eager
         self._has_exported = False  # whether the program has made a NumPy array of a tensor
-        self._ambient = self._modes()
+        self._has_retired = False  # whether the rest of the call runs as it comes
+        self._ambient = modes()
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer: Any = sys.getprofile()
+        scripts, modules = patches.patched(patches.TORCHSCRIPT, self), Diverter(self.host, self._beside)
         try:
-            with self, patches.patched(patches.TORCHSCRIPT, self), patches.deep_recursion():
+            with scripts, modules.active(), patches.deep_recursion():
+                private._push_on_torch_function_stack(self)
                 current.splitter = self
                 sys.setprofile(self._listen)
                 try:
                     return fn(*args, **kwargs)
                 finally:
                     sys.setprofile(None)
-                    current.splitter = None
+                    self._leave()
         finally:
             restore_profiler(outer)
             self._flush(None)
+
+    def _leave(self) -> None:
+        self._has_retired, current.splitter = True, None
+        _push([mode for mode in _pop_modes() if mode is not self])
+
+    def _retire(self, frame: FrameType, event: str, argument: Any) -> None:
+        """The profile function once queueing is to stop. It waits until the mode is back on torch's stack."""
+        stack = map(private._get_function_stack_at, range(private._len_torch_function_stack()))
+        if frame.f_globals is not globals() and self in stack:
+            sys.setprofile(None)
+            self._leave()
+
+    def _beside(self, reason: str) -> AbstractContextManager:
+        return nullcontext() if self._has_retired else self.aside(reason)
 
     @contextmanager
     def aside(self, reason: str) -> Iterator[None]:
         """Run the queue, and then the block as if the program were not being split."""
         listener = sys.getprofile()
         sys.setprofile(None)
-        modes = _pop_modes()
-        position = modes.index(self) if self in modes else len(modes)
-        _push(modes[:position])
+        stack = _pop_modes()
+        position = stack.index(self) if self in stack else len(stack)
+        _push(stack[:position])
         current.splitter = None
         try:
-            self._flush(reason)
-            _push(modes[position + 1 :])
-            yield
+            with diverting(None):
+                self._flush(reason)
+                _push(stack[position + 1 :])
+                yield
         finally:
             current.splitter = self
             _pop_modes()
-            _push(modes)
+            _push(stack)
             sys.setprofile(listener)
 
     def as_barrier(self, method: Any, reason: str) -> Callable[..., Any]:
@@ -161,10 +181,12 @@ class Splitter(TorchFunctionMode):
         current.splitter = None
         self.calls += 1
         try:
-            return self._call(func, types, args, kwargs or {})
+            with diverting(None):
+                return self._call(func, types, args, kwargs or {})
         finally:
             current.splitter = self
-            sys.setprofile(self._listen)
+            is_done = not self._queue.steps and self._uncaught is None and self.host.is_losing(self.calls)
+            sys.setprofile(self._retire if is_done else self._listen)
 
     def _call(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = name_of(func)
@@ -200,7 +222,7 @@ class Splitter(TorchFunctionMode):
             needs_real = role is Role.REAL or (role is not None and any(x.requires_grad for x in layouts))
             if result and not (needs_real or (result.may_fail and self._is_catching())):
                 may_raise = result.checks_values or self._queue.may_refuse_write(tensors, result)
-                value = self._queue.add(func, form, tensors, numbers, result)
+                value = self._queue.add(func, form, tensors, layouts, numbers, result)
                 if result.changes_requires_grad:
                     self._flush(f"{name} gives a tensor a gradient history in place")
                 elif may_raise:
@@ -233,13 +255,9 @@ class Splitter(TorchFunctionMode):
             raise NoForm
         return layout
 
-    def _modes(self) -> tuple[Any, ...]:
-        hooks = private.saved_tensor_hooks(True)
-        return hooks, is_inside_a_function(), *(setting.get() for setting in torch_state.MODES)
-
     def _settings(self) -> Any:
         """None where the program has entered a mode, under which calls run as they come."""
-        if self._modes() != self._ambient:
+        if modes() != self._ambient:
             return None
         return *torch_state.read_settings().values(), *torch_state.default_devices()
 
@@ -264,9 +282,7 @@ class Splitter(TorchFunctionMode):
                     self._catchers[frame.f_back] = catching(frame.f_back.f_code, with_blocks=True)
                 if facts.role in (Role.REAL, Role.REAL_IF_TRACKED):
                     self._real_frames[frame] = facts.role
-                if facts.role is Role.MODULE:
-                    self._divert(frame.f_locals)
-                elif facts.role is Role.SEALED or (
+                if facts.role is Role.SEALED or (
                     facts.role is Role.SEALED_IN_INFERENCE and not frame.f_locals["self"].training
                 ):
                     sys.call_tracing(self._stand_aside, (frame,))
@@ -277,47 +293,6 @@ class Splitter(TorchFunctionMode):
             self._real_frames.pop(frame, None)
             if frame.f_back in self._real_frames and self._queue.steps:
                 sys.call_tracing(self._barrier, (f"{frame.f_back.f_code.co_qualname} needs real tensors",))
-
-    def _divert(self, variables: Any) -> None:
-        """Have a module that is about to be called run from a recording, which saves running its Python.
-
-        `Module.__call__` hands over to the `_compiled_call_impl` of what it finds in its variable `self`.
-        """
-        module = variables["self"]
-        if module._compiled_call_impl is None and self.host.is_worth_recording(module):
-            call = (
-                functools.partial(self._call_sharded, module)
-                if has_distributed_hooks(module)
-                else functools.partial(self._call_module, module, module._call_impl)
-            )
-            variables["self"] = SimpleNamespace(_compiled_call_impl=call)
-
-    def _call_sharded(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Its hooks run as they are, around a recording of `forward`, which `_call_impl` looks up first."""
-        fields, forward = vars(module), module.forward
-        before = {"forward": forward} if "forward" in fields else {}
-
-        def restore() -> None:
-            fields.pop("forward", None)
-            fields.update(before)
-
-        def diverted(*args: Any, **kwargs: Any) -> Any:
-            restore()
-            return self._call_module(module, forward, *args, **kwargs)
-
-        fields["forward"] = diverted
-        try:
-            return module._call_impl(*args, **kwargs)
-        finally:
-            restore()
-
-    def _call_module(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self.aside(f"{type(module).__name__} is tried as one graph"):
-            if self._modes() == self._ambient:
-                result = self.host.run_module(module, args, kwargs)
-                if result is not NotImplemented:
-                    return result
-        return call(*args, **kwargs)
 
     def _stand_aside(self, sealed: FrameType) -> None:
         def wait(frame: FrameType, event: str, argument: Any) -> None:
@@ -334,17 +309,10 @@ class Splitter(TorchFunctionMode):
             pass
 
 
-def diverted_part(module: nn.Module) -> Callable[..., Any]:
-    """What a `Host` is to run for a module. A `__call__` of the module's own has already begun."""
-    if has_distributed_hooks(module):
-        return module.forward
-    return module if type(module).__call__ is nn.Module.__call__ else module._call_impl
-
-
 def _pop_modes() -> list[Any]:
     return [private._pop_torch_function_stack() for _ in range(private._len_torch_function_stack())][::-1]
 
 
-def _push(modes: list[Any]) -> None:
-    for mode in modes:
+def _push(stack: list[Any]) -> None:
+    for mode in stack:
         private._push_on_torch_function_stack(mode)

@@ -125,7 +125,8 @@ def _run_step(step: QueuedCall, values: dict[int, Tensor], numbers: Iterator[Any
     values.update((slot, tensor) for slot, tensor in zip(step.makes, results) if slot is not None)
 
 
-Runner = Callable[[Piece, Sequence[SourceLine | None], list[Any]], list[Tensor]]
+# It is also told of the tensors that eager would store and a fused kernel need not.
+Runner = Callable[[Piece, Sequence[SourceLine | None], list[Any], list[Layout]], list[Tensor]]
 
 
 class Queue:
@@ -147,6 +148,7 @@ class Queue:
         self._inputs: dict[int, int] = {}  # the slot of each real tensor, by its id
         self._storages: set[int] = set()
         self._pending: dict[int, weakref.ref[Pending]] = {}
+        self._stores: list[tuple[int, Layout]] = []  # the slots that the calls fill or write to
 
     def wait_if_in_another_thread(self) -> None:
         if threading.get_ident() == self._thread:
@@ -182,7 +184,13 @@ class Queue:
         return self._views.get(tensor._promise.slot, ("pending", tensor._promise.slot))
 
     def add(
-        self, func: Any, form: Form, tensors: list[Tensor], numbers: list[Any], result: Prediction
+        self,
+        func: Any,
+        form: Form,
+        tensors: list[Tensor],
+        layouts: Sequence[Layout],
+        numbers: list[Any],
+        result: Prediction,
     ) -> Any:
         """Queue a call, and return what stands for its result."""
         reads = tuple(map(self._slot, tensors))
@@ -191,6 +199,9 @@ class Queue:
         self.may_fail |= result.may_fail
         if result.is_view and tensors:
             self._views.update((slot, self._memory(tensors[0])) for slot in makes if slot is not None)
+        elif not result.is_library_call:
+            self._stores += [item for item in zip(makes, result.results) if item[0] is not None]  # type: ignore[misc]
+            self._stores += [(reads[position], layouts[position]) for position in result.written]
         self._last_written = reads[result.written[0]] if result.written else None
         self.steps.append(QueuedCall(func, form, torch.is_grad_enabled(), reads, makes))
         self._numbers.append(numbers)
@@ -253,8 +264,11 @@ class Queue:
         piece = Piece(tuple(steps), tuple([local[s] for s in inputs]), tuple([local[s] for s in outputs]))
         arguments = [self._values[slot] for slot in inputs]
         arguments += [number for numbers in self._numbers for number in numbers]
+        last = {slot: position for position, (slot, _) in enumerate(self._stores)}
+        kept = {position for slot, position in last.items() if slot in needed or slot in self._values}
+        temporaries = [layout for position, (_, layout) in enumerate(self._stores) if position not in kept]
         try:
-            self._values.update(zip(outputs, runner(piece, self._lines, arguments)))
+            self._values.update(zip(outputs, runner(piece, self._lines, arguments, temporaries)))
         except Exception as error:  # what came before the failing call is still good, as in eager
             made = vars(error).pop("_tracefuse_values", {})
             self._values.update((slot, made[local[slot]]) for slot in outputs if local[slot] in made)

@@ -18,6 +18,7 @@ import torch
 
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.state.stores import namespace
+from tracefuse.tracer.state.values import Patched
 
 from . import custom_functions, function_transforms, numbers
 
@@ -38,6 +39,17 @@ def _removed_method(name: str, subject: None, original: None) -> Callable[..., A
 
     method.__name__ = name  # Thunder looks the method up again by it
     return method
+
+
+class _Diverted(NamedTuple):
+    """A method for which `diverter` may give each instance another."""
+
+    diverter: Any
+    method: Any
+
+    def __get__(self, instance: Any, cls: type | None = None) -> Any:
+        bound = self.method.__get__(instance, cls)
+        return bound if instance is None else self.diverter.bind(instance, bound)
 
 
 # For a `Recorder`: neither of its modes sees an `autograd.Function`, or the entry points of `torch.func`.
@@ -62,13 +74,15 @@ TORCHSCRIPT = [
     Patch(cls, "__call__", lambda splitter, call: splitter.as_barrier(call, "TorchScript is called"))
     for cls in (private.ScriptFunction, private.ScriptMethod)
 ]
+# For a `Diverter`.
+MODULE_CALLS = [Patch(torch.nn.Module, "_call_impl", _Diverted)]
 # For the import of `thunder.torch`, which lists methods that torch no longer has.
 NAMED_TENSORS = [
     Patch(torch.Tensor, name, functools.partial(_removed_method, name))
     for name in ("align_as", "align_to", "has_names", "refine_names", "rename")
     if not hasattr(torch.Tensor, name)
 ]
-PATCHES = [*FUNCTIONS, *TRANSFORMS, *NUMBERS, *FAKE_CLASS, *TORCHSCRIPT, *NAMED_TENSORS]
+PATCHES = [*FUNCTIONS, *TRANSFORMS, *NUMBERS, *FAKE_CLASS, *TORCHSCRIPT, *MODULE_CALLS, *NAMED_TENSORS]
 
 
 class _Thread(threading.local):
@@ -125,7 +139,7 @@ def deep_recursion() -> Iterator[None]:
                 sys.setrecursionlimit(limit)
 
 
-class _Member:
+class _Member(Patched):
     """A member of a class that is the replacement or the original, by the thread that looks it up."""
 
     def __init__(self, patch: Patch, original: Any) -> None:

@@ -145,12 +145,18 @@ def sort_of(value: object) -> Sort:
     return _sort_of_type(type(value))  # type: ignore[arg-type]
 
 
+class Patched:
+    """What tracefuse puts in a class for a while. To a guard it is the member that it stands for."""
+
+    original: Any
+
+
 def same(a: Any, b: Any) -> bool:
     """Whether only `is` could tell `a` from `b`: 1 is not 1.0, 0.0 is not -0.0, NaN is NaN."""
     if a is b:
         return True
     if type(a) is not type(b):
-        return False
+        return any(issubclass(type(x), Patched) and x.original is y for x, y in ((a, b), (b, a)))
     if isinstance(a, float | np.floating):
         return bool(a == b or (a != a and b != b)) and math.copysign(1, a) == math.copysign(1, b)
     if isinstance(a, complex | np.complexfloating):
