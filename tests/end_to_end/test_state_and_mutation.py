@@ -408,7 +408,8 @@ def test_counters_and_growing_lists_do_not_use_up_the_limit(cpu):
             return [g(torch.ones(3), keep) for _ in range(40)], model.calls, model.history
 
         (g,) = both_ways(cpu, scenario, fullgraph=not keep)
-        assert tracefuse.cache_misses(g) <= 6 and len(tracefuse.explain(g).kernels) == 1
+        assert tracefuse.cache_misses(g) <= 6
+        assert len(tracefuse.explain(g).kernels) == (0 if keep else 1)  # so small a piece does not pay
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
