@@ -237,7 +237,7 @@ template <class T> constexpr bool is_scaled = sizeof(T) == 1;
 
 // sums[r][c] += x[r] . w[c], for four lines of w. Meanwhile it asks for four more lines, from `ahead` on.
 template <class T, int rows>
-TF_ONCE void dot_four(const f32* x, i64 x_stride, const T* const* lines, const f32* scales, i64 depth,
+TF_HOT void dot_four(const f32* x, i64 x_stride, const T* const* lines, const f32* scales, i64 depth,
                       const T* ahead, f32* sums) {
   constexpr int ways = 2 / rows;  // independent sums for each result, to keep the multipliers busy
   Vec totals[2][4] = {};
@@ -267,7 +267,7 @@ TF_ONCE void dot_four(const f32* x, i64 x_stride, const T* const* lines, const f
 
 // sums[r][j] += the sum over four k of x[r][k] * w[k][j], or over fewer at the end.
 template <class T, int steps>
-TF_ONCE void add_runs(const f32* x, i64 x_stride, i64 rows, const T* w, i64 stride, const f32* scales, i64 width,
+TF_HOT void add_runs(const f32* x, i64 x_stride, i64 rows, const T* w, i64 stride, const f32* scales, i64 width,
                       f32* sums) {
   for (i64 j = 0; j < width; j += LANES) {
     Vec weights[steps];

@@ -2,6 +2,11 @@
 
 #define TF_UNROLL _Pragma("GCC unroll 16")
 #define TF_ONCE static __attribute__((noinline, unused))  // one copy in a file, and none if no kernel calls it
+#ifdef __clang__
+#define TF_HOT TF_ONCE
+#else  // at -O1, GCC unrolls too late to keep an array of vectors in registers
+#define TF_HOT TF_ONCE __attribute__((optimize("O2")))
+#endif
 
 namespace tf {
 
@@ -33,9 +38,13 @@ TF_FN f32 sum_lanes(Vec x) { return fold_lanes<Sum, LANES>(x, (const f32*)nullpt
 
 // a * b + c, rounded once where the processor can. Nothing else in a kernel is contracted.
 TF_FN Vec multiply_add(Vec a, Vec b, Vec c) {
-#if defined(__AVX512F__) || defined(__FMA__)
-  __asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
-  return c;
+#if defined(__clang__)
+#pragma clang fp contract(on)
+  return a * b + c;
+#elif defined(__AVX512F__)
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, 0xFFFF, 4);  // all lanes, and the current rounding
+#elif defined(__FMA__)
+  return __builtin_ia32_vfmaddps256(a, b, c);
 #elif defined(__aarch64__)
   __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
   return c;
@@ -45,7 +54,7 @@ TF_FN Vec multiply_add(Vec a, Vec b, Vec c) {
 }
 
 // The first `count` elements of each of `lines` lines, written as columns: to[i * to_stride + line].
-TF_ONCE void transpose_block(const f32* from, i64 stride, i64 lines, i64 count, f32* to, i64 to_stride) {
+TF_HOT void transpose_block(const f32* from, i64 stride, i64 lines, i64 count, f32* to, i64 to_stride) {
   i64 line = 0;
 #ifdef __AVX__
   typedef f32 Eight __attribute__((vector_size(32), may_alias, aligned(4)));
@@ -93,7 +102,7 @@ TF_ONCE void transpose_block(const f32* from, i64 stride, i64 lines, i64 count, 
 // out[r][j] (+)= the sum over k < depth of rows[r][k * step] * panel[k * panel_stride + j], in the order of k,
 // for all TILE_ROWS rows and `vectors` vectors of columns.
 template <int vectors>
-TF_ONCE void register_tile(const f32* const* rows, i64 step, const f32* panel, i64 panel_stride, i64 depth,
+TF_HOT void register_tile(const f32* const* rows, i64 step, const f32* panel, i64 panel_stride, i64 depth,
                            f32* out, i64 out_stride, bool adds) {
   Vec sums[TILE_ROWS][vectors];
   const f32* row[TILE_ROWS];
