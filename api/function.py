@@ -28,6 +28,7 @@ from tracefuse.tracer.lazy.mode import current
 from tracefuse.tracer.record.capture import capture, recording_lock
 from tracefuse.tracer.record.collectives import awaited
 from tracefuse.tracer.record.symbolic import Varying
+from tracefuse.tracer.state.limits import TooLarge
 from tracefuse.tracer.torch_private import _StopRecomputationError, saved_tensor_hooks
 from tracefuse.tracer.traits import communicates
 
@@ -89,7 +90,9 @@ class JitFunction:
         self.last: Entry | Unsupported | None = None
         self.hits = self.misses = 0
         self._auto_dynamic = AutomaticDynamic(settings.dynamic)
-        self._modules: dict[Entry, list[int]] = {}
+        self._modules: dict[
+            Entry, dict[int, int]
+        ] = {}  # the ids of the arguments that are, and of their classes
         name = getattr(fn, "__qualname__", type(fn).__name__)
         self.fallback: Fallback = (
             replace(whole.fallback, name=name, is_piece=True) if whole else Fallback(name, settings)
@@ -193,10 +196,10 @@ class JitFunction:
     # Misses
 
     def _miss(self, seen: list[Entry], args: Any, kwargs: Any) -> Any:
-        if (arrived := awaited((args, kwargs))) is not None:
-            return self(*arrived[0], **arrived[1])
         kind = kind_of_call(self.__wrapped__, args, kwargs)
         known = self.refusals.get(kind)
+        if not isinstance(known, TooLarge) and (arrived := awaited((args, kwargs))) is not None:
+            return self(*arrived[0], **arrived[1])
         if known is not None and not self._auto_dynamic.deserves_retry(kind, known):
             return self._unrecorded(known, args, kwargs, kind)
         with recording_lock:
@@ -229,11 +232,14 @@ class JitFunction:
 
     def _record(self, kind: Hashable, args: Any, kwargs: Any) -> Entry | Unsupported:
         # A recording is tied to the modules that it was given, such as `self`. Each has its own limit.
-        modules = [id(item) for item in (*args, *kwargs.values()) if isinstance(item, torch.nn.Module)]
-        rivals = [entry for entry in self.entries if self._modules[entry] == modules]
+        given = (item for item in (*args, *kwargs.values()) if isinstance(item, torch.nn.Module))
+        modules = {id(item): id(type(item)) for item in given}
+        rivals = [entry for entry in self.entries if [*self._modules[entry]] == [*modules]]
+        others = (entry for entry in self.entries if entry not in rivals)
+        kin = [entry for entry in others if [*self._modules[entry].values()] == [*modules.values()]]
         is_full = len(rivals) >= RECOMPILE_LIMIT or len(self.entries) + len(self.refusals) >= TOTAL_LIMIT
         if not (is_full and "limit" in self.fallback.warned):  # finding the guard that fails is slow
-            self._auto_dynamic.learn(rivals, modules, args, kwargs)
+            self._auto_dynamic.learn(rivals, kin, [*modules], args, kwargs)
         if self._auto_dynamic.unstable_guard and not self.settings.fullgraph:
             return Unsupported(f"each call changes {self._auto_dynamic.unstable_guard}")
         if is_full:
@@ -261,10 +267,10 @@ class JitFunction:
             try:
                 return self._compile_for(varying, args, kwargs)
             except (Exception, Unsupported) as error:
-                if type(error) is CompileError:
+                if type(error) in (CompileError, TooLarge):
                     raise
                 _log.debug("%s cannot be recorded with %s", self.fallback.name, varying, exc_info=True)
-        return self._compile_for(Varying(), args, kwargs)
+        return self._compile_for(Varying(history=self._auto_dynamic.varying.history), args, kwargs)
 
     def _compile_for(self, varying: Varying, args: Any, kwargs: Any) -> Entry:
         start = time.perf_counter()

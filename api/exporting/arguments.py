@@ -25,6 +25,7 @@ class Arguments:
         self._capture, self._bundle, prologue = capture, bundle, capture.prologue
         # A module or function among the arguments is fixed, and its tensors count as state.
         fixed = {line.path for line in prologue.lines if line.phrase and sort_of(line.old) is Sort.ENTITY}
+        fixed.update(prologue.replaced_arguments)
         roots = (root for root in prologue.arguments if root not in fixed or not root.isidentifier())
         self.parameters = sorted(dict.fromkeys(map(_parameter, roots)), key=lambda text: "**" in text)
         found = prologue.state()

@@ -33,18 +33,26 @@ class Results:
 
     def __init__(self, capture: Capture, arguments: Arguments, bundle: Bundle) -> None:
         self._bundle, prologue, epilogue = bundle, capture.prologue, capture.epilogue
-        values, blanks = [*map(_stand_in, capture.effects.outputs)], [*map(_blank, prologue.context)]
+        state = prologue.state()  # the objects in it are written for real
+        context = [state[given.path] if given.path in state else _blank(given) for given in prologue.context]
+        blanks = [
+            (given, blank) for given, blank in zip(prologue.context, context) if given.path not in state
+        ]
+        values = [*map(_stand_in, capture.effects.outputs)]
         self._texts = {id(x): f"values[{position}]" for position, x in enumerate(values)}
         self.before: list[str] = []
         self.after: list[str] = []
-        for given, blank in zip(prologue.context, blanks):
+        for given, blank in blanks:
             self._texts[id(blank)] = name = bundle.name(f"_{given.path}")
             self.before.append(f"{name} = {arguments.expression(given.path)}")
-        olds = [{a: a.read(blank) for a in given.keys} for given, blank in zip(prologue.context, blanks)]
-        snapshot = Snapshot(item for item in epilogue.run.__globals__.items() if item[0] != "__builtins__")
+        olds = [{a: a.read(blank) for a in given.keys} for given, blank in blanks]
+        constants = [item for item in epilogue.run.__globals__.items() if item[0] != "__builtins__"]
+        snapshot = Snapshot(
+            [*constants, *((x.path, state[x.path]) for x in prologue.context if x.path in state)]
+        )
         try:
-            result = epilogue.run(blanks, values)
-            for given, blank, old in zip(prologue.context, blanks, olds):
+            result = epilogue.run(context, values)
+            for (given, blank), old in zip(blanks, olds):
                 for access in old:
                     self.after += self._writes(given, blank, access, old[access])
             state = prologue.state()
@@ -53,7 +61,7 @@ class Results:
             self.after.append(f"return {self._spelled(result)}")
         finally:
             snapshot.restore()
-        given_paths = {given.path for given in prologue.context}
+        given_paths = {given.path for given, _ in blanks}
         places = (path for path in epilogue.written.difference(rebound) if not path.endswith(")"))
         self.left_out = sorted(path for path in places if _LAST_STEP.sub("", path) not in given_paths)
 

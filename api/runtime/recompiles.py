@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Container, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tracefuse.tracer.errors import FirstUse, SourceLine, Unsupported, UnsupportedContext, user_line
@@ -72,15 +72,23 @@ class AutomaticDynamic:
         self._still_there.pop(kind, None)
         return True
 
-    def learn(self, entries: Sequence[Entry], modules: list[int], args: Any, kwargs: Any) -> None:
-        """Where only sizes or numbers keep a recording from applying, the next is to be generic in them."""
+    def learn(
+        self, entries: Sequence[Entry], kin: Sequence[Entry], modules: list[int], args: Any, kwargs: Any
+    ) -> None:
+        """Where only sizes or numbers keep a recording from applying, the next is to be generic in them.
+
+        `entries` were recorded with these `modules` as arguments, and `kin` with others of their classes.
+        """
         self.unstable_guard = None
         reasons = [] if entries or self._modules in (None, modules) else [["it was given another module"]]
         self._modules = modules
-        for age, entry in enumerate(entries):
+        for age, entry in enumerate([*entries, *kin[:_PATIENCE]]):
             misses = entry.capture.prologue.misses(args, kwargs)
             if age == 0:
                 self._note_failure(entry, misses)
+            self._note_changes(entry, misses)
+            if age >= len(entries) and (len(kin) < _PATIENCE or _has_other_weights(entry, misses)):
+                continue  # a few layers of one class are better off with sizes of their own
             shapes = [(miss.path, miss.old, miss.new) for miss in misses if miss.kind == "shape"]
             found = None if misses else entry.check(args, kwargs)
             if found is not None:
@@ -111,6 +119,15 @@ class AutomaticDynamic:
             (path for path in sorted(own) if self._self_inflicted[path] >= _PATIENCE), None
         )
 
+    def _note_changes(self, entry: Entry, misses: list[Miss]) -> None:
+        history = self.varying.history
+        for miss in misses:
+            if miss.kind == "shape" or miss.path in entry.capture.epilogue.written:
+                continue
+            history.note_value(miss.subject, itself=miss.kind == "other" or not self._sizes_may_vary)
+            if miss.is_replacement:
+                history.objects.add(miss.path)
+
     def _generalize(self, misses: list[Miss], shapes: list[tuple[str, Any, Any]]) -> None:
         numbers = (miss for miss in misses if miss.kind == "number")
         self.varying.numbers.update(
@@ -126,8 +143,13 @@ class AutomaticDynamic:
         if varying:
             yield varying
         if varying.numbers and (varying.dims or varying.all_arguments):
-            yield Varying(varying.dims, all_arguments=varying.all_arguments)
-            yield Varying(numbers=varying.numbers)
+            yield replace(varying, numbers=set())
+            yield replace(varying, dims={}, all_arguments=False)
+
+
+def _has_other_weights(entry: Entry, misses: list[Miss]) -> bool:
+    weights = {item.path for item in entry.capture.inputs if not item.is_argument}
+    return any(miss.kind == "shape" and miss.path in weights for miss in misses)
 
 
 def _broken_assumption(shapes: list[tuple[str, Any, Any]]) -> list[str]:

@@ -472,7 +472,10 @@ def test_a_method_serves_more_instances_than_the_limit():
 
     model = nn.Sequential(*(Block(2, 2) for _ in range(20)))
     assert torch.equal(model(torch.ones(2)), model(torch.ones(2)))
-    assert tracefuse.cache_hits(Block.forward) == 20
+    assert tracefuse.cache_misses(Block.forward) == 2
+    model = nn.Sequential(*(Block(2 + i, 3 + i) for i in range(20)))
+    assert torch.equal(model(torch.ones(2)), model(torch.ones(2)))
+    assert tracefuse.cache_hits(Block.forward) == 38 + 20
 
 
 def saved_and_loaded(module):

@@ -17,7 +17,8 @@ from tracefuse.tracer.analysis import ancestors
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.layout import may_overlap
 from tracefuse.tracer.rewrite import inline_escaping
-from tracefuse.tracer.state import Epilogue, Prologue, Watcher, other_threads_paused
+from tracefuse.tracer.state import Epilogue, Prologue, Retry, StandIns, Watcher, other_threads_paused
+from tracefuse.tracer.state.limits import TooLarge
 from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.torch_private import (
     FakeTensor,
@@ -36,6 +37,7 @@ from .numbers import SYMBOLIC
 from .saved import Saver, savers_of
 from .symbolic import Symbols, Varying
 
+_MOST_RETRIES = 8  # with fewer stand-ins each time
 # A recording changes the user's objects until it ends.
 recording_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit half a recording, or a lock that stays held
@@ -84,27 +86,33 @@ def capture(
     Tensors on the meta device are taken to be on `meta_device`.
     Raises `Unsupported` where it cannot follow the program.
     """
+    has_symbols, retries = bool(varying), _MOST_RETRIES
+    while True:
+        recorder = Recorder(Symbols(varying=has_symbols), varying)
+        recorder.meta_device = torch.device(meta_device)
+        stand_ins = StandIns(
+            recorder.stand_in, varying.numbers, varying.history, recorder.symbols.derive, retries > 0
+        )
+        try:
+            # In a copy of the context, since nothing else can make a context variable unset again.
+            with patches.deep_recursion():
+                return contextvars.copy_context().run(_capture, fn, args, kwargs, recorder, stand_ins)
+        except NeedsSymbols:
+            has_symbols = True
+        except Retry:
+            retries -= 1
+        except (Exception, Unsupported) as error:
+            if not stand_ins.tried or type(error) is TooLarge:
+                raise
+            retries = 0  # the stand-ins may have been the cause
 
-    def attempt(symbols: Symbols) -> Capture:
-        # In a copy of the context, since nothing else can make a context variable unset again.
-        with patches.deep_recursion():
-            return contextvars.copy_context().run(_capture, fn, args, kwargs, varying, meta_device, symbols)
 
-    if not varying:
-        with contextlib.suppress(NeedsSymbols):
-            return attempt(Symbols())
-    return attempt(Symbols(varying=True))
-
-
-def _capture(
-    fn: Any, args: Any, kwargs: Any, varying: Varying, meta_device: str, symbols: Symbols
-) -> Capture:
-    recorder = Recorder(symbols, varying)
-    recorder.meta_device = torch.device(meta_device)
+def _capture(fn: Any, args: Any, kwargs: Any, recorder: Recorder, stand_ins: StandIns) -> Capture:
+    symbols = recorder.symbols
     # Torch's own backward threads would be paused too.
     in_this_thread = torch.autograd.set_multithreading_enabled
     with recording_lock, other_threads_paused(), in_this_thread(False), symbols.active():
-        watcher = recorder.watcher = Watcher(fn, args, kwargs, recorder.stand_in, varying.numbers)
+        watcher = recorder.watcher = Watcher(fn, args, kwargs, stand_ins)
         recorder.operators.on_op = recorder.check_settings
         numbers = patches.patched(patches.NUMBERS if symbols.env else [], symbols)
         functions = patches.patched(patches.FUNCTIONS + patches.TRANSFORMS, recorder)

@@ -50,7 +50,10 @@ def awaited(arguments: Any) -> Any:
     def is_in_flight(item: Any) -> bool:
         return type(item).__name__ == "AsyncCollectiveTensor"
 
-    if not any(map(is_in_flight, leaves(arguments, Tensor))):
+    try:
+        if not any(map(is_in_flight, leaves(arguments, Tensor))):
+            return None
+    except RecursionError:  # nested too deeply to be recorded, or in a cycle
         return None
     return pytree.tree_map_only(is_in_flight, _functional.wait_tensor, arguments)
 

@@ -17,6 +17,7 @@ from tracefuse.tracer.errors import Unsupported, user_line
 from tracefuse.tracer.printing import is_printable
 from tracefuse.tracer.state import Watcher, libraries
 from tracefuse.tracer.state.bytecode import passing_answer
+from tracefuse.tracer.state.limits import CallCount
 from tracefuse.tracer.torch_private import HigherOrderOperator, pytree
 from tracefuse.tracer.trace import Op, Value, leaves, map_leaves, substituted
 from tracefuse.tracer.traits import is_fused_attention, may_read_settings
@@ -86,6 +87,7 @@ class Recorder(TorchFunctionMode):
         self.autograd = Autograd(self)
         self.saved: list[Saved] = []  # what eager would keep for backward
         self.functions_running = 0  # calls of an `autograd.Function`
+        self._calls = CallCount()
         self._swaps: dict[int, Tensor] = {}  # by the id of the real tensor
         self.checkpoints: list[Any] = []  # something that stands for each checkpointed call
         self.checkpoint: Any = None  # the reentrant one that is running
@@ -177,7 +179,10 @@ class Recorder(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         self.watcher.pause()
         try:
+            recorded = len(self.builder.ops)
             result = self._call(func, args, kwargs or {})
+            if len(self.builder.ops) > recorded:
+                self._calls.add(sys._getframe(1))
             # As in `self.weight.contiguous() is self.weight`. A Function must not be handed a real tensor.
             is_swapped = args and type(args[0]) in (Tensor, torch.nn.Parameter) and not self.functions_running
             return args[0] if is_swapped and result is self._swaps.get(id(args[0]), self) else result

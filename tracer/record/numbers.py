@@ -18,7 +18,8 @@ from torch import SymBool, SymFloat, SymInt
 
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.state.proxies import real_type
-from tracefuse.tracer.state.values import Origin, file_origin
+from tracefuse.tracer.state.unread import Unhashable
+from tracefuse.tracer.state.values import Origin, file_origin, package_of
 from tracefuse.tracer.torch_private import FakeTensor
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ _OTHERS = {
 _OPERATORS = {f"__{name}__": (function, False) for name, function in (_BINARY | _OTHERS).items()}
 _OPERATORS |= {f"__r{name}__": (function, True) for name, function in _BINARY.items()}
 _RING = {getattr(operator, name) for name in "add sub mul neg lt le gt ge eq ne".split()}
+# Given sizes that cannot be hashed, these work out the result that they would have had from a cache.
+_DOING_WITHOUT_CACHE = {("einops", "_apply_recipe")}
 
 Replacement = Callable[[Any, Any], Any]  # from the `Symbols` and the original member
 
@@ -167,6 +170,11 @@ def _attribute(self: Any, name: str) -> Any:
 
 
 def _unhashable(self: Any) -> int:
+    frame: Any = sys._getframe(1)
+    while file_origin(frame.f_code.co_filename) is not Origin.USER:
+        frame = frame.f_back
+    if (package_of(frame.f_globals.get("__name__")), frame.f_code.co_name) in _DOING_WITHOUT_CACHE:
+        raise Unhashable("a size that varies")
     raise Unsupported("a size or an int that varies is used as a key")
 
 

@@ -17,9 +17,12 @@ import torch
 from torch import SymBool, SymInt, Tensor
 
 from tracefuse.tracer import torch_private as private
+from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.expr import Expr, Size, Variable, to_symint
 from tracefuse.tracer.layout import memory_order
 from tracefuse.tracer.printing import define
+from tracefuse.tracer.state import History
+from tracefuse.tracer.state.limits import MOST_CALLS
 from tracefuse.tracer.state.values import FLOATS
 from tracefuse.tracer.torch_private import (
     ConstantSource,
@@ -47,6 +50,7 @@ class Varying:
     dims: dict[str, set[int]] = field(default_factory=dict)
     numbers: set[str] = field(default_factory=set)
     all_arguments: bool = False  # every dim of every tensor among the arguments
+    history: History = field(default_factory=History)  # of the rest of the state
 
     def __bool__(self) -> bool:
         return bool(self.dims or self.numbers or self.all_arguments)
@@ -156,6 +160,8 @@ class Symbols:
             sys.setprofile(listener)
 
     def _derive(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+        if len(self._steps) > MOST_CALLS:
+            raise Unsupported("the program does too much arithmetic on numbers that vary")
         try:
             value = function(*map(hint, operands))
         except Exception:  # the program may catch it, and that path holds only for these values
@@ -316,7 +322,7 @@ class Symbols:
         lines += [f"if not ({check}): return None" for check in (*checks, *self.conditions())]
         lines.append(f"return ({''.join(f'{python_text(formula)}, ' for formula in self.scalars)})")
         body = "".join(f"        {line}\n" for line in lines)
-        handler = "    except (ArithmeticError, TypeError, ValueError):\n        return None\n"
+        handler = "    except (ArithmeticError, IndexError, TypeError, ValueError):\n        return None\n"
         return define(f"def scalars({parameters}):\n    try:\n{body}{handler}", "scalars", self._scope)
 
     def conditions(self) -> list[str]:

@@ -9,7 +9,9 @@ follows the names in the executed code (`bytecode`, `reflection`) to the objects
 from .bulk import Miss
 from .epilogue import Epilogue
 from .prologue import Prologue
+from .stand_ins import StandIns
 from .threads import other_threads_paused
+from .unread import History, Retry
 from .watcher import Watcher
 
-__all__ = ["Epilogue", "Miss", "Prologue", "Watcher", "other_threads_paused"]
+__all__ = ["Epilogue", "History", "Miss", "Prologue", "Retry", "StandIns", "Watcher", "other_threads_paused"]

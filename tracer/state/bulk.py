@@ -3,6 +3,7 @@
 import collections
 import gc
 import operator
+import re
 import threading
 import types
 from collections.abc import Iterator, Set
@@ -15,7 +16,7 @@ from tracefuse.tracer.torch_private import dict_version
 from .caches import ENTRIES, table_of
 from .lifetime import Ref, resolved
 from .stores import ATTRIBUTES, ELEMENTS, ITEMS, Access, Contents, Fields, accesses, namespace
-from .values import MISSING, NUMBERS, describe, is_python_class, same
+from .values import MISSING, NUMBERS, Sort, describe, is_python_class, same, sort_of
 
 _IMMUTABLE = (
     *(property, staticmethod, classmethod),
@@ -37,6 +38,17 @@ class Miss:
     def of(cls, path: str, old: Any, new: Any) -> "Miss":
         is_number = type(old) is type(new) and type(old) in NUMBERS
         return cls(path, "number" if is_number else "other", old, new)
+
+    @property
+    def subject(self) -> str:
+        """The path of the value that differs."""
+        return re.sub(r"^(?:len|type)\((.*)\)$|^the attributes of (.*)", r"\1\2", self.path)
+
+    @property
+    def is_replacement(self) -> bool:
+        """Whether an object has died, or has given way to another of its class."""
+        is_object = self.old is None or sort_of(self.old) is not Sort.ATOM
+        return self.kind == "other" and is_object and type(self.old) is type(self.new)
 
     def __str__(self) -> str:
         subject = f"the shape of {self.path}" if self.kind == "shape" else self.path

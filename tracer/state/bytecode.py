@@ -13,7 +13,7 @@ _GLOBAL_OPS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOA
 _TEXT_AS_NAME = {"attrgetter", "methodcaller", "__getattribute__", "__setattr__", "__dict__"}
 _NATIVE_LOOKUPS = {"attrgetter", "methodcaller", "__getattribute__", "getmembers", "getattr_static"}
 _NAME_OPS = frozenset(dis.hasname)
-_MATCH_CLASS = dis.opmap["MATCH_CLASS"]
+_MATCH_CLASS, _IS_OP = dis.opmap["MATCH_CLASS"], dis.opmap["IS_OP"]
 _FILLERS = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "TO_BOOL")
 _WHOLE_READERS = {"repr", "str", "ascii", "format", "vars", "index", "count", "==", "!=", "%"}
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
@@ -192,6 +192,25 @@ def catching(code: CodeType, with_blocks: bool = False) -> tuple[range, ...]:
         return entry.target > offset and is_caught(entry.target)  # a `with` or `finally` passes it on
 
     return tuple(range(e.start, e.end) for e in bytecode.exception_entries if is_caught(e.start))
+
+
+@functools.lru_cache(maxsize=4096)
+def compares_identities(code: CodeType) -> bool:
+    """Whether the code may use `is` on two values of which neither is None or a bool."""
+    if not {"is_", "is_not"}.isdisjoint(code.co_names):
+        return True
+    pairs = itertools.pairwise(_instructions(code) if _IS_OP in code.co_code[::2] else ())
+    return any(
+        use.opcode == _IS_OP
+        and (use.is_jump_target or load.opname != "LOAD_CONST" or type(load.argval) not in (bool, type(None)))
+        for load, use in pairs
+    )
+
+
+def is_subscript(code: CodeType, offset: int) -> bool:
+    """Whether the instruction at `offset` is `a[b]`."""
+    instruction = [i for i in _instructions(code) if i.offset <= offset][-1]
+    return instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
 
 
 def writes_nonlocal(code: CodeType) -> bool:

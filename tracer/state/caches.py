@@ -39,6 +39,12 @@ class _CacheUse:
 
     def __init__(self, cache: Any) -> None:
         self.cache, self._before = cache, cache.cache_info()
+        self._misses = self._before.misses
+
+    def has_missed(self) -> bool:
+        """Since this was last asked. A cache counts a miss before it calls its function."""
+        known, self._misses = self._misses, self.cache.cache_info().misses
+        return known != self._misses
 
     def _calls(self) -> int:
         now = self.cache.cache_info()
@@ -78,11 +84,23 @@ class Caches:
         self._uses[node] = _CacheUse(node.value)
         return ENTRIES.read(node.value).values()
 
+    def _uses_of(self, code: CodeType) -> list[_CacheUse]:
+        return [use for use in self._uses.values() if use.cache.__wrapped__.__code__ is code]
+
+    def is_filling(self, code: CodeType) -> bool:
+        """Whether `code`, which is starting, may have been called by a cache."""
+        missed = [use.has_missed() for use in self._uses_of(code)]
+        return any(missed) or not missed
+
+    def note_fills(self) -> None:
+        """The misses so far are accounted for, those of nested calls included."""
+        for use in self._uses.values():
+            use.has_missed()
+
     def require_room(self, code: CodeType) -> None:
         """`code` is about to fill an entry."""
-        for use in self._uses.values():
-            if use.cache.__wrapped__.__code__ is code:
-                use.require_room()
+        for use in self._uses_of(code):
+            use.require_room()
 
     def used(self) -> Iterator[Store]:
         """After the run, the entries that must stay as they are. Others may come and go."""

@@ -9,28 +9,31 @@ import logging
 import re
 import types
 from collections import defaultdict, deque
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from tracefuse.tracer.errors import Unsupported
 
-from . import proxies
+from . import library_data, proxies
 from .caches import SYS_MODULES, Caches
 from .effects import needs_tripwire
+from .limits import MOST_DEPTH, MOST_ELEMENTS, MOST_TUPLE_DEPTH, TooLarge
+from .stand_ins import StandIns
 from .stores import (
     ATTRIBUTES,
     CELL,
+    CLOSURE,
     ELEMENTS,
     ITEMS,
+    MODULE_TABLES,
     TARGET,
     Access,
     Fields,
     Node,
     Store,
     accesses,
-    held_by,
     leading_to_tensors,
     make_tuple,
     namespace,
@@ -45,8 +48,8 @@ from .values import (
     describe,
     file_origin,
     is_library,
+    is_local_function,
     is_python_class,
-    package_of,
     sort_of,
 )
 
@@ -57,20 +60,20 @@ _IMPLICIT_NAMES = {
     *("__matmul__", "__rmatmul__", "__imatmul__", "__itruediv__", "__instancecheck__"),
 } - {"__doc__", "__class__", "__name__"}
 _LONGEST_PATH = 256  # of attributes, as text
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _METHOD_HOLDERS = (type, property, staticmethod, classmethod)
-_CODE = (type, types.ModuleType, types.FunctionType, staticmethod, classmethod, LruCache)
 
 
 class Graph:
-    def __init__(self, stand_in: Callable[[Any, str], Any], symbolic: Container[str]) -> None:
+    def __init__(self, stand_ins: StandIns) -> None:
+        self.stand_ins = stand_ins
         self.nodes: dict[int, Node] = {}  # by the id of the object, and of its stand-in
         self.paths: dict[str, Node] = {}
         self.stores: list[Store] = []
         self.names = set(_IMPLICIT_NAMES)
         self.caches = Caches()
         self.functions: dict[types.CodeType, list[Node]] = defaultdict(list)
-        self._stand_in, self._symbolic = stand_in, symbolic
+        self._open_tuples = 0
+        self._elements = 0  # of the containers
         self._ran: set[types.CodeType] = set()
         self._globals: dict[int, Store] = {}
         self._waiting: dict[str, list[Store]] = defaultdict(list)  # attributes that nothing has named yet
@@ -88,7 +91,7 @@ class Graph:
 
     def add_arguments(self, arguments: dict[str, Any]) -> Store:
         """Watch the arguments, given by path. The store's baseline is what the run should be given."""
-        self._argument_data = leading_to_tensors(arguments.values())
+        self.stand_ins.given, self._argument_data = leading_to_tensors(arguments.values())
         root = self._add_store(Node(dict(arguments), "", Sort.DATA), ITEMS)
         self._drain()
         return root
@@ -98,24 +101,6 @@ class Graph:
         if sort_of(value) is not Sort.ATOM:
             self._node(value, path).pinned = True
             self._drain()
-
-    def add_module(self, name: str) -> None:
-        """Watch the entry of `sys.modules` under `name`, or that there is none."""
-        self.caches.module_names.add(name)
-        self.add(SYS_MODULES.get(name), name)
-
-    def add_cached_result(self, result: Any, function: str) -> None:
-        if sort_of(result) is not Sort.ATOM:
-            self._node(result, f"{function}()")
-            self._drain()
-
-    def pin(self, value: Any) -> None:
-        """The run depends on the identity of `value`."""
-        if id(value) in self.nodes:
-            node = self.nodes[id(value)]
-            if id(node.value) in self._argument_data:
-                raise Unsupported(f"the program depends on the identity of the argument {node.path}")
-            node.pinned = True
 
     def place_stand_ins(self) -> None:
         """Put the stand-ins into the objects that hold their leaves, from now on."""
@@ -151,73 +136,6 @@ class Graph:
         ]
         self.name([*made, *(word for text in texts for word in re.findall(r"\w+", text[:_LONGEST_PATH]))])
 
-    def name_globals(self, globals_: dict[str, Any], names: Iterable[str]) -> None:
-        store = self._globals_store(globals_)
-        for name in names:
-            if store.global_names is not None:
-                store.global_names.add(name)
-            else:
-                self.name([name])
-            if name in store.before:
-                self._follow(store, name, is_global=True)
-        self._drain()
-
-    def name_builtins(self, frame: types.FrameType, names: Iterable[str]) -> None:
-        """Guard the builtins among the global `names`, and shadow those that need a proxy."""
-        store = self._globals_store(frame.f_globals)
-        builtins = [name for name in names if name in frame.f_builtins and name not in frame.f_globals]
-        if builtins:
-            self.name_globals(frame.f_builtins, builtins)
-        for name in builtins:
-            value = frame.f_builtins[name]
-            proxy = proxies.Tripwire(value) if needs_tripwire(value) else proxies.BUILTINS.get(id(value))
-            if proxy is not None:
-                frame.f_globals[name] = store.swapped[name] = proxy
-
-    def run(self, code: types.CodeType) -> None:
-        """`code` is about to run, so the closures and defaults of its functions matter."""
-        if code not in self._ran:
-            self._ran.add(code)
-            for node in list(self.functions.get(code, ())):
-                self._enter_function(node)
-            self._drain()
-
-    def watch_defaults(self, function: Any) -> None:
-        """The run reads the signature of a function that it need not call."""
-        if id(function) in self.nodes and isinstance(function, types.FunctionType):
-            self.run(function.__code__)
-
-    def watch_all_defaults(self) -> None:
-        """The same, for any function of the user's that is not a method."""
-        self._reads_defaults = True
-        for code, nodes in list(self.functions.items()):
-            if file_origin(code.co_filename) is Origin.USER and not self._methods.issuperset(nodes):
-                self.run(code)
-
-    def open(self, values: Iterable[Any], names: Iterable[str]) -> None:
-        """The run may use any attribute of `values`, or of an object that was reached by one of `names`."""
-        nodes = [self.nodes[id(value)] for value in values if id(value) in self.nodes]
-        for node in nodes + [node for name in names for node in self._reached_as.get(name, ())]:
-            is_module = isinstance(node.value, types.ModuleType)
-            for store in [self._globals_store(vars(node.value))] if is_module else node.stores:
-                self._open_store(store)
-        self._drain()
-
-    def open_namespaces(self, values: Iterable[Any], names: Iterable[str]) -> None:
-        """As `open`, for each `SimpleNamespace` among these objects or in the containers among them."""
-        todo = [*values, *(node.value for name in names for node in self._reached_as.get(name, ()))]
-        seen = set()
-        while todo:
-            value = todo.pop()
-            if id(value) not in seen and issubclass(type(value), types.SimpleNamespace | list | tuple | dict):
-                seen.add(id(value))
-                self.open([value] if isinstance(value, types.SimpleNamespace) else [], ())
-                todo += held_by(value)
-
-    def open_globals(self, globals_: dict[str, Any]) -> None:
-        self._open_store(self._globals_store(globals_))
-        self._drain()
-
     def adopt(self, store: Store, keys: Iterable[Any], current: dict[Any, Any]) -> None:
         """Take the current values of `keys` as having been there before the run."""
         for key in keys:
@@ -231,34 +149,13 @@ class Graph:
             store.before = {key: store.before[key] for key in current if key in store.before}
         self._drain()
 
-    def guard_caches(self) -> None:
-        """After the run: guard the entries that it has used, and pin the objects in them."""
-        for store in self.caches.used():
-            if self.paths.get(store.owner.path) is not store.owner:
-                self._register(store.owner)
-            store.owner.stores.append(store)
-            self.stores.append(store)
-            for key, result in store.before.items():
-                for value in (result, *(key if type(key) is tuple else [key])):
-                    if id(value) in self.nodes:
-                        self.nodes[id(value)].pinned = True
-
-    def settle(self) -> None:
-        """Pin what pinned objects hold, except where calls are expected to put something new."""
-        todo = [node for node in self.paths.values() if node.pinned]
-        while todo:
-            for store in todo.pop().stores:
-                written = {key for key, _ in store.written}
-                for key, child in store.children():
-                    if not (child.pinned or key in written or _varies(child)):
-                        child.pinned = True
-                        todo.append(child)
-
     def path(self, store: Store, key: Any) -> str:
         base = store.owner.path
         if store.owner in self._module_tables and isinstance(key, str):
             base = self._module_tables[store.owner]
             return f"{base}[{key}]" if key.isdigit() else f"{base}.{key}"
+        if store.access is CLOSURE:
+            return f"{key} (cell)"
         if not base or store.access is CELL:
             return base.removesuffix(" (cell)") or key
         if store.access is ATTRIBUTES or isinstance(store.access, Fields):
@@ -279,28 +176,50 @@ class Graph:
         self.paths[node.path] = node
         return node
 
-    def _node(self, value: Any, path: str, library: bool = False) -> Node:
+    def _node(
+        self, value: Any, path: str, holder: Node | None = None, library: bool = False, is_fixed: bool = False
+    ) -> Node:
         if id(value) in self.nodes:
+            if self.nodes[id(value)].sort is Sort.UNREAD:  # the run may get at the value itself this way
+                self.stand_ins.reject(self.nodes[id(value)])
             return self.nodes[id(value)]
         if value is SYS_MODULES or needs_tripwire(value):
             return self._proxied(value, path)
         sort = sort_of(value)
         if sort is Sort.FOREIGN:
             raise Unsupported(f"{path} is a {type(value).__name__}, whose state cannot be guarded")
-        node = self._register(
-            Node(value, path, sort, pinned=sort in (Sort.LEAF, Sort.ENTITY), library=library)
-        )
-        self.nodes[id(value)] = node
-        if sort is Sort.TUPLE:
+        node = self.nodes[id(value)] = self._register(Node(value, path, sort, library=library))
+        if holder is not None:
+            node.depth = holder.depth + 1
+            node.replaced = not is_fixed and self._is_replaced(value, path, holder)
+        if node.depth > MOST_DEPTH:
+            raise TooLarge(f"{path[:40]}... is nested beyond", MOST_DEPTH, "levels")
+        node.pinned = sort in (Sort.LEAF, Sort.ENTITY) and not node.replaced
+        if holder is not None and not is_fixed and self.stand_ins.put_table(node, path):
+            self._add_store(node, ELEMENTS, swap=False)
+        elif sort is Sort.TUPLE:
             self._expand_tuple(node)
         else:
             self._todo.append(node)
         if sort is Sort.TENSOR and id(value) in self._argument_data:
             require_plain_tensor(value, node.path)
-            node.stand_in = self._stand_in(value, node.path)
+            node.stand_in = self.stand_ins.fake(value, node.path)
         if node.stand_in is not MISSING:
             self.nodes[id(node.stand_in)] = node
         return node
+
+    def _is_replaced(self, value: Any, path: str, holder: Node) -> bool:
+        """Whether calls bring other objects in its place, so that it is to be guarded by its structure."""
+        cls = type(value)
+        if path in self.stand_ins.history.objects:
+            is_replaced = True
+        elif issubclass(cls, torch.nn.Module):  # a new closure or container tends to hold the same model
+            is_replaced = holder.replaced and holder in self._module_tables
+        else:
+            is_replaced = holder.replaced
+        is_module = issubclass(cls, torch.nn.Module) and not getattr(cls, "_tracefuse_opaque", False)
+        has_structure = is_module or cls is types.CellType or is_local_function(value)
+        return is_replaced and (has_structure or sort_of(value) in (Sort.DATA, Sort.TUPLE))
 
     def _proxied(self, value: Any, path: str) -> Node:
         if id(value) not in self.nodes:
@@ -311,10 +230,11 @@ class Graph:
 
     def _expand_tuple(self, node: Node) -> None:
         """At once, since a tuple that holds a stand-in needs a stand-in itself."""
-        try:
-            self._expand(node)
-        except RecursionError:
-            raise Unsupported("tuples are nested too deeply to be guarded") from None
+        if self._open_tuples == MOST_TUPLE_DEPTH:
+            raise TooLarge(f"{node.path[:40]}... is nested beyond", MOST_TUPLE_DEPTH, "levels of tuples")
+        self._open_tuples += 1
+        self._expand(node)
+        self._open_tuples -= 1
         if node.stores[0].swapped:
             node.stand_in = make_tuple(type(node.value), node.stores[0].baseline().values())
             if ATTRIBUTES in accesses(type(node.value)):
@@ -379,7 +299,10 @@ class Graph:
     def _expand_function(self, node: Node) -> None:
         code = node.value.__code__
         self.functions[code].append(node)
-        if file_origin(code.co_filename) is Origin.USER and node not in self._methods:
+        if node.replaced:  # now, as a call binds the defaults before we hear of it
+            self._add_store(node, ATTRIBUTES)
+            self._add_store(node, Fields("__code__", "__defaults__", "__kwdefaults__"))
+        elif file_origin(code.co_filename) is Origin.USER and node not in self._methods:
             self._add_store(node, ATTRIBUTES)
             if self._reads_defaults:
                 self._ran.add(code)
@@ -388,11 +311,12 @@ class Graph:
 
     def _enter_function(self, node: Node) -> None:
         function = node.value
+        if node.replaced:
+            self._add_store(node, CLOSURE)
+            return
         defaults = [name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
         if file_origin(function.__code__.co_filename) is Origin.USER:
-            if (
-                not node.stores
-            ):  # Classes have many methods, so their attributes are watched only if they run.
+            if not node.stores:  # classes have many methods, whose attributes are watched only if they run
                 self._add_store(node, ATTRIBUTES)
             self._add_store(node, Fields("__code__", *defaults), swap=False)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
@@ -413,18 +337,15 @@ class Graph:
         store = Store(node, access, access.read(node.value), whole=not access.by_name, library=library)
         node.stores.append(store)
         self.stores.append(store)
+        self._elements += len(store.before) if access in (ITEMS, ELEMENTS) else 0
+        if self._elements > MOST_ELEMENTS:
+            raise TooLarge(f"with {node.path[:60]}, its containers exceed", MOST_ELEMENTS, "elements")
         for key in store.before:
             if swap:
                 self._offer(store, key)
             else:
                 self._follow(store, key, swap=False)
         return store
-
-    def _open_store(self, store: Store) -> None:
-        if not store.whole and store.owner.sort is not Sort.TENSOR:
-            store.whole = True
-            for key in store.before:
-                self._follow(store, key)
 
     def _offer(self, store: Store, key: Any) -> None:
         """Follow an entry now if the run can get at it, or else when it is named."""
@@ -458,7 +379,7 @@ class Graph:
         store.watched[key] = child
         if isinstance(key, str):
             self._reached_as[key].append(child)
-        if store.access is ATTRIBUTES and key in _MODULE_TABLES:
+        if store.access is ATTRIBUTES and key in MODULE_TABLES:
             self._module_tables[child] = store.owner.path
         if swap and child.stand_in is not MISSING:
             store.swapped[key] = child.stand_in
@@ -469,57 +390,63 @@ class Graph:
 
     def _child(self, store: Store, key: Any, is_global: bool, swap: bool) -> Node | None:
         """The node for an entry, or None if comparing the value is guard enough."""
-        value = store.before[key]
-        if sort_of(value) is Sort.ATOM:
-            if type(value) not in NUMBERS or not swap or self.path(store, key) not in self._symbolic:
-                return None
-            if "defaults__" in store.owner.path:  # a call has bound its defaults before we hear of it
-                return None
-            node = self._register(Node(value, self.path(store, key), Sort.ATOM))
-            node.stand_in = self._stand_in(value, node.path)
+        value, owner = store.before[key], store.owner
+        is_atom, known = sort_of(value) is Sort.ATOM, self.nodes.get(id(value))
+        if is_atom and not (swap and self.stand_ins.may_take_atoms):
+            return None
+        path = key if is_global and not is_atom else self.path(store, key)
+        # A call has bound its defaults before we hear of it.
+        is_fixed = not swap or ("defaults__" in owner.path and not owner.replaced)
+        if is_atom and is_fixed:
+            return None
+        if type(value) in NUMBERS and path in self.stand_ins.symbolic:
+            node = self._register(Node(value, path, Sort.ATOM))
+            node.stand_in = self.stand_ins.fake(value, node.path)
             return node
-        if id(value) in self.nodes and not store.library:
-            return self.nodes[id(value)]
-        path = key if is_global else self.path(store, key)
-        return self._library_child(store, key, path, is_global) if store.library else self._node(value, path)
+        is_native = isinstance(store.access, Fields) and not store.access.by_name and store.access is not CELL
+        if not (is_fixed or is_native or store.library) and self.stand_ins.may_be_unread(value, path):
+            return known or self._unread(value, path)
+        if is_atom:
+            return None
+        if store.library:
+            return self._library_child(store, key, path, is_global)
+        child = known or self._node(value, path, owner, is_fixed=is_fixed)
+        if is_fixed and child.needs_placing() and child.sort is not Sort.LEAF:
+            raise self._cannot_place(store, key)
+        return child
+
+    def _unread(self, value: Any, path: str) -> Node:
+        node = self._register(Node(value, path, Sort.UNREAD))
+        self.stand_ins.put_unread(node, path)
+        self.nodes[id(value)] = self.nodes[id(node.stand_in)] = node
+        if is_python_class(type(value)):
+            self._node(type(value), type(value).__name__)
+        return node
 
     def _library_child(self, store: Store, key: Any, path: str, is_global: bool) -> Node | None:
-        """In a library follow code, whatever is the user's, and one level of the library's own data."""
-        value, sort = store.before[key], sort_of(store.before[key])
-        is_namespace = not store.owner.library
-        is_public = is_namespace and not store.whole and not key.startswith("_")
-        is_random = is_public and callable(value) and store.owner.path.startswith("numpy.random")
-        if value is SYS_MODULES or is_random or needs_tripwire(value):
-            if is_namespace and key in self._user_names and store.owner.path != "builtins":
-                return self._proxied(value, path)
+        if library_data.needs_proxy(store, key):
+            if not store.owner.library and key in self._user_names and store.owner.path != "builtins":
+                return self._proxied(store.before[key], path)
             self._waiting_for_user[key].append(store)
             return None
-        if sort is Sort.FOREIGN or (is_namespace and store.whole):
-            return None
-        if isinstance(value, type):
-            return self._node(value, path) if is_namespace else None
-        is_hook = callable(value) and not is_namespace
-        is_users = sort is Sort.TENSOR or not is_library(type(value).__module__)
-        if isinstance(value, _CODE) or is_hook or is_users:
-            return self._node(value, path)
-        # The caches and counters of private modules, and the recorder's own patches
-        is_internal = "._" in store.owner.path and key != "PRINT_OPTS"
-        is_internal |= package_of(type(value).__module__) == "tracefuse"
-        if sort is Sort.DATA and (is_global or is_public) and not (is_internal or callable(value)):
-            return self._node(value, path, library=True)
-        return None
+        is_followed, as_data = library_data.is_followed(store, key, is_global)
+        return self._node(store.before[key], path, library=as_data) if is_followed else None
 
     def _place(self, store: Store, key: Any) -> None:
-        if store.owner.sort is Sort.TUPLE and not store.access.by_name:
+        if store.is_immutable:
             return
         if store.access.by_name and store.current().get(key) is not store.before[key]:
             return  # The run has already written here.
         try:
             store.access.write(store.owner.value, [(key, store.swapped[key])])
-        except AttributeError:  # A real tensor may stay: it is swapped when it reaches a torch call.
-            is_tensor = isinstance(store.swapped.pop(key), torch.Tensor | tuple)
-            if not is_tensor or store.access is TARGET:  # which the run would compare with the stand-in
-                raise Unsupported(f"{self.path(store, key)} is read-only, and needs a stand-in") from None
+        except AttributeError:
+            del store.swapped[key]
+            # The run would compare a target with the stand-in.
+            if store.watched[key].needs_placing() or store.access is TARGET:
+                raise self._cannot_place(store, key) from None
+
+    def _cannot_place(self, store: Store, key: Any) -> Unsupported:
+        return Unsupported(f"{self.path(store, key)} is read-only, and needs a stand-in")
 
     def _pin_key(self, key: Any, path: str) -> None:
         if sort_of(key) is Sort.ATOM:
@@ -528,11 +455,3 @@ class Graph:
         if node.stand_in is not MISSING and node.sort is not Sort.LEAF:
             raise Unsupported(f"the argument {node.path} is also {path}")
         node.pinned = True
-
-
-def _varies(node: Node) -> bool:
-    """Whether this is a tensor, a symbolic number, or a tuple that holds one."""
-    if node.sort is Sort.TUPLE:
-        stores = [store for store in node.stores if store.access is ELEMENTS]
-        return any(_varies(child) for store in stores for _, child in store.children())
-    return node.sort in (Sort.TENSOR, Sort.ATOM)

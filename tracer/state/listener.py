@@ -17,10 +17,11 @@ from tracefuse.tracer.torch_private import DisableTorchFunction
 
 from . import effects, reflection
 from .ambient import Ambient, not_replayable
-from .bytecode import names_in, reads_classes
+from .bytecode import is_subscript, names_in, reads_classes
 from .effects import asked_by_user, is_users, module_of
-from .graph import Graph
+from .leaks import Leaks
 from .proxies import TRACED, ModuleTable, Tripwire, identity
+from .reach import Reach
 from .stores import Store, identical, reachable
 from .torch_state import default_group
 from .values import Origin, file_origin, is_library, package_of
@@ -39,7 +40,7 @@ Handler = Callable[[Frame], None]
 
 
 class Listener:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Reach) -> None:
         self.refusal: Unsupported | None = None
         self.ambient = Ambient()
         self.stored: set[str] = set()  # the attributes that the user's code assigns
@@ -48,6 +49,7 @@ class Listener:
         self.on_user_call: Handler | None = None
         self.on_class_read: Callable[[], None] | None = None  # before code that reads `x.__class__`
         self.refusals = 0  # that the program has been sent
+        self.leaks = Leaks(graph)
         self._graph = graph
         self._handlers: dict[tuple[int, int], Handler | None] = {}
         self._seen: list[Any] = []  # keeps the ids in `_handlers` valid
@@ -70,10 +72,17 @@ class Listener:
                     handler(frame)
                 if self.on_user_call and is_users(frame):
                     self.on_user_call(frame)
+                if self._graph.stand_ins.tried:
+                    self.leaks.frame_entered(frame)
             elif event == "c_call":
                 self._c_call(frame, argument)
-            elif event == "return" and self._graph.has_namespaces and is_users(frame):
-                reflection.watch_namespaces(self._graph, frame)
+                if self._graph.stand_ins.tried and not self.leaks.is_tracing:
+                    self.leaks.frame_entered(frame)
+            elif event == "return":
+                if self._graph.has_namespaces and is_users(frame):
+                    reflection.watch_namespaces(self._graph, frame)
+                if self._graph.stand_ins.tried:
+                    self.leaks.check_exact_types(frame)
         except BaseException as error:
             if isinstance(error, Unsupported):
                 self.insist(error, frame)
@@ -128,8 +137,16 @@ class Listener:
             return self._ignore if code.co_name == "__torch_dispatch__" else self._proxy_handler(code)
         if origin is Origin.TRACING or code.co_name == "_showwarnmsg":
             return self._ignore
-        if code.co_name in _RUN_ONCE or code in self._graph.caches.code:
+        if code is torch.SymInt.__index__.__code__:
+            return self._index_taken
+        if code.co_name in _RUN_ONCE:
             return self._run_once
+        if code in self._graph.caches.code:
+            return self._cached_code_runs
+        return self._take_in(frame)
+
+    def _take_in(self, frame: Frame) -> Handler | None:
+        code, origin = frame.f_code, file_origin(frame.f_code.co_filename)
         if origin is Origin.STDLIB:
             return self._meet_standard_library(frame)
         if origin is Origin.LIBRARY and effects.is_library_effect(code):
@@ -150,6 +167,7 @@ class Listener:
         if not _LEVELS.isdisjoint(code.co_names):
             raise UnsupportedContext("the program enters a torch.func transform by itself", user_line(frame))
         self._graph.name_builtins(frame, names.globals)
+        self.leaks.note_code(code)
         self.stored.update(names.stored)
         self._find_function(code)
         self._note_imports(names.imports, frame.f_globals.get("__package__") or "")
@@ -229,6 +247,19 @@ class Listener:
         if after is not None:
             after(result)
 
+    def _index_taken(self, frame: Frame) -> None:
+        caller = frame.f_back
+        if caller is not None and is_users(caller) and is_subscript(caller.f_code, caller.f_lasti):
+            names = [*caller.f_code.co_names, *(c for c in caller.f_code.co_consts if type(c) is str)]
+            self._graph.stand_ins.offer_tables(self._graph.nodes_of(caller.f_locals.values(), names))
+
+    def _cached_code_runs(self, frame: Frame) -> None:
+        """A function that has a cache may also be called without it, and is then like any other."""
+        if self._graph.caches.is_filling(frame.f_code):
+            self._run_once(frame)
+        elif (handler := self._take_in(frame)) is not None:
+            handler(frame)
+
     def _run_once(self, frame: Frame) -> None:
         """An import or the filling of an `lru_cache` happens once in eager too, so its effects stay."""
         code = frame.f_code
@@ -243,6 +274,7 @@ class Listener:
         self, stores: list[Store], code: types.CodeType, imported: str | None, result: Any
     ) -> None:
         is_cached = code in self._graph.caches.code
+        self._graph.caches.note_fills()
         if is_cached and holds_traced(result):
             raise FirstUse(f"{code.co_name} would cache a traced tensor")
         for store in stores:

@@ -18,9 +18,23 @@ from .bulk import FETCHED, Bulk, Expected, Miss
 from .graph import Graph
 from .lifetime import Lease, Ref, is_held_weakly, resolved
 from .source import Constants, comment
-from .stores import ATTRIBUTES, ELEMENTS, ITEMS, TARGET, Access, Fields, Node, Store, namespace
+from .stores import (
+    ATTRIBUTES,
+    CLOSURE,
+    ELEMENTS,
+    ITEMS,
+    TARGET,
+    Access,
+    Fields,
+    Node,
+    PartialFields,
+    Store,
+    namespace,
+)
 from .torch_state import BASIC, Setting, metadata
-from .values import MISSING, Sort, describe, is_python_class, same
+from .values import MISSING, Sort, describe, is_python_class, same, same_elements, sort_of
+
+_FEW = 16  # the atoms of a longer sequence are compared in one loop
 
 
 @dataclass(frozen=True)
@@ -73,7 +87,8 @@ class Prologue:
     def __init__(self, writer: "PrologueWriter", result: str, context: list[Given]) -> None:
         self.lines, self.arguments, self.context = writer.lines, writer.argument_paths, context
         self._tensors, self._bulk = writer.tensors, writer.bulk
-        self._scope = writer.constant.scope
+        self.replaced_arguments = [node.path for node in writer.replaced_arguments]
+        self._scope, self._last_given = writer.constant.scope, writer.last_given
         self._basic = {setting: setting.get() for setting in BASIC}
         body = "".join(f"        {line}\n" for line in self.lines)
         self._source = (
@@ -82,7 +97,7 @@ class Prologue:
         )
         self.check: Callable[[tuple, dict], tuple[list[Any], Any] | None]
         self.check = writer.constant.define("prologue", self._source)
-        self._lost: str | None = None  # the path of a guarded object that has died
+        self._lost: list[str] = []  # the paths of the guarded objects that have died
         self._finalizers = [
             weakref.ref(node.value, functools.partial(_expire, weakref.ref(self), node.path))
             for node in writer.refs
@@ -90,14 +105,14 @@ class Prologue:
 
     def expire(self, path: str) -> None:
         """The object at `path` has died. `check` fails from now on, for want of its constants."""
-        self._lost, self._finalizers = path, []
+        self._lost.append(path)
         self.lines, self._bulk = [], Bulk([], {})
         self._scope.clear()
 
     def misses(self, args: tuple, kwargs: dict) -> list[Miss]:
         """Why `check` fails."""
-        if self._lost is not None:
-            return [Miss(self._lost, "other", None, None)]
+        if self._lost:
+            return [Miss(path, "other", None, None) for path in sorted(self._lost, key=len)]
         if self.check(args, kwargs) is not None:
             return []
         found = [Miss(s.name, "other", old, s.get()) for s, old in self._basic.items() if s.get() != old]
@@ -128,12 +143,15 @@ class Prologue:
         )
 
     def state(self) -> dict[str, Any]:
-        """What it fetches now without looking at any argument, by path."""
-        scope, found = dict(self._scope), {}
+        """What it fetches now, by path, with no arguments but the modules and functions of the last call."""
+        scope, found = self._scope | {variable: ref() for variable, ref in self._last_given.items()}, {}
         for line in self.lines:
             with contextlib.suppress(Exception):
                 if line.target:
                     found[line.path] = scope[line.target] = eval(line.code, scope)
+        found |= {
+            path: scope.get(variable) for path, variable in zip(self.replaced_arguments, self._last_given)
+        }
         return found | {t.path: scope[t.variable] for t in self._tensors if t.variable in scope}
 
     def __repr__(self) -> str:
@@ -154,12 +172,21 @@ def _expire(guard: weakref.ref[Prologue], path: str, dead: object) -> None:
 
 
 class PrologueWriter:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, atoms: frozenset[Any] | None) -> None:
+        """`atoms` are those that the run may have compared by `is` with an unread one."""
+        self._atoms = atoms
         self.constant = Constants()
-        self.constant.scope |= {"same": same, "namespace": namespace}
+        self.constant.scope |= {
+            "Ref": Ref,
+            "same": same,
+            "same_elements": same_elements,
+            "namespace": namespace,
+        }
         self.lines: list[Line] = []
         self.tensors: list[TensorFacts] = []
         self.argument_paths: list[str] = []
+        self.replaced_arguments: list[Node] = []  # modules and functions that are guarded by their structure
+        self.last_given: dict[str, Ref] = {}  # those of the last call, by their variables
         self._graph = graph
         self._names = frozenset(graph.names)
         self._variables: dict[Node, str] = {}
@@ -192,13 +219,14 @@ class PrologueWriter:
         self.argument_paths = list(root.before)
         for place, path in zip(places, root.before):
             self._entry(place, root.watched[path], path)
+        self.replaced_arguments = [node for node in self._variables if node.sort is Sort.ENTITY]
         self._drain()
 
     def state(self) -> None:
         self.lines += [Line(code, subject) for code, subject in self.bulk.conditions()]
         for store in self._pinned_stores:
             if not _in_bulk(store):
-                if store.owner.sort is not Sort.TUPLE or store.access.by_name:
+                if not store.is_immutable:
                     self._store(store)
                 continue
             for key, child in store.children():
@@ -219,16 +247,10 @@ class PrologueWriter:
         inspected = [node for node in tensors if node in used or node.stand_in is not MISSING]
         if inspected:
             self._inspect_tensors(inspected, dynamic)
-        data = [node for node in self._variables if node.sort is Sort.DATA]
-        self._distinct(data + (tensors if len(tensors) > len(inspected) else []))
-        pinned = frozenset(
-            id(n.value) for n in self._graph.paths.values() if n.pinned and n.sort is Sort.DATA
-        )
-        if data and pinned:
-            ids = "".join(f"id({self._variable(node)}), " for node in data)
-            self.lines.append(
-                Line(f"{self.constant(pinned, 'pinned')}.isdisjoint(({ids}))", "aliasing with state")
-            )
+        self._aliasing(tensors if len(tensors) > len(inspected) else [])
+        for node in self.replaced_arguments:
+            code = f"{self.constant(self.last_given, 'last_given')}[{self.constant(self._variables[node])}]"
+            self.lines.append(Line(f"Ref({self._variables[node]})", f"the last {node.path}", target=code))
         values = ", ".join(map(self._variable, inputs))
         objects = "".join(f"{self._variable(node)}, " for node in context)
         if self.refs and epilogue_scope is not None:
@@ -251,6 +273,29 @@ class PrologueWriter:
         if not self._names.isdisjoint(("is_leaf", "grad_fn")):
             for node in nodes:
                 self._equals(f"{self._variable(node)}.is_leaf", node.value.is_leaf, f"{node.path}.is_leaf")
+
+    def _aliasing(self, tensors: list[Node]) -> None:
+        """Objects that were apart, from one another and from the pinned ones, must still be."""
+        fetched = [node for node in self._variables if node.sort in (Sort.DATA, Sort.ENTITY, Sort.UNREAD)]
+        objects = [node for node in fetched if sort_of(node.value) not in (Sort.ATOM, Sort.TUPLE)]
+        atoms = [node for node in fetched if sort_of(node.value) is Sort.ATOM and self._atoms is not None]
+        classes = {type(node.value) for node in objects}
+        pinned = frozenset(
+            id(n.value) for n in self._graph.paths.values() if n.pinned and type(n.value) in classes
+        )
+        repeated = len(classes) < len(objects)
+        self._distinct((objects if repeated else []) + atoms + tensors)
+        if pinned:
+            ids = f"map(id, ({self._listed(objects)}))"
+            self.lines.append(
+                Line(f"{self.constant(pinned, 'pinned')}.isdisjoint({ids})", "aliasing with state")
+            )
+        if atoms:
+            code = f"{self.constant(self._atoms, 'compared')}.isdisjoint(({self._listed(atoms)}))"
+            self.lines.append(Line(code, "a value that the program may compare by `is`"))
+
+    def _listed(self, nodes: Sequence[Node]) -> str:
+        return "".join(f"{self._variable(node)}, " for node in nodes)
 
     def _distinct(self, nodes: list[Node]) -> None:
         if len(nodes) > 1:
@@ -318,7 +363,19 @@ class PrologueWriter:
             self.lines.append(Line(code, path, target=variable))
             condition = f"type({variable}) is {self.constant(cls)}"
             self.lines.append(Line(condition, f"type({path})", "", f"type({variable})", cls, variable))
+            if cls is types.FunctionType:
+                self._function(variable, child.value, path)
             self._todo.append(child)
+
+    def _function(self, variable: str, function: Any, path: str) -> None:
+        """What a function that is guarded by its structure has beside its code, defaults and cells."""
+        code = f"{variable}.__globals__ is {self.constant(function.__globals__, 'globals')}"
+        self.lines.append(Line(code, f"{path}.__globals__"))
+        for name in sorted(self._names.intersection(("__name__", "__qualname__", "__module__", "__doc__"))):
+            self._equals(f"{variable}.{name}", getattr(function, name), f"{path}.{name}")
+        if "__annotations__" in self._names:
+            annotations = tuple(function.__annotations__.items())
+            self._equals(f"(*{variable}.__annotations__.items(),)", annotations, f"{path}.__annotations__")
 
     def _store(self, store: Store) -> None:
         if isinstance(store.owner.value, FakeTensor) and store.access is ATTRIBUTES:
@@ -326,16 +383,26 @@ class PrologueWriter:
         for key, code in self._layout(store):
             self._entry(code, store.watched[key], self._graph.path(store, key))
 
+    def _elements(self, sequence: str, atoms: tuple[Any, ...], path: str) -> None:
+        code = f"same_elements({sequence}, {self.constant(atoms, 'elements')})"
+        self.lines.append(Line(code, path, "", f"(*{sequence},)", atoms, phrase=("tuple({})", path)))
+
     def _layout(self, store: Store) -> Iterator[tuple[Any, str]]:
         """Guard the keys of a store, and give the expression for each watched entry."""
         owner, access, path = self._variable(store.owner), store.access, store.owner.path
         cls, keys = type(store.owner.value), tuple(store.before)
-        if type(access) is Fields and len(keys) == len(access.names):
+        is_plain = type(access) in (Fields, PartialFields)
+        if is_plain and isinstance(access, Fields) and len(keys) == len(access.names):
             yield from ((key, f"{owner}.{key}") for key in keys)
+            return
+        if access is CLOSURE:  # the code has the names
+            yield from ((key, f"{owner}.__closure__[{position}]") for position, key in enumerate(keys))
             return
         if access is ATTRIBUTES and cls.__getattribute__ is object.__getattribute__:
             contents = f"{owner}.__dict__"
-        elif cls in (dict, list, tuple):
+        elif cls in (dict, list, tuple) or (
+            not keys and access in (ITEMS, ELEMENTS) and not is_python_class(cls)
+        ):
             contents = owner
         else:
             contents = f"d{len(self.lines)}"
@@ -343,10 +410,14 @@ class PrologueWriter:
         if access in (ELEMENTS, TARGET):
             code, actual, old = f"len({contents}) == {len(keys)}", f"len({contents})", len(keys)
             self.lines.append(Line(code, f"len({path})", "", actual, old, contents, phrase=("len({})", path)))
+            if cls in (list, tuple) and len(keys) > _FEW and not any(store.children()):
+                self._elements(contents, tuple(store.before.values()), path)
+                return
         elif store.whole:
             actual, expected = f"(*{contents},)", self.constant(keys, "keys")
             all_text = all(type(key) is str for key in keys)
             code = f"{actual} == {expected}" if all_text else f"same({actual}, {expected})"
+            code = code if keys else f"not {contents}"
             phrase = ("tuple({})", path) if access is ITEMS else ()
             self.lines.append(Line(code, f"{path}.keys()", "", actual, keys, contents, phrase=phrase))
         else:
@@ -370,7 +441,7 @@ def _by_element(miss: Miss) -> list[Miss]:
 
 def _in_bulk(store: Store) -> bool:
     """Whether `Bulk` guards this store of a pinned object. Otherwise it gets lines of its own."""
-    if store.owner.sort in (Sort.TENSOR, Sort.TUPLE) or store.access is TARGET:
+    if store.owner.sort in (Sort.TENSOR, Sort.TUPLE) or store.access in (TARGET, CLOSURE):
         return False
     if store.access in (ATTRIBUTES, ITEMS):
         return True

@@ -11,7 +11,9 @@ import torch
 
 from tracefuse.tracer.torch_private import FakeTensor
 
-TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+from .unread import StandIn
+
+TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool, StandIn)
 _PLAIN_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
@@ -121,6 +123,8 @@ def real_type(value: Any) -> type:
     cls = type(value)
     if issubclass(cls, Proxy):
         return type(target_of(value))
+    if issubclass(cls, StandIn):
+        return cls.real_class
     if cls is FakeTensor:
         return torch.nn.Parameter if vars(value).get("_is_param") else torch.Tensor
     if issubclass(cls, TRACED):

@@ -12,7 +12,7 @@ from .bytecode import (
     variable_of,
     variables_in,
 )
-from .graph import Graph
+from .reach import Reach
 from .values import Origin, file_origin
 
 BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
@@ -20,7 +20,7 @@ ALL_ATTRIBUTES = {"vars", "dir", "__reduce_ex__", "__getstate__"}
 _NAMED_LOADS = ("LOAD_ATTR", "LOAD_GLOBAL")
 
 
-def watch_lookups(graph: Graph, frame: FrameType) -> None:
+def watch_lookups(graph: Reach, frame: FrameType) -> None:
     """Watch what a frame that is starting may get from `attrgetter`, its kin, or a `__dict__`."""
     if names_in(frame.f_code).reflects:
         _name_strings(graph, frame)
@@ -30,7 +30,7 @@ def watch_lookups(graph: Graph, frame: FrameType) -> None:
         _watch_all_attributes(graph, frame, None if is_assigned else source)
 
 
-def watch_call(graph: Graph, frame: FrameType, function: str) -> list[str]:
+def watch_call(graph: Reach, frame: FrameType, function: str) -> list[str]:
     """Watch the attribute that `getattr` or its kin is about to use, and return its name.
 
     If the bytecode does not show the name, watch all attributes.
@@ -54,7 +54,7 @@ def watch_call(graph: Graph, frame: FrameType, function: str) -> list[str]:
     return names
 
 
-def watch_namespaces(graph: Graph, frame: FrameType) -> None:
+def watch_namespaces(graph: Reach, frame: FrameType) -> None:
     """`repr` and `==` of a `SimpleNamespace` are native. Watch those that a frame may have given them."""
     loads = read_whole(frame.f_code)
     if loads:
@@ -63,7 +63,7 @@ def watch_namespaces(graph: Graph, frame: FrameType) -> None:
         graph.open_namespaces(values, [load.argval for load in loads if load.opname in _NAMED_LOADS])
 
 
-def _watch_all_attributes(graph: Graph, frame: FrameType, source: dis.Instruction | None) -> None:
+def _watch_all_attributes(graph: Reach, frame: FrameType, source: dis.Instruction | None) -> None:
     """Of the object that `source` loads, or else of all that the frame can name."""
     variable = variable_of(source)
     if variable:
@@ -74,7 +74,7 @@ def _watch_all_attributes(graph: Graph, frame: FrameType, source: dis.Instructio
         graph.open(list(frame.f_locals.values()), frame.f_code.co_names)
 
 
-def _name_strings(graph: Graph, frame: FrameType) -> None:
+def _name_strings(graph: Reach, frame: FrameType) -> None:
     constants = [text for text in frame.f_code.co_consts if type(text) is str]
     variables = [text for text in frame.f_locals.values() if type(text) is str]
     graph.name_texts([*constants, *variables], constants)

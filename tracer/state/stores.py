@@ -8,7 +8,7 @@ import operator
 import threading
 import types
 import weakref
-from collections.abc import Container, Iterable, Iterator, Set
+from collections.abc import Container, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from .values import MISSING, Sort, is_python_class, same, sort_of
 
 Contents = dict[Any, Any]
 Changes = list[tuple[Any, Any]]  # (key, new value), where MISSING deletes
+_COMMON_ATOMS = frozenset((int, float, str))
 
 
 class Access:
@@ -129,6 +130,18 @@ class Slots(Fields):
     by_name = True
 
 
+class PartialFields(Fields):
+    def write(self, owner: Any, changes: Changes) -> None:
+        functools.partial.__setstate__(owner, (*(self.read(owner) | dict(changes)).values(), vars(owner)))  # type: ignore[attr-defined]
+
+
+class Closure(Access):
+    """The cells of a function, by the names of their variables."""
+
+    def read(self, owner: Any) -> Contents:
+        return dict(zip(owner.__code__.co_freevars, owner.__closure__ or ()))
+
+
 class Target(Access):
     """What a context variable, weak reference or mapping proxy stands for."""
 
@@ -147,7 +160,8 @@ class Target(Access):
 
 
 ATTRIBUTES, ITEMS, ELEMENTS, TARGET = Attributes(), Items(), Elements(), Target()
-CELL, MAXLEN = Fields("cell_contents"), Fields("maxlen")
+CELL, MAXLEN, CLOSURE = Fields("cell_contents"), Fields("maxlen"), Closure()
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _BUILTIN_ACCESS: list[tuple[Any, Access]] = [
     (dict, ITEMS),
     (tuple | list | set | collections.deque, ELEMENTS),
@@ -156,7 +170,7 @@ _BUILTIN_ACCESS: list[tuple[Any, Access]] = [
     (types.MethodType, Fields("__self__", "__func__")),
     (staticmethod | classmethod, Fields("__func__")),
     (property, Fields("fget", "fset", "fdel")),
-    (functools.partial, Fields("func", "args", "keywords")),
+    (functools.partial, PartialFields("func", "args", "keywords")),
     (slice, Fields("start", "stop", "step")),
     (collections.defaultdict, Fields("default_factory")),
     (collections.deque, MAXLEN),
@@ -191,31 +205,39 @@ def reachable(roots: Iterable[Any], stop: Container[int] = ()) -> Iterator[Any]:
 
 
 def make_tuple(cls: Any, items: Iterable[Any]) -> Any:
-    """A tuple, namedtuple, `torch.Size` or one of `torch.return_types`."""
-    return builtin_base(cls).__new__(cls, tuple(items))
+    """A tuple, namedtuple, `torch.Size`, one of `torch.return_types`, or a slice."""
+    return slice(*items) if cls is slice else builtin_base(cls).__new__(cls, tuple(items))
 
 
-def leading_to_tensors(roots: Iterable[Any]) -> set[int]:
-    """The ids of the tensors reachable from `roots` through data, and of the data on the way to them."""
+def leading_to_tensors(roots: Iterable[Any]) -> tuple[set[int], set[int]]:
+    """The ids of all that `roots` hold through data, and of those that are tensors or lead to one."""
     holders: dict[int, list[int]] = collections.defaultdict(list)
-    tensors = []
+    held, tensors = set(), []
     for value in reachable(roots):
+        held.add(id(value))
         if sort_of(value) is Sort.TENSOR:
             tensors.append(id(value))
         for child in held_by(value):
             holders[id(child)].append(id(value))
-    leading = set(tensors)
-    while tensors:
-        new = set(holders[tensors.pop()]) - leading
-        leading |= new
-        tensors.extend(new)
-    return leading
+    return held, with_holders(tensors, holders)
+
+
+def with_holders(items: Iterable[Any], holders: Mapping[Any, list[Any]]) -> set[Any]:
+    """`items`, and all that hold one of them, however indirectly."""
+    found = set(items)
+    todo = list(found)
+    while todo:
+        new = set(holders.get(todo.pop(), ())) - found
+        found |= new
+        todo.extend(new)
+    return found
 
 
 def held_by(value: Any) -> list[Any]:
     if sort_of(value) not in (Sort.TUPLE, Sort.DATA):
         return []
-    return [child for access in accesses(type(value)) for child in access.read(value).values()]
+    children = (access.read(value).values() for access in accesses(type(value)))
+    return [child for values in children for child in values if type(child) not in _COMMON_ATOMS]
 
 
 def identical(a: Contents, b: Contents) -> bool:
@@ -232,7 +254,18 @@ class Node:
     stand_in: Any = MISSING  # what the run sees in its place
     pinned: bool = False  # guarded by identity; otherwise fetched and inspected on every call
     library: bool = False  # data of torch, NumPy or the standard library, which is watched one level deep
+    replaced: bool = False  # calls bring other objects in its place
+    depth: int = 0  # how many holders lie between it and the arguments, a module's globals or a class
     stores: list["Store"] = field(default_factory=list)
+
+    def needs_placing(self) -> bool:
+        """Whether the run must not see the value itself. A real tensor is swapped in each torch call."""
+        if self.stand_in is MISSING or self.sort is Sort.TENSOR:
+            return False
+        if self.sort is Sort.TUPLE:
+            stores = (store for store in self.stores if store.is_immutable)
+            return any(child.needs_placing() for store in stores for _, child in store.children())
+        return True
 
 
 @dataclass(eq=False, slots=True)
@@ -249,6 +282,10 @@ class Store:
     whole: bool = False  # every key is watched, and so is their order
     library: bool = False  # the owner is a module, a class or data of a library
     global_names: set[str] | None = None  # for globals that no code reaches as a module
+
+    @property
+    def is_immutable(self) -> bool:
+        return self.access is CLOSURE or (self.owner.sort is Sort.TUPLE and not self.access.by_name)
 
     def current(self) -> Contents:
         return self.access.read(self.owner.value)

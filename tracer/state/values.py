@@ -5,6 +5,7 @@ import contextvars
 import enum
 import functools
 import math
+import operator
 import os
 import sys
 import threading
@@ -16,6 +17,8 @@ import numpy as np
 import torch
 
 from tracefuse.tracer.errors import is_stdlib_file, is_user_file
+
+from .unread import StandIn
 
 MISSING: Any = enum.Enum("Absent", "MISSING").MISSING  # type: ignore[attr-defined]
 FLOATS = (float, np.float64)
@@ -68,10 +71,13 @@ class Sort(enum.Enum):
     ATOM = enum.auto()  # immutable, compared by value
     LEAF = enum.auto()  # has no state that a run depends on; compared by identity
     TENSOR = enum.auto()
-    TUPLE = enum.auto()
+    TUPLE = enum.auto()  # or a slice
     DATA = enum.auto()  # a container or plain object: another with equal contents will do
     ENTITY = enum.auto()  # has state and an identity: a function, class, nn.Module or optimizer
     FOREIGN = enum.auto()  # has state that cannot be seen
+    UNREAD = (
+        enum.auto()
+    )  # of a node: the run had a stand-in for it and never used that, so its type is enough
 
 
 _ATOMS = {
@@ -96,7 +102,7 @@ _ENTITIES = (
     *(threading.local, torch.nn.Module, torch.optim.Optimizer),
 )
 _SEE_THROUGH = {
-    *(object, dict, list, set, tuple, slice, collections.OrderedDict, collections.defaultdict),
+    *(object, dict, list, set, tuple, collections.OrderedDict, collections.defaultdict),
     *(collections.deque, types.SimpleNamespace, types.MethodType, functools.partial),
 }
 # Standard modules whose Python classes and functions handle the user's objects rather than the outside world.
@@ -110,6 +116,11 @@ def is_python_class(cls: type) -> bool:
     if not cls.__flags__ & HEAP_TYPE or cls.__flags__ & _IMMUTABLE_TYPE:
         return False
     return not isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+
+
+def is_local_function(value: object) -> bool:
+    """Whether this is a lambda or a nested function, of which a program may make any number."""
+    return type(value) is types.FunctionType and "<" in value.__code__.co_qualname
 
 
 def _shows_its_state(cls: type) -> bool:
@@ -126,7 +137,9 @@ def _sort_of_type(cls: type) -> Sort:
         return Sort.ATOM
     if issubclass(cls, torch.Tensor):
         return Sort.TENSOR
-    if issubclass(cls, tuple):
+    if issubclass(cls, StandIn):
+        return Sort.LEAF
+    if issubclass(cls, tuple | slice):
         return Sort.TUPLE
     if issubclass(cls, _ENTITIES) or getattr(cls, "_tracefuse_opaque", False):
         return Sort.ENTITY
@@ -164,6 +177,11 @@ def same(a: Any, b: Any) -> bool:
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(same, a, b))
     return (sort_of(a) is Sort.ATOM or isinstance(a, frozenset | os.PathLike)) and bool(a == b)
+
+
+def same_elements(new: Any, old: tuple[Any, ...]) -> bool:
+    """`same` for each element of two sequences of one length."""
+    return all(map(operator.is_, new, old)) or all(map(same, new, old))
 
 
 def describe(value: object) -> str:

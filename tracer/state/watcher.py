@@ -16,9 +16,11 @@ from tracefuse.tracer.torch_private import DisableTorchFunction, _is_any_autocas
 from . import torch_state
 from .bytecode import writes_nonlocal
 from .epilogue import Epilogue, EpilogueWriter
-from .graph import Graph
+from .lifetime import settle
 from .listener import Listener, holds_traced
 from .prologue import Prologue, PrologueWriter
+from .reach import Reach
+from .stand_ins import StandIns
 from .stores import Access, Contents, Fields, Node, Store, accesses, identical, reachable
 from .values import MISSING, Sort, sort_of
 
@@ -57,18 +59,11 @@ class Watcher:
     Create the watcher and call `prologue` outside the recorder's modes: both read torch's ambient state.
     """
 
-    def __init__(
-        self,
-        fn: Any,
-        args: tuple,
-        kwargs: dict,
-        stand_in: Callable[[Any, str], Any],
-        symbolic: Container[str] = (),
-    ) -> None:
+    def __init__(self, fn: Any, args: tuple, kwargs: dict, stand_ins: StandIns) -> None:
         torch_state.require_no_modes()
         if has_native_profiler():
             raise UnsupportedContext("a native profiler is recording Python's calls")
-        self._graph = Graph(stand_in, symbolic)
+        self._graph = Reach(stand_ins)
         self._listener = Listener(self._graph)
         self.libraries = self._listener.ambient.libraries
         self._used: set[Node] = set()
@@ -105,7 +100,7 @@ class Watcher:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         sys.setprofile(None)
         self._pauses = sys.maxsize
-        if self._listener.refusals:
+        if self._listener.refusals or self._listener.leaks.is_tracing:
             self._listener.refusals = 0
             sys.settrace(self._outer_tracer)
         try:
@@ -113,7 +108,7 @@ class Watcher:
                 self._undo()
                 if error is None:
                     self._graph.guard_caches()
-                self._graph.settle()
+                settle(self._graph.paths.values())
         finally:
             changed = self.libraries.restore() + torch_state.restore_settings(self._settings)
             if self._was_collecting:
@@ -123,7 +118,8 @@ class Watcher:
             changed.append("default device")
         if error is not None and not isinstance(error, Exception):
             return
-        refusal = self._listener.refusal or self._listener.ambient.late_refusal
+        self._graph.stand_ins.require_tables_unchanged()
+        refusal = self._graph.stand_ins.retry or self._listener.refusal or self._listener.ambient.late_refusal
         if refusal is not None:
             raise refusal
         if changed and error is None:
@@ -169,7 +165,7 @@ class Watcher:
             store.owner.value = None
         for node in self._graph.paths.values():
             node.value = node.stand_in = None
-        self.args, self.kwargs = (), {}
+        self.args, self.kwargs, self._graph.stand_ins.retry = (), {}, None
 
     def value_at(self, path: str) -> Any:
         return self._graph.paths[path].value
@@ -266,7 +262,7 @@ class Watcher:
                 patched = store.access.changes(store.before, store.current())
                 store.unguarded = {*store.unguarded, *(key for key, _ in patched)}
         nodes = [self._graph.paths[path] for path in inputs]
-        writer = PrologueWriter(self._graph)
+        writer = PrologueWriter(self._graph, self._listener.leaks.identical_atoms())
         writer.settings(settings)
         writer.arguments(self._root, self._count, self._keywords)
         writer.state()
@@ -295,7 +291,7 @@ class Watcher:
     def _undo(self) -> None:
         """Note what the run wrote, and put back what was there, real leaves included."""
         for store in self._graph.stores:
-            if store.owner.sort is Sort.TUPLE and not store.access.by_name:
+            if store.is_immutable:
                 continue
             current = store.current()
             if not store.swapped and identical(current, store.before):

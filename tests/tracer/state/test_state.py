@@ -24,7 +24,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from tracefuse.tracer.errors import Unsupported
-from tracefuse.tracer.state import Watcher
+from tracefuse.tracer.state import StandIns, Watcher
 from tracefuse.tracer.torch_private import FakeTensor, FakeTensorMode, pytree
 
 
@@ -32,7 +32,7 @@ class Recording(TorchFunctionMode):
     def __init__(self, fn, args, kwargs, symbolic=(), dynamic=()):
         super().__init__()
         self.fake_mode, self.inputs, self.calls = FakeTensorMode(), {}, []
-        self.watcher = Watcher(fn, args, kwargs, self.stand_in, symbolic)
+        self.watcher = Watcher(fn, args, kwargs, StandIns(self.stand_in, symbolic))
         with self.fake_mode, self, self.watcher:
             result = fn(*self.watcher.args, **self.watcher.kwargs)
         self.leaves, self.epilogue = self.watcher.finish(result, lambda v: isinstance(v, FakeTensor))
@@ -470,7 +470,7 @@ def test_sealed_code_may_write_only_its_own_objects(target):
         with seal():
             hook()
 
-    watcher = Watcher(f, (), {}, None)
+    watcher = Watcher(f, (), {}, StandIns(None))
     try:
         with watcher:
             f(watcher.sealed)
