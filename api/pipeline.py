@@ -9,8 +9,8 @@ import torch
 
 from tracefuse.executors import Options, claim, execute
 from tracefuse.executors.base import adopt, adopts
-from tracefuse.executors.fusion.executor import is_region
-from tracefuse.executors.in_place import read_before_writes, write_in_place, write_input
+from tracefuse.executors.fusion.executor import is_region, overwritten
+from tracefuse.executors.fusion.in_place import note_for_undo
 from tracefuse.executors.registry import usable
 from tracefuse.tracer import prims
 from tracefuse.tracer.analysis import descendants, producers, selected, use_counts, viewed
@@ -33,6 +33,7 @@ from tracefuse.transforms.passes.bounds_checks import keep_checks
 from tracefuse.transforms.passes.chunked_loss import chunk_linear_cross_entropy
 from tracefuse.transforms.passes.outputs import exact_strides, own_outputs
 from tracefuse.transforms.passes.simplify import simplify
+from tracefuse.transforms.passes.writes import find_writes, fuse_sets
 
 from .runtime.effects import split_effects
 from .runtime.entry import Entry, generators_of
@@ -158,25 +159,32 @@ def compile_program(
         else:
             passes.run(claim, compiler.executors)
             passes.run(simplify)
+            passes.run(fuse_sets, _new_values(passes.trace, signature.mutated), compiler.generates)
             tape, owners = Tape(), []
+        # A second derivative starts from the inputs as they were. Tools keep no journal for backward.
+        spared = signature.mutated if trains and standalone else tape.held
+        passes.run(find_writes, _new_values(passes.trace, signature.mutated, spared), compiler.generates)
         own = [None if position in signature.views else position for position in range(count)]
         passes.run(own_outputs, [*own, *owners], passes.trace.inputs)
         passes.run(exact_strides, strides)
-        passes.run(read_before_writes)
     with compiler.stage("generate and compile"):
-        # Saving for backward may still fail, so a forward that trains leaves its inputs alone.
         targets = {} if trains else _written_in_place(passes.trace, signature.mutated)
-        _execute(passes, compiler, "forward", targets=targets)
-        if not standalone:
-            changed = zip(passes.trace.outputs, signature.mutated)
-            passes.run(write_in_place, {y: passes.trace.inputs[p] for y, p in changed if p not in tape.held})
+        written = _new_values(passes.trace, signature.mutated, spared)
+        _execute(passes, compiler, "forward", targets=targets, written=written, has_journal=not standalone)
         forward = passes.trace.python_callable()
     fresh = {value for op in passes.trace.ops if is_region(op) for value in op.outputs}
     views = [p for p, value in enumerate(passes.trace.outputs[:count]) if value not in fresh]
-    writes_inputs = any(op.symbol is write_input for op in passes.trace.ops)
+    is_journaled = any(op.symbol is note_for_undo for op in passes.trace.ops)
+    reused = overwritten(passes.trace.ops)
+    changed = [p for p in signature.mutated if trains and passes.trace.inputs[p] in reused]
     return Program(
-        trace, signature, compiler, passes.stages, forward, trains, tape, count, views, writes_inputs
+        trace, signature, compiler, passes.stages, forward, trains, tape, count, views, is_journaled, changed
     )
+
+
+def _new_values(forward: Trace, mutated: Sequence[int], spared: Sequence[int] = ()) -> dict[Value, Value]:
+    """The inputs that the call changes, under their new values."""
+    return {y: forward.inputs[p] for y, p in zip(forward.outputs, mutated) if p not in spared}
 
 
 def _differentiate(
@@ -192,6 +200,7 @@ def _differentiate(
     passes.trace = joint.after(joint.stage, inline_escaping(joint.ops, outputs), outputs=outputs)
     passes.run(claim, compiler.executors)
     passes.run(simplify)
+    passes.run(fuse_sets, _new_values(passes.trace, signature.mutated), compiler.generates)
 
     weights, shareable = saving_policy(trace, passes.trace, signature, compiler.save_inputs)
     kept = len(trace.outputs) + len(draws)
@@ -202,7 +211,7 @@ def _differentiate(
         shareable |= {x: True for p, x in enumerate(trace.inputs) if p not in signature.mutated}
 
     tape = lay_out(trace, signature, segments, forward, backward, shareable, owners, held, draws)
-    return tape, [None] * len(draws) + [None if shareable.get(x) else "saved" for x in forward.outputs[kept:]]
+    return tape, [None] * len(draws) + [None if shareable.get(x) else x for x in forward.outputs[kept:]]
 
 
 def _written_in_place(forward: Trace, mutated: Sequence[int]) -> dict[Value, Value]:
@@ -241,6 +250,7 @@ def compile_backward(
                     arriving = [(y, s) for y, s in zip(node.segment.outputs, strides) if s is not None]
                     specialized = with_eager_layouts(specialized, program.trace, arriving, node.attended)
                 passes.add(simplify(specialized))
+                passes.run(find_writes, {}, compiler.generates)
                 passes.trace = own_outputs(passes.trace, node.gradient_owners, passes.trace.inputs)
             with compiler.stage("generate and compile"):
                 passes.trace = replace(passes.trace, boxed=True)

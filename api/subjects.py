@@ -65,7 +65,7 @@ def compiled_again(entry: Entry, settings: Settings, load: bool = True) -> Entry
 def as_standalone(entry: Entry) -> Entry:
     """The same recording, with one backward for all cotangents, and no write that a failure must undo."""
     old, strides = entry.program, [y.type.strides for y in entry.capture.trace.outputs]
-    if not (old.trains or old.writes_inputs):
+    if not (old.trains or old.is_journaled):
         return entry
     program = compile_program(entry.recorded[-1], old.signature, old.compiler, strides, standalone=True)
     return replace(entry, program=program)

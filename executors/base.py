@@ -21,6 +21,8 @@ class Options:
     load: bool = True  # False to generate code without compiling it
     spent: Collection[Value] = ()  # inputs whose memory the trace may reuse for anything
     targets: Mapping[Value, Value] = field(default_factory=dict)  # outputs that belong in these inputs
+    written: Mapping[Value, Value] = field(default_factory=dict)  # the same, but only for `prims.write`
+    has_journal: bool = False  # the caller undoes those writes if the trace fails
 
 
 class Executor:
@@ -129,7 +131,10 @@ def execute(trace: Trace, executors: Sequence[Executor], options: Options) -> li
         if (prepared := executor.prepare(stages[-1])) is not stages[-1]:
             stages.append(prepared)
     renamed = dict(zip(trace.outputs, stages[-1].outputs))
-    options = replace(options, targets={renamed[value]: target for value, target in options.targets.items()})
+    targets, written = (
+        {renamed[y]: x for y, x in pairs.items()} for pairs in (options.targets, options.written)
+    )
+    options = replace(options, targets=targets, written=written)
     owners = {op: claimant(op, executors) for op in stages[-1].ops}
     for executor in executors:
         claimed = {op for op, owner in owners.items() if owner is executor}

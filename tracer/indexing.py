@@ -104,26 +104,15 @@ class Advanced:
 
 
 def put(x: Value, indices: tuple[Value, ...], updates: Value, combine: str) -> Value:
-    """`prims.put` for any dtype, and with "set" as one more way to combine."""
+    """`prims.put` for any dtype."""
     if updates.numel == 0:
         return x
-    if combine != "set":
-        wide = (
-            torch.int32
-            if x.dtype.itemsize < 4 and not x.dtype.is_floating_point
-            else ops.compute_dtype(x.dtype)
-        )
-        return ops.convert(
-            prims.put(ops.convert(x, wide), indices, ops.convert(updates, wide), combine), x.dtype
-        )
-    # Find which update lands last on each place, then gather. Unlike scattered stores, this
-    # has one outcome for repeated indices, and fuses with whatever comes before and after.
-    places, rest = x.shape[: len(indices)], x.shape[len(indices) :]
-    nobody = ops.full(places, -1, torch.int64, x.device)
-    winner = prims.put(nobody, indices, ops.numbered(indices[0].shape, x.device), "amax")
-    rows = ops.reshape(updates, (indices[0].numel, *rest))
-    written = ops.reshape(winner >= 0, (*places, *[1] * len(rest)))
-    return ops.where(written, prims.take(rows, (ops.maximum(winner, 0),)), x)
+    if combine == "set":
+        return prims.put(x, indices, updates, combine)
+    wide = (
+        torch.int32 if x.dtype.itemsize < 4 and not x.dtype.is_floating_point else ops.compute_dtype(x.dtype)
+    )
+    return ops.convert(prims.put(ops.convert(x, wide), indices, ops.convert(updates, wide), combine), x.dtype)
 
 
 def along(x: Value, dim: int, index: Value) -> tuple[Value, ...]:
@@ -224,22 +213,3 @@ masked_sum = Symbol(
     lambda x, index, shape: TensorType(shape, x.dtype, x.device, dense_strides(shape)),
 )
 masked_add = Symbol("indexing.masked_add", Kind.OPAQUE, _masked_add, lambda x, index, value: x.type.dense())
-
-
-# A view as `as_strided` takes it: shape, strides, and the offset from the first element of a dense tensor.
-Window = tuple[Any, Any, Any]
-
-
-def view_through(x: Tensor, window: Window) -> Tensor:
-    return x.as_strided(window[0], window[1], x.storage_offset() + window[2])
-
-
-def _copy_with_write(x: Tensor, strides: Any, window: Window, method: str, *args: Any) -> Tensor:
-    result = x.new_empty_strided(x.shape, strides).copy_(x)
-    getattr(view_through(result, window), method)(*args)
-    return result
-
-
-# A copy of `x` with these strides, after a call such as `view.index_copy_(*args)` that changes little.
-# Wherever `x` is not needed again, the executors make no copy.
-copy_with_write = Symbol("indexing.copy_with_write", Kind.OPAQUE, _copy_with_write, lambda x, *_: x.type)

@@ -256,10 +256,31 @@ def take(x: Value, indices: tuple[Value, ...]) -> TensorType:
 
 @primitive(Kind.SCATTER, reference.put)
 def put(x: Value, indices: tuple[Value, ...], updates: Value, combine: str) -> TensorType:
-    """Combine `updates` into `x` where `take` would read them, by "sum", "prod", "amax" or "amin"."""
+    """Combine `updates` into `x` where `take` would read them, by "sum", "prod", "amax" or "amin".
+
+    With "set", the last of the updates for a place takes it.
+    """
     _common_dtype((x, updates))
     _require(_same_shape(updates.shape, (*_like(indices).shape, *x.shape[len(indices) :])), "no fit", updates)
     return x.type.dense()
+
+
+@primitive(Kind.SCATTER, reference.write)
+def write(
+    x: Value,
+    strides: Shape,
+    window: tuple[Shape, Shape, Size],
+    indices: tuple[Value, ...],
+    updates: Value,
+    combine: str,
+    checks: bool,
+) -> TensorType:
+    """`x` with these strides, after a `put` into the view that has the shape, strides and offset in `window`.
+
+    Without indices the whole view is set. Updates of a wider dtype are combined in that one.
+    If it `checks` no indices, an earlier op has. Only `transforms.passes.writes` makes this op.
+    """
+    return replace(x.type, strides=strides)
 
 
 # Reductions drop their dims.

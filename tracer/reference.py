@@ -85,7 +85,27 @@ def put(x: Tensor, indices: Sequence[Tensor], updates: Tensor, combine: str) -> 
     rows: Any = sum(index * stride for index, stride in zip(_in_range(x, indices), strides))
     updates = updates.reshape(rows.numel(), math.prod(rest))
     flat = x.reshape(math.prod(indexed), math.prod(rest))
-    return flat.scatter_reduce(0, rows.reshape(-1, 1).expand_as(updates), updates, combine).reshape(x.shape)
+    rows = rows.reshape(-1)
+    if combine != "set":
+        return flat.scatter_reduce(0, rows[:, None].expand_as(updates), updates, combine).reshape(x.shape)
+    numbers = torch.arange(len(rows), device=x.device)
+    last = numbers.new_zeros(len(flat)).scatter_reduce(0, rows, numbers, "amax")
+    return flat.index_put((rows,), updates[last[rows]]).reshape(x.shape)
+
+
+def write(
+    x: Tensor,
+    strides: Sequence[int],
+    window: tuple[Sequence[int], Sequence[int], int],
+    indices: Sequence[Tensor],
+    updates: Tensor,
+    combine: str,
+    checks: bool,
+) -> Tensor:
+    result = copy(x, strides)
+    view = result.as_strided(*window)
+    view.copy_(put(view.to(updates.dtype), indices, updates, combine) if indices else updates)
+    return result
 
 
 def reduce(name: str, x: Tensor, dims: tuple[int, ...]) -> Tensor:

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from tracefuse.executors import Executor
 from tracefuse.executors.cpu.passes import allocation
 from tracefuse.executors.cuda.codegen.render import CudaKernel, Packed
-from tracefuse.executors.fusion.executor import Fusion, FusionExecutor, is_region
+from tracefuse.executors.fusion.executor import Fusion, FusionExecutor, is_region, overwritten
+from tracefuse.executors.fusion.in_place import note_for_undo
 from tracefuse.executors.fusion.loops import count
 from tracefuse.executors.fusion.writer import Rendered
-from tracefuse.executors.in_place import WRITES, write_input
 from tracefuse.executors.torch_executor import free
 from tracefuse.pipeline import backward_stages
 from tracefuse.runtime.entry import Entry
@@ -38,7 +38,11 @@ def add_entry(report: Report, entry: Entry, executors: Sequence[Executor], watch
         for op in steps(trace):
             if isinstance(op.symbol, Fusion):
                 report.kernels += _kernels(op, op.symbol, phase, watch)
-            elif op.symbol.kind is not Kind.VIEW and op.symbol not in (allocation, torch_calls.constant):
+            elif op.symbol.kind is not Kind.VIEW and op.symbol not in (
+                allocation,
+                torch_calls.constant,
+                note_for_undo,
+            ):
                 seconds = watch.operator(op) if watch else None
                 report.fallbacks.append(Fallback(op.symbol.name, why(op, executors), op.line, phase, seconds))
     report.fallbacks += _updates(entry)
@@ -109,12 +113,8 @@ def _schedule(k: Rendered) -> str:
 
 
 def _updates(entry: Entry) -> Iterator[Fallback]:
-    regions = [op.symbol for op in entry.stages[-1].ops if isinstance(op.symbol, Fusion)]
-    kernels = [k.kernel for region in regions for k in region.kernels if hasattr(k, "kernel")]
-    reused = {store.reuses for kernel in kernels for store in kernel.stores}
     final = entry.stages[-1]
-    producer = producers(final.ops)
-    reused.update(viewed(op.inputs[0], producer) for op in final.ops if op.symbol is write_input)
+    reused = overwritten(final.ops)
     in_place = {x.name for x in final.inputs if x in reused}
     for op in entry.capture.effects.ops:
         if op.symbol in (torch_calls.update, update_together):
@@ -131,9 +131,6 @@ def why(op: Op, executors: Sequence[Executor]) -> str:
         return "a library call"
     if any(isinstance(executor, FusionExecutor) and executor.declines(op) for executor in executors):
         return "a library call: torch's own kernel is faster"
-    if op.symbol in WRITES:
-        how = "in a copy, as the old values are still needed" if op.symbol is WRITES[0] else "in place"
-        return f"a library call that writes a few elements {how}"
     if is_collective(op):
         return "a library call that communicates"
     if draws(op) and not op.children:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracefuse.executors.in_place import undone_on_error
-from tracefuse.tracer import torch_private
+from tracefuse.executors.fusion.in_place import undone_on_error
+from tracefuse.tracer import reference, torch_private
 from tracefuse.tracer.tensors import versions_of
 
 from .backward import Call, NodeState, run_backward, sizes
@@ -22,7 +22,7 @@ Effects = Mapping[int, Callable[..., Any]]  # the early ones of `split_effects`
 def compute(entry: Entry, inputs: list[Any], scalars: tuple[Any, ...]) -> tuple[Tensor, ...]:
     """The pure part of a call: if it raises, nothing has changed."""
     tensors = inputs if entry.scalars is None else inputs[: len(entry.capture.trace.inputs)]
-    if not (entry.under_autocast or entry.needs_grad_mode or entry.program.writes_inputs):
+    if not (entry.under_autocast or entry.needs_grad_mode or entry.program.is_journaled):
         return run(entry.program, tensors, scalars, entry.early_effects)
     with torch_private._DisableAutocast(), torch.set_grad_enabled(entry.program.trains), undone_on_error():
         return run(entry.program, tensors, scalars, entry.early_effects)
@@ -32,19 +32,29 @@ def run(
     program: Program, inputs: list[Tensor], scalars: tuple[Any, ...], effects: Effects | None = None
 ) -> tuple[Tensor, ...]:
     """Call it with autocast off, and for a program that trains with gradients on."""
+    given = _for_writing(program, inputs) if program.overwritten else inputs
     if torch.is_grad_enabled() and any(program.signature.requires_grad):
         torch_private._set_grad_enabled(False)
         try:
-            results = program.forward(*inputs, *scalars)
+            results = program.forward(*given, *scalars)
         finally:
             torch_private._set_grad_enabled(True)
     else:
-        results = program.forward(*inputs, *scalars)
+        results = program.forward(*given, *scalars)
     if program.maybe_views:
         # Autograd restricts writes to a view made out of its sight; to the caller these are fresh tensors.
         outputs = [x.detach() if x._is_view() else x for x in results[: program.outputs]]
         results = (*outputs, *results[program.outputs :])
     return _connect(program, inputs, results, scalars, effects) if program.trains else results
+
+
+def _for_writing(program: Program, inputs: list[Tensor]) -> list[Tensor]:
+    """Aliases, as new values may get a history. Under hooks for saved tensors, which may raise, copies."""
+    given, is_hooked = list(inputs), torch_private.saved_tensor_hooks(True) is not None
+    for position in program.overwritten:
+        x = inputs[position].data
+        given[position] = reference.copy(x, x.stride()) if is_hooked else x
+    return given
 
 
 def _connect(

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from tracefuse.executors import Executor, Options, claimant
+from tracefuse.executors.fusion.executor import FusionExecutor
 from tracefuse.tracer.record.capture import recording_lock
 from tracefuse.tracer.record.saved import Saver
 from tracefuse.tracer.record.symbolic import Symbols
@@ -36,6 +37,11 @@ class Compiler:
     def fuses(self, op: Op) -> bool:
         executor = claimant(op, self.executors)
         return executor is not None and executor.fuses(op)
+
+    def generates(self, op: Op) -> bool:
+        """Whether `op` goes into one of our own kernels."""
+        executor = claimant(op, self.executors)
+        return isinstance(getattr(executor, "supervised", executor), FusionExecutor)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -109,4 +115,5 @@ class Program:
     tape: Tape
     outputs: int
     maybe_views: list[int]  # outputs that no kernel makes
-    writes_inputs: bool  # before it is known that the call will not fail
+    is_journaled: bool  # it writes to inputs before it is known that the call will not fail
+    overwritten: list[int]  # the inputs that a forward which trains writes to

@@ -11,6 +11,7 @@ from torch import Tensor
 from tracefuse.executors.base import Options
 from tracefuse.executors.fusion.executor import Fusion
 from tracefuse.executors.torch_executor import TorchExecutor
+from tracefuse.tracer import prims
 from tracefuse.tracer.analysis import producers, viewed
 from tracefuse.tracer.reference import memory_of
 from tracefuse.tracer.state.libraries import cuda_settings
@@ -28,10 +29,13 @@ class GraphedCudaExecutor(CudaExecutor):
     name = "cuda-graphs"
 
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
-        if not options.load or not self._can_record(trace, claimed):
+        writes_input = any(
+            op.symbol is prims.write and op.args[0] in options.written.values() for op in claimed
+        )
+        if not options.load or writes_input or not self._can_record(trace, claimed):
             return super().compile(trace, claimed, options)
         # The graph writes to no input, so running it from its own copies is the same as running it in place.
-        fused = super().compile(trace, claimed, replace(options, spent=(), targets={}))
+        fused = super().compile(trace, claimed, replace(options, spent=(), targets={}, written={}))
         makers, outputs = producers(fused.ops), list(leaves(fused.outputs, Value))
         results = tuple(base for base in dict.fromkeys(viewed(v, makers) for v in outputs) if base in makers)
         kernels = tuple(kernel for op in fused.ops for kernel in getattr(op.symbol, "kernels", ()))

@@ -38,6 +38,12 @@ def is_region(op: Op) -> bool:
     return isinstance(op.symbol, Fusion)
 
 
+def overwritten(ops: Sequence[Op]) -> set[Value | None]:
+    """The values whose memory the kernels among `ops` store to."""
+    kernels = (k for op in ops if isinstance(op.symbol, Fusion) for k in op.symbol.kernels)
+    return {store.reuses for k in kernels if isinstance(k, Rendered) for store in k.kernel.stores}
+
+
 class FusionExecutor(Executor, Generic[_Rendered]):
     machine: Machine
     contractions: Container[Symbol] = ()  # those for which it has a main loop

@@ -9,6 +9,7 @@ from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
 from tracefuse.tracer.traits import has_effect, is_library_call
 
+from .in_place import into_inputs, saving, take_over, written_by
 from .loops import Kernel, Store, axes_of, ordered
 from .partition import Region
 
@@ -48,6 +49,7 @@ def reuse_buffers(steps: list[Op | Region], trace: Trace, options: Options) -> N
     last_risk = max((position for position, step in enumerate(steps) if _may_fail(step)), default=-1)
     last_use.update(dict.fromkeys(kept_by_custom_ops(trace.ops), math.inf))
     owned = set(options.spent)
+    callers, saves = into_inputs(steps, options.written, views), {}
 
     for position, step in enumerate(steps):
         reads = _reads(step)
@@ -61,6 +63,14 @@ def reuse_buffers(steps: list[Op | Region], trace: Trace, options: Options) -> N
             if step.symbol.kind is not Kind.VIEW and step.symbol.name.startswith(("aten.", "prims.")):
                 owned.update(step.outputs)
             continue
+        if (base := written_by(step)) in alone and last_use[base] == position:
+            is_safe = base in owned or (base in callers and (options.has_journal or position > last_risk))
+            if is_safe and take_over(step, base):
+                if base in owned:
+                    owned.update(step.outputs)
+                elif position <= last_risk:
+                    saves[position] = saving(step, base)
+                continue
         free_targets = {
             output: target
             for output in (step.outputs if position > last_risk else ())
@@ -69,8 +79,9 @@ def reuse_buffers(steps: list[Op | Region], trace: Trace, options: Options) -> N
         }
         for number, kernel in enumerate(step.kernels):
             later = {value for other in step.kernels[number + 1 :] for value in other.reads}
-            stores = []
-            for store in kernel.stores:
+            begun = {value for other in step.kernels[:number] for value in other.writes}
+            stores = [store for store in kernel.stores if store.buffer in begun]
+            for store in () if stores else kernel.stores:
                 target = free_targets.get(store.buffer)
                 choices = [target] if target is not None and target.type == store.buffer.type else dying
                 donor = next(
@@ -80,6 +91,8 @@ def reuse_buffers(steps: list[Op | Region], trace: Trace, options: Options) -> N
                 stores.append(replace(store, reuses=donor))
             step.kernels[number] = replace(kernel, stores=tuple(stores))
         owned.update(step.outputs)
+    for position in reversed(saves):
+        steps[position:position] = saves[position]
 
 
 def _last_uses(steps: list[Op | Region], trace: Trace, views: Producers) -> dict[Value, float]:

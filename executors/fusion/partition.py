@@ -15,7 +15,8 @@ from .lowering import offset
 from .machine import Machine
 from .nest import LoopNest
 from .realize import Roots, choose_roots
-from .schedule import schedule, schedule_alone
+from .scatters import schedule_scatter
+from .schedule import schedule, schedule_scan
 
 _MAX_BUFFERS = 40
 _MAX_UNRELATED_BUFFERS = 12  # roots that share no data are joined only to save a launch
@@ -57,8 +58,10 @@ def partition(trace: Trace, claimed: Container[Op], machine: Machine) -> list[Op
             result.append(step.ops[0])
             needed.update(step.ops[0].inputs)
         elif made := [op.result for op in step.ops if op.result in needed]:
-            if step.nest is None:
-                kernels = schedule_alone(step.ops[0], roots.inlined, machine)
+            if step.ops[0].symbol.kind is Kind.SCATTER:
+                kernels = schedule_scatter(step.ops[0], roots.inlined, machine)
+            elif step.nest is None:
+                kernels = schedule_scan(step.ops[0], roots.inlined)
             elif isinstance(step.nest, AnchoredNest):
                 kernels = [step.nest.kernel(made)]
             else:

@@ -1,14 +1,14 @@
 """From a loop nest to kernels: which axes run in parallel, and where a reduction needs a second kernel."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tracefuse.tracer import expr
-from tracefuse.tracer.expr import Size, ceil_divide, hint
-from tracefuse.tracer.trace import Kind, Op, TensorType, Value
+from tracefuse.tracer.expr import ceil_divide, hint
+from tracefuse.tracer.trace import Op, TensorType, Value
 
 from .loops import Axis, Fold, Kernel, Node, Rewriter, Store, axes_of, count, linear, load, make, ordered
-from .lowering import TRUE, Lowering, indexed, offset
+from .lowering import Lowering, offset
 from .machine import Machine
 from .nest import Domain
 
@@ -31,7 +31,7 @@ def schedule(axes: Sequence[Axis], stores: Sequence[Store], machine: Machine) ->
     serial = tuple(axis for axis in axes if columns and all(axis in column for column in columns))
     inner = row or tuple(axes[max((axes.index(c[-1]) + 1 for c in columns), default=0) :])
     outer = tuple(axis for axis in axes if axis not in serial and axis not in inner)
-    kernel = _merged(Kernel(outer, serial, inner, tuple(stores)))
+    kernel = merged(Kernel(outer, serial, inner, tuple(stores)))
     tasks, width = hint(count(outer)), hint(count(inner))
     if columns:
         if not row:
@@ -49,7 +49,7 @@ def _rows_end_late(kernel: Kernel) -> bool:
     return not any(node.awaits for node in (*full, *(row.args[0] for row in kernel.rows)))
 
 
-def _merged(kernel: Kernel) -> Kernel:
+def merged(kernel: Kernel) -> Kernel:
     """Join neighbouring axes that every expression walks as one."""
     for group in ("outer", "serial", "inner"):
         position = 1
@@ -133,25 +133,12 @@ def _in_two_steps(
     return kernels
 
 
-def schedule_alone(op: Op, inlined: Mapping[Value, Op], machine: Machine) -> list[Kernel]:
-    """The kernels of a scan or a scatter, which share their loops with no other root."""
-    lowering, result = Lowering(inlined, {}), op.result
+def schedule_scan(op: Op, inlined: Mapping[Value, Op]) -> list[Kernel]:
+    """A scan shares its loops with no other root."""
+    (x, dim, combine), result = op.args, op.result
     axes, point = Domain.of(op).open()
-    start = lowering.at(op.args[0], point)
-    if op.symbol.kind is Kind.SCAN:
-        _, dim, combine = op.args
-        at = axes.index(next(iter(axes_of(point[dim]))))
-        fold = Fold(combine, (axes[at],), (*axes[:at], *axes[at + 1 :]))
-        stores = (Store(result, offset(result, point), make("scan", start.dtype, (start,), attr=fold)),)
-        return [_merged(Kernel(tuple(axes[:at]), (axes[at],), tuple(axes[at + 1 :]), stores))]
-    filling = schedule(axes, [Store(result, offset(result, point), start)], machine)
-    _, indices, updates, combine = op.args
-    axes, point = Domain(updates.shape, updates.type.order).open()
-    target: Iterable[Size] = indexed(lowering, point, TRUE, result, indices)
-    store = Store(result, offset(result, tuple(target)), lowering.at(updates, point), combine)
-    # Points that differ in an axis which is itself a coordinate of the target never meet.
-    apart = [axis for axis in axes if axis.expr in target]
-    inner = tuple(axis for axis in axes[-1:] if axis in apart)
-    outer = tuple(axis for axis in apart if axis not in inner)
-    serial = tuple(axis for axis in axes if axis not in apart)
-    return [*filling, _merged(Kernel(outer, serial, inner, (store,)))]
+    start = Lowering(inlined, {}).at(x, point)
+    at = axes.index(next(iter(axes_of(point[dim]))))
+    fold = Fold(combine, (axes[at],), (*axes[:at], *axes[at + 1 :]))
+    stores = (Store(result, offset(result, point), make("scan", start.dtype, (start,), attr=fold)),)
+    return [merged(Kernel(tuple(axes[:at]), (axes[at],), tuple(axes[at + 1 :]), stores))]

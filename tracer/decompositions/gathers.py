@@ -147,9 +147,6 @@ def _scatter(x: Value, dim: int, index: Value, source: Operand, how: str, includ
     else:
         updates = ops.full(index.shape, source, x.dtype, x.device)
     dim %= x.rank
-    if how == "set" and all(map(same, index.shape, replaced(x.shape, dim, 1))):  # no two can collide
-        place = prims.take(prims.iota(x.shape[dim], x.device), (index,))  # which checks its range
-        return ops.where(ops.eq(ops.positions(x.shape, dim, x.device), place), updates, x)
     return _reduce_into(x, indexing.along(x, dim, index), updates, how, include_self)
 
 

@@ -24,7 +24,6 @@ from tracefuse.tracer.traits import is_shape_only
 from .dispatch_mode import OperatorRecorder
 from .functionalize import Alias, ViewStep
 from .saved import Saved
-from .sparse_writes import may_stay_whole
 
 if TYPE_CHECKING:
     from .function_mode import Recorder
@@ -81,9 +80,6 @@ class DifferentiatingRecorder(OperatorRecorder):
         self.transforms_running = 0  # of `torch.func`
         self.forward_levels = 0  # calls of `jvp` that are running
         self.creates_graph = False  # in the backward of a Function, which runs as for a second derivative
-
-    def may_write_sparsely(self, fake: Tensor) -> bool:
-        return self.follows_autograd and not self.transforms_running and may_stay_whole(self.alias(fake))
 
     def _passes_gradients(self, fake: Tensor, alias: Alias) -> bool:
         return (id(fake) in self.leaves and fake.requires_grad) or super()._passes_gradients(fake, alias)

@@ -24,7 +24,7 @@ from tracefuse.tracer.torch_private import (
 from tracefuse.tracer.trace import Builder, Op, Value, leaves, map_leaves, running
 from tracefuse.tracer.traits import COLLECTIVE_NAMESPACES, has_gradient, is_shape_only
 
-from . import collectives, real_layouts, sparse_writes
+from . import collectives, real_layouts
 from .functionalize import Alias, ViewStep
 from .optimizers import foreach
 from .scalar_guards import with_special_values_fixed
@@ -136,8 +136,6 @@ class OperatorRecorder(TorchDispatchMode):
 
     def write(self, fake: Tensor, value: Value) -> None:
         alias = self.alias(fake)
-        if alias.parent is not None and self.write_sparsely(fake, value.numel, "copy_", (value,)):
-            return
         was_active, unseen = alias.storage.value in self.active, self._is_unseen(alias)
         if unseen and value in self.active and self.follows_autograd:
             raise Unsupported("a detached tensor is given a gradient history of its own by an in-place op")
@@ -147,28 +145,6 @@ class OperatorRecorder(TorchDispatchMode):
             alias.storage.tracked, alias.storage.last_write_base = True, alias.base
         if was_active or value in self.active:
             self.active.add(alias.storage.value)
-
-    def may_write_sparsely(self, fake: Tensor) -> bool:
-        return False  # a decomposition or a formula is transformed further
-
-    def write_sparsely(self, fake: Tensor, count: Size, method: str, args: tuple[Any, ...]) -> bool:
-        """Record `fake.method(*args)` as one op, if it changes few elements and no gradient passes it."""
-        alias = self.alias(fake)
-        old, was_active = alias.storage.value, alias.storage.value in self.active
-        has_gradient = not self.active.isdisjoint(leaves(args, Value)) or (
-            was_active and not self._is_unseen(alias)
-        )
-        if has_gradient or not (self.may_write_sparsely(fake) and sparse_writes.is_small(count, old)):
-            return False
-        window = alias.type.shape, alias.type.strides, self.symbols.for_trace(fake.storage_offset())
-        with self.builder:
-            new = sparse_writes.written(prims.stop_gradient(old) if was_active else old, window, method, args)
-            alias.storage.value = prims.keep_gradient(new, old) if was_active else new
-        alias.storage.version += 1
-        alias.storage.unnoticed += alias.is_data
-        if was_active:
-            self.active.add(alias.storage.value)
-        return True
 
     def propagate(self, inputs: Any, outputs: Any) -> None:
         if not self.active.isdisjoint(leaves(inputs, Value)):
@@ -302,9 +278,6 @@ class OperatorRecorder(TorchDispatchMode):
         for fake in written:
             if self.symbols.type_of(fake).shape != self.symbols.settled(self.alias(fake).type.shape):
                 raise Unsupported(f"{func} resizes its output")
-        call = None if options else sparse_writes.as_method_call(func, operands)
-        if call is not None and self.write_sparsely(written[0], *call):
-            return result
         pure = torch_calls.out_of_place(func)
         if torch_calls.is_random(func) and not all(self.alias(x).type.is_contiguous for x in written):
             pure = None  # it would fill another layout, in another order

@@ -29,7 +29,6 @@ from .optimizers import counters
 from .optimizers.factors import multiplied_out
 from .optimizers.fused import unfused
 from .saved import Saved, saved_unseen
-from .sparse_writes import count_assigned
 from .symbolic import Symbols, Varying
 
 _REFUSED = {
@@ -422,10 +421,6 @@ class Recorder(TorchFunctionMode):
         plain_index = tuple(0 if on_device.is_position(item) else item for item in index)
         with self.operators.muting():
             target[plain_index] = value
-            is_large = self.operators.may_write_sparsely(target)
-            count = self.symbols.for_trace(count_assigned(target, plain_index)) if is_large else None
-        if count is not None and self.operators.write_sparsely(target, count, "__setitem__", operands[1:]):
-            return
         with self.builder:
             new = functionalize.assign(*operands)
         self.autograd.note_saved([new], self.saved[packed:] or saved_unseen(target))

@@ -127,7 +127,7 @@ RULES[prims.reshape] = partial(_linear, ops.reshape)
 RULES[prims.conform] = lambda ts, y, *_: ts[0]
 RULES[prims.stop_tangent] = lambda ts, y, x: None
 RULES[prims.put] = lambda ts, y, *args: (
-    _linear(prims.put, ts, y, *args) if args[3] == "sum" else NotImplemented
+    _linear(prims.put, ts, y, *args) if args[3] in ("sum", "set") else NotImplemented
 )
 RULES[prims.scan] = lambda ts, y, x, dim, how: prims.scan(ts[0], dim, how) if how == "sum" else NotImplemented
 RULES[composites.log_softmax] = lambda ts, y, x, dim: (

@@ -195,6 +195,8 @@ vjp_rule(indexing.masked_add)(
 
 @vjp_rule(prims.put)
 def put(g: Value, y: Value, x: Value, indices: tuple[Value, ...], updates: Value, combine: str) -> Gradients:
+    if combine == "set":  # as for `copy_with_setitem`
+        return [prims.put(g, indices, ops.full_like(updates, 0), "set"), None, prims.take(g, indices)]
     return [g, None, prims.take(g, indices)] if combine == "sum" else NotImplemented
 
 

@@ -101,7 +101,7 @@ def _varies_along(x: Operand, dim: int) -> bool:
     return isinstance(x, Value) and x.type.strides[dim] != 0
 
 
-def _is_position(x: Operand, dim: int) -> bool:
+def is_position(x: Operand, dim: int) -> bool:
     if not isinstance(x, Value):
         return False
     source = (made_by(prims.broadcast, x) or (x,))[0]
@@ -115,7 +115,7 @@ def sum_of_one_hot(x: Value, dims: tuple[int, ...]) -> Value | None:
     choice = made_by(prims.where, x)
     test = made_by(prims.eq, choice[0]) if choice and choice[2] == 0 and len(dims) == 1 else ()
     dim = dims[0]
-    if not test or not _is_position(test[0], dim) or not isinstance(test[1], Value):
+    if not test or not is_position(test[0], dim) or not isinstance(test[1], Value):
         return None
     if _varies_along(test[1], dim) or _varies_along(choice[1], dim):
         return None

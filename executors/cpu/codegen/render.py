@@ -33,6 +33,7 @@ MACHINE = Machine(
     accumulators=32768,
     longest_column=256,
     ordered_sum_elements=65536,
+    stores_in_order=True,
 )
 _THREADED_WORK = 300_000  # operations; less is done before a second thread has started
 _GRAIN = 32768  # elements; up to here eager starts no threads, so a process can still fork safely

@@ -63,7 +63,7 @@ class SimdWriter(Writer):
         seconds = {first: store for store, first in self._pairs.items() if store is not first}
         for store, value in values.items():
             place = self._places.get(store) or f"{self.names[store.buffer]}[{self.index(store.offset)}]"
-            if store.combine:
+            if store.combine and store.combine != "set":
                 value = combined(store.combine, C_TYPES[store.value.dtype], place, value)
             if store in seconds:
                 self.line(f"tf::store_pair({place}, {value}, {values[seconds[store]]});")

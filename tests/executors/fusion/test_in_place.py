@@ -5,7 +5,6 @@ import torch
 
 import tracefuse
 from tests.support.harness import assert_same, like
-from tracefuse.executors import in_place
 
 ROWS, WIDTH = 1024, 64
 
@@ -72,20 +71,25 @@ def arguments(device="cpu"):
     return [x.to(device) for x in given]
 
 
+def kernels_beside_products(compiled):
+    return [kernel for kernel in tracefuse.explain(compiled).kernels if not kernel.name.startswith("product")]
+
+
 def copies_of_large_tensors(compiled):
-    report = tracefuse.explain(compiled)
-    copies = [f for f in report.fallbacks if "in a copy" in f.reason or f.reason.endswith("back")]
-    return copies + [kernel for kernel in report.kernels if kernel.bytes > ROWS * WIDTH * 2]
+    copies = [f for f in tracefuse.explain(compiled).fallbacks if f.reason.endswith("back")]
+    return copies + [
+        kernel for kernel in kernels_beside_products(compiled) if kernel.bytes > ROWS * WIDTH * 2
+    ]
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_an_input_is_written_in_place(executor, write):
+def test_an_input_is_written_in_place(fusing, write):
     def f(bank, rows, x):
         return write(bank, rows, x), bank[:3] * x[0]
 
-    compiled = executor.check(f, *arguments(executor.device), fused=False)
+    compiled = fusing.check(f, *arguments(fusing.device))
     assert not copies_of_large_tensors(compiled)
-    bank, *rest = arguments(executor.device)
+    bank, *rest = arguments(fusing.device)
     compiled(bank, *rest)
     assert (bank._version > 0) == (write is not through_data)
 
@@ -112,7 +116,7 @@ def test_a_buffer_that_the_program_fills(fusing):
         return states
 
     compiled = fusing.check(f, *(torch.randn(64, 64, device=fusing.device) / 8 for _ in "xw"), fused=False)
-    assert sum(op.symbol is in_place.write for op in tracefuse.last_traces(compiled)[-1].ops) == 10
+    assert sum(k.bytes for k in kernels_beside_products(compiled)) < 2.5 * 32 * 64 * 64 * 4
 
 
 def test_old_values_that_are_needed_later_stay(cpu):
@@ -151,7 +155,7 @@ def test_rows_of_a_parameter_are_updated(cpu):
 def test_a_call_that_fails_later_writes_once_as_in_eager(cpu, write):
     def f(bank, rows, x, bad):
         write(bank, rows, x)
-        bank.index_add_(0, bad, x[:1] * 2)
+        bank.index_add_(0, bad + (bank[0] @ x[0] > 1e9), x[:1] * 2)  # known only after the first write
 
     given = [*arguments(), torch.tensor([ROWS])]
     twins = [like(x, "cpu") for x in given]
@@ -159,3 +163,76 @@ def test_a_call_that_fails_later_writes_once_as_in_eager(cpu, write):
         with pytest.raises((IndexError, RuntimeError), match="out of"):
             fn(*args)
     assert_same(given, twins)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+def test_repeated_indices(fusing, dtype):
+    def f(bank, other, rows, x):
+        bank[rows] = x
+        other.index_add_(0, rows.flatten(), x.flatten(0, 1))
+
+    bank, other, x = (torch.randint(9, shape).to(dtype) for shape in [(ROWS, WIDTH)] * 2 + [(2, 3, WIDTH)])
+    compiled = fusing.check(f, bank, other, torch.tensor([[4, 9, 4], [9, 4, 0]]).t().contiguous().t(), x)
+    assert sum(kernel.bytes for kernel in tracefuse.explain(compiled).kernels) < bank.nbytes // 2
+
+
+def test_a_gradient_passes_through_a_write_into_an_input(fusing):
+    def f(bank, rows, x):
+        bank[rows] = x.tanh()
+        return bank[:8] * 2
+
+    bank, rows, x = arguments()
+    compiled = fusing.check(f, bank, rows, x.requires_grad_())
+    forward = [kernel for kernel in tracefuse.explain(compiled).kernels if kernel.phase == "forward"]
+    assert sum(kernel.bytes for kernel in forward) < bank.nbytes // 8
+
+
+def test_a_product_is_written_in_place(fusing):
+    def f(x, w, rows):
+        y = x @ w
+        y[rows] = 0
+        y[:, 0] += 1
+        return y @ w
+
+    x, rows, _ = arguments()
+    assert not copies_of_large_tensors(fusing.check(f, x, torch.randn(WIDTH, WIDTH), rows))
+
+
+def test_an_input_with_gaps(fusing):
+    bank, rows, x = arguments()
+    compiled = fusing.check(
+        lambda bank, rows, x: by_rows(bank, rows, x) or bank[7].clone(), bank[::3], rows, x
+    )
+    assert not copies_of_large_tensors(compiled)
+
+
+def test_a_decode_step_needs_no_journal(fusing):
+    def step(caches, position, x, w):
+        for cache in caches:
+            cache.index_copy_(1, position, x[:, None].tanh())
+            x = (x[:, None] @ w @ cache.mT @ cache)[:, 0]
+        return x
+
+    caches, x, w = [torch.randn(2, 8, 16) / 4 for _ in range(3)], torch.randn(2, 16), torch.randn(16, 16)
+    compiled = fusing.check(step, caches, torch.tensor([5]), x, w)
+    assert "note_for_undo" not in str(tracefuse.last_traces(compiled)[-1])
+    assert len(kernels_beside_products(compiled)) == 1 + len(caches)
+
+
+def test_a_hook_that_raises_finds_the_write_unmade(cpu):
+    def f(bank, rows, x):
+        y = x.tanh()
+        bank.index_add_(0, rows, y.detach())
+        return y * y
+
+    def refuse(tensor):
+        raise ValueError("no room")
+
+    bank, rows, x = arguments()
+    compiled, before = cpu.jit(f), bank.clone()
+    with (
+        torch.autograd.graph.saved_tensors_hooks(refuse, lambda x: x),
+        pytest.raises(ValueError, match="room"),
+    ):
+        compiled(bank, rows, x.requires_grad_())
+    assert_same(bank, before)

@@ -1,0 +1,96 @@
+"""Lets a `write` take over its tensor where that is not read again, so that it costs what it changes.
+
+A call that fails must have changed nothing. So if a write into an input comes before a step that may fail,
+a kernel first saves the old elements, and a journal puts them back.
+"""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tracefuse.tracer import prims
+from tracefuse.tracer.analysis import Producers, viewed
+from tracefuse.tracer.reference import memory_of
+from tracefuse.tracer.trace import Kind, Op, Symbol, Value
+
+from .loops import Kernel, Store, count, gathers, linear, load, size
+from .partition import Region
+from .scatters import temporary
+
+
+class _Thread(threading.local):
+    journal: list[tuple[Tensor, Tensor, Tensor]] | None = None
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def undone_on_error() -> Iterator[None]:
+    journal: list[tuple[Tensor, Tensor, Tensor]] = []
+    outer, _thread.journal = _thread.journal, journal
+    try:
+        yield
+    except BaseException:
+        for x, places, old in reversed(journal):
+            memory_of(x.data)[places] = old
+        raise
+    finally:
+        _thread.journal = outer
+
+
+def _note(x: Tensor, places: Tensor, old: Tensor) -> None:
+    if _thread.journal is not None:
+        _thread.journal.append((x, places, old))
+
+
+note_for_undo = Symbol("note_for_undo", Kind.OPAQUE, _note)
+
+
+def written_by(step: Op | Region) -> Value | None:
+    """If `step` is a write into a tensor that is in memory, that tensor."""
+    if isinstance(step, Op) or step.ops[-1].symbol is not prims.write:
+        return None
+    base = step.ops[-1].args[0]
+    return None if any(op.result is base for op in step.ops) else base
+
+
+def into_inputs(steps: list[Op | Region], targets: Mapping[Value, Value], views: Producers) -> set[Value]:
+    """The inputs whose new values come from them by writes alone, and their values in between."""
+    before = {step.outputs[0]: base for step in steps if (base := written_by(step))}
+    found: set[Value] = set()
+    for new, target in targets.items():
+        chain = [viewed(new, views)]
+        while chain[-1] in before:
+            chain.append(before[chain[-1]])
+        if chain[-1] is target:
+            found.update(chain[1:])
+    return found
+
+
+def take_over(region: Region, base: Value) -> bool:
+    """Drop the kernel that copies `base`, unless the write reads elements that it may have changed."""
+    _, *others, last = region.kernels
+    (store,) = last.stores
+    loads = [node for node in last.nodes if node.op == "load" and node.attr is base]
+    if loads and (store.combine or gathers(store.offset) or any(n.index != store.offset for n in loads)):
+        return False
+    region.kernels = [*others, replace(last, stores=(replace(store, reuses=base),))]
+    return True
+
+
+def saving(region: Region, base: Value) -> list[Op | Region]:
+    """The steps that note in the journal what `region` is about to write over."""
+    kernel = region.kernels[-1]
+    at, each, place = linear(kernel.axes), count(kernel.axes), kernel.stores[0].offset
+    places = temporary("places", each, torch.int64, base.device)
+    old = temporary("old", each, base.dtype, base.device)
+    stores = Store(places, at, size(place)), Store(old, at, load(base, place))
+    return [
+        Region(region.ops, [Kernel((), (), kernel.axes, stores)], [places, old]),
+        Op(note_for_undo, (base, places, old), {}, None, region.ops[-1].line),
+    ]
