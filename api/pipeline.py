@@ -28,7 +28,7 @@ from tracefuse.transforms.autodiff.min_cut import Signature, saving_policy, spli
 from tracefuse.transforms.autodiff.segments import Segment, cut, joint_trace, uncut, with_distinct_outputs
 from tracefuse.transforms.autodiff.vjp import is_differentiated_whole
 from tracefuse.transforms.interface import apply_executed, apply_split, checked, having, inexact, name_of
-from tracefuse.transforms.passes.attention import fold_attention
+from tracefuse.transforms.passes.attention import fold_attention, fuse_attention
 from tracefuse.transforms.passes.bounds_checks import keep_checks
 from tracefuse.transforms.passes.chunked_loss import chunk_linear_cross_entropy
 from tracefuse.transforms.passes.outputs import exact_strides, own_outputs
@@ -135,6 +135,7 @@ def _before_autodiff(
     if adopting:
         passes.run(adopt, requires_grad, compiler.executors, compiler.options)
     if optimize and len(compiler.executors) > 1:  # torch alone runs the program as it was written
+        passes.run(fuse_attention, requires_grad, compiler.generates)
         passes.run(fold_attention, trains)
         passes.run(chunk_linear_cross_entropy, requires_grad)
 

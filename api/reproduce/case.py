@@ -244,8 +244,13 @@ def recorded_cases(trial: Trial, settings: Settings, with_forwards: bool = False
 
 
 def _opened(ops: Sequence[Op]) -> Iterator[Op]:
-    """Take apart each call that has an autograd marker among its children."""
-    return flatten(ops, keep=lambda op: not any(x.symbol in _UNDER_AUTOGRAD for x in flatten(op.children)))
+    """Take apart fused attention, and each call that has an autograd marker among its children."""
+
+    def is_kept(op: Op) -> bool:
+        is_marked = any(x.symbol in _UNDER_AUTOGRAD for x in flatten(op.children))
+        return not is_marked and op.symbol.kind is not Kind.CONTRACTION
+
+    return flatten(ops, keep=is_kept)
 
 
 def _printed(trace: Trace, bundle: Bundle, backward: Callable[[Trace], Trace]) -> str:

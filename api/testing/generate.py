@@ -171,6 +171,24 @@ def matmul(draw: Drawing, x: str) -> str:
     return f"{x} @ {draw.filling((draw[x].shape[-1], draw.pick(SMALL)), x)}"
 
 
+@maker(3, "smooth")
+def attention(draw: Drawing, x: str) -> str:
+    *batch, queries, depth = draw[x].shape
+    keys = draw.pick((0, *SMALL, *MEDIUM))
+    shared = [draw.pick((size, size, 1)) for size in batch]
+    k, v = (draw.filling((*shared, keys, width), x) for width in (depth, draw.pick((depth, *SMALL))))
+    shape = (*batch, queries, keys)
+    if draw.chance(0.3):
+        mask = draw.pick(("is_causal=True", "None", draw.filling(shape, x)))
+        return f"F.scaled_dot_product_attention({x}, {k}, {v}, {mask})"
+    scores = f"({x} @ {k}.mT / {draw.pick((4, 7))})"
+    for _ in range(draw.random.randint(0, 2)):
+        fill, bias = draw.pick((-1e30, "-torch.inf")), draw.partner(shape, draw[x].dtype)
+        later = f"{x}.new_ones({queries}, {keys}).triu({draw.pick(SMALL)}).bool()"
+        scores += draw.pick((".tanh()", f".add({bias})", f".mul({bias})", f".masked_fill({later}, {fill})"))
+    return f"{scores}.softmax(-1) @ {v}"
+
+
 # Gathers and scatters
 
 

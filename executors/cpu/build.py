@@ -18,6 +18,7 @@ PRELUDE: str = "".join(
         ("cpu", "prelude.h"),
         ("cpu.contractions", "tiles.h"),
         ("cpu.contractions", "products.h"),
+        ("cpu.contractions", "attention.h"),
     )
 )
 

@@ -9,6 +9,7 @@ import torch
 
 from tracefuse.executors.build import toolchain
 from tracefuse.executors.fusion.anchors import AnchoredKernel
+from tracefuse.executors.fusion.attention import AttentionKernel
 from tracefuse.executors.fusion.executor import FusionExecutor, Launcher, pointers
 from tracefuse.executors.fusion.loops import Kernel
 from tracefuse.executors.fusion.writer import Rendered
@@ -16,9 +17,11 @@ from tracefuse.tracer import prims
 from tracefuse.tracer.errors import KernelFault
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.trace import Float, Op, Symbol, Trace
+from tracefuse.transforms.passes.attention.operators import ATTENTIONS
 
 from . import build
 from .codegen import render
+from .contractions.attention import call_of_torch, generate_attention, has_main_loop, render_attention
 from .contractions.products import generate_products, render_product
 from .masks import vectorize_masks
 from .memory import allocate_large
@@ -50,15 +53,20 @@ class CpuExecutor(FusionExecutor[Rendered]):
             return "no C++ compiler was found: install g++ or clang++, or set CXX"
         return None
 
+    def claims(self, op: Op) -> bool:
+        return has_main_loop(op, super().claims) if op.symbol in ATTENTIONS else super().claims(op)
+
     def declines(self, op: Op) -> bool:
         return op.symbol.run in _FASTER_IN_TORCH and op.outputs[0].type.nbytes >= _WORTH_A_CALL
 
     def prepare(self, trace: Trace) -> Trace:
         for rewrite in (vectorize_masks, images_channels_last, generate_products, products_on_huge_pages):
             trace = rewrite(trace)
-        return trace
+        return generate_attention(trace)
 
     def render(self, kernel: Kernel) -> Rendered:
+        if isinstance(kernel, AttentionKernel):
+            return render_attention(kernel)
         if isinstance(kernel, AnchoredKernel):
             return _MAIN_LOOPS[kernel.anchors[0].symbol](kernel)
         return render.render(kernel)
@@ -69,7 +77,8 @@ class CpuExecutor(FusionExecutor[Rendered]):
 
     def launch(self, kernel: Rendered, tensors: Sequence[str], scalars: Sequence[str]) -> list[str]:
         arguments = ", ".join([*pointers(kernel, tensors), *scalars, "threads()"])
-        return [f"if {kernel.name}({kernel.name}.pack({arguments})):", f"    raise fault({kernel.name!r})"]
+        on_fault = call_of_torch(kernel.kernel, tensors) or [f"raise fault({kernel.name!r})"]
+        return [f"if {kernel.name}({kernel.name}.pack({arguments})):", *(f"    {line}" for line in on_fault)]
 
     def namespace(self) -> dict[str, object]:
         own = {"threads": torch.get_num_threads, "fault": _fault, "allocate_large": allocate_large}

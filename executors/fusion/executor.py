@@ -89,7 +89,7 @@ class FusionExecutor(Executor, Generic[_Rendered]):
         return is_fusible and self.runs_on(tensors[0].device)
 
     def fuses(self, op: Op) -> bool:
-        return True
+        return op.symbol.kind is not Kind.CONTRACTION
 
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
         try:

@@ -8,8 +8,10 @@ import torch
 
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
+from tracefuse.transforms.passes.attention.operators import ATTENTIONS
 
 from .anchors import AnchoredNest
+from .attention import lower_attention
 from .loops import Kernel, Store
 from .lowering import offset
 from .machine import Machine
@@ -57,8 +59,10 @@ def partition(trace: Trace, claimed: Container[Op], machine: Machine) -> list[Op
         if not step.fused:
             result.append(step.ops[0])
             needed.update(step.ops[0].inputs)
-        elif made := [op.result for op in step.ops if op.result in needed]:
-            if step.ops[0].symbol.kind is Kind.SCATTER:
+        elif made := [y for op in step.ops for y in op.outputs if y in needed]:
+            if step.ops[0].symbol in ATTENTIONS:
+                kernels = lower_attention(step.ops[0], made, roots.inlined, machine)
+            elif step.ops[0].symbol.kind is Kind.SCATTER:
                 kernels = schedule_scatter(step.ops[0], roots.inlined, machine)
             elif step.nest is None:
                 kernels = schedule_scan(step.ops[0], roots.inlined)
@@ -105,7 +109,7 @@ def _group(ops: Sequence[Op], claimed: Container[Op], roots: Roots, machine: Mac
             continue
         fused = op in claimed and not is_view
         reads = roots.reads[op] if fused else dict.fromkeys(op.inputs)
-        joinable = fused and op.symbol.kind not in (Kind.SCAN, Kind.SCATTER)
+        joinable = fused and op.symbol.kind not in (Kind.SCAN, Kind.SCATTER) and op.symbol not in ATTENTIONS
         home = None
         for step in dict.fromkeys(candidates(reads) if joinable else ()):
             in_time = all(maker[v].position <= step.position for v in reads if v in maker)

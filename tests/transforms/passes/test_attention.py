@@ -3,10 +3,12 @@ import torch
 import torch.nn.functional as F
 
 import tracefuse
+from tracefuse.tracer.traits import is_fused_attention
 
 
 def attention_call(compiled):
-    (call,) = [op for op in tracefuse.last_traces(compiled)[-1].ops if "scaled_dot" in op.symbol.name]
+    claimed = next(trace for trace in tracefuse.last_traces(compiled) if trace.stage == "claim")
+    (call,) = filter(is_fused_attention, claimed.ops)
     names = (argument.name for argument in call.symbol.run._schema.arguments)
     return dict(zip(names, call.args)) | call.kwargs
 

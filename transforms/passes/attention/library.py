@@ -27,8 +27,7 @@ from tracefuse.tracer.trace import (
     substituted,
 )
 from tracefuse.tracer.traits import arguments_by_name, has_effect, is_fused_attention
-
-from .simplify import simplify
+from tracefuse.transforms.passes.simplify import simplify
 
 _LARGEST_MASK = 2**27  # elements; the proof is by computing the mask
 

@@ -1,0 +1,612 @@
+// The main loops of attention. Follows tiles.h.
+//
+// A block of queries meets its keys a tile at a time. Generated stages turn a tile of dot products into scores, or
+// into their gradients; nothing here depends on them or on a size, so it is compiled once for all layers.
+// Every sum is added up in an order that the sizes decide, whichever thread does it.
+
+extern "C" int sched_yield();
+
+namespace tf::attention {
+
+constexpr int VECTORS = LANES == 4 ? 4 : 2;  // of a register tile's row: twelve sums, or 24 in NEON's 32 registers
+constexpr int ROWS = 6, WIDTH = VECTORS * LANES;
+constexpr int HEIGHT = 48, SPAN = 256;  // the most queries and keys in a tile
+constexpr int PITCH = SPAN + 16;        // keeps a column of the tile from competing for one set of the cache
+constexpr int FEW = 4, CHUNK = 32;      // so few queries read keys and values as they lie, this many at a time
+
+// exp(x) is zero below UNDERFLOW. Among numbers below TAME it is taken as zero below NEGLIGIBLE, since some
+// processors are slow on denormals.
+constexpr f32 UNDERFLOW = -104, NEGLIGIBLE = -80, TAME = 0x1p40f;
+constexpr f32 LOWEST = -0x1.fffffep127f, DOUBTFUL = -1000;  // keys with a ceiling below DOUBTFUL wait until last
+
+enum Type { F32, BF16, F16 };
+enum Operand { Q, K, V, OUT, DQ, DK, DV, PEAK, SCALE, COTANGENT, MASK, OPERANDS };
+
+struct Matrix {
+  const void* data;  // null for a result that is not wanted
+  Type type;
+  i64 row, column;  // strides
+};
+
+// A stage turns dot products into scores. In backward it turns them into weights, and in a second plane the
+// gradients of the weights into those of the dot products.
+struct Tile : Block {
+  const f32* rows;  // in backward, for each: the peak, the scale, and the weighted mean of the weights' gradients
+  f32 floor;
+};
+
+typedef int (*Stage)(const u64* slots, const Tile& tile);
+
+// A unit is a head of keys and values, and its members are the heads of queries that share it. An entry is one member.
+struct Problem {
+  const u64* slots;
+  i64 threads, units, members, queries, keys, depth, width;
+  i64 height;  // of a block of queries
+  i64 chain;   // if not 0, so many units in a row add to the same gradients, and belong to one thread
+  i64 masks;   // how many entries `survey` tells apart
+  f32 bound;   // on the dot products, which `survey` takes for granted
+  bool safe;   // a row without keys gives zeros
+  // It stands for torch's kernel: PEAK is the logarithm of a row's sum, and there is no SCALE. Where that kernel puts
+  // NaNs depends on its blocks, so numbers that are not tame give a fault, on which the launch calls it.
+  bool flash;
+  void (*locate)(const u64* slots, i64 entry, i64* offsets);
+  Stage score;
+  Stage factor;  // multiplies the weights, in forward; may be null
+  Stage survey;  // raises data[j - left] to a ceiling on the scores of key j; null if no key can be ruled out
+  Matrix at[MASK];
+};
+
+TF_FN i64 least(i64 a, i64 b) { return a < b ? a : b; }
+TF_FN i64 padded(i64 n) { return round_up(n, WIDTH); }
+TF_FN UnalignedVec& vector(const f32* at) { return *(UnalignedVec*)at; }
+TF_FN void clear(f32* at, i64 n) { __builtin_memset(at, 0, n * sizeof(f32)); }
+template <class T> TF_FN T larger(T a, T b) { return a > b ? a : b; }
+
+typedef i32 Words __attribute__((vector_size(VECTOR_BYTES), may_alias, aligned(4)));
+typedef f32 Four __attribute__((vector_size(16), may_alias, aligned(4)));
+
+template <class T> TF_FN T constant(f32 x) { return x - T{}; }
+TF_FN Vec mul_add(Vec a, Vec b, Vec c) { return multiply_add(a, b, c); }
+using tf::mul_add;
+
+// exp(x) for x <= 0, and zero below `floor`. The polynomial is scaled by 2^-32, so that one factor reaches denormals.
+template <class T, class Bits> TF_FN T exp_above(T x, T floor) {
+  constexpr f32 rounder = ROUNDER + 127 + 32, c = 0x1p-32f;
+  const T rounded = mul_add(x, constant<T>(LOG2_E), constant<T>(rounder)), n = rounded - rounder;
+  const T r = mul_add(n, constant<T>(-LN2_LOW), mul_add(n, constant<T>(-LN2_HIGH), x));
+  T y = mul_add(r, constant<T>(c * 0.008290315f), constant<T>(c * 0.04189793f));
+  y = mul_add(mul_add(y, r, constant<T>(c * 0.16667636f)), r, constant<T>(c * 0.4999915f));
+  y = mul_add(mul_add(y, r, constant<T>(c * 0.9999997f)), r, constant<T>(c));
+  y = y * bit_cast<T>(bit_cast<Bits>(rounded) << 23);
+  return x < floor ? T{} : y;
+}
+
+template <class Op> TF_FN Four to_four(Vec x) {
+  union { Vec whole; Four parts[LANES / 4]; } lanes = {x};
+  Four four = lanes.parts[0];
+  TF_UNROLL for (int k = 1; k < LANES / 4; ++k) four = Op::of(four, lanes.parts[k]);
+  return four;
+}
+
+struct Larger { template <class T> TF_FN T of(T a, T b) { return larger(a, b); } };
+
+template <class Op> TF_FN f32 across(Vec x) {
+  Four four = to_four<Op>(x);
+  four = Op::of(four, Four(TF_PICK(four, four, 2, 3, 0, 1)));
+  return Op::of(four[0], four[1]);
+}
+
+TF_FN void transpose(Four& a, Four& b, Four& c, Four& d) {
+  const Four e = TF_PICK(a, b, 0, 4, 1, 5), f = TF_PICK(a, b, 2, 6, 3, 7);
+  const Four g = TF_PICK(c, d, 0, 4, 1, 5), h = TF_PICK(c, d, 2, 6, 3, 7);
+  a = TF_PICK(e, g, 0, 1, 4, 5), b = TF_PICK(e, g, 2, 3, 6, 7);
+  c = TF_PICK(f, h, 0, 1, 4, 5), d = TF_PICK(f, h, 2, 3, 6, 7);
+}
+
+// Products
+
+// A matrix of f32. As the right side of a product its columns come in panels of WIDTH, which lie `next` apart.
+struct Strided {
+  f32* data;
+  i64 row, next;
+};
+
+template <int rows> TF_FN void multiply_rows(f32* c, i64 c_row, const f32* a, i64 a_row, i64 a_next, const f32* b,
+                                             i64 b_row, i64 length, bool adds) {
+  Vec sums[rows][VECTORS];
+#pragma GCC unroll 24
+  for (int k = 0; k < rows * VECTORS; ++k) sums[k / VECTORS][k % VECTORS] = Vec{};
+  do {
+    Vec right[VECTORS];
+    TF_UNROLL for (int v = 0; v < VECTORS; ++v) right[v] = vector(b + v * LANES);
+    TF_UNROLL for (int r = 0; r < rows; ++r) {
+      const Vec left = splat(a[r * a_row]);
+      TF_UNROLL for (int v = 0; v < VECTORS; ++v) sums[r][v] = mul_add(left, right[v], sums[r][v]);
+    }
+    a += a_next, b += b_row;
+  } while (--length);
+  if (adds) {
+#pragma GCC unroll 24
+    for (int k = 0; k < rows * VECTORS; ++k)
+      sums[k / VECTORS][k % VECTORS] += vector(c + k / VECTORS * c_row + k % VECTORS * LANES);
+  }
+#pragma GCC unroll 24
+  for (int k = 0; k < rows * VECTORS; ++k)
+    vector(c + k / VECTORS * c_row + k % VECTORS * LANES) = sums[k / VECTORS][k % VECTORS];
+}
+
+// c = a b, or c += a b, where a is `rows` by `length`. Whole panels of c are written.
+TF_ONCE void multiply(f32* c, i64 c_row, const Strided& a, const Strided& b, i64 rows, i64 columns, i64 length, bool adds) {
+  const i64 a_row = a.row, a_next = a.next, b_row = b.row;
+  for (const f32* panel = b.data; columns > 0; columns -= WIDTH, panel += b.next, c += WIDTH) {
+    f32* to = c;
+    const f32* from = a.data;
+    for (i64 left = rows, n; left; left -= n, to += n * c_row, from += n * a_row) {
+      n = left == 8 ? 4 : left >= ROWS ? ROWS : least(left, 4);
+#define TF_ROWS(count) multiply_rows<count>(to, c_row, from, a_row, a_next, panel, b_row, length, adds)
+      n == ROWS ? TF_ROWS(ROWS) : n == 4 ? TF_ROWS(4) : n == 3 ? TF_ROWS(3) : n == 2 ? TF_ROWS(2) : TF_ROWS(1);
+#undef TF_ROWS
+    }
+  }
+}
+
+// The dot products of one query with `count` keys, and up to three more that mean nothing.
+TF_ONCE void dots(f32* to, const f32* query, const Strided& keys, i64 count, i64 depth) {
+  for (i64 j = 0; j < count; j += 4) {
+    const f32 *k0 = keys.data + j * keys.row, *k1 = keys.data + least(j + 1, count - 1) * keys.row;
+    const f32 *k2 = keys.data + least(j + 2, count - 1) * keys.row, *k3 = keys.data + least(j + 3, count - 1) * keys.row;
+    Vec s0 = {}, s1 = {}, s2 = {}, s3 = {};
+    for (i64 d = 0; d < depth; d += LANES) {
+      const Vec q = vector(query + d);
+      s0 = mul_add(q, vector(k0 + d), s0), s1 = mul_add(q, vector(k1 + d), s1);
+      s2 = mul_add(q, vector(k2 + d), s2), s3 = mul_add(q, vector(k3 + d), s3);
+    }
+    Four a = to_four<Sum>(s0), b = to_four<Sum>(s1), c = to_four<Sum>(s2), d = to_four<Sum>(s3);
+    transpose(a, b, c, d);
+    *(Four*)(to + j) = (a + b) + (c + d);
+  }
+}
+
+// Operands
+
+// Rows of `x` as f32, each padded with zeros to whole panels.
+TF_ONCE void read(f32* to, const Matrix& x, i64 offset, i64 rows, i64 columns) {
+  const i64 pitch = padded(columns), step = x.column;
+  for (; rows--; offset += x.row, to += pitch) {
+    const f32* wide = (const f32*)x.data + offset;
+    const u16* half = (const u16*)x.data + offset;
+    i64 k = 0;
+    if (step == 1 && x.type == F32) {
+      for (; k + LANES <= columns; k += LANES) vector(to + k) = vector(wide + k);
+    } else if (step == 1 && x.type == BF16) {
+      k = columns / 16 * 16;
+#pragma omp simd
+      for (i64 at = 0; at < k; ++at) to[at] = from_bf16(half[at]);
+    } else if (step == 1) {
+      read_f16(to, half, k = columns);
+    }
+    for (; k < pitch; ++k) {
+      const i64 at = opaque(k * step);
+      to[k] = k >= columns ? 0 : x.type == F32 ? wide[at] : x.type == BF16 ? from_bf16(half[at]) : from_f16(half[at]);
+    }
+  }
+}
+
+// The inverse of `read`.
+TF_ONCE void write(const Matrix& x, i64 offset, const f32* from, i64 rows, i64 columns) {
+  for (; x.data && rows--; offset += x.row, from += padded(columns)) {
+    u16* half = (u16*)x.data + offset;
+    f32* wide = (f32*)x.data + offset;
+    i64 k = 0;
+    if (x.column == 1 && x.type == F32) {
+      for (; k + LANES <= columns; k += LANES) vector(wide + k) = vector(from + k);
+    } else if (x.column == 1 && x.type == BF16) {
+      k = columns / 16 * 16;
+#pragma omp simd
+      for (i64 at = 0; at < k; ++at) half[at] = to_bf16(from[at]);
+    } else if (x.column == 1) {
+      write_f16(half, from, k = columns);
+    }
+    for (; k < columns; ++k) {
+      const i64 at = opaque(k * x.column);
+      if (x.type == F32) wide[at] = from[k];
+      else half[at] = x.type == BF16 ? to_bf16(from[k]) : to_f16(from[k]);
+    }
+  }
+}
+
+// The largest magnitude, and infinity if there is a NaN. As integers, magnitudes keep their order.
+TF_ONCE f32 magnitude(const f32* x, i64 n) {
+  Words top = {};
+  for (i64 k = 0; k < n; k += LANES) top = larger(top, *(const Words*)(x + k) & 0x7FFFFFFF);
+  const Words infinite = 0x7F800000 - Words{};
+  return across<Larger>(bit_cast<Vec>(top < infinite ? top : infinite));
+}
+
+// All keys or values of a unit: in panels of columns at `plain`, and in panels of rows, transposed, at `turned`.
+// Either may be null. Returns their magnitude.
+TF_ONCE f32 pack(f32* plain, f32* turned, f32* spare, const Matrix& x, i64 offset, i64 rows, i64 columns) {
+  const i64 pitch = padded(columns);
+  f32 top = 0;
+  for (i64 first = 0; first < rows; first += WIDTH) {
+    const i64 count = least(WIDTH, rows - first);
+    read(spare, x, offset + first * x.row, count, columns);
+    if (count < WIDTH) clear(spare + count * pitch, (WIDTH - count) * pitch);
+    top = larger(top, magnitude(spare, count * pitch));
+    for (i64 d = 0; plain && d < pitch; d += WIDTH)
+      for (i64 j = 0; j < count; ++j)
+        TF_UNROLL for (int v = 0; v < WIDTH; v += LANES) vector(plain + d * rows + (first + j) * WIDTH + v) = vector(spare + j * pitch + d + v);
+    if (turned) transpose_block(spare, pitch, WIDTH, round_up(columns, 4), turned + first * pitch, WIDTH);
+  }
+  return top;
+}
+
+// Softmax, a tile at a time
+
+struct Rows {
+  f32 *peaks, *totals, *sums;  // for each row: a number, a vector of parts, and the weighted values
+};
+
+// Turns scores into weights relative to each row's running peak, and rescales what a row has if that rises.
+TF_ONCE void weigh(const Rows& state, f32* scores, i64 pitch, i64 rows, i64 count, i64 width, f32 floor) {
+  const i64 end = padded(count);
+  const Vec floors = splat(floor);
+  for (i64 i = 0; i < rows; ++i) {
+    f32* row = scores + i * pitch;
+    for (i64 j = count; j < end; ++j) row[opaque(j)] = -inf<f32>();
+    const f32 old = state.peaks[i];
+    Vec a = splat(old), b = a;
+    for (i64 j = 0; j < end; j += 2 * LANES) a = larger(vector(row + j), a), b = larger(vector(row + j + LANES), b);
+    const f32 peak = state.peaks[i] = across<Larger>(larger(a, b));
+    if (old != -inf<f32>()) {
+      const Vec factor = exp_above<Vec, Words>(splat(old - peak), floors);
+      vector(state.totals + i * LANES) *= factor;
+      for (i64 d = 0; d < width; d += LANES) vector(state.sums + i * width + d) *= factor;
+    }
+  }
+  for (i64 i = 0; i < rows; ++i) {
+    f32* row = scores + i * pitch;
+    const Vec peak = splat(state.peaks[i] == -inf<f32>() ? 0 : state.peaks[i]);
+    Vec total = {};
+    for (i64 j = 0; j < end; j += LANES) total += vector(row + j) = exp_above<Vec, Words>(vector(row + j) - peak, floors);
+    vector(state.totals + i * LANES) += total;
+  }
+}
+
+TF_FN void start(const Rows& state, i64 rows, i64 width) {
+  for (i64 i = 0; i < rows; ++i) state.peaks[opaque(i)] = -inf<f32>();
+  clear(state.totals, rows * LANES), clear(state.sums, rows * width);
+}
+
+// Stores `rows` rows from `first` on as the queries from `top` on. Returns the fault flag.
+TF_ONCE int finish(const Problem& p, const i64* offsets, const Rows& state, i64 first, i64 top, i64 rows) {
+  const i64 width = padded(p.width);
+  for (i64 i = first; i < first + rows; ++i) {
+    const f32 total = across<Sum>(vector(state.totals + i * LANES)), scale = p.safe && total == 0 ? 0 : 1 / total;
+    for (i64 d = 0; d < width; d += LANES) vector(state.sums + i * width + d) *= scale;
+    f32 peak = state.peaks[i] == -inf<f32>() ? 0 : state.peaks[i];
+    if (p.flash && p.at[PEAK].data && total != 0) peak += __builtin_logf(total);
+    if (p.at[PEAK].data) ((f32*)p.at[PEAK].data)[offsets[PEAK] + (top + i - first) * p.at[PEAK].row] = peak;
+    if (p.at[SCALE].data) ((f32*)p.at[SCALE].data)[offsets[SCALE] + (top + i - first) * p.at[SCALE].row] = scale;
+  }
+  write(p.at[OUT], offsets[OUT] + top * p.at[OUT].row, state.sums + first * width, rows, p.width);
+  return p.flash && !(magnitude(state.sums + first * width, rows * width) < TAME);
+}
+
+// Sharing out the work
+
+// Hands out consecutive pieces of one allocation. Without an allocation it only counts.
+struct Arena {
+  f32* data;
+  i64 used;
+  f32* take(i64 n) { return used += (n + 15) / 16 * 16, data ? data + used - (n + 15) / 16 * 16 : nullptr; }
+};
+
+// What the threads share. The first `whole` tasks are runs of units; each later one is a single item of a unit, so
+// that no thread idles when the units do not divide evenly.
+struct Job {
+  const Problem& p;
+  i64 blocks, items;  // blocks of a member, and items of a unit
+  i64 whole, tasks, next, surveyed;
+  f32* ceilings;  // for each mask, block and panel of keys
+  f32* split;     // the gradients of the keys and values of each unit that is split
+  i64* progress;  // for each item of those units, the keys that it and all before it are done with
+  int fault;
+};
+
+// A thread's memory, and what it holds of the unit that it last worked on.
+struct Worker {
+  i64 unit;
+  f32 key_size, value_size;
+  f32 *keys, *turned_keys, *values, *spare, *queries, *cotangents, *scores, *gradients;
+  Rows state;
+  int fault;
+};
+
+typedef void (*Furnish)(const Problem&, Worker&, Arena&);
+typedef void (*Item)(Job&, Worker&, i64 unit, i64 item, bool is_split);
+
+TF_FN i64 claim(i64& counter) { return __atomic_fetch_add(&counter, 1, __ATOMIC_RELAXED); }
+
+TF_ONCE int survey(Job& job, i64 at) {
+  const Problem& p = job.p;
+  const i64 top = at % job.blocks * p.height;
+  f32* ceilings = job.ceilings + at * ceil_div(p.keys, WIDTH);
+  alignas(64) f32 highest[4 * SPAN];
+  int fault = 0;
+  for (i64 left = 0; left < p.keys; left += 4 * SPAN) {
+    const i64 count = least(4 * SPAN, p.keys - left);
+    for (i64 j = 0; j < padded(count); j += LANES) vector(highest + j) = splat(-inf<f32>());
+    fault |= p.survey(p.slots, {{at / job.blocks, top, least(top + p.height, p.queries), left, left + count, highest}});
+    for (i64 j = 0; j < count; j += WIDTH) {
+      Vec most = vector(highest + j);
+      for (int v = LANES; v < WIDTH; v += LANES) most = larger(most, vector(highest + j + v));
+      *ceilings++ = across<Larger>(most);
+    }
+  }
+  return fault;
+}
+
+// Moves `tile` on to the next run of keys before `end` whose ceilings lie from `low` to `high`; null means any keys.
+TF_ONCE bool advance(Tile& tile, const f32* ceilings, i64 end, f32 low, f32 high) {
+  auto is_wanted = [&](i64 j) { return !ceilings || (low <= ceilings[j / WIDTH] && ceilings[j / WIDTH] <= high); };
+  for (tile.left = tile.right; tile.left < end && !is_wanted(tile.left);) tile.left += WIDTH;
+  i64 length = 0;
+  while (length < 2 * SPAN && tile.left + length < end && is_wanted(tile.left + length)) length += WIDTH;
+  tile.right = least(end, tile.left + (length > SPAN ? padded(length / 2) : length));  // two even tiles, not a stub
+  return tile.left < end;
+}
+
+TF_ONCE int run(const Problem& p, Furnish furnish, Item work, i64 blocks, i64 items, bool is_backward) {
+  const i64 chain = p.chain ? p.chain : 1, runs = p.units / chain;
+  const i64 threads = least(p.threads, p.chain ? runs : runs * items);
+  const i64 odd = p.chain || runs >= 8 * threads ? 0 : runs % threads;
+  const i64 surveys = p.survey && blocks ? p.masks * blocks : 0;
+  Job job = {p, blocks, items, runs - odd, runs - odd + odd * items};
+  Worker measured;
+  Arena each = {};
+  furnish(p, measured, each);
+  const i64 gradients = is_backward ? p.keys * (padded(p.depth) + padded(p.width)) : 0;
+  const i64 sizes[] = {surveys * ceil_div(p.keys, WIDTH), odd * gradients, 2 * odd * items, threads * each.used};
+  void* memory = __builtin_malloc((sizes[0] + sizes[1] + sizes[2] + sizes[3] + 4 * 16) * sizeof(f32));
+  if (!memory) return 1;
+  Arena shared = {(f32*)((u64(memory) + 63) & ~u64(63))};
+  job.ceilings = shared.take(sizes[0]), job.split = shared.take(sizes[1]), job.progress = (i64*)shared.take(sizes[2]);
+  clear((f32*)job.progress, sizes[2]);
+  for (int phase = !surveys; phase < 2; ++phase) {
+    const i64 team = phase ? threads : least(threads, surveys);
+#pragma omp parallel for num_threads(team) if (team > 1)
+    for (i64 thread = 0; thread < team; ++thread) {
+      Worker worker = {-1};
+      Arena own = {shared.data + shared.used + thread * each.used};
+      furnish(p, worker, own);
+      for (i64 at; !phase && (at = claim(job.surveyed)) < surveys;) worker.fault |= survey(job, at);
+      for (i64 task; phase && (task = claim(job.next)) < job.tasks;) {
+        const bool is_split = task >= job.whole;
+        const i64 first = is_split ? job.whole * (items - 1) + task : task * chain * items;
+        for (i64 at = first; at < first + (is_split ? 1 : chain * items); ++at) work(job, worker, at / items, at % items, is_split);
+      }
+      if (worker.fault) __atomic_store_n(&job.fault, 1, __ATOMIC_RELAXED);
+    }
+  }
+  __builtin_free(memory);
+  return job.fault;
+}
+
+// The tile for an item, before its first keys, and where that item's operands begin.
+TF_FN Tile open(const Job& job, const Worker& w, i64 unit, i64 item, i64* offsets) {
+  const Problem& p = job.p;
+  const i64 entry = unit * p.members + item / job.blocks, top = item % job.blocks * p.height;
+  p.locate(p.slots, entry, offsets);
+  return {{entry, top, least(top + p.height, p.queries), 0, 0, w.scores, PITCH, HEIGHT * PITCH}};
+}
+
+// Masked keys count in eager too, since 0 times infinity is NaN. So keys are skipped only among tame numbers.
+// This gives a bound on the dot products, or infinity if the values are not tame.
+TF_FN f32 largest_dot(const Problem& p, const Worker& w, i64 rows) {
+  return w.value_size < TAME ? magnitude(w.queries, rows * padded(p.depth)) * w.key_size * p.depth : inf<f32>();
+}
+
+TF_FN const f32* ceilings_of(const Job& job, const Tile& tile, const i64* offsets, f32 largest) {
+  const i64 block = offsets[MASK] * job.blocks + tile.top / job.p.height;
+  return job.p.survey && largest < job.p.bound ? job.ceilings + block * ceil_div(job.p.keys, WIDTH) : nullptr;
+}
+
+// A score below this has no weight in a row with at least this peak.
+TF_FN f32 cutoff(f32 peak) { return larger(peak + (UNDERFLOW - 6), LOWEST); }
+
+// Forward
+
+TF_ONCE void furnish_forward(const Problem& p, Worker& w, Arena& arena) {
+  const i64 depth = padded(p.depth), width = padded(p.width);
+  w.turned_keys = arena.take(padded(p.keys) * depth), w.values = arena.take(p.keys * width);
+  w.spare = arena.take(WIDTH * larger(depth, width)), w.queries = arena.take(HEIGHT * depth);
+  w.scores = arena.take(HEIGHT * PITCH);
+  w.state = {arena.take(HEIGHT), arena.take(HEIGHT * LANES), arena.take(HEIGHT * width)};
+}
+
+TF_ONCE void forward_block(Job& job, Worker& w, i64 unit, i64 item, bool) {
+  const Problem& p = job.p;
+  i64 offsets[OPERANDS];
+  Tile tile = open(job, w, unit, item, offsets);
+  const i64 depth = padded(p.depth), width = padded(p.width), rows = tile.bottom - tile.top;
+  if (w.unit != unit) {
+    w.unit = unit;
+    w.key_size = pack(nullptr, w.turned_keys, w.spare, p.at[K], offsets[K], p.keys, p.depth);
+    w.value_size = pack(w.values, nullptr, w.spare, p.at[V], offsets[V], p.keys, p.width);
+  }
+  read(w.queries, p.at[Q], offsets[Q] + tile.top * p.at[Q].row, rows, p.depth);
+  const f32 largest = largest_dot(p, w, rows);
+  const bool tame = largest < TAME;
+  if ((w.fault |= p.flash && !tame)) return;
+  const f32* ceilings = tame ? ceilings_of(job, tile, offsets, largest) : nullptr;
+  start(w.state, rows, width);
+  // The second pass takes the doubtful keys that count after all, as in a row that is wholly masked by a finite
+  // number. Where numbers are not tame it starts again from the final peaks, so the same weights are zero as in eager.
+  f32 low = DOUBTFUL, high = inf<f32>();
+  for (int pass = 0; pass < 1 + (ceilings || !tame); ++pass) {
+    if (pass && !tame) clear(w.state.totals, rows * LANES), clear(w.state.sums, rows * width);
+    for (tile.right = 0; advance(tile, ceilings, p.keys, low, high);) {
+      const i64 count = tile.right - tile.left;
+      const Strided keys = {w.turned_keys + tile.left * depth, WIDTH, WIDTH * depth};
+      multiply(w.scores, PITCH, {w.queries, depth, 1}, keys, rows, count, p.depth, false);
+      w.fault |= p.score(p.slots, tile);
+      weigh(w.state, w.scores, PITCH, rows, count, width, tame ? NEGLIGIBLE : UNDERFLOW);
+      if (p.factor) w.fault |= p.factor(p.slots, tile);
+      const Strided values = {w.values + tile.left * WIDTH, WIDTH, WIDTH * p.keys};
+      multiply(w.state.sums, width, {w.scores, PITCH, 1}, values, rows, width, count, true);
+    }
+    low = inf<f32>(), high = bit_cast<f32>(bit_cast<u32>(DOUBTFUL) + 1);
+    for (i64 i = 0; i < rows; ++i) low = -larger(-low, -cutoff(w.state.peaks[i]));
+  }
+  w.fault |= finish(p, offsets, w.state, 0, tile.top, rows);
+}
+
+// With few queries, the time goes into reading keys and values. All members of a unit share one reading.
+
+TF_ONCE void furnish_few(const Problem& p, Worker& w, Arena& arena) {
+  const i64 rows = p.members * p.queries, depth = padded(p.depth), width = padded(p.width);
+  w.spare = arena.take(CHUNK * larger(depth, width)), w.queries = arena.take(rows * depth);
+  w.scores = arena.take(rows * padded(p.keys));
+  w.state = {arena.take(rows), arena.take(rows * LANES), arena.take(rows * width)};
+}
+
+TF_FN Strided chunk(Worker& w, const Matrix& x, i64 offset, i64 rows, i64 columns) {
+  if (x.type == F32 && x.column == 1 && columns % WIDTH == 0) return {(f32*)x.data + offset, x.row, WIDTH};
+  read(w.spare, x, offset, rows, columns);
+  return {w.spare, padded(columns), WIDTH};
+}
+
+TF_ONCE void forward_few(Job& job, Worker& w, i64 unit, i64 item, bool is_split) {
+  const Problem& p = job.p;
+  if (item && !is_split) return;
+  const i64 first = unit * p.members + (is_split ? item * p.members / job.items : 0);
+  const i64 members = unit * p.members + (is_split ? (item + 1) * p.members / job.items : p.members) - first;
+  const i64 rows = members * p.queries, depth = padded(p.depth), width = padded(p.width);
+  const i64 keys = p.keys, pitch = padded(keys);
+  i64 offsets[OPERANDS];
+  for (i64 m = 0; m < members; ++m) {
+    p.locate(p.slots, first + m, offsets);
+    read(w.queries + m * p.queries * depth, p.at[Q], offsets[Q], p.queries, p.depth);
+  }
+  for (i64 j = 0; j < keys; j += CHUNK) {
+    const i64 count = least(CHUNK, keys - j);
+    const Strided some = chunk(w, p.at[K], offsets[K] + j * p.at[K].row, count, p.depth);
+    for (i64 i = 0; i < rows; ++i) dots(w.scores + i * pitch + j, w.queries + i * depth, some, count, depth);
+  }
+  auto apply = [&](Stage stage) {
+    for (i64 m = 0; stage && m < members; ++m)
+      w.fault |= stage(p.slots, {{first + m, 0, p.queries, 0, keys, w.scores + m * p.queries * pitch, pitch}});
+  };
+  apply(p.score);
+  start(w.state, rows, width);
+  weigh(w.state, w.scores, pitch, rows, keys, width, UNDERFLOW);
+  apply(p.factor);
+  for (i64 j = 0; j < keys; j += CHUNK) {
+    const i64 count = least(CHUNK, keys - j);
+    const Strided some = chunk(w, p.at[V], offsets[V] + j * p.at[V].row, count, p.width);
+    multiply(w.state.sums, width, {w.scores + j, pitch, 1}, some, rows, width, count, true);
+  }
+  for (i64 m = 0; m < members; ++m) {
+    p.locate(p.slots, first + m, offsets);
+    w.fault |= finish(p, offsets, w.state, m * p.queries, 0, p.queries);
+  }
+}
+
+TF_FN int forward(const Problem& p) {
+  const i64 blocks = ceil_div(p.queries, p.height);
+  return run(p, furnish_forward, forward_block, blocks, p.members * blocks, false);
+}
+
+TF_FN int forward_with_few_queries(const Problem& p) {
+  return run(p, furnish_few, forward_few, 0, least(p.members, p.threads), false);
+}
+
+// Backward
+
+TF_ONCE void furnish_backward(const Problem& p, Worker& w, Arena& arena) {
+  const i64 depth = padded(p.depth), width = padded(p.width);
+  w.keys = arena.take(p.keys * depth), w.turned_keys = arena.take(padded(p.keys) * depth);
+  w.values = arena.take(padded(p.keys) * width), w.gradients = arena.take(p.keys * (depth + width));
+  w.spare = arena.take(HEIGHT * larger(depth, width));
+  w.queries = arena.take(HEIGHT * depth), w.cotangents = arena.take(HEIGHT * width);
+  w.scores = arena.take(2 * HEIGHT * PITCH);
+}
+
+// The item before was claimed earlier, so some thread is at work on it.
+TF_FN void await(const i64* progress, i64 keys) {
+  while (__atomic_load_n(progress, __ATOMIC_ACQUIRE) < keys) sched_yield();
+}
+
+// The items of a unit add to the gradients of its keys and values in order. If they are split among threads, each
+// follows the one before it along the keys.
+TF_ONCE void backward_block(Job& job, Worker& w, i64 unit, i64 item, bool is_split) {
+  const Problem& p = job.p;
+  i64 offsets[OPERANDS];
+  Tile tile = open(job, w, unit, item, offsets);
+  const i64 depth = padded(p.depth), width = padded(p.width), rows = tile.bottom - tile.top;
+  if (w.unit != unit) {
+    w.unit = unit;
+    w.key_size = pack(w.keys, w.turned_keys, w.spare, p.at[K], offsets[K], p.keys, p.depth);
+    w.value_size = pack(nullptr, w.values, w.spare, p.at[V], offsets[V], p.keys, p.width);
+  }
+  f32* by_keys = is_split ? job.split + (unit - job.whole) * p.keys * (depth + width) : w.gradients;
+  f32 *by_values = by_keys + p.keys * depth, *by_queries = w.spare;
+  i64* progress = is_split ? job.progress + (unit - job.whole) * job.items + item : nullptr;
+  if (item == 0) clear(by_keys, p.keys * (depth + width));
+  read(w.queries, p.at[Q], offsets[Q] + tile.top * p.at[Q].row, rows, p.depth);
+  read(w.cotangents, p.at[COTANGENT], offsets[COTANGENT] + tile.top * p.at[COTANGENT].row, rows, p.width);
+  read(w.spare, p.at[OUT], offsets[OUT] + tile.top * p.at[OUT].row, rows, p.width);
+  const f32 largest = largest_dot(p, w, rows);
+  bool tame = largest < TAME && magnitude(w.cotangents, rows * width) < TAME;
+  f32 low = inf<f32>(), facts[HEIGHT][3];
+  for (i64 i = 0; i < rows; ++i) {
+    auto of = [&](Operand x) { return ((const f32*)p.at[x].data)[offsets[x] + (tile.top + i) * p.at[x].row]; };
+    Vec mean = {};
+    for (i64 d = i * width; d < (i + 1) * width; d += LANES) {
+      const Vec g = vector(w.cotangents + d);
+      mean = mul_add(g, vector(w.spare + d), mean);
+      if (!tame) mean += g - g;  // eager adds up key by key, where infinities of both signs meet
+    }
+    facts[i][0] = of(PEAK), facts[i][1] = p.flash ? 1 : of(SCALE), facts[i][2] = across<Sum>(mean);
+    low = -larger(-low, -cutoff(facts[i][0]));
+  }
+  for (i64 i = 0; i < rows; ++i) tame &= abs(facts[i][0]) < inf<f32>() && abs(facts[i][1] * facts[i][2]) < inf<f32>();
+  w.fault |= p.flash && !tame;
+  clear(by_queries, rows * depth);
+  const f32* ceilings = tame ? ceilings_of(job, tile, offsets, largest) : nullptr;
+  f32* slopes = w.scores + tile.plane;
+  tile.rows = facts[0], tile.floor = tame ? NEGLIGIBLE : UNDERFLOW;
+  while (advance(tile, ceilings, p.keys, low, inf<f32>())) {
+    const i64 left = tile.left, count = tile.right - left;
+    const Strided turned_keys = {w.turned_keys + left * depth, WIDTH, WIDTH * depth};
+    const Strided values = {w.values + left * width, WIDTH, WIDTH * width}, keys = {w.keys + left * WIDTH, WIDTH, WIDTH * p.keys};
+    multiply(w.scores, PITCH, {w.queries, depth, 1}, turned_keys, rows, count, p.depth, false);
+    multiply(slopes, PITCH, {w.cotangents, width, 1}, values, rows, count, p.width, false);
+    w.fault |= p.score(p.slots, tile);
+    if (p.at[DQ].data) multiply(by_queries, depth, {slopes, PITCH, 1}, keys, rows, depth, count, true);
+    if (progress && item) await(progress - 1, tile.right);
+    if (p.at[DK].data)
+      multiply(by_keys + left * depth, depth, {slopes, 1, PITCH}, {w.queries, depth, WIDTH}, count, depth, rows, true);
+    if (p.at[DV].data)
+      multiply(by_values + left * width, width, {w.scores, 1, PITCH}, {w.cotangents, width, WIDTH}, count, width, rows, true);
+    if (progress) __atomic_store_n(progress, tile.right, __ATOMIC_RELEASE);
+  }
+  write(p.at[DQ], offsets[DQ] + tile.top * p.at[DQ].row, by_queries, rows, p.depth);
+  if (progress && item) await(progress - 1, p.keys);
+  if (progress) __atomic_store_n(progress, p.keys, __ATOMIC_RELEASE);
+  if (item < job.items - 1) return;
+  write(p.at[DK], offsets[DK], by_keys, p.keys, p.depth);
+  write(p.at[DV], offsets[DV], by_values, p.keys, p.width);
+}
+
+TF_FN int backward(const Problem& p) {
+  const i64 blocks = ceil_div(p.queries, p.height);
+  return run(p, furnish_backward, backward_block, blocks, p.members * blocks, true);
+}
+
+}  // namespace tf::attention
+
+namespace tf {
+TF_FN f32 exp_above(f32 x, f32 floor) { return attention::exp_above<f32, u32>(x, floor); }
+}  // namespace tf
