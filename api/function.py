@@ -113,7 +113,7 @@ class JitFunction:
         return f"<tracefuse.jit of {self.fallback.name}>"
 
     def last_recompilation(self) -> Recompilation | None:
-        parts = [*self._parts.pieces.values(), *self._parts.modules.values()] if self._parts else []
+        parts = self._parts.functions() if self._parts else []
         return self._auto_dynamic.last_recompilation([part._auto_dynamic for part in parts])
 
     def __reduce__(self) -> Any:
@@ -186,6 +186,9 @@ class JitFunction:
         # Nothing has changed yet. If the fault is the program's, eager now raises its own error.
         for generator, state in drawn:
             generator.set_state(state)
+        return self._run_again(entry, failure, args, kwargs)
+
+    def _run_again(self, entry: Entry, failure: Exception | None, args: Any, kwargs: Any) -> Any:
         with ErrorListener() as listener, recording():
             result = self.__wrapped__(*args, **kwargs)
         self.fallback.require_no_transform("its trace raised an error", failure)
@@ -304,6 +307,10 @@ class JitFunction:
         """An `optional` piece returns NotImplemented, and does not run, if it is not one graph."""
         return (_OptionalPiece if optional else JitFunction)(fn, self.settings, self)
 
+    def _speculative(self, settings: Settings) -> JitFunction:
+        """An optional piece that is all of this function. It also declines a call whose trace fails."""
+        return _Speculative(self.__wrapped__, settings, self)
+
     def _unrecorded(self, refusal: Unsupported, args: Any, kwargs: Any, kind: Hashable = None) -> Any:
         if self._may_split and not isinstance(refusal, UnsupportedContext):
             return self._in_pieces(refusal, args, kwargs, kind)
@@ -345,4 +352,9 @@ class _OptionalPiece(JitFunction):
         self.last = refusal
         if isinstance(refusal, LimitReached):
             self.refusals[kind_of_call(self.__wrapped__, args, kwargs)] = refusal
+        return NotImplemented
+
+
+class _Speculative(_OptionalPiece):
+    def _run_again(self, entry: Entry, failure: Exception | None, args: Any, kwargs: Any) -> Any:
         return NotImplemented

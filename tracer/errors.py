@@ -130,6 +130,10 @@ class UnsupportedContext(Unsupported):
     """The obstacle is how the function is called, so splitting the program would not get around it."""
 
 
+class ReadsValue(Unsupported):
+    """The obstacle is that the program reads one number out of a tensor."""
+
+
 class FirstUse(Unsupported):
     """The obstacle is gone once the call has run for real, as when it fills a cache."""
 

@@ -11,13 +11,12 @@ import torch
 from tracefuse.compile import function_of, last_entries
 from tracefuse.executors import BUILT_IN
 from tracefuse.executors.cuda.executor import CudaExecutor
-from tracefuse.function import JitFunction, recording
+from tracefuse.function import recording
 from tracefuse.integrations import dynamo
 from tracefuse.pipeline import compile_recording
 from tracefuse.runtime.entry import Entry
 from tracefuse.runtime.fallback import Split
 from tracefuse.runtime.progress import progress
-from tracefuse.runtime.recompiles import Recompilation
 from tracefuse.settings import Settings
 from tracefuse.subjects import compiled_again, original_of, passes_arguments_on, strict_options
 from tracefuse.tracer.errors import Unsupported
@@ -52,7 +51,7 @@ def explain(
         report.notes.append("Dynamo found these graphs; TORCH_LOGS=recompiles shows why it compiles again.")
     elif not given and function is not None and (function.last is not None or target is None):
         entries, refusal = last_entries(fn), function.last
-        report.compilations, report.recompilation = function.misses, _last_recompilation(function)
+        report.compilations, report.recompilation = function.misses, function.last_recompilation()
     else:
         given = True
         try:
@@ -114,9 +113,3 @@ def _compile_only(fn: Any, args: Any, kwargs: Any, settings: Settings, load: boo
         with recording(settings.transforms), progress("record"):
             recorded = capture(fn, args, kwargs, varying, meta_device="cpu")
         return compile_recording(recorded, settings, strict_options(load), time.perf_counter() - start)
-
-
-def _last_recompilation(function: JitFunction) -> Recompilation | None:
-    parts = function._parts
-    others = [*parts.pieces.values(), *parts.modules.values()] if parts else []
-    return function._auto_dynamic.last_recompilation([other._auto_dynamic for other in others])

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tracefuse.tracer.decompositions import decompose
-from tracefuse.tracer.errors import Unsupported, located, user_line
+from tracefuse.tracer.errors import ReadsValue, Unsupported, located, user_line
 from tracefuse.tracer.lazy.infer import Layout
 from tracefuse.tracer.lazy.mode import Splitter
 from tracefuse.tracer.lazy.modules import Diverter, diverted_part
@@ -26,6 +26,7 @@ from tracefuse.transforms.interface import checked, inexact
 from . import payoff
 from .entry import Entry
 from .fallback import Split, kind_of_call
+from .speculation import Speculation
 
 if TYPE_CHECKING:
     from tracefuse.function import JitFunction
@@ -55,6 +56,11 @@ class Parts:
         self.runs: Counter[int] = Counter()  # of each module, in the latest call
         self._accounts: defaultdict[Hashable, list[payoff.Account]] = defaultdict(list)
         self._unqueued: dict[Unsupported, Unsupported] = {}
+        self._speculations: dict[payoff.Account, Speculation] = {}
+
+    def functions(self) -> list[JitFunction]:
+        guesses = (speculation.function for speculation in self._speculations.values())
+        return [*self.pieces.values(), *self.modules.values(), *filter(None, guesses)]
 
     @property
     def price(self) -> float:
@@ -64,12 +70,18 @@ class Parts:
     def run(self, kind: Hashable, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
         """Call the function, which `refusal` keeps from being one graph."""
         whole, account = self.whole, payoff.account_for(self._accounts[kind], args, kwargs)
-        account.calls += 1
-        misses = whole.misses
-        if account.queues or whole.settings.transforms:
-            result = self._in_pieces(account, kind, refusal, args, kwargs)
-        else:
-            result = self._unqueued_call(account, refusal, args, kwargs)
+        misses, result = whole.misses, NotImplemented
+        if not account.calls and type(refusal) is ReadsValue and not whole.settings.transforms:
+            self._speculations[account] = Speculation(whole, refusal)
+        speculation = self._speculations.get(account)
+        if speculation is not None and speculation.is_running:
+            result = speculation.run(args, kwargs)
+        if result is NotImplemented:
+            account.calls += 1
+            if account.queues or whole.settings.transforms or (speculation and speculation.is_watching):
+                result = self._in_pieces(account, kind, refusal, args, kwargs)
+            else:
+                result = self._unqueued_call(account, refusal, args, kwargs)
         whole.hits += whole.misses == misses
         return result
 
@@ -85,6 +97,8 @@ class Parts:
             whole.last = split
             split.breaks += [Unsupported(reason, at) for reason, at in splitter.breaks]
         account.enter(host.balance - splitter.calls * payoff.SEEN_CALL)
+        if account in self._speculations:
+            self._speculations[account].note(splitter.readings, splitter.calls, host.calls_in_modules)
         whole._auto_dynamic.note_stops(kind, refusal, splitter.stops)
         if not split.entries and not self.pieces:
             whole.fallback.require_no_transform(refusal)
@@ -115,7 +129,7 @@ class Parts:
 
     def _admit(self, key: int, recorded: Capture, args: Any, kwargs: Any) -> None:
         """Let the recording of a module be compiled, if it promises enough."""
-        promise = payoff.promise_of_module(recorded)
+        promise = payoff.promise_of_recording(recorded)
         if promise * self.runs[key] <= self.price:
             raise TooSmall(promise)
         if self.whole.settings.on_record is not None:
@@ -130,6 +144,7 @@ class SplitCall:
     split: Split
     account: payoff.Account
     balance: float = -payoff.SPLIT  # estimated seconds that pieces have gained over eager
+    calls_in_modules: int = 0
     forgone: defaultdict[Piece, float] = field(default_factory=lambda: defaultdict(float))
 
     def __post_init__(self) -> None:
@@ -228,6 +243,7 @@ class SplitCall:
         self.parts.runs[key] += 1
         result = self._run(function, args, kwargs)
         if isinstance(last := function.last, Entry):
+            self.calls_in_modules += len(last.capture.trace.ops)
             self.account.enter_module(key, payoff.gain(last, (args, kwargs), saves_python=True))
         else:
             self.account.enter_module(key, -payoff.LOOK_UP)

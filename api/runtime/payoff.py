@@ -72,7 +72,7 @@ def promise_of_piece(calls: int, temporaries: Iterable[Layout]) -> float:
     return _net(calls - 1, in_memory, trains, 0)
 
 
-def promise_of_module(recorded: Capture) -> float:
+def promise_of_recording(recorded: Capture) -> float:
     """The gain of a recording if a kernel between each two library calls does all its other work."""
     operators = _eager_operators(recorded)
     fusible = [op for op in operators if not is_library_call(op)]
@@ -103,7 +103,7 @@ def gain(entry: Entry, arguments: Any, saves_python: bool) -> float:
     return _net(eager_calls - our_calls, in_memory, entry.program.trains, eager_calls if saves_python else 0)
 
 
-@dataclass
+@dataclass(eq=False)
 class Account:
     """How a function has fared on the calls of one kind whose tensors have about so many `elements`."""
 
@@ -120,7 +120,7 @@ class Account:
 
     def renews(self, compilations: int) -> bool:
         """Whether a piece that has been compiled is compiled for other sizes too, whatever it gains."""
-        return compilations < _FREE_FOR_NEW_SIZES and self.balance > -_LITTLE_LOSS
+        return self.calls > 1 and compilations < _FREE_FOR_NEW_SIZES and self.balance > -_LITTLE_LOSS
 
     def enter(self, balance: float) -> None:
         self.balance, self.loss = balance, max(0.0, self.loss - balance)
@@ -135,8 +135,11 @@ class Account:
 def account_for(accounts: list[Account], args: Any, kwargs: Any) -> Account:
     """The one of `accounts` for these arguments. It is added if there is none."""
     elements = 1
-    for item in (*args, *kwargs.values()):
-        elements += item.numel() if type(item) is Tensor else sum(x.numel() for x in leaves(item, Tensor))
+    try:
+        for item in (*args, *kwargs.values()):
+            elements += item.numel() if type(item) is Tensor else sum(x.numel() for x in leaves(item, Tensor))
+    except RecursionError:  # a list holds itself
+        pass
     for account in accounts:
         if account.elements <= elements * _SIZE_RATIO and elements <= account.elements * _SIZE_RATIO:
             return account

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import SourceLine, user_line
-from tracefuse.tracer.record import patches
+from tracefuse.tracer.record import patches, readings
 from tracefuse.tracer.state import torch_state
 from tracefuse.tracer.state.bytecode import catching
 from tracefuse.tracer.state.watcher import restore_profiler
@@ -87,6 +87,7 @@ class Splitter(TorchFunctionMode):
         self.host = host
         self.breaks: dict[tuple[str, SourceLine | None], None] = {}
         self.stops: set[SourceLine | None] = set()  # the breaks' lines, and those where nothing was queued
+        self.readings: readings.Log = {}
         self.calls = 0  # that the function mode has seen
         self._queue = self._new_queue()
         self._context: Any = None  # torch's settings, which are the same for all queued calls
@@ -182,7 +183,10 @@ class Splitter(TorchFunctionMode):
         self.calls += 1
         try:
             with diverting(None):
-                return self._call(func, types, args, kwargs or {})
+                result = self._call(func, types, args, kwargs or {})
+            if type(result) in (bool, int, float) and name_of(func) in readings.READERS:
+                self.readings.setdefault(readings.site(sys._getframe(1)), []).append(result)
+            return result
         finally:
             current.splitter = self
             is_done = not self._queue.steps and self._uncaught is None and self.host.is_losing(self.calls)

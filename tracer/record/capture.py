@@ -34,6 +34,7 @@ from .autograd import with_freed_graph
 from .function_mode import Input, NeedsSymbols, Recorder
 from .functionalize import Alias, Storage
 from .numbers import SYMBOLIC
+from .readings import Reading
 from .saved import Saver, savers_of
 from .symbolic import Symbols, Varying
 
@@ -114,7 +115,8 @@ def _capture(fn: Any, args: Any, kwargs: Any, recorder: Recorder, stand_ins: Sta
     with recording_lock, other_threads_paused(), in_this_thread(False), symbols.active():
         watcher = recorder.watcher = Watcher(fn, args, kwargs, stand_ins)
         recorder.operators.on_op = recorder.check_settings
-        numbers = patches.patched(patches.NUMBERS if symbols.env else [], symbols)
+        on_top = patches.READINGS if recorder.readings.has_floats else []
+        numbers = patches.patched(patches.NUMBERS + on_top if symbols.env else [], symbols)
         functions = patches.patched(patches.FUNCTIONS + patches.TRANSFORMS, recorder)
         try:
             with numbers, functions, contextlib.ExitStack() as later, recorder.listening(), watcher:
@@ -143,6 +145,7 @@ def _update_together(targets: Any, values: Any, counted: Any) -> None:
 update_together = Symbol("update_together", Kind.OPAQUE, _update_together)
 # Autograd refuses a write to such a view, as `chunk` and `unbind` make them.
 _one_of_several = Symbol("mark_one_of_several_views", Kind.OPAQUE, mark_one_of_several_views)
+_item = Symbol("item", Kind.OPAQUE, Tensor.item)
 
 
 def _with_gaps(x: Tensor, strides: tuple[int, ...]) -> Tensor:
@@ -212,6 +215,12 @@ class _Ending:
             if self._is_spent(fake)
             else value
         )
+
+    def _number(self, number: Any) -> Any:
+        if type(number) is not Reading:
+            return self.recorder.symbols.for_trace(number)
+        value = self._tensor(number.tensor, [number.tensor])
+        return self.effects.add(_item, (value,), {}, Value(value.type))
 
     def _tensor(self, fake: Tensor, siblings: list[Tensor]) -> Value:
         alias = self.operators.alias(fake)
@@ -294,7 +303,7 @@ class _Ending:
         returned = tuple(
             self._result(leaf, siblings[operators.alias(leaf).storage])
             if isinstance(leaf, Tensor)
-            else recorder.symbols.for_trace(leaf)
+            else self._number(leaf)
             for leaf in results
         )
         intermediates = self._intermediates(list(leaves(results, Tensor)))

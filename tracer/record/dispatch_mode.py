@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tracefuse.tracer import indexing, prims, torch_calls
 from tracefuse.tracer import torch_private as private
-from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.errors import ReadsValue, Unsupported
 from tracefuse.tracer.expr import Size, same
 from tracefuse.tracer.layout import may_overlap, span
 from tracefuse.tracer.torch_calls import aten, operator
@@ -177,7 +177,8 @@ class OperatorRecorder(TorchDispatchMode):
         try:
             return self._dispatch(func, args, kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
-            self.failure = Unsupported(f"the program depends on the values in a tensor ({func})")
+            refusal = ReadsValue if func is aten._local_scalar_dense.default else Unsupported
+            self.failure = refusal(f"the program depends on the values in a tensor ({func})")
         except UnsupportedOperatorException:
             self.failure = Unsupported(f"{func} has no fake implementation")
         except Unsupported as failure:

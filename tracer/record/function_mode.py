@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from .numbers import Number
 from .optimizers import counters
 from .optimizers.factors import multiplied_out
 from .optimizers.fused import unfused
+from .readings import READERS, Readings
 from .saved import Saved, saved_unseen
 from .symbolic import Symbols, Varying
 
@@ -84,6 +86,7 @@ class Recorder(TorchFunctionMode):
         self.inputs: dict[str, Input] = {}
         self.paths: dict[int, str] = {}  # of the inputs, by the ids of their fakes
         self.autograd = Autograd(self)
+        self.readings = Readings(self)
         self.saved: list[Saved] = []  # what eager would keep for backward
         self.functions_running = 0  # calls of an `autograd.Function`
         self._calls = CallCount()
@@ -238,21 +241,16 @@ class Recorder(TorchFunctionMode):
             return next((i.is_inference for i in given if self.operators.alias(i.fake) is root), func(*args))
         if name == "detach":
             return self._detached(args[0], func)
-        if name == "item" and (count := self._count(args[0])) is not None:
-            return count
-        if name == "__bool__" or (name == "item" and args[0].dtype is torch.bool):
-            caller = sys._getframe(2)
-            answer = passing_answer(caller.f_code, caller.f_lasti)
-            if answer is not None and self._assume(args[0], answer):
-                return answer
+        if name in READERS and (value := self._read(args[0], name, sys._getframe(2))) is not None:
+            return value
         # Torch checks neither of these for a fake.
         if name in ("quantile", "nanquantile"):
             q = args[1] if len(args) > 1 else kwargs.get("q")
             if isinstance(q, Tensor):
-                self._assume(((q >= 0) & (q <= 1)).all(), True)
+                self.assume(((q >= 0) & (q <= 1)).all(), True)
         if name == "one_hot":
             args, kwargs = self._checked_labels(*args, **kwargs), {}
-        args, kwargs = multiplied_out(name, args, kwargs)
+        args, kwargs = multiplied_out(name, *self.readings.as_tensors(name, args, kwargs))
         if name in ("__getitem__", "__setitem__"):
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
             view, rest = on_device.selected(args[0], index)
@@ -273,12 +271,28 @@ class Recorder(TorchFunctionMode):
             self.autograd.add_leaf(result)
         return result
 
-    def _assume(self, condition: Any, answer: bool) -> bool:
-        """Have the trace check that `condition` is `answer`, if it can. Otherwise the program would raise."""
+    def _read(self, fake: Tensor, name: str, caller: FrameType) -> Any:
+        """The answer to `fake.item()` or its kin, if the recording can go on without the tensor's value."""
+        earlier = self.readings.next_at(caller)
+        if name == "item" and (count := self._count(fake)) is not None:
+            return count
+        if name == "__bool__" or (name == "item" and fake.dtype is torch.bool):
+            answer = passing_answer(caller.f_code, caller.f_lasti)  # with the other, the program would raise
+            if answer is not None and self.assume(fake, answer):
+                return answer
+        if type(earlier) is float and self.symbols.env is None:
+            raise NeedsSymbols("a float is read")
+        return None if earlier is None else self.readings.read(fake, name, earlier)
+
+    def can_assume(self, condition: Any) -> bool:
         is_nested = self.functions_running or self.operators.transforms_running
         if is_nested or not self.operators.follows_autograd or condition.numel() != 1:
             return False
-        if condition.constant is not None or condition.is_meta:
+        return condition.constant is None and not condition.is_meta
+
+    def assume(self, condition: Any, answer: bool) -> bool:
+        """Have the trace check that `condition` is `answer`, if it can."""
+        if not self.can_assume(condition):
             return False
         value = self.operators.read(condition, with_gradient=False)
         self.builder.add(torch_calls.require, (value, answer), {}, None)

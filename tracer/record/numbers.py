@@ -119,7 +119,11 @@ def generic_length(symbols: Symbols, builtin: Callable[[Any], int]) -> Callable[
 
 
 def generic_function(symbols: Symbols, function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: symbols.derive(function, *args) if any(map(symbols.owns, args)) else function(*args)
+    def call(*args: Any) -> Any:
+        owner = next((x.symbols for x in args if issubclass(type(x), Number)), symbols)
+        return owner.derive(function, *args) if any(map(owner.owns, args)) else function(*args)
+
+    return call
 
 
 def _is_exact(function: Callable[..., Any], operands: tuple[Any, ...]) -> bool:

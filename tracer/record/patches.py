@@ -20,7 +20,7 @@ from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.state.stores import namespace
 from tracefuse.tracer.state.values import Patched
 
-from . import custom_functions, function_transforms, numbers
+from . import custom_functions, function_transforms, numbers, readings
 
 
 class Patch(NamedTuple):
@@ -67,6 +67,8 @@ NUMBERS = [
     *(Patch(math, name, numbers.generic_function) for name in numbers.MATH),
     *(Patch(cls, *member) for cls in (torch.SymInt, torch.SymFloat) for member in numbers.DISGUISES.items()),
 ]
+# For `Readings`, on top of those.
+READINGS = [Patch(builtins, name, readings.choosing) for name in ("max", "min")]
 # Only for programs that read it, as every `isinstance` that fails does too.
 FAKE_CLASS = [Patch(private.FakeTensor, "__class__", lambda *_: property(numbers.class_of))]
 # For a `Splitter`: neither a mode nor a profile function is told of a call into TorchScript.
@@ -82,7 +84,16 @@ NAMED_TENSORS = [
     for name in ("align_as", "align_to", "has_names", "refine_names", "rename")
     if not hasattr(torch.Tensor, name)
 ]
-PATCHES = [*FUNCTIONS, *TRANSFORMS, *NUMBERS, *FAKE_CLASS, *TORCHSCRIPT, *MODULE_CALLS, *NAMED_TENSORS]
+PATCHES = [
+    *FUNCTIONS,
+    *TRANSFORMS,
+    *NUMBERS,
+    *READINGS,
+    *FAKE_CLASS,
+    *TORCHSCRIPT,
+    *MODULE_CALLS,
+    *NAMED_TENSORS,
+]
 
 
 class _Thread(threading.local):
