@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from tracefuse.tracer import prims, torch_calls
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
 from tracefuse.transforms.passes.attention.operators import ATTENTIONS
@@ -24,6 +25,7 @@ _MAX_BUFFERS = 40
 _MAX_UNRELATED_BUFFERS = 12  # roots that share no data are joined only to save a launch
 _SMALL = 1 << 16  # elements; for more, a saved launch is not worth shorter loops
 _NEARBY = 16  # steps; a root moves no further to share a read, or it would hold memory for long
+_MAY_FAULT = (prims.take, prims.put, prims.check)
 
 
 @dataclass(eq=False)
@@ -91,7 +93,7 @@ def _group(ops: Sequence[Op], claimed: Container[Op], roots: Roots, machine: Mac
     maker: dict[Value, _Group] = {}
     reader: dict[Value, _Group] = {}
     positions = itertools.count()
-    latest = 0
+    latest, last_check = 0, -1
 
     def candidates(reads: dict[Value, None]) -> Iterator[_Group]:
         yield from sorted({maker[v] for v in reads if v in maker}, key=lambda step: -step.position)
@@ -110,9 +112,12 @@ def _group(ops: Sequence[Op], claimed: Container[Op], roots: Roots, machine: Mac
         fused = op in claimed and not is_view
         reads = roots.reads[op] if fused else dict.fromkeys(op.inputs)
         joinable = fused and op.symbol.kind not in (Kind.SCAN, Kind.SCATTER) and op.symbol not in ATTENTIONS
+        # A check on the host may be all that keeps an index in range.
+        waits = last_check >= 0 and fused and any(o.symbol in _MAY_FAULT for o in _covered([op], roots))
         home = None
         for step in dict.fromkeys(candidates(reads) if joinable else ()):
             in_time = all(maker[v].position <= step.position for v in reads if v in maker)
+            in_time &= not waits or step.position > last_check
             fits = len(step.reads.keys() | reads) <= _MAX_BUFFERS and step.nest is not None
             if fits and (in_time or not step.consumed) and step.ops[0].result.device == op.result.device:
                 assert step.nest is not None
@@ -128,6 +133,7 @@ def _group(ops: Sequence[Op], claimed: Container[Op], roots: Roots, machine: Mac
             nest = AnchoredNest if op.symbol.kind is Kind.CONTRACTION else LoopNest
             home = _Group(latest, [op], fused, nest(op, roots.inlined, machine) if joinable else None)
             steps.append(home)
+            last_check = latest if op.symbol is torch_calls.require else last_check
         for value in reads:
             if maker.get(value) is not home:
                 home.reads[value] = None

@@ -88,7 +88,7 @@ class Readings:
         if wanted is float:
             return Reading(self, tensor.detach().to(torch.float64, copy=True).reshape(()), earlier)
         condition = tensor if wanted is bool else tensor.long() == earlier
-        self._recorder.assume(condition, earlier if wanted is bool else True)
+        self._recorder.assume(condition, bool(earlier) if wanted is bool else True)
         return earlier
 
     def derive(self, function: Callable[..., Any], *operands: Any) -> Any:

@@ -9,6 +9,8 @@ from torch import nn
 
 import tracefuse
 from tests.support.harness import assert_same, run
+from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer.trace import flatten
 
 WARM = 4  # calls, of which the last is the first as one graph
 
@@ -189,3 +191,21 @@ def test_it_is_not_exported(cpu, tmp_path):
         f(a)
     with pytest.raises(tracefuse.TracefuseError, match="path of its first calls"):
         tracefuse.export(f, tmp_path / "newton")
+
+
+def test_no_kernel_follows_an_index_before_its_check(fusing):
+    """On a GPU a bad index is a device-side assert, from which no call recovers."""
+
+    def look_up(table, ids):
+        last = (ids * 2).max()
+        return last, busy(table[ids].sum() if last < 2 * len(table) else table[0])
+
+    f = fusing.jit(look_up, fullgraph=False)
+    for _ in range(WARM):
+        f(torch.randn(4, device=fusing.device), torch.tensor([1, 2], device=fusing.device))
+    ops = tracefuse.last_traces(f)[-1].ops
+    check = next(position for position, op in enumerate(ops) if op.symbol is torch_calls.require)
+    assert [prims.take in {op.symbol for op in flatten(part)} for part in (ops[:check], ops[check:])] == [
+        False,
+        True,
+    ]
