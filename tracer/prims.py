@@ -318,6 +318,31 @@ def product(a: Value, b: Value) -> TensorType:
     return TensorType(shape, torch.float32, a.device, dense_strides(shape))
 
 
+@primitive(Kind.CONTRACTION, reference.convolution)
+def convolution(
+    x: Value,
+    weight: Value,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    groups: Size,
+    margins: tuple[Shape, ...],
+) -> TensorType:
+    """`conv2d` in float32, where `x`, `weight` and the result have their channels as the last dim.
+
+    `margins` has the zeros before and after the rows, and the columns. They are multiplied by the weights,
+    while `padding` is skipped. That differs only if a weight is not finite.
+    """
+    _require(same(x.shape[3], weight.shape[3] * groups), "cannot convolve", x, weight)
+    lengths = (
+        size + before + after + 2 * own for size, (before, after), own in zip(x.shape[1:], margins, padding)
+    )
+    spans = (gap * (taps - 1) + 1 for gap, taps in zip(dilation, weight.shape[1:]))
+    counts = ((length - span) // step + 1 for length, span, step in zip(lengths, spans, stride))
+    shape = (x.shape[0], *counts, weight.shape[0])
+    return TensorType(shape, torch.float32, x.device, dense_strides(shape))
+
+
 # Random masks. Torch draws them, and which numbers it takes depends on all of these arguments.
 
 

@@ -48,6 +48,14 @@ def narrow(x: Tensor, dim: int, start: int, length: int, step: int) -> Tensor:
     return torch.ops.aten.slice.Tensor(x, dim, start, start + length * step, step)
 
 
+def convolution(
+    x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int, margins: Any
+) -> Tensor:
+    x = torch.nn.functional.pad(x.movedim(3, 1), (*margins[1], *margins[0]))
+    result = torch.conv2d(x, weight.movedim(3, 1), None, stride, padding, dilation, groups)
+    return result.movedim(1, 3).contiguous()
+
+
 def conform(x: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if x.shape != shape:
         raise KernelFault(

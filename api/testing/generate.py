@@ -189,6 +189,29 @@ def attention(draw: Drawing, x: str) -> str:
     return f"{scores}.softmax(-1) @ {v}"
 
 
+@maker(2)
+def convolution(draw: Drawing, x: str) -> str:
+    rank = min(draw[x].ndim - 1, 2)
+    channels, sizes = draw[x].shape[-rank - 1], draw[x].shape[-rank:]
+    groups = draw.pick([1, *(n for n in range(1, channels + 1) if channels % n == 0)])
+    filters = groups * draw.pick((1, 1, 4, 5, 9, 19))
+    taps = [draw.pick((1, 2, 3, 3, 5)) for _ in sizes]
+    stride, dilation = ([draw.pick((1, 1, 1, 2, 3)) for _ in sizes] for _ in range(2))
+    least = [max(0, -((size - 1 - (n - 1) * gap) // 2)) for size, n, gap in zip(sizes, taps, dilation)]
+    padding = [n + draw.pick((0, 0, 1, 2)) for n in least]
+    weight = draw.input((filters, channels // groups, *taps), draw[x].dtype)
+    if draw.special:  # whether torch multiplies the padding by an infinite weight depends on its kernel
+        weight += ".nan_to_num(1, 1, 1)"
+    bias = draw.input((filters,), draw[x].dtype) if draw.chance(0.5) else None
+    return f"F.conv{max(rank, 1)}d({x}, {weight}, {bias}, {stride}, {padding}, {dilation}, {groups})"
+
+
+@maker(1, "sharp")
+def max_pool(draw: Drawing, x: str) -> str:
+    width = draw.pick((2, 3))
+    return f"F.max_pool2d({x}, {width}, {draw.pick((1, 2))}, {draw.pick((0, 1))}, 1, {draw.chance(0.3)})"
+
+
 # Gathers and scatters
 
 

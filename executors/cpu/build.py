@@ -19,6 +19,9 @@ PRELUDE: str = "".join(
         ("cpu.contractions", "tiles.h"),
         ("cpu.contractions", "products.h"),
         ("cpu.contractions", "attention.h"),
+        ("cpu.contractions", "convolutions.h"),
+        ("cpu.contractions", "winograd.h"),
+        ("cpu.contractions", "depthwise.h"),
     )
 )
 

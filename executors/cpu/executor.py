@@ -20,12 +20,14 @@ from tracefuse.tracer.trace import Float, Op, Symbol, Trace
 from tracefuse.transforms.passes.attention.operators import ATTENTIONS
 
 from . import build
+from .channels_last import channels_last
 from .codegen import render
 from .contractions.attention import call_of_torch, generate_attention, has_main_loop, render_attention
+from .contractions.convolutions import render_convolution
 from .contractions.products import generate_products, render_product
 from .masks import vectorize_masks
 from .memory import allocate_large
-from .passes import images_channels_last, products_on_huge_pages
+from .passes import products_on_huge_pages
 
 # These search or gather element by element, and torch's loops for them are two to four times as fast.
 _FASTER_IN_TORCH = (
@@ -36,7 +38,10 @@ _FASTER_IN_TORCH = (
     aten.max_pool3d_with_indices_backward.default,
 )
 _WORTH_A_CALL = 1 << 16  # bytes of the result
-_MAIN_LOOPS: dict[Symbol, Callable[[AnchoredKernel], Rendered]] = {prims.product: render_product}
+_MAIN_LOOPS: dict[Symbol, Callable[[AnchoredKernel], Rendered]] = {
+    prims.product: render_product,
+    prims.convolution: render_convolution,
+}
 
 
 class CpuExecutor(FusionExecutor[Rendered]):
@@ -60,7 +65,7 @@ class CpuExecutor(FusionExecutor[Rendered]):
         return op.symbol.run in _FASTER_IN_TORCH and op.outputs[0].type.nbytes >= _WORTH_A_CALL
 
     def prepare(self, trace: Trace) -> Trace:
-        for rewrite in (vectorize_masks, images_channels_last, generate_products, products_on_huge_pages):
+        for rewrite in (vectorize_masks, channels_last, generate_products, products_on_huge_pages):
             trace = rewrite(trace)
         return generate_attention(trace)
 

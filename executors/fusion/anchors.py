@@ -13,9 +13,9 @@ from functools import cached_property
 import torch
 
 from tracefuse.tracer import expr, prims
-from tracefuse.tracer.expr import Size
+from tracefuse.tracer.expr import Expr, Size
 from tracefuse.tracer.layout import Shape
-from tracefuse.tracer.trace import Kind, Op, Value
+from tracefuse.tracer.trace import Kind, Op, Value, leaves
 
 from .loops import Axis, Kernel, Node, Rewriter, Store, axes_of, gathers, load, make, ordered
 from .lowering import Lowering, Point, offset
@@ -75,7 +75,8 @@ class AnchoredKernel(Kernel):
     @cached_property
     def indices(self) -> list[Size]:
         extents = (axis.extent for operands in self.operands for x in operands for axis in x.axes)
-        return [*Kernel.indices.func(self), *extents]  # type: ignore[attr-defined]
+        settings = leaves([op.args for op in self.anchors], Expr)
+        return [*Kernel.indices.func(self), *extents, *settings]  # type: ignore[attr-defined]
 
 
 def _at(axis: Axis) -> Size:

@@ -71,6 +71,8 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
     inlined: dict[Value, Op] = {}
     reads: dict[Op, dict[Value, None]] = {}
     work: dict[Value, frozenset[Op]] = {}
+    # What follows a convolution pointwise is done in its kernel, and not by each pool or cat that reads it.
+    epilogue = {op.result for op in ops if op.symbol is prims.convolution}
     for op in ops:
         reads[op] = {}
         for value in op.inputs:
@@ -78,6 +80,13 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
         if op not in claimed or op.result in roots:
             continue
         value = op.result
+        is_pointwise = op.symbol.kind is Kind.ELEMENTWISE
+        if (is_pointwise or op.symbol in _SAME_POINT) and not epilogue.isdisjoint(op.inputs):
+            if is_pointwise and any(
+                user.symbol.kind is not Kind.ELEMENTWISE for user in users.get(value, ())
+            ):
+                continue
+            epilogue.add(value)
         behind = frozenset([op]).union(*(work.get(v, ()) for v in op.inputs))
         if op.symbol.kind is not Kind.VIEW:
             shared = len(paths.get(value, ())) > 1 and _times_read(value, users) > 1

@@ -78,8 +78,9 @@ def _largest(x: Value, taps: dict[int, list[Tap]]) -> tuple[Value, Value]:
     for dim in sorted(taps, reverse=True):
         (best, best_place), *others = [(tap(x, lowest), tap(place, -1)) for tap in taps[dim]]
         for value, at in others:
-            better = (value > best) | ops.is_nan(value) | (best_place < 0)
-            best, best_place = ops.where(better, value, best), ops.where(better, at, best_place)
+            better = (value > best) | ops.is_nan(value)
+            best_place = ops.where(better | (best_place < 0), at, best_place)
+            best = ops.where(better, value, best)
         x, place = best, best_place
     return x, place
 

@@ -25,6 +25,7 @@ from tracefuse.tracer.expr import hint
 
 from .fetching import FetchingWriter, transposed
 from .lanes import step_along
+from .tables import worth_a_table
 
 MACHINE = Machine(
     tasks=32,
@@ -156,6 +157,7 @@ class _CpuWriter(FetchingWriter):
         tiled = axis is not None and not (isinstance(axis.extent, int) and axis.extent <= size)
         if tiled:
             headers.append(self._tile_header(size))
+        tables = self._tables(axis) if axis else {}
         with self._nested(headers, parallel=True):
             first, end = "0", self._end(axis) if axis else "1"
             if tiled:
@@ -171,8 +173,20 @@ class _CpuWriter(FetchingWriter):
                 scans = {node: total for node, total in totals_in(entries).items() if node.op == "scan"}
                 stores = kernel.stores_over(serial=True, inner=True)
                 hints = self.prefetches({axis: _AHEAD}) if axis and tiled and not kernel.serial else []
-                self.simd(first, end, stores, _updates(entries), scans | places, hints)
+                self.simd(first, end, stores, _updates(entries), scans | places | tables, hints)
             self._end_columns(entries, [], first, end)
+
+    def _tables(self, axis: Axis) -> Texts:
+        """Compute ahead what is costly and the same in every row, like the scale of a batch norm."""
+        places = {}
+        for node in worth_a_table(self.kernel, axis):
+            name = self.fresh("table")
+            self.line(f"alignas(64) f32 {name}[{axis.extent}];")
+            places[node] = f"{name}[{self.names[axis]}]"
+        if places:
+            with self.block():
+                self.simd("0", self._end(axis), (), assignments(places))
+        return places
 
     def _panels(self, axis: Axis, crossing: Axis, loads: list[Node]) -> None:
         """Pointwise work with transposed operands. A panel is wide, so that the others go in long runs."""

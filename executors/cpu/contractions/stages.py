@@ -31,16 +31,19 @@ class StageWriter(StripWriter):
         given: Sequence[Node] = (),
         stores: Sequence[Store] = (),
         results: Sequence[Node] = (),
+        tables: Sequence[Node] = (),
     ) -> str:
         """Write a stage and return its name. The axes of `batch`, and those of `rows`, count as one.
 
         The block's planes hold the `given` nodes. The stage makes the `stores`, and leaves the `results` in
-        the planes, again from the first on.
+        the planes, again from the first on. The block's tables hold the nodes in `tables`, by column.
         """
         group, row = Axis(count(batch)), Axis(count(rows))
         flat = Rewriter(flattening(batch, group) | flattening(rows, row))
         narrow = SmallIntegers()
-        given, results = ([narrow.node(flat.node(node)) for node in nodes] for nodes in (given, results))
+        given, results, tables = (
+            [narrow.node(flat.node(n)) for n in each] for each in (given, results, tables)
+        )
         stores = [narrow.store(flat.store(store)) for store in stores]
         name, start = self.fresh(stem), len(self.lines)
         with self.block(f"auto {name} = [](const u64* slots, const tf::Block& block) -> int"):
@@ -48,10 +51,14 @@ class StageWriter(StripWriter):
             self.vector = column
             self.line("const i64 batch = block.batch, left = block.left, right = block.right;")
             self.line("int fault = 0;")
+            kept = {node: self.fresh("table") for node in tables}
+            for number, table in enumerate(kept.values()):
+                self.line(f"const f32* const {table} = block.tables + {self.index(number * column.extent)};")
+            kept = {node: f"{table}[column]" for node, table in kept.items()}
             with self.block("for (i64 row = block.top; row < block.bottom; ++row)"):
                 places = [self._plane(number) for number in range(max(len(given), len(results)))]
                 filled = [each for pair in zip(results, places) for each in assignments(dict([pair]))]
-                self.simd("left", "right", stores, filled, dict(zip(given, places)))
+                self.simd("left", "right", stores, filled, kept | dict(zip(given, places)))
             self.line("return fault;")
             self._unpack(start + 1)
         self.lines[-1] += ";"

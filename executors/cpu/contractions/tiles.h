@@ -142,6 +142,7 @@ struct Block {
   f32* data;  // the element at `top`, `left`
   i64 stride;  // from row to row
   i64 plane;  // from one array to the next, where a stage takes several
+  const f32* tables;  // what an epilogue needs that depends on the column alone
 };
 
 typedef int (*Stage)(const u64* slots, const Block& block);
