@@ -20,7 +20,7 @@ from tracefuse.tracer.layout import Shape
 from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.torch_private import _is_any_autocast_enabled
-from tracefuse.tracer.trace import Trace, Value
+from tracefuse.tracer.trace import Trace, Value, flatten
 from tracefuse.transforms.autodiff.backward import gradient_trace, second_order_inputs, specialize
 from tracefuse.transforms.autodiff.eager_layouts import with_eager_layouts
 from tracefuse.transforms.autodiff.expand import expand_markers, has_markers, with_watched_sources
@@ -175,7 +175,9 @@ def compile_program(
         forward = passes.trace.python_callable()
     fresh = {value for op in passes.trace.ops if is_region(op) for value in op.outputs}
     views = [p for p, value in enumerate(passes.trace.outputs[:count]) if value not in fresh]
-    is_journaled = any(op.symbol is note_for_undo for op in passes.trace.ops)
+    is_journaled = any(
+        op.symbol is note_for_undo for op in flatten(passes.trace.ops, lambda op: not is_region(op))
+    )
     reused = overwritten(passes.trace.ops)
     changed = [p for p in signature.mutated if trains and passes.trace.inputs[p] in reused]
     return Program(

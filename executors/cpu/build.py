@@ -16,6 +16,7 @@ PRELUDE: str = "".join(
         ("cpu", "openmp.h"),
         ("cpu", "functions.h"),
         ("cpu", "prelude.h"),
+        ("cpu", "launch.h"),
         ("cpu.contractions", "tiles.h"),
         ("cpu.contractions", "products.h"),
         ("cpu.contractions", "attention.h"),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tracefuse.executors.base import Options
 from tracefuse.executors.build import toolchain
 from tracefuse.executors.fusion.anchors import AnchoredKernel
 from tracefuse.executors.fusion.attention import AttentionKernel
@@ -14,7 +15,6 @@ from tracefuse.executors.fusion.executor import FusionExecutor, Launcher, pointe
 from tracefuse.executors.fusion.loops import Kernel
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.tracer import prims
-from tracefuse.tracer.errors import KernelFault
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.trace import Float, Op, Symbol, Trace
 from tracefuse.transforms.passes.attention.operators import ATTENTIONS
@@ -28,6 +28,7 @@ from .contractions.products import generate_products, render_product
 from .masks import vectorize_masks
 from .memory import allocate_large
 from .passes import products_on_huge_pages
+from .runs import fault, join_runs
 
 # These search or gather element by element, and torch's loops for them are two to four times as fast.
 _FASTER_IN_TORCH = (
@@ -69,6 +70,10 @@ class CpuExecutor(FusionExecutor[Rendered]):
             trace = rewrite(trace)
         return generate_attention(trace)
 
+    def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
+        fused = super().compile(trace, claimed, options)
+        return join_runs(fused, self) if options.load else fused
+
     def render(self, kernel: Kernel) -> Rendered:
         if isinstance(kernel, AttentionKernel):
             return render_attention(kernel)
@@ -86,7 +91,7 @@ class CpuExecutor(FusionExecutor[Rendered]):
         return [f"if {kernel.name}({kernel.name}.pack({arguments})):", *(f"    {line}" for line in on_fault)]
 
     def namespace(self) -> dict[str, object]:
-        own = {"threads": torch.get_num_threads, "fault": _fault, "allocate_large": allocate_large}
+        own = {"threads": torch.get_num_threads, "fault": fault, "allocate_large": allocate_large}
         return super().namespace() | own
 
 
@@ -102,7 +107,3 @@ def bind(library: ctypes.CDLL, name: str, slots: str) -> Launcher:
     function: Any = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)((name, library))
     function.pack = struct.Struct(slots).pack
     return function
-
-
-def _fault(name: str) -> KernelFault:
-    return KernelFault(f"{name} met an index out of range, or an integer division by zero")

@@ -5,9 +5,10 @@ a kernel first saves the old elements, and a journal puts them back.
 """
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from .scatters import temporary
 
 
 class _Thread(threading.local):
-    journal: list[tuple[Tensor, Tensor, Tensor]] | None = None
+    journal: list[Callable[[], object]] | None = None
 
 
 _thread = _Thread()
@@ -31,21 +32,29 @@ _thread = _Thread()
 
 @contextmanager
 def undone_on_error() -> Iterator[None]:
-    journal: list[tuple[Tensor, Tensor, Tensor]] = []
+    journal: list[Callable[[], object]] = []
     outer, _thread.journal = _thread.journal, journal
     try:
         yield
     except BaseException:
-        for x, places, old in reversed(journal):
-            memory_of(x.data)[places] = old
+        for undo in reversed(journal):
+            undo()
         raise
     finally:
         _thread.journal = outer
 
 
-def _note(x: Tensor, places: Tensor, old: Tensor) -> None:
+def on_failure(undo: Callable[[], object]) -> None:
     if _thread.journal is not None:
-        _thread.journal.append((x, places, old))
+        _thread.journal.append(undo)
+
+
+def put_back(x: Tensor, places: Tensor, old: Tensor) -> None:
+    memory_of(x.data)[places] = old
+
+
+def _note(x: Tensor, places: Tensor, old: Tensor) -> None:
+    on_failure(partial(put_back, x, places, old))
 
 
 note_for_undo = Symbol("note_for_undo", Kind.OPAQUE, _note)
