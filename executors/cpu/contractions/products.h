@@ -235,34 +235,33 @@ template <class T> TF_FN Vec load(const T* from) {
 
 template <class T> constexpr bool is_scaled = sizeof(T) == 1;
 
-// sums[r][c] += x[r] . w[c], for four lines of w. Meanwhile it asks for four more lines, from `ahead` on.
+// sums[r][c] = x[r] . lines[c], for four lines.
 template <class T, int rows>
-TF_HOT void dot_four(const f32* x, i64 x_stride, const T* const* lines, const f32* scales, i64 depth,
-                      const T* ahead, f32* sums) {
+TF_HOT void dot_four(const f32* x, i64 x_stride, const T* const* lines, const f32* scales, i64 depth, f32 (*sums)[4]) {
   constexpr int ways = 2 / rows;  // independent sums for each result, to keep the multipliers busy
+  constexpr int step = 64 / sizeof(T) > ways * LANES ? 64 / sizeof(T) : ways * LANES;  // at least a cache line
   Vec totals[2][4] = {};
   const T* w[4] = {lines[0], lines[1], lines[2], lines[3]};
-  i64 k = 0;
-  for (; k + ways * LANES <= depth; k += ways * LANES) {
-    TF_UNROLL for (u64 at = 0; at < 4 * ways * LANES * sizeof(T); at += 64)
-      __builtin_prefetch((const char*)(ahead + 4 * k) + at);
+  auto take = [&](i64 k, int way) __attribute__((always_inline)) {
     TF_UNROLL for (int c = 0; c < 4; ++c) {
-      TF_UNROLL for (int way = 0; way < ways; ++way) {
-        Vec weight = load(w[c] + k + way * LANES);
-        if constexpr (is_scaled<T>) weight *= splat(scales[c]);
-        TF_UNROLL for (int r = 0; r < rows; ++r)
-          totals[r + way][c] = multiply_add(load(x + r * x_stride + k + way * LANES), weight, totals[r + way][c]);
-      }
+      Vec weight = load(w[c] + k);
+      if constexpr (is_scaled<T>) weight *= splat(scales[c]);
+      TF_UNROLL for (int r = 0; r < rows; ++r)
+        totals[r + way][c] = multiply_add(load(x + r * x_stride + k), weight, totals[r + way][c]);
     }
+  };
+  i64 k = 0;
+  for (; k + step <= depth; k += step) {
+    TF_UNROLL for (int c = 0; c < 4; ++c) __builtin_prefetch((const char*)(w[c] + k) + 512);
+    TF_UNROLL for (int n = 0; n < step / LANES; ++n) take(k + n * LANES, n % ways);
   }
+  for (; k + LANES <= depth; k += LANES) take(k, 0);
   TF_UNROLL for (int r = 0; r < rows; ++r) {
-    TF_UNROLL for (int c = 0; c < 4; ++c)
-      sums[r * STREAM_WIDTH + c] += sum_lanes(rows == 1 ? totals[0][c] + totals[1][c] : totals[r][c]);
+    TF_UNROLL for (int c = 0; c < 4; ++c) sums[r][c] = sum_lanes(rows == 1 ? totals[0][c] + totals[1][c] : totals[r][c]);
   }
   for (; k < depth; ++k)
     for (int r = 0; r < rows; ++r)
-      for (int c = 0; c < 4; ++c)
-        sums[r * STREAM_WIDTH + c] += x[r * x_stride + k] * (widen(w[c][k]) * (is_scaled<T> ? scales[c] : 1));
+      for (int c = 0; c < 4; ++c) sums[r][c] += x[r * x_stride + k] * (widen(w[c][k]) * (is_scaled<T> ? scales[c] : 1));
 }
 
 // sums[r][j] += the sum over four k of x[r][k] * w[k][j], or over fewer at the end.
@@ -304,26 +303,31 @@ TF_FN int stream_block(const Product& p, const Factor& w, Runs x, i64 batch, i64
   if constexpr (is_scaled<T>) fault |= w.scales(p.slots, {batch, 0, 1, left, left + width, scales});
   const T* const data = (const T*)w.data + batch * w.batch_stride;
   const bool is_stored = sizeof(T) < sizeof(f32) || !w.stage;
-  for (i64 at = 0; at < (along_depth ? width : depth); at += 4) {
-    const i64 count = minimum<i64>(4, (along_depth ? width : depth) - at), stride = is_stored ? w.stride
-                                                                                : along_depth ? depth : width;
-    const T* run = along_depth ? data + (left + at) * stride + k : data + (k + at) * stride + left;
-    if (!is_stored)
-      run = (const T*)(along_depth ? read_runs(p, w, batch, left + at, count, k, depth, buffer, fault)
-                                   : read_runs(p, w, batch, left, width, k + at, count, buffer, fault)).data;
-    if constexpr (along_depth) {
+  if constexpr (along_depth) {
+    // The four lines lie far apart: memory delivers four long streams faster than one.
+    const i64 quarter = ceil_div(width, 4);
+    for (i64 at = 0; at < quarter; ++at) {
       const T* lines[4];
-      TF_UNROLL for (int c = 0; c < 4; ++c) lines[c] = run + minimum<i64>(c, count - 1) * stride;
-      const T* ahead = is_stored ? run + 4 * stride : run;
+      f32 factors[4], found[FEW_ROWS][4];
+      TF_UNROLL for (int c = 0; c < 4; ++c) {
+        const i64 column = minimum(at + c * quarter, width - 1);
+        lines[c] = is_stored ? data + (left + column) * w.stride + k
+                             : (const T*)read_runs(p, w, batch, left + column, 1, k, depth, buffer + c * depth, fault).data;
+        if constexpr (is_scaled<T>) factors[c] = scales[column];
+      }
       i64 r = 0;
-      for (; r + 2 <= p.rows; r += 2)
-        dot_four<T, 2>(x.data + r * x.stride, x.stride, lines, scales + at, depth, ahead, sums + r * STREAM_WIDTH + at);
-      if (r < p.rows)
-        dot_four<T, 1>(x.data + r * x.stride, x.stride, lines, scales + at, depth, ahead, sums + r * STREAM_WIDTH + at);
-    } else if (count == 4) {
-      add_runs<T, 4>(x.data + at, x.stride, p.rows, run, stride, scales, width, sums);
-    } else {
-      for (i64 n = 0; n < count; ++n)
+      for (; r + 2 <= p.rows; r += 2) dot_four<T, 2>(x.data + r * x.stride, x.stride, lines, factors, depth, found + r);
+      if (r < p.rows) dot_four<T, 1>(x.data + r * x.stride, x.stride, lines, factors, depth, found + r);
+      for (r = 0; r < p.rows; ++r)
+        for (i64 c = 0, column = at; column < width; ++c, column += quarter) sums[r * STREAM_WIDTH + column] += found[r][c];
+    }
+  } else {
+    for (i64 at = 0; at < depth; at += 4) {
+      const i64 count = minimum<i64>(4, depth - at), stride = is_stored ? w.stride : width;
+      const T* run = is_stored ? data + (k + at) * stride + left
+                               : (const T*)read_runs(p, w, batch, left, width, k + at, count, buffer, fault).data;
+      if (count == 4) add_runs<T, 4>(x.data + at, x.stride, p.rows, run, stride, scales, width, sums);
+      for (i64 n = 0; n < count % 4; ++n)
         add_runs<T, 1>(x.data + at + n, x.stride, p.rows, run + n * stride, stride, scales, width, sums);
     }
   }
@@ -361,7 +365,7 @@ template <class T, bool along_depth> TF_ONCE int multiply_streaming(const Produc
   if (f64(p.batches) * p.rows * p.columns * p.count * p.depth < THREADED_PRODUCTS / 2) threads = 1;
   // Short tasks end together; where runs go across the columns, long ones keep the runs long.
   const i64 each = ceil_div(p.columns, ceil_div(threads, p.batches));
-  const i64 width = along_depth ? maximum<i64>(each / 8, minimum<i64>(each, (1 << 16) / bytes)) : each;
+  const i64 width = along_depth ? maximum<i64>(each / 4, minimum<i64>(each, (1 << 17) / bytes)) : each;
   const Streaming s = {p, even_part(p.columns, minimum(round_up(width, 16), STREAM_WIDTH), 16)};
   return on_threads(stream_blocks<T, along_depth>, s, p.batches * ceil_div(p.columns, s.width), threads);
 }
