@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from . import prims
 from .expr import Size
 from .torch_private import OpOverload
 from .trace import Kind, Op, Trace, Value, flatten
@@ -59,6 +60,11 @@ def is_matmul(op: Op) -> bool:
     return op.symbol.run in _MATMULS
 
 
+def has_product(op: Op) -> bool:
+    """Whether `op` is a matrix product, or a region that one anchors."""
+    return is_matmul(op) or any(child.symbol is prims.product for child in op.children)
+
+
 def is_fused_attention(op: Op) -> bool:
     return _FUSED_ATTENTION.match(op.symbol.name) is not None
 
@@ -85,9 +91,9 @@ def is_library_operator(name: str) -> bool:
 
 def contraction_length(op: Op) -> Size:
     """The multiplications for each element of a product, a convolution or attention; 0 for other ops."""
-    if is_matmul(op):
+    if is_matmul(op) or op.symbol is prims.product:
         return op.inputs[-1].shape[-2]
-    if op.symbol.run is aten.convolution.default:
+    if op.symbol.run is aten.convolution.default or op.symbol is prims.convolution:
         return math.prod(op.inputs[1].shape[1:])
     return 2 * op.inputs[1].shape[-2] if is_fused_attention(op) else 0
 

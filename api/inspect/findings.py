@@ -26,6 +26,7 @@ class KernelReport:
     schedule: str = ""
     seconds: float | None = None  # of one launch, if it was measured
     bandwidth_share: float | None = None  # 1.0 is as fast as a plain copy that moves as many bytes
+    peak_share: float | None = None  # of a contraction; 1.0 keeps all float32 multipliers busy
     loop_ir: str = field(default="", repr=False)  # what `body` was rendered from
 
     def _repr_html_(self) -> str:

@@ -65,7 +65,7 @@ def _kernels(op: Op, region: Fusion, phase: str, watch: Stopwatch | None) -> Ite
     for k in region.kernels:
         own = _ops_of(k, op.children, producer) if len(region.kernels) > 1 and isinstance(k, Rendered) else ()
         lines = lines_of(own or op.children or [op])
-        measured = watch.kernel(op, k) if watch else (None, None)
+        measured = watch.kernel(op, k) if watch else (None, None, None)
         source, ir = executor.prelude + k.body, str(k.kernel) if isinstance(k, Rendered) else ""
         yield KernelReport(
             k.name, executor.name, phase, source, k.bytes, k.body, lines, _schedule(k), *measured, ir
@@ -96,6 +96,8 @@ def _schedule(k: Rendered) -> str:
     kernel = k.kernel
     if isinstance(kernel, Packed):
         parts = [f"{len(kernel.parts)} independent kernels in one launch"]
+    elif kernel.multiplications:
+        return f"{kernel.family} in register tiles, {kernel.multiplications} multiplications; threads, SIMD"
     else:
         passes = len(kernel.passes()) if kernel.rows else 1
         groups = {"parallel": kernel.outer, "serial": kernel.serial, "inner": kernel.inner}

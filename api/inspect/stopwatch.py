@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from tracefuse.executors.build import timing
 from tracefuse.executors.build.samples import example_for_timing
+from tracefuse.executors.cpu.contractions.peak import multiplications_per_second
 from tracefuse.executors.cuda.simulator.executor import SimulatedCudaExecutor
+from tracefuse.executors.fusion.loops import Kernel
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.tracer.expr import Expr, hint
 from tracefuse.tracer.torch_private import _DisableAutocast
@@ -26,12 +28,12 @@ class Stopwatch:
         self.notes: list[str] = []
         self._known: dict[Hashable, float] = {}
 
-    def kernel(self, region: Op, kernel: Any) -> tuple[float | None, float | None]:
-        """The seconds of one launch, and its speed as a share of a copy's."""
+    def kernel(self, region: Op, kernel: Any) -> tuple[float | None, float | None, float | None]:
+        """The seconds of one launch, and its speed as a share of a copy's and of the peak."""
         executor, device = region.symbol.executor, region.outputs[0].device  # type: ignore[attr-defined]
         if isinstance(executor, SimulatedCudaExecutor):
             self.notes.append("Simulated kernels are not timed: that would say nothing about a GPU.")
-            return None, None
+            return None, None, None
         seconds: float | None
         if isinstance(kernel, Rendered):
             key = kernel.name, kernel.bytes
@@ -40,7 +42,20 @@ class Stopwatch:
             seconds = self._call(region)
         copy = seconds and self._time(kernel.bytes, device, partial(_copier, kernel.bytes, device))
         self.notes.append('"Of copy" is the speed of a kernel beside that of a plain copy of as many bytes.')
-        return seconds, copy / seconds if copy and seconds else None
+        return seconds, copy / seconds if copy and seconds else None, self._of_peak(kernel, seconds)
+
+    def _of_peak(self, kernel: Any, seconds: float | None) -> float | None:
+        is_contraction = isinstance(kernel, Rendered) and isinstance(kernel.kernel, Kernel)
+        if not (is_contraction and seconds and kernel.kernel.multiplications):
+            return None
+        self.notes.append(
+            '"Of peak" is beside the fastest float32 loop. Multiplications that a kernel avoids count too.'
+        )
+        return hint(kernel.kernel.multiplications) / seconds / self._peak
+
+    @cached_property
+    def _peak(self) -> float:
+        return multiplications_per_second()
 
     def operator(self, op: Op) -> float | None:
         integers = any(x.dtype in (torch.int32, torch.int64) for x in op.inputs)

@@ -14,7 +14,7 @@ from .findings import WHOLE_FUNCTION, Fallback, Report, stem
 
 _Item = TypeVar("_Item")
 MOST_LINES = 4  # of the user's, under one row
-NUMBERS = ("calls", "count", "bytes", "time", "of copy")  # the columns that align to the right
+NUMBERS = ("calls", "count", "bytes", "time", "of copy", "of peak")  # the columns that align to the right
 
 
 @dataclass
@@ -105,6 +105,7 @@ def kernel_table(report: Report) -> Table:
         group = [k for same in variants for k in same]
         k, seconds, moved = group[0], _total(k.seconds for k in group), sum(k.bytes for k in group)
         shares = [k.bandwidth_share for k in group if k.bandwidth_share]
+        peaks = [k.peak_share for k in group if k.peak_share]
         cells = {
             "phase": f"{k.phase:8} {k.executor}",
             "kernel": k.name if all(other.name == k.name for other in group) else f"{stem(k.name)}_*",
@@ -112,6 +113,7 @@ def kernel_table(report: Report) -> Table:
             "bytes": _size(moved),
             "time": _time(seconds),
             "of copy": f"{mean(shares):.0%}" if shares else "",
+            "of peak": f"{mean(peaks):.0%}" if peaks else "",
         }
         bodies = [*dict.fromkeys(k.body for k in group)]
         rows.append(Row(cells, lines[id(k)], seconds if is_timed else moved, k.schedule, bodies))

@@ -16,6 +16,7 @@ from tracefuse.tracer import expr, prims
 from tracefuse.tracer.expr import Expr, Size
 from tracefuse.tracer.layout import Shape
 from tracefuse.tracer.trace import Kind, Op, Value, leaves
+from tracefuse.tracer.traits import contraction_length
 
 from .loops import Axis, Kernel, Node, Rewriter, Store, axes_of, gathers, load, make, ordered
 from .lowering import Lowering, Point, offset
@@ -66,6 +67,10 @@ class AnchoredKernel(Kernel):
     @property
     def family(self) -> str:
         return self.anchors[0].symbol.name.rpartition(".")[2]
+
+    @property
+    def multiplications(self) -> Size:
+        return sum(op.result.numel * contraction_length(op) for op in self.anchors)
 
     @cached_property
     def roots(self) -> list[Node]:

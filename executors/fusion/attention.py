@@ -73,6 +73,12 @@ class AttentionKernel(Kernel):
     def family(self) -> str:
         return self.anchor.symbol.name.removeprefix("flash_")
 
+    @property
+    def multiplications(self) -> Size:
+        """Two products in forward; in backward the scores again, and four more."""
+        products = 5 if "backward" in self.family else 2
+        return products * count((*self.outer, *self.serial))
+
     @cached_property
     def indices(self) -> list[Size]:
         strides = (size for x in self.matrices.values() for size in (x.start, x.row, x.column))

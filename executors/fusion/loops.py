@@ -346,6 +346,11 @@ class Kernel:
         ]
 
     @property
+    def multiplications(self) -> Size:
+        """Those of its contractions, by their definition."""
+        return 0
+
+    @property
     def is_scatter(self) -> bool:
         return any(store.combine for store in self.stores)
 

@@ -20,25 +20,31 @@ def order_library_calls(steps: list[Op | Region], trace: Trace, options: Options
     last_use = _last_uses(steps, trace, views)
     last_use.update((value, math.inf) for value in trace.inputs if value not in options.spent)
 
-    def peak(first: Op, second: Op, end: int) -> int:
-        only_first = {viewed(x, views) for x in first.inputs} - {viewed(x, views) for x in second.inputs}
+    def peak(first: Op | Region, second: Op | Region, end: int) -> int:
+        only_first = {viewed(x, views) for x in _reads(first)} - {viewed(x, views) for x in _reads(second)}
         freed = sum(x.type.nbytes for x in only_first if last_use[x] <= end)
-        early, late = (sum(x.type.nbytes for x in op.outputs) for op in (first, second))
+        early, late = (sum(x.type.nbytes for x in step.outputs) for step in (first, second))
         return early + max(0, late - freed)
 
-    waiting: tuple[int, Op] | None = None  # the last call, if only views of other values have come since
+    waiting: tuple[int, Op | Region] | None = None  # the last call, if only views of other values came since
     for position, step in enumerate(list(steps)):
-        if isinstance(step, Region) or (waiting and not set(waiting[1].outputs).isdisjoint(step.inputs)):
+        if waiting and not set(waiting[1].outputs).isdisjoint(_reads(step)):
             waiting = None
-        if isinstance(step, Region) or step.symbol.kind is Kind.VIEW:
+        if isinstance(step, Op) and step.symbol.kind is Kind.VIEW:
             continue
-        if not is_library_call(step) or has_effect(step):
+        if not _is_contraction(step):
             waiting = None
         elif waiting and peak(step, waiting[1], position) < peak(waiting[1], step, position):
             steps.insert(position, steps.pop(waiting[0]))
             waiting = position, waiting[1]
         else:
             waiting = position, step
+
+
+def _is_contraction(step: Op | Region) -> bool:
+    if isinstance(step, Op):
+        return is_library_call(step) and not has_effect(step)
+    return any(op.symbol.kind is Kind.CONTRACTION for op in step.ops) and not _may_fail(step)
 
 
 def reuse_buffers(steps: list[Op | Region], trace: Trace, options: Options) -> None:

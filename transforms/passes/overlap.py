@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from tracefuse.tracer.ops import after
 from tracefuse.tracer.trace import Builder, Kind, Op, Trace, Value
-from tracefuse.tracer.traits import is_collective, is_matmul, is_wait
+from tracefuse.tracer.traits import has_product, is_collective, is_wait
 
 
 def held_back(ops: list[Op], cotangents: Iterable[Value | None]) -> list[Op]:
@@ -64,7 +64,7 @@ def _start_early(start: Op, ops: list[Op]) -> None:
     while ops and ops[-1].outputs and not is_collective(ops[-1]):
         if needed.isdisjoint(ops[-1].outputs):
             passed.append(ops.pop())
-        elif ops[-1].symbol.kind is Kind.VIEW or (is_matmul(ops[-1]) and not any(map(is_matmul, moved))):
+        elif ops[-1].symbol.kind is Kind.VIEW or (has_product(ops[-1]) and not any(map(has_product, moved))):
             moved.append(ops.pop())
             needed.update(moved[-1].inputs)
         else:

@@ -21,6 +21,7 @@ _STORED = {torch.float32: "f32", torch.bfloat16: "tf::Bf16", torch.float16: "tf:
 _NARROWEST = 8  # columns; with fewer, an epilogue cannot fill a vector
 _FEWEST_SUMS = 1 << 10  # a long product with fewer results has too few tasks: the library splits its depth
 _LONG = 1 << 12
+_LARGE = 1 << 10  # if all three sides are, the library is a few per cent faster, and an epilogue saves less
 
 
 @cache
@@ -44,7 +45,9 @@ def _gains(op: Op) -> bool:
     if has_matrix_unit(dtype):
         return False
     is_starved = hint(op.result.numel) < _FEWEST_SUMS and depth >= _LONG
-    return dtype in ops.HALVES or not (columns < _NARROWEST or is_starved)
+    return dtype in ops.HALVES or not (
+        columns < _NARROWEST or is_starved or min(rows, columns, depth) > _LARGE
+    )
 
 
 def generate_products(trace: Trace) -> Trace:

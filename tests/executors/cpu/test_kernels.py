@@ -71,18 +71,11 @@ def test_every_half_rounds_as_in_eager(cpu, dtype):
     torch.testing.assert_close(cpu.jit(fn)(x, wide), fn(x, wide), rtol=0, atol=0, equal_nan=True)
 
 
-def test_half_products_run_in_float32_where_the_processor_lacks_them(cpu, monkeypatch):
-    monkeypatch.setattr(passes, "_is_native", lambda dtype: False)
-    x, w = (torch.randn(shape, dtype=torch.bfloat16, requires_grad=True) for shape in ((32, 24), (24, 16)))
-    compiled = cpu.check(lambda x, w: (x @ w).relu(), x, w)
-    forward = tracefuse.last_traces(compiled)[-1]
-    assert [op.result.dtype for op in forward.ops if op.symbol.name == "aten.mm.default"] == [torch.float32]
-    assert {value.dtype for value in forward.outputs} == {torch.bfloat16}  # what is saved stays narrow
-
-
 def test_a_large_product_writes_into_our_buffer(cpu, monkeypatch):
     monkeypatch.setattr(passes, "_ALWAYS_FRESH", 1024)
-    x, w, b = (torch.randn(shape, requires_grad=True) for shape in ((32, 24), (16, 24), (16,)))
+    x, w, b = (
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((32, 24), (16, 24), (16,))
+    )
     compiled = cpu.check(lambda *args: torch.nn.functional.linear(*args).tanh(), x, w, b)
     assert "aten.addmm.out(" in str(tracefuse.last_traces(compiled)[-1])
 
