@@ -66,7 +66,7 @@ def run_backward(ctx: Any, cotangents: Gradients) -> Gradients:
     present = tuple([g is not None for g in cotangents])
     if not (node.inputs and any(present)):
         return [None] * len(node.inputs)
-    wanted = None if torch_private._is_checkpoint_valid() else _wanted(ctx)
+    wanted = None if torch_private._is_checkpoint_valid() or _runs_for_its_input(state) else _wanted(ctx)
     everything = (1 << len(node.savers)) - 1
     savers = everything if wanted is None else _savers_on_the_way(state, wanted)
     if state.saved is None or savers & state.spent:
@@ -91,6 +91,12 @@ def _release(state: NodeState, is_last: bool) -> None:
     if is_last:
         state.saved = None if state.node.saved or state.node.savers else []
         state.second_order = state.watched = None
+
+
+def _runs_for_its_input(state: NodeState) -> bool:
+    """A node runs only if a gradient is wanted of it, or else one of its outputs is to keep its own."""
+    outputs = (output() for output in state.call.outputs)
+    return len(state.node.inputs) == 1 and not any(y is not None and y.retains_grad for y in outputs)
 
 
 def _wanted(ctx: Any) -> tuple[bool, ...] | None:

@@ -1,19 +1,23 @@
 """One recording of a function, compiled."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tracefuse.tracer.layout import span
 from tracefuse.tracer.record.capture import Capture
-from tracefuse.tracer.reference import overlap
+from tracefuse.tracer.tensors import READ_ONLY_POINTER
 from tracefuse.tracer.trace import Trace, flatten
 from tracefuse.tracer.traits import arguments_by_name, draws
 
 from .program import Program
+
+_address = getattr(Tensor, READ_ONLY_POINTER)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,20 +48,27 @@ class Entry:
 
     def writes_shared_memory(self, inputs: list[Any]) -> bool:
         """Whether an input that the program writes overlaps another. The trace takes them to be apart."""
-        tensors = inputs[: len(self.capture.trace.inputs)]
         # Tensors over one NumPy array each have a storage of their own, so only addresses tell.
-        storages = [tensor.untyped_storage() for tensor in tensors]
-        reach, written = 0, set(self.capture.mutated)
-        seen: list[int] = []  # the inputs whose storages reach the next one
-        for start, position in sorted(zip([s.data_ptr() for s in storages], range(len(tensors)))):
-            if start >= reach:
-                seen = []
-            for other in seen:
-                if (position in written or other in written) and overlap(tensors[position], tensors[other]):
+        reach = written_reach = 0
+        tensors = inputs[: len(self._is_written)]
+        lengths = self._lengths or [_bytes_spanned(x.shape, x.stride(), x.dtype) for x in tensors]
+        for start, length, is_written in sorted(zip(map(_address, tensors), lengths, self._is_written)):
+            if length:
+                if start < (reach if is_written else written_reach):
                     return True
-            seen.append(position)
-            reach = max(reach, start + storages[position].nbytes())
+                reach = max(reach, start + length)
+                written_reach = start + length if is_written else written_reach
         return False
+
+    @cached_property
+    def _is_written(self) -> list[bool]:
+        return [position in self.capture.mutated for position in range(len(self.capture.trace.inputs))]
+
+    @cached_property
+    def _lengths(self) -> list[int] | None:
+        """The bytes that each input spans, unless sizes vary."""
+        types = [x.type for x in self.capture.trace.inputs]
+        return None if self.scalars else [_bytes_spanned(t.shape, t.strides, t.dtype) for t in types]
 
     def finish(
         self, inputs: list[Any], scalars: tuple[Any, ...], outputs: tuple[Tensor, ...], context: Any
@@ -67,6 +78,10 @@ class Entry:
             with torch.enable_grad() if self.needs_grad_mode else contextlib.nullcontext():
                 outputs = self.effects(*inputs[: len(self.capture.trace.inputs)], *outputs, *scalars)
         return self.capture.epilogue.run(context, outputs)
+
+
+def _bytes_spanned(shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype) -> int:
+    return 0 if 0 in shape else span(shape, strides) * dtype.itemsize
 
 
 def generators_of(trace: Trace) -> list[torch.Generator]:
