@@ -21,7 +21,7 @@ _IMPORTS = {
     "bounds_checks": "from tracefuse.transforms.passes import bounds_checks",
     **{
         name: f"from tracefuse.tracer import {name}"
-        for name in ("composites", "indexing", "prims", "torch_calls")
+        for name in ("composites", "indexing", "prims", "recurrence", "torch_calls")
     },
 }
 _printed: WeakValueDictionary[int, Trace] = WeakValueDictionary()

@@ -24,7 +24,7 @@ _COLLECTIVES = tuple(f"torch.ops.{namespace}." for namespace in COLLECTIVE_NAMES
 _MATMULS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
 _FUSED_ATTENTION = re.compile(r"aten\._scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?\.")
 _LIBRARY_CALLS = re.compile(
-    r"aten\.((add|badd)?b?mm_?|(add)?mv|dot|_?convolution\w*|_scaled_dot_product\w*)\."
+    r"aten\.((add|badd)?b?mm_?|(add)?mv|dot|_?convolution\w*|_scaled_dot_product\w*)\.|recurrence[._]"
 )
 _SHAPE_ONLY = re.compile(r"aten\.(new_\w+|\w+_like)\.")
 

@@ -1,13 +1,13 @@
 """The kernels of an export: their source files, and the Python that builds and launches them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from tracefuse.executors.build import cache, toolchain
-from tracefuse.executors.cpu import build
+from tracefuse.executors.cpu import build, recurrence
 from tracefuse.executors.cpu.executor import CpuExecutor, bind, slots_of
 from tracefuse.executors.cuda import launch, nvrtc
 from tracefuse.executors.cuda.simulator import simulator
@@ -22,7 +22,7 @@ from . import standalone
 class Kernels:
     """`launchers` has the function of each region as its executor wrote it, and `sources` the files."""
 
-    def __init__(self, ops: Iterable[Op], bundle: Bundle) -> None:
+    def __init__(self, ops: Sequence[Op], bundle: Bundle) -> None:
         self.launchers: list[str] = []
         self.sources: dict[str, str] = {}
         self._bundle = bundle
@@ -30,6 +30,10 @@ class Kernels:
         bundle.swap(toolchain.load_libraries, standalone.load_libraries)
         bundle.swap(cache.lookup, standalone.lookup)
         bundle.swap(cache.store, standalone.store)
+        if any(op.symbol.name.startswith("recurrence_") for op in ops):
+            for name, text in (("prelude.h", build.PRELUDE), ("recurrence.h", recurrence.SOURCE)):
+                self.sources[name] = text
+                bundle.swap(text, f"{bundle.spell(standalone.source)}({name!r})")
         for op in {op.symbol.run: op for op in ops if is_region(op)}.values():
             region: Any = op.symbol
             for kernel in region.kernels:

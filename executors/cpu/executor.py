@@ -28,6 +28,7 @@ from .contractions.products import generate_products, render_product
 from .masks import vectorize_masks
 from .memory import allocate_large
 from .passes import products_on_huge_pages
+from .recurrence import compile_recurrences
 from .runs import fault, join_runs
 
 # These search or gather element by element, and torch's loops for them are two to four times as fast.
@@ -68,7 +69,7 @@ class CpuExecutor(FusionExecutor[Rendered]):
     def prepare(self, trace: Trace) -> Trace:
         for rewrite in (vectorize_masks, channels_last, generate_products, products_on_huge_pages):
             trace = rewrite(trace)
-        return generate_attention(trace)
+        return compile_recurrences(generate_attention(trace))
 
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
         fused = super().compile(trace, claimed, options)

@@ -83,7 +83,7 @@ def _saving_plainly(recorder: Recorder) -> Iterator[None]:
         return
     recorder.checkpoint = outer or hooks[0]
     try:
-        with torch.autograd.graph.saved_tensors_hooks(recorder._pack, lambda fake: fake):
+        with torch.autograd.graph.saved_tensors_hooks(recorder.pack, lambda fake: fake):
             yield
     finally:
         recorder.checkpoint = outer

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer import prims, recurrence, torch_calls
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import Unsupported, user_line
 from tracefuse.tracer.printing import is_printable
@@ -23,7 +23,7 @@ from tracefuse.tracer.torch_private import HigherOrderOperator, pytree
 from tracefuse.tracer.trace import Op, Value, leaves, map_leaves, substituted
 from tracefuse.tracer.traits import is_fused_attention, may_read_settings
 
-from . import collectives, functionalize, on_device
+from . import collectives, functionalize, on_device, recurrent
 from .autograd import Autograd, DifferentiatingRecorder
 from .numbers import Number
 from .optimizers import counters
@@ -45,7 +45,7 @@ _REFUSED = {
 _REFUSED_CALLS = {name: reason for reason, names in _REFUSED.items() for name in names}
 _NO_HOOKS = ("_backward_hooks", None)
 _FROM_DATA = ("tensor", "as_tensor", "new_tensor")
-_RECURRENT = ("gru", "rnn_tanh", "rnn_relu")
+_RECURRENT = [getattr(torch, name) for name in recurrence.CELLS]
 # On fakes these raise where real tensors do, and the same error. Other functions may not.
 _RAISES_AS_EAGER = re.compile(
     r"__get__|__(len|iter|getitem)__|size|stride|(view|reshape|expand)(_as)?|(un)?(squeeze|flatten)|permute"
@@ -140,7 +140,7 @@ class Recorder(TorchFunctionMode):
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, lambda fake: fake)
+        hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, lambda fake: fake)
         with self.operators.listening(), hooks, self:
             self._depth = private._len_torch_dispatch_stack()
             self._began_in_a_function = is_inside_a_function()
@@ -167,7 +167,7 @@ class Recorder(TorchFunctionMode):
             for setting in libraries.ATTENTION:
                 self.watcher.setting(setting.name, setting.get)
 
-    def _pack(self, fake: Tensor) -> Tensor:
+    def pack(self, fake: Tensor) -> Tensor:
         if id(fake) not in self.operators.aliases:
             self.saved.append(Saved(fake))
             return fake
@@ -206,9 +206,12 @@ class Recorder(TorchFunctionMode):
         if name in _REFUSED_CALLS or isinstance(func, HigherOrderOperator):
             raise Unsupported(f"{name} {_REFUSED_CALLS.get(name, 'is a higher-order operator')}")
         args, kwargs = self.swapped((args, kwargs))
-        if name == "lstm" or (name in _RECURRENT and not args[0].is_cpu):
-            raise Unsupported(f"{name} keeps a workspace whose size only its library knows")
         self.builder.line, self.builder.checkpoint = user_line(), self._checkpoint_number()
+        if func in _RECURRENT:
+            if recurrent.has_rule(self, name, args, kwargs):
+                return self._grouped(recurrent.layers, (self, name, *args), {})
+            if name == "lstm" or not args[0].is_cpu:
+                raise Unsupported(f"{name} keeps a workspace whose size only its library knows")
         if func in (Tensor.backward, torch.autograd.backward):
             return self.autograd.backward(*args, **kwargs)
         if func is torch.autograd.grad:
@@ -348,7 +351,7 @@ class Recorder(TorchFunctionMode):
         """Which checkpointed call is running, if any."""
         checkpoint = self.checkpoint
         hooks = private.saved_tensor_hooks(True)
-        if hooks is not None and hooks[0] != self._pack:
+        if hooks is not None and hooks[0] != self.pack:
             if getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
                 raise Unsupported("the program sets hooks for saved tensors")
             checkpoint = checkpoint or hooks[0]

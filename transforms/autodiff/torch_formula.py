@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracefuse.tracer import prims
+from tracefuse.tracer import prims, recurrence
 from tracefuse.tracer.decompositions import decompose, record_call
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.printing import identifier
@@ -30,8 +30,9 @@ from tracefuse.tracer.trace import (
 )
 from tracefuse.tracer.traits import arguments_by_name, draws, has_gradient
 
-# Unable to look for zeros in a fake tensor, this formula takes time quadratic in the length of a row.
-_SLOW_ON_FAKES = {aten.cumprod.default}
+# Unable to look for zeros in a fake tensor, the first takes time quadratic in the length of a row.
+# The others loop over a sequence, whose length may vary.
+_SLOW_ON_FAKES = {aten.cumprod.default, recurrence.forward.run, recurrence.backward.run}
 # Torch has whole formulas for these in place, but not for the pure forms that stand for them in a trace.
 _IN_PLACE: dict[Any, Callable[..., Tensor]] = {
     aten.copy.default: lambda x, *rest: x.clone().copy_(*rest),

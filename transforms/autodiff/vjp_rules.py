@@ -8,10 +8,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tracefuse.tracer import composites, indexing, ops, prims
+from torch import Tensor
+
+from tracefuse.tracer import composites, indexing, ops, prims, recurrence
 from tracefuse.tracer.expr import Size
 from tracefuse.tracer.layout import Shape, inverse
 from tracefuse.tracer.trace import Operand, Scalar, Symbol, Trace, Value, inline
+
+from .torch_formula import recorded
 
 Gradients = Sequence[Any]
 RULES: dict[Symbol, Callable[..., Gradients]] = {prims.after: lambda g, *_: [g]}
@@ -203,6 +207,21 @@ def put(g: Value, y: Value, x: Value, indices: tuple[Value, ...], updates: Value
 @vjp_rule(composites.pick)
 def pick(g: Value, y: Value, x: Value, dim: int, index: Value) -> Gradients:
     return [ops.where(ops.eq(ops.positions(x.shape, dim, x.device), index), g, 0)]
+
+
+@vjp_rule(recurrence.forward)
+def recurrent_layer(
+    gs: Any, ys: Any, cell: str, projected: Value, initial: Value, weight: Value, bias: Any, reverse: bool
+) -> Gradients:
+    if gs[2] is not None:  # only a second derivative has a gradient for what is kept
+        return NotImplemented
+    by_initial, *by_gates = recurrence.backward(cell, *_or_zeros(gs[:2], ys), ys[2], weight, reverse)
+    (by_weight,) = recorded(_sum_of_outer_products, (by_gates[-1], ys[2]))
+    return [None, by_gates[0], by_initial, by_weight, by_gates[-1]]
+
+
+def _sum_of_outer_products(by_hidden: Tensor, kept: Tensor) -> Tensor:
+    return by_hidden.flatten(0, 1).t() @ kept[0].flatten(0, 1)
 
 
 # Reductions

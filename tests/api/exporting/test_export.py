@@ -330,3 +330,9 @@ def test_dropout_draws_eagers_masks(cpu, tmp_path):
         torch.manual_seed(1)
         found.append(function(x))
     assert_same(*found)
+
+
+def test_a_recurrent_layer(cpu, tmp_path):
+    layer, x = nn.GRU(3, 4), torch.randn(5, 2, 3, requires_grad=True)
+    exported = loaded(tracefuse.export(cpu.jit(lambda x: layer(x)[0]), tmp_path, x))
+    assert_same(run(exported["run"], (x,), "cpu"), run(lambda x: layer(x)[0], (x,), "cpu"))

@@ -194,8 +194,8 @@ def test_weight_norm_fuses_with_its_gradient(cpu):
 
 
 @pytest.mark.filterwarnings("ignore::tracefuse.TracefuseWarning")
-def test_an_lstm_trains(cpu):
-    lstm = torch.nn.LSTM(4, 4)
+def test_an_lstm_with_projections_trains(cpu):
+    lstm = torch.nn.LSTM(4, 4, proj_size=2)
     cpu.check(lambda x: lstm(x.sin())[0].cos(), leaf(3, 2, 4), fused=False, fullgraph=False)
 
 

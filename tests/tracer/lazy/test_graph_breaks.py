@@ -454,9 +454,9 @@ def test_exact_type_tests(cpu):
         assert_same([g(x, n) for n in (2, 3, 4)], [fn(x, n) for n in (2, 3, 4)])
 
 
-@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|LSTM with projections)")
 def test_library_layers_that_the_recorder_leaves_alone(cpu):
-    lstm, padding = nn.LSTM(8, 8), torch.tensor([[False, False, True]])
+    lstm, padding = nn.LSTM(8, 9, proj_size=8), torch.tensor([[False, False, True]])
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
 
     def f(x):
