@@ -13,7 +13,7 @@ from typing import Any
 
 # fmt: off
 import torch
-from torch import _foreach_copy_
+from torch import _dynamo as dynamo, _foreach_copy_
 from torch._C import (
     DisableTorchFunction, DisableTorchFunctionSubclass, ScriptFunction, ScriptMethod,
     _are_functorch_transforms_active, _current_graph_task_id, _DisableAutocast,

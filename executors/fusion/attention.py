@@ -9,7 +9,7 @@ import torch
 
 from tracefuse.tracer import expr, prims
 from tracefuse.tracer.analysis import producers
-from tracefuse.tracer.expr import Size, hint
+from tracefuse.tracer.expr import Size, ceil_divide, hint
 from tracefuse.tracer.layout import dense_strides
 from tracefuse.tracer.trace import Op, TensorType, Trace, Value
 from tracefuse.tracer.traits import arguments_by_name
@@ -26,7 +26,7 @@ from .lowering import Lowering, Point, converted, offset, scalar
 from .machine import Machine
 from .schedule import schedule
 
-_SMALL_GRADIENT = 1 << 16  # elements; its parts are added up in float64
+_SMALL_GRADIENT = 1 << 14  # elements; its parts are added up in float64
 _FEWEST_TASKS = 4
 
 
@@ -47,6 +47,7 @@ class Pointwise:
 
     score: Node
     factor: Node | None = None  # of the weight
+    learned: tuple[Node, ...] = ()  # the terms that need a gradient
     slope: Node | None = None  # the gradient of `dots`
     gradients: tuple[Store, ...] = ()  # of the score's operands
 
@@ -55,13 +56,13 @@ class Pointwise:
 class AttentionKernel(Kernel):
     """`outer` has the axes of `shared` and `members`, and the queries; `serial` the keys and the depth.
 
-    `matrices` go by the names in attention.h. Of the `shared` axes, the last `chained` belong to one task.
+    `matrices` go by the names in attention.h. If `chain` is not 0, a task takes so many points of `shared`.
     """
 
     anchor: Op = field(kw_only=True)
     shared: tuple[Axis, ...] = field(kw_only=True)
     members: tuple[Axis, ...] = field(kw_only=True)
-    chained: int = field(kw_only=True)
+    chain: Size = field(kw_only=True)
     matrices: Mapping[str, Matrix] = field(kw_only=True)
     origins: Mapping[Value, Node] = field(kw_only=True)  # the load of each input's first element
     dots: Node = field(kw_only=True)
@@ -110,7 +111,7 @@ class _Builder:
         self.op, self.made, self.machine, self.lowering = op, made, machine, Lowering(inlined, {})
         self.matrices: dict[str, Matrix] = {}
         self.later: list[Kernel] = []
-        self.chained = 0
+        self.chain: Size = 0
 
     def open(self, shared: Sequence[Size], members: Sequence[Size], query: Value, value: Value) -> None:
         self.shared, self.members = ([*map(Axis, sizes)] for sizes in (shared, members))
@@ -159,7 +160,7 @@ class _Builder:
             anchor=self.op,
             shared=tuple(self.shared),
             members=tuple(self.members),
-            chained=self.chained,
+            chain=self.chain,
             matrices=self.matrices,
             origins={x: self.element(x, (0,) * x.rank) for x in self.op.inputs},
             dots=self.dots,
@@ -193,7 +194,7 @@ class _Builder:
             addend = self.element(mask, tuple(0 if size == 1 else i for i, size in zip(point, mask.shape)))
             score = make("add", torch.float32, (score, addend))
         slope = make("mul", torch.float32, (self.cotangent, scale)) if is_backward else None
-        return self.kernels(Pointwise(score, None, slope), safe=True)
+        return self.kernels(Pointwise(score, slope=slope), safe=True)
 
     # Attention that was written by hand
 
@@ -218,10 +219,11 @@ class _Builder:
         nodes = [number(0) if y is None else lowering.at(y, self.point) for y in formula.outputs]
         results = len(score.formula.outputs)
         factor = nodes[1] if results > 1 else None
+        learned = tuple(term for term, source in zip(terms, score.sources) if source is not None)
         if not hints:
-            return self.kernels(Pointwise(nodes[0], factor), score.safe)
+            return self.kernels(Pointwise(nodes[0], factor, learned), score.safe)
         gradients = self._gradients(score, operands, nodes[results + 1 :])
-        return self.kernels(Pointwise(nodes[0], factor, nodes[results], gradients), score.safe)
+        return self.kernels(Pointwise(nodes[0], factor, learned, nodes[results], gradients), score.safe)
 
     def _terms(self, score: Score, operands: Sequence[Value]) -> list[Node]:
         readers = [lambda point, mask, x=x: self.element(x, point, mask) for x in operands]
@@ -235,34 +237,49 @@ class _Builder:
         places = self._terms(score, [results.get(at, x) for at, x in enumerate(operands)])
         wanted = [(results[at], places[term].index, x) for (term, at), x in zip(sources, values)]
         wanted = [item for item in wanted if item[0] in self.made]
+        if not wanted:
+            return ()
         gathers = any(op.symbol is prims.take for op in score.terms.ops)
+        tasks: list[Axis] = list(self.shared)
 
         def meeting(index: Size) -> list[Axis]:
-            tasks = self.shared[: len(self.shared) - self.chained]
-            return [axis for axis in tasks if gathers or not _steps_evenly(index, axis)]
+            return [
+                axis for axis in tasks if axis.extent != 1 and (gathers or not _steps_evenly(index, axis))
+            ]
 
-        for result, index, _ in wanted:
-            for axis in meeting(index)[::-1] if hint(result.numel) > _SMALL_GRADIENT else ():
-                tasks = [a for a in self.shared[: len(self.shared) - self.chained] if a is not axis]
-                if hint(count(tasks)) >= _FEWEST_TASKS:
-                    self.shared = [*tasks, axis, *self.shared[len(tasks) + 1 :]]
-                    self.chained += 1
-        return tuple(self._added(result, index, value, meeting(index)) for result, index, value in wanted)
+        # Parts of a large gradient cost memory, so one task takes all that meet, while enough tasks are left.
+        for index in (index for result, index, _ in wanted if not _is_small(result)):
+            for axis in reversed(meeting(index)):
+                if hint(count(tasks)) >= _FEWEST_TASKS * hint(axis.extent):
+                    tasks.remove(axis)
+        chained = [axis for axis in self.shared if axis not in tasks]
+        self.shared, joined = [*tasks, *chained], max(1, hint(count(tasks)) // self.machine.tasks)
+        self.chain = count(chained) * joined
+        stores = []
+        for result, index, value in wanted:
+            parts, part = count(meeting(index)), linear(meeting(index))
+            if _is_small(result) and parts != 1:
+                parts, part = ceil_divide(count(tasks), joined), linear(tasks) // joined
+            stores.append(self._added(result, index, value, parts, part))
+        return tuple(stores)
 
-    def _added(self, result: Value, index: Size, value: Node, apart: list[Axis]) -> Store:
-        dtype = torch.float64 if hint(result.numel) <= _SMALL_GRADIENT else torch.float32
-        if not apart and dtype == result.dtype:
+    def _added(self, result: Value, index: Size, value: Node, parts: Size, own: Size) -> Store:
+        dtype = torch.float64 if _is_small(result) else torch.float32
+        if parts == 1 and dtype == result.dtype:
             return Store(result, index, value, "sum")
-        part, place = Axis(count(apart)), Axis(result.numel)
-        shape = (part.extent, place.extent)
-        parts = Value(TensorType(shape, dtype, result.device, dense_strides(shape)), "parts")
-        total = load(parts, offset(parts, (position(part), position(place))))
-        kept = (place,) if place.extent != 1 else ()
-        if apart:
-            total = make("reduce", dtype, (total,), attr=Fold("sum", (part,), kept))
+        part, place, shape = Axis(parts), Axis(result.numel), (parts, result.numel)
+        buffer = Value(TensorType(shape, dtype, result.device, dense_strides(shape)), "parts")
+        total = load(buffer, offset(buffer, (position(part), position(place))))
+        over, kept = (tuple([axis][: axis.extent != 1]) for axis in (part, place))
+        if over:
+            total = make("reduce", dtype, (total,), attr=Fold("sum", over, kept))
         store = Store(result, position(place), converted(total, result.dtype))
-        self.later += schedule([*([part] if apart else []), *kept], [store], self.machine)
-        return Store(parts, offset(parts, (linear(apart), index)), converted(value, dtype), "sum")
+        self.later += schedule([*over, *kept], [store], self.machine)
+        return Store(buffer, offset(buffer, (own, index)), converted(value, dtype), "sum")
+
+
+def _is_small(gradient: Value) -> bool:
+    return hint(gradient.numel) <= _SMALL_GRADIENT
 
 
 def _steps_evenly(index: Size, axis: Axis) -> bool:

@@ -117,7 +117,7 @@ def _capture(fn: Any, args: Any, kwargs: Any, recorder: Recorder, stand_ins: Sta
         recorder.operators.on_op = recorder.check_settings
         on_top = patches.READINGS if recorder.readings.has_floats else []
         numbers = patches.patched(patches.NUMBERS + on_top if symbols.env else [], symbols)
-        functions = patches.patched(patches.FUNCTIONS + patches.TRANSFORMS, recorder)
+        functions = patches.patched(patches.FUNCTIONS + patches.TRANSFORMS + patches.FLEX_ATTENTION, recorder)
         try:
             with numbers, functions, contextlib.ExitStack() as later, recorder.listening(), watcher:
                 disguise = patches.patched(patches.FAKE_CLASS)

@@ -15,12 +15,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import flex_attention as torch_flex_attention
 
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.state.stores import namespace
 from tracefuse.tracer.state.values import Patched
 
-from . import custom_functions, function_transforms, numbers, readings
+from . import custom_functions, flex_attention, function_transforms, numbers, readings
 
 
 class Patch(NamedTuple):
@@ -31,6 +32,10 @@ class Patch(NamedTuple):
 
 def _instead(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
     return lambda subject, original: functools.partial(function, subject)
+
+
+def _around(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    return lambda subject, original: functools.partial(function, original)
 
 
 def _removed_method(name: str, subject: None, original: None) -> Callable[..., Any]:
@@ -61,6 +66,14 @@ TRANSFORMS = [
     Patch(private.eager_transforms, "_vjp_with_argnums", _instead(function_transforms.vjp)),
     Patch(private.eager_transforms, "_jvp_with_argnums", _instead(function_transforms.jvp)),
 ]
+# For a `Recorder` too: `flex_attention` would start `torch.compile`.
+FLEX_ATTENTION = [
+    Patch(torch_flex_attention, "flex_attention_hop", lambda *_: flex_attention.attend),
+    Patch(torch_flex_attention, "setup_compilation_env", lambda *_: flex_attention.environment),
+    Patch(torch_flex_attention, "_warn_once", _around(flex_attention.warn_unless_of_speed)),
+    Patch(torch, "compile", _around(flex_attention.compile_unless_inline)),
+    Patch(private.dynamo, "is_dynamo_supported", lambda *_: lambda: True),
+]
 # For `Symbols`: symbolic numbers compute, and answer `isinstance`, `math` and NumPy, as plain ones do.
 NUMBERS = [
     Patch(builtins, "len", numbers.generic_length),
@@ -87,6 +100,7 @@ NAMED_TENSORS = [
 PATCHES = [
     *FUNCTIONS,
     *TRANSFORMS,
+    *FLEX_ATTENTION,
     *NUMBERS,
     *READINGS,
     *FAKE_CLASS,

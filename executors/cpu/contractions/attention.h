@@ -10,9 +10,10 @@ namespace tf::attention {
 
 constexpr int VECTORS = LANES == 4 ? 4 : 2;  // of a register tile's row: twelve sums, or 24 in NEON's 32 registers
 constexpr int ROWS = 6, WIDTH = VECTORS * LANES;
-constexpr int HEIGHT = 48, SPAN = 256;  // the most queries and keys in a tile
+constexpr int HEIGHT = 72, SPAN = 256;  // the most queries and keys in a tile
 constexpr int PITCH = SPAN + 16;        // keeps a column of the tile from competing for one set of the cache
 constexpr int FEW = 4, CHUNK = 32;      // so few queries read keys and values as they lie, this many at a time
+constexpr int AHEAD = 16;               // rows; the processor does not prefetch those that lie apart
 
 // exp(x) is zero below UNDERFLOW. Among numbers below TAME it is taken as zero below NEGLIGIBLE, since some
 // processors are slow on denormals.
@@ -41,7 +42,6 @@ typedef int (*Stage)(const u64* slots, const Tile& tile);
 struct Problem {
   const u64* slots;
   i64 threads, units, members, queries, keys, depth, width;
-  i64 height;  // of a block of queries
   i64 chain;   // if not 0, so many units in a row add to the same gradients, and belong to one thread
   i64 masks;   // how many entries `survey` tells apart
   f32 bound;   // on the dot products, which `survey` takes for granted
@@ -73,7 +73,7 @@ using tf::mul_add;
 template <class T, class Bits> TF_FN T exp_above(T x, T floor) {
   constexpr f32 rounder = ROUNDER + 127 + 32, c = 0x1p-32f;
   const T rounded = mul_add(x, constant<T>(LOG2_E), constant<T>(rounder)), n = rounded - rounder;
-  const T r = mul_add(n, constant<T>(-LN2_LOW), mul_add(n, constant<T>(-LN2_HIGH), x));
+  const T r = mul_add(n, constant<T>(-0.693147182f), x);  // one word of ln(2) errs by far less than x is rounded
   T y = mul_add(r, constant<T>(c * 0.008290315f), constant<T>(c * 0.04189793f));
   y = mul_add(mul_add(y, r, constant<T>(c * 0.16667636f)), r, constant<T>(c * 0.4999915f));
   y = mul_add(mul_add(y, r, constant<T>(c * 0.9999997f)), r, constant<T>(c));
@@ -114,7 +114,7 @@ struct Strided {
 template <int rows> TF_FN void multiply_rows(f32* c, i64 c_row, const f32* a, i64 a_row, i64 a_next, const f32* b,
                                              i64 b_row, i64 length, bool adds) {
   Vec sums[rows][VECTORS];
-#pragma GCC unroll 24
+#pragma GCC unroll 32
   for (int k = 0; k < rows * VECTORS; ++k) sums[k / VECTORS][k % VECTORS] = Vec{};
   do {
     Vec right[VECTORS];
@@ -126,17 +126,17 @@ template <int rows> TF_FN void multiply_rows(f32* c, i64 c_row, const f32* a, i6
     a += a_next, b += b_row;
   } while (--length);
   if (adds) {
-#pragma GCC unroll 24
+#pragma GCC unroll 32
     for (int k = 0; k < rows * VECTORS; ++k)
       sums[k / VECTORS][k % VECTORS] += vector(c + k / VECTORS * c_row + k % VECTORS * LANES);
   }
-#pragma GCC unroll 24
+#pragma GCC unroll 32
   for (int k = 0; k < rows * VECTORS; ++k)
     vector(c + k / VECTORS * c_row + k % VECTORS * LANES) = sums[k / VECTORS][k % VECTORS];
 }
 
 // c = a b, or c += a b, where a is `rows` by `length`. Whole panels of c are written.
-TF_ONCE void multiply(f32* c, i64 c_row, const Strided& a, const Strided& b, i64 rows, i64 columns, i64 length, bool adds) {
+TF_HOT void multiply(f32* c, i64 c_row, const Strided& a, const Strided& b, i64 rows, i64 columns, i64 length, bool adds) {
   const i64 a_row = a.row, a_next = a.next, b_row = b.row;
   for (const f32* panel = b.data; columns > 0; columns -= WIDTH, panel += b.next, c += WIDTH) {
     f32* to = c;
@@ -175,6 +175,8 @@ TF_ONCE void read(f32* to, const Matrix& x, i64 offset, i64 rows, i64 columns) {
   for (; rows--; offset += x.row, to += pitch) {
     const f32* wide = (const f32*)x.data + offset;
     const u16* half = (const u16*)x.data + offset;
+    const i64 size = x.type == F32 ? 4 : 2;
+    if (x.row > columns) prefetch((const char*)x.data + (offset + AHEAD * x.row) * size, columns * size);
     i64 k = 0;
     if (step == 1 && x.type == F32) {
       for (; k + LANES <= columns; k += LANES) vector(to + k) = vector(wide + k);
@@ -268,7 +270,11 @@ TF_ONCE void weigh(const Rows& state, f32* scores, i64 pitch, i64 rows, i64 coun
     f32* row = scores + i * pitch;
     const Vec peak = splat(state.peaks[i] == -inf<f32>() ? 0 : state.peaks[i]);
     Vec total = {};
-    for (i64 j = 0; j < end; j += LANES) total += vector(row + j) = exp_above<Vec, Words>(vector(row + j) - peak, floors);
+    for (f32* at = row; at < row + end; at += 2 * LANES) {
+      const Vec a = exp_above<Vec, Words>(vector(at) - peak, floors);
+      const Vec b = exp_above<Vec, Words>(vector(at + LANES) - peak, floors);
+      vector(at) = a, vector(at + LANES) = b, total += a + b;
+    }
     vector(state.totals + i * LANES) += total;
   }
 }
@@ -306,7 +312,7 @@ struct Arena {
 // that no thread idles when the units do not divide evenly.
 struct Job {
   const Problem& p;
-  i64 blocks, items;  // blocks of a member, and items of a unit
+  i64 height, blocks, items;  // queries of a block, blocks of a member, and items of a unit
   i64 whole, tasks, next, surveyed;
   f32* ceilings;  // for each mask, block and panel of keys
   f32* split;     // the gradients of the keys and values of each unit that is split
@@ -330,14 +336,14 @@ TF_FN i64 claim(i64& counter) { return __atomic_fetch_add(&counter, 1, __ATOMIC_
 
 TF_ONCE int survey(Job& job, i64 at) {
   const Problem& p = job.p;
-  const i64 top = at % job.blocks * p.height;
+  const i64 top = at % job.blocks * job.height;
   f32* ceilings = job.ceilings + at * ceil_div(p.keys, WIDTH);
   alignas(64) f32 highest[4 * SPAN];
   int fault = 0;
   for (i64 left = 0; left < p.keys; left += 4 * SPAN) {
     const i64 count = least(4 * SPAN, p.keys - left);
     for (i64 j = 0; j < padded(count); j += LANES) vector(highest + j) = splat(-inf<f32>());
-    fault |= p.survey(p.slots, {{at / job.blocks, top, least(top + p.height, p.queries), left, left + count, highest}});
+    fault |= p.survey(p.slots, {{at / job.blocks, top, least(top + job.height, p.queries), left, left + count, highest}});
     for (i64 j = 0; j < count; j += WIDTH) {
       Vec most = vector(highest + j);
       for (int v = LANES; v < WIDTH; v += LANES) most = larger(most, vector(highest + j + v));
@@ -357,12 +363,15 @@ TF_ONCE bool advance(Tile& tile, const f32* ceilings, i64 end, f32 low, f32 high
   return tile.left < end;
 }
 
-TF_ONCE int run(const Problem& p, Furnish furnish, Item work, i64 blocks, i64 items, bool is_backward) {
-  const i64 chain = p.chain ? p.chain : 1, runs = p.units / chain;
+TF_ONCE int run(const Problem& p, Furnish furnish, Item work, bool is_few, bool is_backward) {
+  const i64 even = ceil_div(p.queries, larger<i64>((p.queries + HEIGHT / 3) / (HEIGHT * 2 / 3), 1));
+  const i64 height = round_up(even, ROWS), blocks = is_few ? 0 : ceil_div(p.queries, height);
+  const i64 items = is_few ? least(p.members, p.threads) : p.members * blocks;
+  const i64 chain = p.chain ? p.chain : larger<i64>(p.units / (8 * p.threads), 1), runs = ceil_div(p.units, chain);
   const i64 threads = least(p.threads, p.chain ? runs : runs * items);
   const i64 odd = p.chain || runs >= 8 * threads ? 0 : runs % threads;
-  const i64 surveys = p.survey && blocks ? p.masks * blocks : 0;
-  Job job = {p, blocks, items, runs - odd, runs - odd + odd * items};
+  const i64 surveys = p.survey ? p.masks * blocks : 0;
+  Job job = {p, height, blocks, items, runs - odd, runs - odd + odd * items};
   Worker measured;
   Arena each = {};
   furnish(p, measured, each);
@@ -384,7 +393,8 @@ TF_ONCE int run(const Problem& p, Furnish furnish, Item work, i64 blocks, i64 it
       for (i64 task; phase && (task = claim(job.next)) < job.tasks;) {
         const bool is_split = task >= job.whole;
         const i64 first = is_split ? job.whole * (items - 1) + task : task * chain * items;
-        for (i64 at = first; at < first + (is_split ? 1 : chain * items); ++at) work(job, worker, at / items, at % items, is_split);
+        const i64 end = least(first + (is_split ? 1 : chain * items), p.units * items);
+        for (i64 at = first; at < end; ++at) work(job, worker, at / items, at % items, is_split);
       }
       if (worker.fault) __atomic_store_n(&job.fault, 1, __ATOMIC_RELAXED);
     }
@@ -396,9 +406,9 @@ TF_ONCE int run(const Problem& p, Furnish furnish, Item work, i64 blocks, i64 it
 // The tile for an item, before its first keys, and where that item's operands begin.
 TF_FN Tile open(const Job& job, const Worker& w, i64 unit, i64 item, i64* offsets) {
   const Problem& p = job.p;
-  const i64 entry = unit * p.members + item / job.blocks, top = item % job.blocks * p.height;
+  const i64 entry = unit * p.members + item / job.blocks, top = item % job.blocks * job.height;
   p.locate(p.slots, entry, offsets);
-  return {{entry, top, least(top + p.height, p.queries), 0, 0, w.scores, PITCH, HEIGHT * PITCH}};
+  return {{entry, top, least(top + job.height, p.queries), 0, 0, w.scores, PITCH, HEIGHT * PITCH}};
 }
 
 // Masked keys count in eager too, since 0 times infinity is NaN. So keys are skipped only among tame numbers.
@@ -408,7 +418,7 @@ TF_FN f32 largest_dot(const Problem& p, const Worker& w, i64 rows) {
 }
 
 TF_FN const f32* ceilings_of(const Job& job, const Tile& tile, const i64* offsets, f32 largest) {
-  const i64 block = offsets[MASK] * job.blocks + tile.top / job.p.height;
+  const i64 block = offsets[MASK] * job.blocks + tile.top / job.height;
   return job.p.survey && largest < job.p.bound ? job.ceilings + block * ceil_div(job.p.keys, WIDTH) : nullptr;
 }
 
@@ -513,14 +523,8 @@ TF_ONCE void forward_few(Job& job, Worker& w, i64 unit, i64 item, bool is_split)
   }
 }
 
-TF_FN int forward(const Problem& p) {
-  const i64 blocks = ceil_div(p.queries, p.height);
-  return run(p, furnish_forward, forward_block, blocks, p.members * blocks, false);
-}
-
-TF_FN int forward_with_few_queries(const Problem& p) {
-  return run(p, furnish_few, forward_few, 0, least(p.members, p.threads), false);
-}
+TF_FN int forward(const Problem& p) { return run(p, furnish_forward, forward_block, false, false); }
+TF_FN int forward_with_few_queries(const Problem& p) { return run(p, furnish_few, forward_few, true, false); }
 
 // Backward
 
@@ -600,10 +604,7 @@ TF_ONCE void backward_block(Job& job, Worker& w, i64 unit, i64 item, bool is_spl
   write(p.at[DV], offsets[DV], by_values, p.keys, p.width);
 }
 
-TF_FN int backward(const Problem& p) {
-  const i64 blocks = ceil_div(p.queries, p.height);
-  return run(p, furnish_backward, backward_block, blocks, p.members * blocks, true);
-}
+TF_FN int backward(const Problem& p) { return run(p, furnish_backward, backward_block, false, true); }
 
 }  // namespace tf::attention
 

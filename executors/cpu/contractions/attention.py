@@ -38,11 +38,12 @@ from tracefuse.transforms.passes.attention.operators import (
 from .products import has_matrix_unit
 from .stages import StageWriter
 
-_FEW_QUERIES, _HEIGHT, _DOUBTFUL = 4, 48, -1000.0  # as in attention.h
+_FEW_QUERIES, _DOUBTFUL = 4, -1000.0  # as in attention.h
 _MATRICES = ("Q", "K", "V", "OUT", "DQ", "DK", "DV", "PEAK", "SCALE", "COTANGENT")
 _TYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _FLASH = {symbol.run: symbol for symbol in (flash_attention, flash_attention_backward)}
-_WIDEST_HEAD = 256  # beyond this the scores are small beside the operands, and not worth computing twice
+# Beside wider heads the scores are small, and not worth computing twice: for few keys, and for any number.
+_USUAL_HEAD, _WIDEST_HEAD = 64, 256
 _LONGEST = 1 << 28  # queries or keys whose number varies; so that stages can count them in 32 bits
 _THREADED_PRODUCTS = 1 << 18
 
@@ -59,7 +60,8 @@ def has_main_loop(op: Op, is_fusible: Callable[[Op], bool]) -> bool:
     if op.symbol not in (attention, attention_backward):
         return True  # `generate_attention` has chosen it
     tensors, _, definition, *hints = op.args
-    if not _suits(*tensors[:3]):
+    queries, keys, depth = map(hint, (tensors[0].shape[-2], *tensors[1].shape[-2:]))
+    if not _suits(*tensors[:3]) or (queries > _FEW_QUERIES and depth > max(keys, _USUAL_HEAD)):
         return False
     score = definition.score
     parts = (*score.terms.ops, *(score.derivative if hints else score.primitives).ops)
@@ -115,17 +117,23 @@ def call_of_torch(kernel: Kernel, tensors: Sequence[str]) -> list[str]:
     return [f"results = torch.ops.{op.symbol.run}({arguments})", *copies]
 
 
-def _ceiling(node: Node, intervals: Intervals, column: Axis) -> Node:
+def _ceiling(node: Node, intervals: Intervals, masks: set[Node]) -> Node:
     """A bound on a score, which is only worked out where something may mask it."""
     if node.op == "where" and not intervals.varies(node.args[0]):
         return make(
-            "where", node.dtype, [node.args[0], *(_ceiling(x, intervals, column) for x in node.args[1:])]
+            "where", node.dtype, [node.args[0], *(_ceiling(x, intervals, masks) for x in node.args[1:])]
         )
-    for part in ordered([node], {n for n in ordered([node]) if n.op == "dots"}):
-        is_mask = part.op == "load" and column in part.axes and not gathers(part.index)
-        if part.dtype.is_floating_point and (is_mask or (part.op == "const" and part.attr < _DOUBTFUL)):
-            return intervals.of(node)[1]
-    return number(math.inf)
+    return number(math.inf) if masks.isdisjoint(ordered([node])) else intervals.of(node)[1]
+
+
+def _masks(kernel: AttentionKernel) -> set[Node]:
+    """The very low numbers in the score, and the floats that it reads for each key, unless learned."""
+    column, pointwise = kernel.serial[0], kernel.pointwise
+    nodes = [
+        n for n in ordered([pointwise.score], {kernel.dots, *pointwise.learned}) if n.dtype.is_floating_point
+    ]
+    loads = {n for n in nodes if n.op == "load" and column in n.axes and not gathers(n.index)}
+    return loads | {n for n in nodes if n.op == "const" and n.attr < _DOUBTFUL}
 
 
 class _AttentionWriter(StageWriter):
@@ -148,13 +156,12 @@ class _AttentionWriter(StageWriter):
             score, factor = self._backward(pointwise.slope), "nullptr"
         is_few = pointwise.slope is None and hint(self.row.extent) <= _FEW_QUERIES
         survey, masks = ("nullptr", []) if is_few and isinstance(self.row.extent, int) else self._survey()
-        chain = count(kernel.shared[len(kernel.shared) - kernel.chained :]) if pointwise.gradients else 0
         axes = (self.row, self.column, self.depth, self.width)
         sizes = [count(kernel.shared), count(kernel.members), *(axis.extent for axis in axes)]
         work = count((*self.batch, self.row, self.column)) * (self.depth.extent + self.width.extent)
         fields = [
             f"slots, {index(work)} < {_THREADED_PRODUCTS} ? 1 : threads, {', '.join(map(index, sizes))}",
-            f"{_HEIGHT}, {index(chain)}, {index(count(masks))}, {literal(self.bound, torch.float32)}",
+            f"{index(kernel.chain)}, {index(count(masks))}, {literal(self.bound, torch.float32)}",
             f"{str(kernel.safe).lower()}, {str(self.is_flash).lower()}",
             f"{self._locate(masks)}, {score}, {factor}, {survey}",
         ]
@@ -290,7 +297,7 @@ class _AttentionWriter(StageWriter):
         zero = number(0)
         given = {kernel.dots: (number(-self.bound), number(self.bound)), kernel.cotangent: (zero, zero)}
         intervals = Intervals(given)
-        ceiling = _ceiling(pointwise.score, intervals, self.column)
+        ceiling = _ceiling(pointwise.score, intervals, _masks(kernel))
         # A key without weight must add nothing to any result.
         silent = [pointwise.slope, *(_unconverted(store.value) for store in pointwise.gradients)]
         conditions = [intervals.is_zero(node) for node in silent if node is not None]

@@ -128,6 +128,28 @@ def test_layouts_and_groups(cpu):
     check_together(cpu, cases)
 
 
+def test_softmaxes_that_are_spelled_out(cpu):
+    def stabilised(q, k, v):
+        scores = q @ k.mT / 4
+        return (scores - scores.amax(-1, keepdim=True).detach()).softmax(-1) @ v
+
+    def spelled(q, k, v):
+        scores = q @ k.mT / 4
+        weights = (scores - scores.max(-1, keepdim=True).values).exp()
+        return weights / weights.sum(-1, keepdim=True) @ v
+
+    check_together(cpu, {f.__name__: (f, *heads(queries=20)) for f in (stabilised, spelled)})
+
+
+def test_heads_are_split_and_joined_without_copies(cpu):
+    def attend(q, k, v):
+        q, k, v = (x.unflatten(-1, (3, 8)).transpose(1, 2) for x in (q, k, v))
+        return capped_window(q, k, v).transpose(1, 2).reshape(2, 50, 24)
+
+    compiled = cpu.check(attend, *torch.randn(3, 2, 50, 24))
+    assert len(tracefuse.explain(compiled).kernels) == 1
+
+
 def test_learned_biases_and_dropout(cpu):
     def bucketed(q, k, v, table):
         buckets = (distance(q, k).abs().float().log1p() * 5).long().clamp(max=31)
@@ -300,7 +322,9 @@ def test_second_derivatives_batched_cotangents_and_vmap(cpu):
 def test_weights_or_scores_that_are_used_otherwise_are_left_alone(cpu):
     def attend(q, k, v):
         weights, dots, gate = (q @ k.mT).softmax(-1), (2 * q) @ k.mT, ((3 * q) @ k.mT).softmax(-1)
-        return weights @ v, weights, (dots + dots.mT).softmax(-1) @ v, (gate * q[..., :1]) @ v
+        other = (4 * q) @ k.mT
+        by_columns = (other - other.amax(-2, keepdim=True)).softmax(-1) @ v
+        return weights @ v, weights, by_columns, (dots + dots.mT).softmax(-1) @ v, (gate * q[..., :1]) @ v
 
     assert not any(kernels(cpu.check(attend, *heads(queries=9, depth=4), fused=False)))
 

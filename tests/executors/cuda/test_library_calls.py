@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import tracefuse
 from tests.support.harness import Executor, assert_same
+from tracefuse.reproduce.compare import by_dtype
+from tracefuse.tracer.traits import is_fused_attention
 
 BATCH, LENGTH, HEADS, WIDTH = 2, 6, 3, 8
 
@@ -226,3 +228,31 @@ def test_graphs_hold_attention_unless_it_reads_a_seed_on_the_host(cuda, dropout)
         assert_same(gradient(compiled, seed), gradient(layer, seed))
     for traces in (tracefuse.last_traces(compiled), tracefuse.last_backward_traces(compiled)):
         assert ("cuda_graph" in str(traces[-1])) == (dropout == 0)
+
+
+def by_hand(q, k, v, diagonal=None, fill=-torch.inf):
+    scores = q @ k.repeat_interleave(2, 1).mT / 4
+    if diagonal is not None:
+        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(diagonal)
+        scores = scores.masked_fill(hidden, fill)
+    return scores.softmax(-1) @ v.repeat_interleave(2, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "trains", "fuses"),
+    [
+        ((), False, True),
+        ((1,), False, True),
+        ((2,), False, False),
+        ((1, -3.0), False, False),
+        ((1,), True, False),
+    ],
+    ids=["plain", "causal", "shifted", "soft", "training"],
+)
+def test_attention_by_hand_moves_to_torchs_kernel_where_that_is_the_same(jit, options, trains, fuses):
+    q, k, v = (torch.randn(2, heads, 16, 8, device="cuda", dtype=torch.float16) for heads in (4, 2, 2))
+    v[0, 0, 9, 3] = torch.nan
+    compiled = jit(by_hand)
+    args = q.requires_grad_(trains), k, v, *options
+    assert_same(compiled(*args), by_hand(*args), by_dtype)
+    assert any(map(is_fused_attention, tracefuse.last_traces(compiled)[-1].ops)) == fuses

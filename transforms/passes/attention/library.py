@@ -1,5 +1,10 @@
-"""Keeps attention on the library's fastest kernels, which an explicit mask or repeated heads rule out."""
+"""Keeps attention on the library's fastest kernels, which an explicit mask or repeated heads rule out.
 
+On CUDA it also moves attention that was written by hand to those kernels.
+"""
+
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +19,7 @@ from tracefuse.tracer.record.symbolic import active_symbols
 from tracefuse.tracer.rewrite import needed_ops, rewrite
 from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import (
+    Builder,
     Float,
     Op,
     Trace,
@@ -28,6 +34,8 @@ from tracefuse.tracer.trace import (
 )
 from tracefuse.tracer.traits import arguments_by_name, has_effect, is_fused_attention
 from tracefuse.transforms.passes.simplify import simplify
+
+from .operators import Score
 
 _LARGEST_MASK = 2**27  # elements; the proof is by computing the mask
 
@@ -71,7 +79,7 @@ def _mask(given: dict[str, Any]) -> Value | None:
     return given.get("attn_mask") or given.get("attn_bias")
 
 
-def _causal_masks(trace: Trace, everything: list[Op], masks: list[Value]) -> set[Value]:
+def _causal_masks(trace: Trace, everything: Sequence[Op], masks: list[Value]) -> set[Value]:
     """The additive masks that depend on no input, and hide exactly what lies above the diagonal."""
     from_inputs = dependents(
         everything, [*trace.inputs, *(y for op in everything if has_effect(op) for y in op.outputs)]
@@ -157,3 +165,78 @@ def _recorded(operands: list[Value], settings: dict[str, Any]) -> Trace:
 
         symbols.recorded[key] = decompose(record_call(attend, (operands, settings), [True] * 3))
     return symbols.recorded[key]
+
+
+def as_library_call(tensors: Sequence[Value], score: Score) -> Value | None:
+    """The result of an `attention` by a fused kernel of torch's, if the score is at most scaled and causal.
+
+    Other masks they would add to the scores. A NaN in a masked key, or a row without keys, would then differ.
+    """
+    query, key, value, *operands = tensors
+    form = _scaled_and_masked(score, operands)
+    if form is None or query.dtype != value.dtype:
+        return None
+    scale, is_causal = form
+    groups = math.prod(key.shape[:-2])
+    heads = math.prod(query.shape[:-2]) // groups
+    batch = query.shape[0] if query.rank > 3 and key.shape[0] != 1 else 1
+    if heads != 1 and not is_causal:  # all queries of a group are then alike
+        shape = (batch, groups // batch, heads * query.shape[-2], query.shape[-1])
+    else:
+        shape = (batch, groups // batch * heads, *query.shape[-2:])
+    given = [
+        ops.reshape(query, shape),
+        *(ops.reshape(x, (batch, groups // batch, *x.shape[-2:])) for x in (key, value)),
+    ]
+    call = _recorded(
+        given, {"scale": scale, "is_causal": is_causal, "enable_gqa": shape[1] != groups // batch}
+    )
+    if not any(map(is_fused_attention, flatten(call.ops))) or active_symbols().pins_attention:
+        return None
+    result = ops.reshape(inline(call, given)[0], (*query.shape[:-1], value.shape[-1]))
+    if not is_causal:
+        return result
+    # The kernel skips later values. A product would turn their NaN or infinity into NaN.
+    rows = value.rank - 2
+    bad = ops.where(prims.abs(value) < math.inf, 0, ops.positions(value.shape, rows, value.device))
+    last_bad = ops.reduce(prims.amax, bad, [rows], keepdim=True)
+    return ops.where(ops.positions(result.shape, rows, value.device) < last_bad, math.nan, result)
+
+
+def _scaled_and_masked(score: Score, operands: Sequence[Value]) -> tuple[float, bool] | None:
+    """The number that the dot products are multiplied by, and whether a constant causal mask follows."""
+    formula = score.primitives
+    producer, dots = producers(formula.ops), formula.inputs[0]
+    x, scale, mask = formula.outputs[0], 1.0, None
+    while x is not dots and x in producer:
+        op = producer[x]
+        if op.symbol in (prims.mul, prims.div) and isinstance(op.args[1], int | float) and op.args[1] > 0:
+            x, scale = op.args[0], scale * op.args[1] if op.symbol is prims.mul else scale / op.args[1]
+        elif op.symbol is prims.convert and op.result.dtype.is_floating_point:
+            x = op.args[0]
+        elif op.symbol is prims.where and mask is None and scale == 1:
+            x, mask = next((y for y in op.args[1:] if y in dependents(formula.ops, [dots])), None), op
+        else:
+            return None
+    if x is not dots or len(formula.outputs) > 1 or operands or not 0 < scale < math.inf:
+        return None
+    if mask is None:
+        return scale, False
+    kept = next(y for y in mask.args[1:] if y in dependents(formula.ops, [dots]))
+    if any(y not in formula.inputs[1:] for y in mask.inputs if y is not kept) or mask.inputs.count(kept) > 1:
+        return None
+    with Builder() as target:
+        terms = dict(zip(formula.inputs[1:], inline(score.terms, ())))
+        given = [
+            ops.full((), 0, kept.dtype, kept.device) if y is kept else terms.get(y, y) for y in mask.args
+        ]
+        addend = ops.where(*map_leaves(given, Value, _unexpanded))
+    is_square = addend.shape[-2:] == dots.shape[-2:]
+    empty = Trace("mask", (), (), ())
+    return (scale, True) if is_square and _causal_masks(empty, target.ops, [addend]) else None
+
+
+def _unexpanded(x: Value) -> Value:
+    for dim, stride in enumerate(x.type.strides):
+        x = ops.narrow(x, dim, 0, 1) if stride == 0 else x
+    return x

@@ -40,9 +40,13 @@ def is_pointwise(op: Op) -> bool:
 
 @dataclass(frozen=True)
 class Match:
-    """`chain` has the ops from the first product to the last one, and `labels` those of their results."""
+    """`chain` has the ops from the first product to the last one, and `labels` those of their results.
+
+    `end` is the last product, or a copy of its result in another layout.
+    """
 
     chain: list[Op]
+    end: Op
     labels: dict[Value, Labels]
     softmax: Op
     operands: tuple[Labelled, Labelled, Labelled]  # queries, keys and values, before any copy for a product
@@ -78,6 +82,14 @@ class Match:
         after = self.chain[self.chain.index(self.softmax) + 1 : -1]
         return [x for op in after for x in op.inputs if x not in self.labels]
 
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The dims of the results from slow to fast in memory, as `end` has them."""
+        labels, results = self.labels[self.end.result], self.results
+        stored = finest(*(labels[dim] for dim in self.end.result.type.order))
+        places = [stored.index(finest(label)[0]) if label else -1 for label in results]
+        return (*sorted(range(len(results) - 1), key=places.__getitem__), len(results) - 1)
+
     def arguments(self) -> tuple[Value, Value, Value]:
         """Queries, keys and values as the op `attention` takes them."""
         batch = [*self.shared, *[[]] * (len(self.rows) - 1)]
@@ -104,6 +116,7 @@ class Matcher:
     def __init__(self, live: Sequence[Op], visible: Container[Value]) -> None:
         self.ops, self.visible, self.producer = live, visible, producers(live)
         self.order = {op: position for position, op in enumerate(live)}
+        self.ends: set[Value] = set()  # of the matches so far
         self.users: dict[Value, list[Op]] = {}
         for op in live:
             for value in dict.fromkeys(op.inputs):
@@ -117,6 +130,7 @@ class Matcher:
                 match = self._match(op)
                 if match is not None and match.chain[0] not in taken:
                     taken.add(match.chain[-1])
+                    self.ends.add(match.end.result)
                     yield match
 
     def _match(self, softmax: Op) -> Match | None:
@@ -150,7 +164,18 @@ class Matcher:
         if not are_equal([inner], [keys]) or not set(finest(keys)) <= set(finest(columns)):
             return None
         operands = self._source(*query), self._source(*key), self._source(value, values)
-        return Match([*before, softmax, *after], labels, softmax, operands, keys, depth, width)
+        end = self._copy_after(last, labels) or last
+        return Match([*before, softmax, *after], end, labels, softmax, operands, keys, depth, width)
+
+    def _copy_after(self, op: Op, labels: dict[Value, Labels]) -> Op | None:
+        while (user := self._only_user(op.result)) is not None and user.symbol in REARRANGING:
+            found = of_result(user, labels[op.result])
+            if found is None:
+                break
+            labels[user.result], op = found, user
+            if op.symbol is prims.copy:
+                return op
+        return None
 
     def _only_user(self, value: Value) -> Op | None:
         users = self.users.get(value, [])
@@ -209,7 +234,7 @@ class Matcher:
 
     def _source(self, x: Value, labels: Labels) -> Labelled:
         """What `x` was copied or repeated from for the product's sake."""
-        while x not in self.visible and (op := self.producer.get(x)) is not None:
+        while x not in self.visible and x not in self.ends and (op := self.producer.get(x)) is not None:
             found = of_argument(op, labels) if op.symbol in (*REARRANGING, prims.broadcast) else None
             if found is None:
                 break

@@ -110,11 +110,12 @@ flash_attention, flash_attention_backward = (
 ATTENTIONS = (attention, attention_backward, flash_attention, flash_attention_backward)
 
 
-def attend(query: Value, key: Value, value: Value, operands: Sequence[Value], score: Score) -> Value:
-    tensors = (query, key, value, *operands)
+def attend(tensors: tuple[Value, ...], score: Score, order: tuple[int, ...]) -> Value:
+    """Add an `attention`, whose result has its dims in this `order` in memory."""
     inputs = tuple(Value(x.type) for x in tensors)
     with Builder() as target:
-        results = _plain(score, *inputs)
+        result, *rest = _plain(score, *inputs)
+        results = ops.with_strides(result, dense_strides(result.shape, order)), *rest
     definition = Definition.of(score, Trace("attention", inputs, tuple(target.ops), results))
     return attention(tensors, definition.scalars, definition)[0]
 

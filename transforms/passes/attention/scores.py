@@ -1,5 +1,6 @@
 """Gathers what lies between attention's products into a `Score`."""
 
+import math
 from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
@@ -36,6 +37,7 @@ _CHEAP = {
     *(prims.bitwise_and, prims.bitwise_or, prims.bitwise_xor, prims.bitwise_not, *_MOVES),
 }
 _SMALL_TABLE = 1 << 21  # elements; up to here, a costly function of the positions is kept for all heads
+_MANY = 4
 _MOST_OPS = 200
 
 
@@ -108,7 +110,11 @@ class ScoreBuilder:
     def _new_term(self, value: Value, place: Placement) -> Value:
         op, is_active = self.producer.get(value), value in self.active
         if is_active and op is not None and value not in self.visible and len(self._placed) < _MOST_OPS:
-            if op.symbol in _MOVES and (op.symbol.kind is Kind.VIEW or self._is_large(value)):
+            if (
+                op.symbol in _MOVES
+                and (op.symbol.kind is Kind.VIEW or self._is_large(value))
+                and not self._is_table(op)
+            ):
                 return self._term(op.args[0], partial(self._moved, op, place))
             if is_pointwise(op) and self._is_large(value):
                 return _applied(op, {x: self._term(x, place) for x in op.inputs})
@@ -141,7 +147,17 @@ class ScoreBuilder:
             return False
         if op.symbol.kind is Kind.VIEW or self._is_positional(op.result):
             return True
-        return self._is_large(op.result) and (hint(op.result.numel) > _SMALL_TABLE or self._is_cheap(op))
+        is_worth_storing = self._is_table(op) or (
+            hint(op.result.numel) <= _SMALL_TABLE and not self._is_cheap(op)
+        )
+        return self._is_large(op.result) and not is_worth_storing
+
+    def _is_table(self, op: Op) -> bool:
+        """Whether `op` gathers something small that many entries of the batch read."""
+        size = hint(op.result.numel)
+        return (
+            op.symbol is prims.take and size <= _SMALL_TABLE and size * _MANY <= hint(math.prod(self.shape))
+        )
 
     def _is_large(self, value: Value) -> bool:
         return value.type.nbytes >= hint(self.shape[-2] * self.shape[-1]) * value.dtype.itemsize
