@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tracefuse.executors import Options, claim, execute
-from tracefuse.executors.base import adopt, adopts
+from tracefuse.executors.base import adopt, adopts, optimize_claimed, redraw_masks
 from tracefuse.executors.fusion.executor import is_region, overwritten
 from tracefuse.executors.fusion.in_place import note_for_undo
 from tracefuse.executors.registry import usable
@@ -151,6 +151,7 @@ def compile_program(
     passes, trains, count = Passes(trace), any(signature.differentiable), len(trace.outputs)
     with compiler.stage("transform"):
         _before_autodiff(passes, signature.requires_grad, compiler, trains=trains)
+        passes.run(redraw_masks, compiler.executors)
         passes.run(keep_checks)
         trace = passes.trace = with_distinct_outputs(passes.trace, signature.differentiable)
         if trains:
@@ -160,6 +161,7 @@ def compile_program(
         else:
             passes.run(claim, compiler.executors)
             passes.run(simplify)
+            passes.run(optimize_claimed, compiler.executors)
             passes.run(fuse_sets, _new_values(passes.trace, signature.mutated), compiler.generates)
             tape, owners = Tape(), []
         # A second derivative starts from the inputs as they were. Tools keep no journal for backward.
@@ -203,6 +205,7 @@ def _differentiate(
     passes.trace = joint.after(joint.stage, inline_escaping(joint.ops, outputs), outputs=outputs)
     passes.run(claim, compiler.executors)
     passes.run(simplify)
+    passes.run(optimize_claimed, compiler.executors)
     passes.run(fuse_sets, _new_values(passes.trace, signature.mutated), compiler.generates)
 
     weights, shareable = saving_policy(trace, passes.trace, signature, compiler.save_inputs)

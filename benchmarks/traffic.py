@@ -1,15 +1,18 @@
 """What the CUDA kernels of the memory-bound workloads move at full size. Needs NVRTC and g++, but no GPU.
 
-    python benchmarks/traffic.py [WORKLOAD ...]
+    python benchmarks/traffic.py [WORKLOAD or PROGRAM ...]
 
 "Least" is each input read once and each output written once in each phase. Sector use comes from running
-the first blocks of each full-size kernel in the simulator.
+the first blocks of each full-size kernel in the simulator. A second table has the upper bound of `bound.py`,
+for which nvidia-cuda-nvdisasm must be installed.
 """
 
 import re
 import sys
 from dataclasses import dataclass
 
+import bound
+import instructions
 import numpy
 import torch
 import workloads
@@ -119,17 +122,43 @@ def figures(name):
     )
 
 
-def main():
+def print_traffic(names):
     phases = "Forward, MB | Over least | Backward, MB | Over least"
     print(f"| Workload | Kernels | {phases} | Registers | Spills | 128-bit | Sector use |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|---|--:|")
-    for name in sys.argv[1:] or BACKWARD_ARRAYS:
+    for name in names:
         f = figures(name)
         cells = [f"`{name}`", f.kernels]
         for phase, moved in f.moved.items():
             cells += [f"{moved / 1e6:.1f}", f"{moved / f.least[phase]:.3f}"] if moved else ["", ""]
         cells += [f.registers, f.spilled, "yes" if f.wide else "no", f"{f.sector_use:.1%}"]
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def print_bounds(names):
+    print("| Program | Bound, share of a copy's speed | Bytes over least | Longest kernel bound by |")
+    print("|---|--:|--:|---|")
+    for name in names:
+        if name in BACKWARD_ARRAYS:
+            work, _, phases = planned(name)
+            least = least_bytes(name, work)
+            found = bound.bound(work.fn, work.args, sum(least[phase] for phase in set(phases)))
+        else:
+            found = bound.bound(*bound.PROGRAMS[name])
+        print(f"| `{name}` | {found.share:.0%} | {found.bytes_over_least:.2f} | {found.limit} |", flush=True)
+
+
+def main():
+    known = [*BACKWARD_ARRAYS, *bound.PROGRAMS]
+    names = sys.argv[1:] or known
+    if unknown := [name for name in names if name not in known]:
+        sys.exit(f"{unknown[0]} is none of {', '.join(known)}")
+    if tuned := [name for name in names if name in BACKWARD_ARRAYS]:
+        print_traffic(tuned)
+        print()
+    if instructions.disassembler() is None:
+        sys.exit("The bound needs nvdisasm: pip install nvidia-cuda-nvdisasm")
+    print_bounds(names)
 
 
 if __name__ == "__main__":

@@ -49,6 +49,14 @@ class Executor:
         """Replace `claimed` ops before the trace is differentiated. Gradients flow through `active`."""
         return trace
 
+    def redraw(self, trace: Trace, masks: set[Value]) -> Trace:
+        """Replace the draws of dropout `masks` that its kernels will read, before differentiation."""
+        return trace
+
+    def optimize(self, trace: Trace, claimed: set[Op]) -> Trace:
+        """Rewrite `claimed` ops of the simplified program, before it is split into forward and backward."""
+        return trace
+
     def prepare(self, trace: Trace) -> Trace:
         """Rewrite a forward or backward trace to suit this executor, before its ops are shared out."""
         return trace
@@ -121,6 +129,26 @@ def adopt(
         watched = [op.result for op in flatten(trace.ops) if op.symbol is prims.watch]
         active = descendants(trace.ops, [*selected(trace.inputs, requires_grad), *watched])
         trace = executor.adopt(trace, claimed, active, options) if claimed else trace
+    return trace
+
+
+def redraw_masks(trace: Trace, executors: Sequence[Executor]) -> Trace:
+    """Offer each dropout mask to the first executor that makes kernels for its device."""
+    masks = {op.result: op for op in flatten(trace.ops) if op.symbol is prims.dropout_mask}
+    for executor in executors:
+        if own := {
+            mask for mask, op in masks.items() if executor.runs_on(mask.device) and executor.fuses(op)
+        }:
+            trace = executor.redraw(trace, own)
+            masks = {mask: op for mask, op in masks.items() if mask not in own}
+    return trace
+
+
+def optimize_claimed(trace: Trace, executors: Sequence[Executor]) -> Trace:
+    for executor in executors:
+        if type(getattr(executor, "supervised", executor)).optimize is not Executor.optimize:
+            claimed = {op for op in trace.ops if claimant(op, executors) is executor}
+            trace = executor.optimize(trace, claimed) if claimed else trace
     return trace
 
 

@@ -1,6 +1,6 @@
 """The last resort: torch runs whatever is left, library calls such as matrix products among it."""
 
-from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer import philox, prims, torch_calls
 from tracefuse.tracer.rewrite import rewrite
 from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, builder, leaves
 from tracefuse.tracer.traits import is_torch_call
@@ -47,7 +47,7 @@ def _conforming(trace: Trace) -> Trace:
 
     def rule(op: Op) -> list[Value] | None:
         is_primitive_view = op.symbol.kind is Kind.VIEW and op.symbol.infer is not None
-        if is_region(op) or is_primitive_view or op.symbol.run in _AS_ANNOUNCED:
+        if is_region(op) or is_primitive_view or op.symbol.run in (*_AS_ANNOUNCED, philox.draw_seed):
             return None
         builder().append(op)
         return [

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from . import indexing, ops, prims
-from .expr import Size
+from .expr import Size, ceil_divide, hint
 from .trace import Float, Kind, Operand, Scalar, Symbol, Value
 
 GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_LONGEST_CACHED = 2**17  # elements of one mean, that stay near the processor between two passes
 
 
 def composite(run: Callable[..., Any]) -> Callable[[Any], Symbol]:
@@ -103,9 +104,23 @@ def log_softmax(x: Value, dim: int) -> Value:
     return shifted - prims.log(ops.sum(weights, [dim], keepdim=True))
 
 
+def _sample(x: Value, dims: tuple[int, ...]) -> Value:
+    """A sixteenth of `x`, where all of it would take a pass over memory of its own.
+
+    The mean of a sixteenth lies within four standard deviations of the whole's, whatever the data.
+    """
+    long_dims = [dim for dim in x.type.order if dim in dims and hint(x.shape[dim]) >= 16]
+    is_streamed = hint(math.prod(x.shape[dim] for dim in dims)) >= _LONGEST_CACHED
+    if long_dims and x.type.order[-1] not in dims:  # columns are never cached apart from their neighbours
+        is_streamed |= hint(x.numel) >= 32 * _LONGEST_CACHED
+    if not is_streamed or not long_dims:
+        return x
+    return ops.narrow(x, long_dims[0], 0, ceil_divide(x.shape[long_dims[0]], 16))
+
+
 def _deviations(x: Value, dims: tuple[int, ...]) -> tuple[Value, Value]:
-    """A first estimate of the mean, and `x` less that."""
-    rough = ops.mean(prims.stop_gradient(x), dims, keepdim=True)  # no result depends on it but by rounding
+    """A first estimate of the mean, and `x` less that. No result depends on it but by rounding."""
+    rough = ops.mean(_sample(prims.stop_gradient(x), dims), dims, keepdim=True)
     rough = ops.where(prims.abs(rough) < math.inf, rough, 0)
     return rough, x - rough
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from . import reference
+from . import philox, reference
 from .expr import Size, same
 from .layout import Shape, dense_strides, replaced, view_strides
 from .trace import Kind, Operand, Scalar, Symbol, TensorType, Value
@@ -79,6 +79,12 @@ trunc_div = _elementwise("trunc_div", partial(torch.div, rounding_mode="trunc"))
 shift_left = _elementwise("shift_left", torch.bitwise_left_shift)
 shift_right = _elementwise("shift_right", torch.bitwise_right_shift)
 eq, ne, lt, le, signbit = (_elementwise(n, dtype=torch.bool) for n in ["eq", "ne", "lt", "le", "signbit"])
+
+# Less accurate forms in float32, which an executor puts in once the gradients have been taken.
+approx_exp, approx_tanh, approx_div = (
+    _elementwise(f"approx_{name}", getattr(torch, name)) for name in ["exp", "tanh", "div"]
+)
+approx_reciprocal = _elementwise("approx_reciprocal", torch.reciprocal)  # of 1 or more
 
 
 @primitive(Kind.ELEMENTWISE, reference.where)
@@ -358,3 +364,23 @@ def dropout_mask(
 ) -> TensorType:
     """What `native_dropout` keeps of such a tensor. On CUDA its address counts too, so it may be given."""
     return TensorType(shape, dtype, device, strides).dense(dtype=torch.bool)
+
+
+@primitive(Kind.OPAQUE, philox.draw_seed, random=True)
+def dropout_seed(
+    shape: Shape,
+    strides: Shape,
+    dtype: torch.dtype,
+    device: torch.device,
+    p: float,
+    x: Value | None,
+    width: int,
+    threads: int,
+) -> TensorType:
+    """What `seeded_mask` makes `dropout_mask`'s result of. It may be longer than its type: see `philox`."""
+    return TensorType((philox.LENGTH,), torch.int64, device, (1,))
+
+
+@primitive(Kind.MOVEMENT, philox.mask)
+def seeded_mask(seed: Value, shape: Shape, strides: Shape, width: int, threads: int) -> TensorType:
+    return TensorType(shape, torch.bool, seed.device, strides)

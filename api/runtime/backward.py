@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tracefuse.pipeline import compile_backward, compile_gradients, compile_unfused
-from tracefuse.tracer import expr, prims, reference, torch_private
+from tracefuse.tracer import expr, philox, prims, reference, torch_private
 from tracefuse.tracer.analysis import union
 from tracefuse.tracer.errors import TracefuseError
 from tracefuse.tracer.layout import Shape, dense_strides, memory_order
@@ -140,6 +140,8 @@ def _require_intact(
 def _laid_out(call: Call, x: Tensor, type: TensorType) -> Tensor:
     """As the kernels expect it: a hook or `.data =` may have changed that."""
     x = x if x.device == type.device else x.to(type.device)
+    if type.shape == (philox.LENGTH,) and philox.has_mask(x):
+        return x
     return reference.conform(x, sizes(call, type.shape), sizes(call, type.strides), type.dtype)
 
 

@@ -15,9 +15,12 @@ from tracefuse.tracer.reference import memory_of
 from tracefuse.tracer.trace import Op, Trace, Value
 
 from . import launch, nvrtc
+from .arithmetic import cheaper_arithmetic
 from .codegen.choices import MACHINE, Choices
 from .codegen.render import CudaKernel, render
+from .dropout import masks_from_seeds
 from .packing import pack
+from .passes import compact_scatters, sum_rows_first
 
 _LONGEST_THREAD_SCAN = 64  # of few columns, which take one thread each
 _LONGEST_BLOCK_SCAN = 2**15  # of few rows, which take one block each
@@ -68,6 +71,16 @@ class CudaExecutor(FusionExecutor[CudaKernel]):
         uses_atomics = op.symbol is prims.put and _is_order_sensitive(op)
         return not (uses_atomics and torch.are_deterministic_algorithms_enabled())
 
+    def redraw(self, trace: Trace, masks: set[Value]) -> Trace:
+        return masks_from_seeds(trace, masks, self.choices.least_seeded)
+
+    def optimize(self, trace: Trace, claimed: set[Op]) -> Trace:
+        return cheaper_arithmetic(trace, claimed)
+
+    def prepare(self, trace: Trace) -> Trace:
+        trace = compact_scatters(trace, self.claims, self.choices.least_split_bytes)
+        return sum_rows_first(trace, self.claims)
+
     def arrange(self, steps: list[Op | Region], trace: Trace) -> list[Op | Region]:
         return pack(steps, trace, self.choices)
 
@@ -77,8 +90,12 @@ class CudaExecutor(FusionExecutor[CudaKernel]):
     def choices_on(self, device: torch.device) -> Choices:
         if device.type != "cuda" or not torch.cuda.is_available():
             return self.choices
-        room = launch.shared_limit(launch.ordinal(device)) - _STATIC_SHARED_BYTES
-        return replace(self.choices, shared_bytes=min(self.choices.shared_bytes, room))
+        room = launch.shared_limit(launch.ordinal(device)) // 2 - _STATIC_SHARED_BYTES
+        return replace(
+            self.choices,
+            shared_bytes=min(self.choices.shared_bytes, room),
+            vector_atomics=torch.cuda.get_device_capability(device) >= (9, 0),
+        )
 
     def load(self, kernels: Sequence[CudaKernel], device: torch.device) -> Sequence[Launcher]:
         return launch.load([(kernel.name, kernel.body) for kernel in kernels], launch.ordinal(device))

@@ -9,14 +9,11 @@ from tracefuse.tracer.analysis import Producers, producers, viewed
 from tracefuse.tracer.trace import Kind, Op, Trace, Value
 
 from .codegen.choices import Choices
-from .codegen.render import Packed, written
+from .codegen.render import Packed, fit_together, written
 from .codegen.vectors import VectorWriter
 
 _SMALL_BYTES = 2**25  # moved in about the time that a launch takes
 _DELAYED_BYTES = 2**25  # of buffers that joining keeps alive for longer
-_MOST_ARGUMENTS = 480  # parameters end at 4 KB
-_MOST_SHARED_BYTES = 44 * 1024
-_MOST_BODIES = 24  # different ones in a launch, which compile on one core
 
 
 def pack(steps: Sequence[Op | Region], trace: Trace, choices: Choices) -> list[Op | Region]:
@@ -100,19 +97,12 @@ def _launches(kernels: Sequence[Kernel], choices: Choices) -> list[Kernel]:
         if kernel.is_scatter or (kernel.family != "pointwise" and bytes_moved(kernel) > _SMALL_BYTES):
             alone.append(kernel)
             continue
-        part = written(kernel, choices)
-        home = next((parts for parts in packs if _fit([*parts.values(), part])), None)
+        part, *others = written(kernel, choices)
+        if others:
+            alone.append(kernel)
+            continue
+        home = next((parts for parts in packs if fit_together([*parts.values(), part])), None)
         if home is None:
             packs.append(home := {})
         home[kernel] = part
     return alone + [Packed.of(list(p.values())) if len(p) > 1 else next(iter(p)) for p in packs]
-
-
-def _fit(parts: Sequence[VectorWriter]) -> bool:
-    arguments = sum(len(p.kernel.reads) + len(p.kernel.writes) + len(p.kernel.scalars) for p in parts)
-    return (
-        all(part.threads == parts[0].threads and not part.dynamic_bytes for part in parts)
-        and arguments <= _MOST_ARGUMENTS
-        and sum(part.static_bytes for part in parts) <= _MOST_SHARED_BYTES
-        and len({tuple(part.lines) for part in parts}) <= _MOST_BODIES
-    )

@@ -3,7 +3,7 @@
 
 namespace tf {
 
-// Mathematics: the accurate library functions, never the fast intrinsics.
+// Mathematics: the accurate library functions.
 #define TF_UNARY(name, c_name) \
   TF_FN f32 name(f32 x) { return ::c_name##f(x); } \
   TF_FN f64 name(f64 x) { return ::c_name(x); }
@@ -22,6 +22,46 @@ TF_UNARY(floor, floor) TF_UNARY(ceil, ceil) TF_UNARY(trunc, trunc) TF_UNARY(roun
 TF_BINARY(pow) TF_BINARY(atan2) TF_BINARY(hypot) TF_BINARY(nextafter) TF_BINARY(fmod)
 #undef TF_UNARY
 #undef TF_BINARY
+
+// The hardware's 2^x and 1/x, within 2 ulp and 1 ulp. They take a subnormal argument or result for zero.
+TF_FN f32 flushed(f32 x) { return abs(x) < 0x1p-126f ? x * 0.0f : x; }
+TF_FN f32 hardware_exp2(f32 x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return flushed(exp2(x));
+#endif
+}
+TF_FN f32 hardware_reciprocal(f32 x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return flushed(1.0f / flushed(x));
+#endif
+}
+
+// For results that are rounded to a half type; docs/cuda.md has their error bounds. All keep subnormals.
+TF_FN f32 approx_exp(f32 x) {
+  f32 root = hardware_exp2(x * 0.72134752f);
+  return root * root;
+}
+TF_FN f32 approx_reciprocal(f32 x) { return 0.25f * hardware_reciprocal(0.25f * x); }  // for x >= 1
+TF_FN f32 approx_div(f32 x, f32 y) {
+#ifdef __CUDA_ARCH__
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+#else
+  return x / y;
+#endif
+}
+// The difference would cancel near zero, where three terms of the series are enough.
+TF_FN f32 approx_tanh(f32 x) {
+  f32 far = ::fmaf(-2.0f, hardware_reciprocal(hardware_exp2(x * 2.88539008f) + 1.0f), 1.0f), square = x * x;
+  f32 near = x * ::fmaf(::fmaf(square, 0.13333333f, -0.33333333f), square, 1.0f);
+  return square < 0.03f ? near : far;
+}
 
 // Half types are stored as u16 and computed as f32. Narrowing rounds to nearest, ties to even.
 TF_FN f32 from_bf16(u16 h) {
@@ -125,6 +165,17 @@ template <int N, class T> TF_FN void store(T* address, const Pack<T, N>& pack) {
 #else
   sim::store(address, &pack, sizeof pack);
 #endif
+}
+
+TF_FN bool in_lanes(int lane, i64 from, i64 to) { return lane >= from && lane < to; }
+TF_FN bool in_lanes(int lane, i32 from, i32 to) { return u32(lane - from) < u32(to - from); }
+
+// The same for the lanes from `from` to `to` only. They may lie beyond the pack's on either side.
+template <int N, class T, class I> TF_FN void store(T* address, const Pack<T, N>& pack, I from, I to) {
+  if (from <= 0 && to >= N) return store<N>(address, pack);
+#pragma unroll
+  for (int lane = 0; lane < N; lane++)
+    if (in_lanes(lane, from, to)) address[lane] = pack.v[lane];
 }
 
 // Combiners, called as `Sum()(a, b)`. NaN wins in all four.
@@ -251,15 +302,7 @@ template <int THREADS, class Op, class T, int N> TF_FN void scan_row(T (&values)
 // Online softmax. `sum` adds up exp(x - peak) for the largest x so far, or exp(x) while that is infinite.
 // Its largest term is 1, so the hardware's 2^x, which loses accuracy only where terms are tiny, is enough.
 TF_FN f64 exp_term(f64 x) { return exp(x); }
-TF_FN f32 exp_term(f32 x) {
-  x *= 1.44269504f;
-#ifdef __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-#else
-  return exp2(x);
-#endif
-}
+TF_FN f32 exp_term(f32 x) { return hardware_exp2(x * 1.44269504f); }
 template <class T> TF_FN T finite_or_zero(T x) { return x == inf<T>() || x == -inf<T>() ? T(0) : x; }
 
 // An unchanged peak must scale by exactly 1, or the error would grow with the row's length.
@@ -290,7 +333,11 @@ template <class Op, class T> TF_FN void atomic_update(Op op, T* address, T value
     seen = atomicCAS(cell, expected, bit_cast<B>(op(bit_cast<T>(expected), value)));
   } while (seen != expected);
 }
-TF_FN void atomic_update(Sum, f32* address, f32 value) { atomicAdd(address, value); }
+// Adding -0 changes nothing. It is left out, so that masked updates which all name one place do not queue there.
+TF_FN bool adds_anything(f32 value) { return bit_cast<u32>(value) != 0x80000000u; }
+TF_FN void atomic_update(Sum, f32* address, f32 value) {
+  if (adds_anything(value)) atomicAdd(address, value);
+}
 TF_FN void atomic_update(Sum, f64* address, f64 value) { atomicAdd(address, value); }
 TF_FN void atomic_update(Sum, i32* address, i32 value) { atomicAdd(address, value); }
 TF_FN void atomic_update(Sum, i64* address, i64 value) {
@@ -302,6 +349,41 @@ TF_FN void atomic_update(Min, i32* address, i32 value) { atomicMin(address, valu
 TF_FN void atomic_update(Min, i64* address, i64 value) { atomicMin((long long*)address, (long long)value); }
 
 template <class Op, class T> TF_FN void atomic(T* address, T value) { atomic_update(Op(), address, value); }
+
+template <int N> TF_FN void add_to(f32* address, const Pack<f32, N>& pack) {
+  bool adds = false;
+#pragma unroll
+  for (int i = 0; i < N; i++) adds |= adds_anything(pack.v[i]);
+  if (!adds) return;
+#if __CUDA_ARCH__ >= 900
+  if constexpr (N % 4 == 0) {
+#pragma unroll
+    for (int i = 0; i < N; i += 4) {
+      const f32* v = pack.v + i;
+      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(address + i)),
+                   "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]) : "memory");
+    }
+    return;
+  }
+#elif !defined(__CUDACC__)
+  load<N>(address);  // has the simulator check the alignment
+#endif
+#pragma unroll
+  for (int i = 0; i < N; i++) atomicAdd(address + i, pack.v[i]);
+}
+
+// Whether dropout keeps the element that is `place` of eight: by its word of Philox-4x32-10, or by its byte of
+// `appended`. The compiler shares the rounds among the four elements that differ only in `place`.
+TF_FN bool keeps(u64 key, u64 counter, u64 stream, u32 bound, u64 appended, int place) {
+  u32 a = counter, b = counter >> 32, c = stream, d = stream >> 32, low = key, high = key >> 32;
+#pragma unroll
+  for (int round = 0; round < 10; round++, low += 0x9E3779B9u, high += 0xBB67AE85u) {
+    u64 p = u64(a) * 0xD2511F53u, q = u64(c) * 0xCD9E8D57u;
+    a = u32(q >> 32) ^ b ^ low, b = q, c = u32(p >> 32) ^ d ^ high, d = p;
+  }
+  u32 word = place & 2 ? (place & 1 ? d : c) : (place & 1 ? b : a);
+  return (word < bound) | bool(u32(appended >> (place & 4) * 8) & 1u << (place & 3) * 8);
+}
 
 // An index was out of range. On a GPU this is a device-side assert, as in eager.
 TF_FN void fault() {

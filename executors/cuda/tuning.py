@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ from tracefuse.executors.fusion.loops import Kernel
 from .codegen.render import CudaKernel, Packed, render
 from .executor import CudaExecutor
 
-CANDIDATES: tuple[dict[str, int], ...] = (
+CANDIDATES: tuple[dict[str, Any], ...] = (
     {},
     {"threads": 128},
     {"threads": 512},
@@ -36,7 +37,7 @@ class TunedCudaExecutor(CudaExecutor):
         entry = cache.key("tuning", self.card(device), json.dumps(CANDIDATES), usual.body) + ".json"
         if (known := cache.lookup(entry)) is not None:
             return render(kernel, replace(choices, **json.loads(known.read_bytes())))
-        variants: dict[str, tuple[CudaKernel, dict[str, int]]] = {}
+        variants: dict[str, tuple[CudaKernel, dict[str, Any]]] = {}
         for change in CANDIDATES:
             variant = render(kernel, replace(choices, **change))
             variants.setdefault(variant.name, (variant, change))

@@ -69,6 +69,12 @@ class Supervised(Executor):
     def adopt(self, trace: Trace, claimed: set[Op], active: set[Value], options: Options) -> Trace:
         return self._ask("adopt", "to compile", trace, trace, claimed, active, options)
 
+    def redraw(self, trace: Trace, masks: set[Value]) -> Trace:
+        return self._ask("redraw", "to compile", trace, trace, masks)
+
+    def optimize(self, trace: Trace, claimed: set[Op]) -> Trace:
+        return self._ask("optimize", "to compile", trace, trace, claimed)
+
     def prepare(self, trace: Trace) -> Trace:
         return self._ask("prepare", "to compile", trace, trace)
 

@@ -44,6 +44,8 @@ class Node:
     size     the value of `index`
     holds    whether `index >= 0`
     load     element `index` of the buffer `attr`; if `args[0]` is there and false, anything
+    past_end element `index` of the buffer that `args[1]` loads from, beyond its type, if `args[0]`; else 0
+    keeps    whether dropout keeps an element, by `tracer/philox.py`
     clamp    `args[0]` if it is in `range(index)`, else 0
     to_half  `args[0]` rounded to the half type `attr`
     reduce   `args[0]` combined over some axes, as `attr` says

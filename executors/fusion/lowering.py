@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tracefuse.tracer import expr, prims, reference
+from tracefuse.tracer import expr, philox, prims, reference
 from tracefuse.tracer.expr import Expr, Size
 from tracefuse.tracer.layout import Shape, dense_strides, inverse, replaced
 from tracefuse.tracer.ops import HALVES, compute_dtype
@@ -208,6 +208,19 @@ def indexed(low: Lowering, point: Point, mask: Node, x: Value, indices: Sequence
     return *gathered, *point[rank:]
 
 
+def _seeded_mask(low: Lowering, point: Point, mask: Node, out: Value, seed: Value, *rest: Any) -> Node:
+    """Neighbours differ only in the word that they pick, so four of them share one call of the generator."""
+    *_, width, threads = rest
+    place = offset(out, point)
+    key, start, bound, mark = (load(seed, at) for at in range(philox.LENGTH))
+    turn, stream = place // width // threads, place // width % threads
+    counter = make("add", torch.int64, (start, size(turn * (width // 4) + place % width // 4)))
+    is_appended = both(mask, make("eq", torch.bool, (mark, size(philox.APPENDED))))
+    appended = make("past_end", torch.int64, (is_appended, mark), philox.LENGTH + place // 8)
+    return make("keeps", torch.bool, (key, counter, size(stream), bound, appended, size(place % 8)))
+
+
+_RULES[prims.seeded_mask] = _seeded_mask
 _RULES[prims.overlay] = _slice_scatter
 _RULES[prims.cat] = _cat
 _RULES[prims.take] = lambda low, point, mask, out, x, indices: low.at(

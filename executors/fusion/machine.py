@@ -18,6 +18,7 @@ class Machine:
     one_step_elements: int = 0  # up to this size, a second kernel for column sums costs more than it saves
     ordered_sum_elements: float = math.inf  # tasks of this size add up column sums in order, in one kernel
     stores_in_order: bool = False  # along a serial axis, so that the last store to a place stays
+    short_axis: int = 0  # an axis up to this length is unrolled, so each of its entries is computed once
 
     def row_chunk(self, rows: int, length: int) -> int | None:
         """The length of the pieces to cut few, long rows into; None to leave them whole."""

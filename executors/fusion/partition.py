@@ -53,7 +53,7 @@ class _Group:
 
 def partition(trace: Trace, claimed: Container[Op], machine: Machine) -> list[Op | Region]:
     outputs = list(leaves(trace.outputs, Value))
-    roots = choose_roots(trace.ops, outputs, claimed)
+    roots = choose_roots(trace.ops, outputs, claimed, machine.short_axis)
     order = {op: position for position, op in enumerate(trace.ops)}
     needed = set(outputs)
     result: list[Op | Region] = []

@@ -12,7 +12,7 @@ _LOOPS = (Kind.REDUCTION, Kind.SCAN, Kind.SCATTER, Kind.CONTRACTION)
 _SAME_POINT = {prims.permute, prims.reshape, prims.broadcast}
 COSTLY = frozenset(
     """exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
-    erf erfc lgamma pow atan2 hypot""".split()
+    erf erfc lgamma pow atan2 hypot approx_exp approx_tanh keeps""".split()
 )
 _DEQUANTIZING = {prims.convert, prims.mul, prims.sub, prims.bitwise_and, prims.shift_right, prims.cat}
 _MAX_PROLOGUE_OPS = 24
@@ -29,7 +29,9 @@ class Roots:
     reads: dict[Op, dict[Value, None]]  # for each op, the values in memory or the roots that it needs
 
 
-def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container[Op]) -> Roots:
+def choose_roots(
+    ops: Sequence[Op], outputs: Sequence[Value], claimed: Container[Op], short_axis: int = 0
+) -> Roots:
     stored = set(outputs)
     roots: set[Value] = set()
     users: dict[Value, list[Op]] = {}
@@ -37,6 +39,7 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
     stretched: dict[Value, int] = {}  # how often broadcasts would have each element computed
     in_every_row: set[Value] = set()  # those that cannot be computed outside the innermost loop
     producer = {op.result: op for op in ops if op in claimed}
+    shuffled: set[Value] = set()  # read across a short axis: as roots they could not join their readers
     for op in reversed(ops):
         kind, result = op.symbol.kind, op.result
         if op not in claimed or (kind is Kind.VIEW and result in stored):
@@ -52,10 +55,15 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
         ):
             roots.add(result)
             wanted = {op: {0}}
-        if kind is not Kind.ELEMENTWISE and op.symbol not in _SAME_POINT:
+        if op.symbol is prims.narrow and op.args[3] == 1 and hint(op.args[0].shape[op.args[1]]) <= short_axis:
+            wanted = {nest: {hash(op.args[1:3])} for nest in wanted}  # one entry, whichever way led here
+            shuffled.add(op.args[0])
+        elif kind is not Kind.ELEMENTWISE and op.symbol not in _SAME_POINT:
             wanted = {nest: {hash((way, op)) for way in ways} for nest, ways in wanted.items()}
         for value in op.inputs:
             users.setdefault(value, []).append(op)
+            if result in shuffled and result not in roots:
+                shuffled.add(value)
             known = paths.setdefault(value, {})
             for nest, ways in wanted.items():
                 # A few nests are enough to tell that a value is shared; any with several ways matters.
@@ -92,10 +100,11 @@ def choose_roots(ops: Sequence[Op], outputs: Sequence[Value], claimed: Container
             shared = len(paths.get(value, ())) > 1 and _times_read(value, users) > 1
             traffic = sum(min(v.type.nbytes, hint(value.numel) * v.dtype.itemsize) for v in reads[op])
             costly = any(o.symbol.name.removeprefix("prims.") in COSTLY for o in behind)
+            most_traffic = (3 if value in shuffled else 1.4) * value.type.nbytes
             if (
                 len(behind) > _MAX_OPS
                 or (op.symbol is prims.convert and any(_is_sums(x, producer) for x in reads[op]))
-                or (shared and (traffic > 1.4 * value.type.nbytes or len(behind) > _MAX_SHARED_OPS))
+                or (shared and (traffic > most_traffic or len(behind) > _MAX_SHARED_OPS))
                 or (op.symbol is prims.take and value in in_every_row and stretched[value] >= 16)
                 or (costly and stretched.get(value, 1) >= 4)
                 or (not reads[op] and len(behind) > _MAX_TABLE_OPS and stretched.get(value, 1) >= 64)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -252,12 +252,12 @@ def bytes_touched(buffer: Value, index: Size) -> int:
     return hint(count(axes_of(index))) * buffer.dtype.itemsize
 
 
-def bytes_moved(kernel: Kernel, passes: dict[Node, int] | None = None) -> int:
+def bytes_moved(kernel: Kernel, passes: Mapping[Node, float] | None = None) -> int:
     """An estimate where loads are masked or gathered, else exact. `passes` counts repeated loads."""
     touched: dict[Value, int] = {}
-    repeats: dict[Value, int] = {}
+    repeats: dict[Value, float] = {}
     accesses = [(n.attr, n.index, (passes or {}).get(n, 1)) for n in kernel.nodes if n.op == "load"]
     for buffer, index, times in (*accesses, *((s.buffer, s.offset, 1) for s in kernel.stores)):
         touched[buffer] = touched.get(buffer, 0) + bytes_touched(buffer, index)
         repeats[buffer] = max(repeats.get(buffer, 1), times)
-    return sum(min(total, buffer.type.nbytes) * repeats[buffer] for buffer, total in touched.items())
+    return sum(round(min(total, buffer.type.nbytes) * repeats[buffer]) for buffer, total in touched.items())

@@ -214,6 +214,22 @@ pointwise(aten.clamp_min, torch_gradient=True)(prims.maximum)
 pointwise(aten.clamp_max, torch_gradient=True)(prims.minimum)
 
 
+@decomposes(aten.linalg_cross, torch_gradient=True)
+def cross(out: TensorType, x: Value, y: Value, dim: int = -1) -> Any:
+    if out.dtype == torch.bool:
+        return NotImplemented
+    dim, (x, y) = dim % x.rank, map(ops.widen, ops.broadcast(x, y))
+    if dim != x.type.order[-1]:  # whole planes are picked by their address, where parts would need masks
+
+        def rolled(v: Value, by: int) -> Value:
+            planes = prims.remainder(prims.iota(3, v.device) + by, 3)
+            return ops.move_dim(prims.take(ops.move_dim(v, dim, 0), (planes,)), 0, dim)
+
+        return rolled(x, 1) * rolled(y, 2) - rolled(x, 2) * rolled(y, 1)
+    a, b = ([ops.narrow(v, dim, at, 1) for at in range(3)] for v in (x, y))
+    return prims.cat(tuple(a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1))), dim)
+
+
 # Comparisons and logic
 
 

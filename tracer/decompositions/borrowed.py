@@ -24,7 +24,7 @@ _NAMES = """
     soft_margin_loss_backward nll_loss_backward nll_loss2d_backward
 
     lerp nan_to_num logaddexp logaddexp2 xlogy special_xlog1py special_entr sinc mvlgamma
-    addr linalg_cross renorm _weight_norm_interface affine_grid_generator grid_sampler_2d
+    addr renorm _weight_norm_interface affine_grid_generator grid_sampler_2d
 
     select_backward slice_backward diagonal_backward diag_embed tril_indices triu_indices
     trace block_diag rot90

@@ -99,12 +99,20 @@ def _match(loss: Op, producer: Mapping[Value, Op], uses: Counter[Value], active:
         return None
     tokens = hint(hidden.shape[0])
     rows = max(tokens // _MOST_CHUNKS, min(hint(hidden.shape[1]) // 2, _EFFICIENT_ROWS), _FEWEST_ROWS)
-    if op.result.type.nbytes < SMALLEST_LOGITS or tokens < 2 * rows:
+    smallest = _smallest_logits(hidden.device)
+    if op.result.type.nbytes < smallest or tokens < 2 * rows:
         return None
     if hidden.dtype in ops.HALVES and weight in active and tokens <= 2 * hint(hidden.shape[1]):
         return None  # the float32 total of the weight's gradient would be larger than the logits
-    rows = max(rows, tokens * SMALLEST_LOGITS // (4 * op.result.type.nbytes))  # no chunk need be smaller
+    rows = max(rows, tokens * smallest // (4 * op.result.type.nbytes))  # no chunk need be smaller
     return _Match(hidden, weight, bias[0] if bias else None, scores.dtype, rows)
+
+
+def _smallest_logits(device: torch.device) -> int:
+    """On a GPU, a 32nd of its memory: small chunks leave it idle. Free memory would make runs differ."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return SMALLEST_LOGITS
+    return SMALLEST_LOGITS * max(1, torch.cuda.get_device_properties(device).total_memory >> 31)
 
 
 def _product(a: Value, b: Value, plus: Value | None = None) -> Value:

@@ -1,13 +1,28 @@
 """Cuts a kernel's innermost axis into vectors, so that a thread moves 16 bytes at a time."""
 
+import math
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tracefuse.executors.fusion.loops import Axis, Kernel, Node, Rewriter, axes_of, gathers, linear, span
+from tracefuse.executors.fusion.loops import (
+    Axis,
+    Kernel,
+    Node,
+    Rewriter,
+    Store,
+    axes_of,
+    gathers,
+    linear,
+    span,
+)
 from tracefuse.executors.fusion.writer import bytes_touched
 from tracefuse.tracer import expr
 from tracefuse.tracer.expr import Size, ceil_divide, exact_quotient, hint
+from tracefuse.tracer.trace import Value
+
+from .choices import MACHINE
 
 
 @dataclass(frozen=True)
@@ -39,8 +54,8 @@ class Vectorised:
     peel: Peel | None = None
 
 
-def vectorise(kernel: Kernel, least_peeled: int | None = None) -> Vectorised:
-    """Rows of `least_peeled` elements or more get whole vectors whatever their length."""
+def vectorise(kernel: Kernel, least_peeled: int | None = None, single: bool = False) -> Vectorised:
+    """Rows of `least_peeled` elements or more get whole vectors whatever their length, unless `single`."""
     if not kernel.inner:
         return Vectorised(kernel, Axis(1))
     last, limit = kernel.inner[-1], kernel.limit
@@ -48,18 +63,23 @@ def vectorise(kernel: Kernel, least_peeled: int | None = None) -> Vectorised:
     loaded = [(node.attr, node.index) for node in kernel.nodes if node.op == "load"]
     accesses = [(buffer, at) for buffer, at in (*stored, *loaded) if expr.terms(at).get((last,)) == 1]
     traffic: Counter[int] = Counter()
-    for buffer, index in accesses:
-        traffic[buffer.dtype.itemsize] += bytes_touched(buffer, index)
+    for buffer, index in (*stored, *loaded):
+        # Points of a few elements count as one element, of a size that makes their vectors come out whole.
+        if 1 <= (step := expr.terms(index).get((last,), 0)) <= MACHINE.short_axis:
+            traffic[math.gcd(step * buffer.dtype.itemsize, 8)] += min(
+                bytes_touched(buffer, index), buffer.type.nbytes
+            )
     # Wider elements than the vectors are sized for would leave half of each fetched sector to the next load.
     itemsize = max(traffic, key=lambda size: (traffic[size], size), default=16)
-    wanted = lanes = 1 if kernel.is_scatter else min(8, 16 // itemsize)
+    wanted = lanes = 1 if single else min(8, 16 // itemsize)
     limited = limit is not None and limit[0] is last
     ends = (last.extent, limit[1]) if limit and limited else (last.extent,)
     while any(exact_quotient(end, lanes) is None for end in ends):
         lanes //= 2
     peel = None
     if least_peeled is not None and lanes <= 2 < wanted and hint(last.extent) >= least_peeled:
-        start = max(accesses, key=lambda access: bytes_touched(*access))[1] - last.expr
+        widest = max(accesses, key=lambda access: bytes_touched(*access), default=(None, last.expr))
+        start = widest[1] - last.expr
         if last not in axes_of(start) and not gathers(start):
             lanes, peel = wanted, Peel(start % wanted, ends)
     shift = peel.shift if peel else 0
@@ -86,6 +106,20 @@ def covering(load: Node, lane: Axis) -> tuple[Size, int, list[int]] | None:
         width //= 2
     is_close = len(distances) == len(places) and 0 < max(distances) - min(distances) < len(places) * width
     return (start, width, distances) if is_close and width > 1 else None
+
+
+def interleaved(stores: Sequence[Store], lane: Axis) -> Iterator[tuple[list[Store], Size]]:
+    """Groups of stores whose lanes take turns to fill memory, in order, and where each group starts."""
+    groups: dict[tuple[Value, Size], dict[int, Store]] = {}
+    for store in stores:
+        if not store.combine:
+            constant = expr.terms(store.offset).get((), 0)
+            groups.setdefault((store.buffer, store.offset - constant), {})[constant] = store
+    for group in groups.values():
+        first, members = min(group), [group[at] for at in sorted(group)]
+        start = members[0].offset - len(group) * lane.expr
+        if len(group) > 1 and max(group) == first + len(group) - 1 and lane not in axes_of(start):
+            yield members, start
 
 
 def loads_along(kernel: Kernel, axis: Axis) -> list[Node]:

@@ -16,7 +16,7 @@ def online(kernel: Kernel) -> Kernel | None:
     """Write sum(exp(x - c)) as sum_exp(x) * exp(max(x) - c), wherever c waits for max(x)."""
     for node in kernel.rows:
         term = node.args[0]
-        if node.attr.combine != "sum" or term.op != "exp" or term.args[0].op != "sub":
+        if node.attr.combine != "sum" or term.op not in ("exp", "approx_exp") or term.args[0].op != "sub":
             continue
         x, shift = term.args[0].args
         total = make("reduce", node.dtype, (x,), attr=replace(node.attr, combine=SUM_EXP))

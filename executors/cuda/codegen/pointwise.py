@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 from tracefuse.executors.fusion.loops import Axis, Kernel, Node, count
 from tracefuse.executors.fusion.writer import stored_type
 from tracefuse.tracer.expr import ceil_divide, exact_quotient, hint
@@ -15,18 +17,26 @@ _TILE_BYTES = 40 * 1024  # of all tiles together; static shared memory ends at 4
 
 
 def pointwise(kernel: Kernel, choices: Choices) -> VectorWriter:
-    if not kernel.is_scatter and kernel.inner and hint(kernel.inner[-1].extent) >= choices.least_tiled:
+    if kernel.is_scatter:
+        # Lanes that each make an atomic of their own would spread a warp's request over more sectors.
+        (store,) = kernel.stores
+        writer: VectorWriter = _Flat(vectorise(kernel), choices)
+        adds = store.combine == "sum" and store.buffer.dtype == torch.float32 and choices.vector_atomics
+        if adds and writer.lanes > 1 and writer.is_vector(writer.kernel.stores[0].offset):
+            writer.features.append("vectorised")
+            return writer
+        return _Flat(vectorise(kernel, single=True), choices)
+    if kernel.inner and hint(kernel.inner[-1].extent) >= choices.least_tiled:
         vectorised = vectorise(kernel)
         for axis in kernel.axes[:-1]:
             loads = loads_along(vectorised.kernel, axis)
             if loads and hint(axis.extent) >= choices.least_tiled:
-                writer = _Tiled(vectorised, choices)
-                writer.down, writer.crossing = axis, loads
-                return writer
+                tiled = _Tiled(vectorised, choices)
+                tiled.down, tiled.crossing = axis, loads
+                return tiled
     vectorised = vectorise(kernel, choices.least_peeled)
     unrolled = _Unrolled(vectorised, choices)
-    is_worth_unrolling = kernel.inner and not kernel.is_scatter and unrolled.steps() > 1
-    return unrolled if is_worth_unrolling else _Flat(vectorised, choices)
+    return unrolled if kernel.inner and unrolled.steps() > 1 else _Flat(vectorised, choices)
 
 
 class _Flat(VectorWriter):
@@ -62,7 +72,8 @@ class _Unrolled(VectorWriter):
     def steps(self) -> int:
         loaded = self.lanes * sum(node.attr.dtype.itemsize for node in self._loads())
         in_row, in_all = hint(self.across[-1].extent), hint(count(self.kernel.axes)) // self.lanes
-        most = 16 * self.choices.vectors // loaded if loaded else 1
+        gathers_rows = any(node.op == "load" and node.operands for node in self.kernel.nodes)
+        most = 16 * self.choices.vectors // loaded if loaded else self.choices.vectors if gathers_rows else 1
         spare = in_all // (8 * self.choices.busy_threads)
         steps = min(most, self.choices.vectors, in_row // self.threads, spare)
         return 1 << max(1, steps).bit_length() - 1

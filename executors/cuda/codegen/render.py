@@ -9,11 +9,16 @@ from tracefuse.executors.fusion.writer import NAME, Rendered, Writer, bytes_move
 from tracefuse.tracer.expr import Size
 from tracefuse.tracer.trace import Value
 
+from .axes import flatten_odd_rows, split_at_seams, unroll_short_axis
 from .choices import Choices
 from .columns import columns
 from .pointwise import pointwise
 from .rows import rows
 from .vectors import VectorWriter
+
+_MOST_ARGUMENTS = 480  # parameters end at 4 KB
+_MOST_SHARED_BYTES = 44 * 1024
+_MOST_BODIES = 24  # different ones in a launch, which compile on one core
 
 
 @dataclass(frozen=True)
@@ -49,19 +54,41 @@ class Packed(Kernel):
         return "\n\n".join(str(part.kernel) for part in self.parts)
 
 
-def written(kernel: Kernel, choices: Choices) -> VectorWriter:
+def written(kernel: Kernel, choices: Choices) -> list[VectorWriter]:
+    """The bodies that do the work of `kernel`. They fit in one launch."""
+    parts = [_scheduled(piece, choices) for piece in split_at_seams(kernel, choices)]
+    return parts if len(parts) == 1 or fit_together(parts) else [_scheduled(kernel, choices)]
+
+
+def fit_together(parts: Sequence[VectorWriter]) -> bool:
+    arguments = sum(len(p.kernel.reads) + len(p.kernel.writes) + len(p.kernel.scalars) for p in parts)
+    return (
+        all(part.threads == parts[0].threads and not part.dynamic_bytes for part in parts)
+        and arguments <= _MOST_ARGUMENTS
+        and sum(part.static_bytes for part in parts) <= _MOST_SHARED_BYTES
+        and len({tuple(part.lines) for part in parts}) <= _MOST_BODIES
+    )
+
+
+def _scheduled(kernel: Kernel, choices: Choices) -> VectorWriter:
+    whole, unrolled = kernel, unroll_short_axis(kernel, choices)
+    kernel = flatten_odd_rows(unrolled, choices)
     writer = (rows if kernel.rows else columns if kernel.columns else pointwise)(kernel, choices)
     writer.write()
+    if unrolled is not whole:
+        writer.features.append("points")
+        writer.streams = True
+    if kernel is not unrolled:
+        writer.features.append("flattened")
     return writer
 
 
 def render(kernel: Kernel, choices: Choices) -> CudaKernel:
-    if isinstance(kernel, Packed):
-        parts = kernel.parts
-        writer = Writer(kernel)
+    parts = kernel.parts if isinstance(kernel, Packed) else written(kernel, choices)
+    if len(parts) > 1:
+        writer = Writer(Packed.of(parts))
         functions = _dispatch(writer, parts)
     else:
-        parts = (written(kernel, choices),)
         writer, functions = parts[0], ""
         writer.lines.insert(0, f"  const {writer.index_type} block = blockIdx.x, thread = threadIdx.x;")
     threads = parts[0].threads

@@ -1,28 +1,28 @@
 """Row reductions. A group of threads takes a row, and holds it on chip between passes if it fits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
 
-from tracefuse.executors.fusion.loops import Kernel, Node, Store, count, ordered
+from tracefuse.executors.fusion.loops import Kernel, Node, Store, axes_of, count, ordered, span
 from tracefuse.executors.fusion.realize import COSTLY
 from tracefuse.executors.fusion.writer import C_TYPES, Assignment, Texts, assignments, identity, totals_in
-from tracefuse.tracer.expr import ceil_divide, hint
+from tracefuse.tracer.expr import exact_quotient, hint
 
-from .choices import WARP, Choices, power_of_two
+from .choices import WARP, Choices
+from .holding import Plan, Planner, Stretch
 from .lanes import run_beside, vectorise
 from .online import SUM_EXP, online, peak_of
 from .vectors import COMBINERS, VectorWriter, element
-
-_MOST_STEPS = 8  # vectors of one operand that a thread holds in registers
 
 
 def rows(kernel: Kernel, choices: Choices) -> VectorWriter:
     def planned(kernel: Kernel) -> _Rows:
         # A column's accumulator belongs to one lane, so rows must not shift.
-        may_peel = len(kernel.inner) == 1 and not kernel.columns
-        writer = _Rows(vectorise(kernel, choices.least_peeled if may_peel else None), choices)
+        writer = _Rows(vectorise(kernel, None if kernel.columns else choices.least_peeled), choices)
+        if len(kernel.inner) > 1 and not kernel.columns:
+            writer = _Rows(vectorise(kernel, choices.least_peeled // 2), choices)
+            if writer.peel and not writer.mask_edges():
+                writer = _Rows(vectorise(kernel), choices)
         if not kernel.columns and hint(count(writer.across)) > WARP // 2:
             writer.run = run_beside(vectorise(kernel).kernel if writer.peel else writer.kernel, kernel.outer)
         return writer
@@ -32,29 +32,41 @@ def rows(kernel: Kernel, choices: Choices) -> VectorWriter:
     if streamed is None or any(s.reuses for _, stores in streamed.passes()[:-1] for s in stores):
         return plain
     is_long = hint(count(kernel.inner)) >= choices.least_online
-    return planned(streamed) if not plain.plan().held or (is_long and len(streamed.passes()) == 1) else plain
+    is_whole = plain.planner().plan().is_whole
+    return planned(streamed) if not is_whole or (is_long and len(streamed.passes()) == 1) else plain
 
 
 def _roots(folds: list[Node], stores: list[Store]) -> list[Node]:
     return [*(node.args[0] for node in folds), *(root for store in stores for root in store.roots)]
 
 
-@dataclass(frozen=True)
-class _Plan:
-    group: int  # the threads that share a row
-    steps: int | None  # the vectors that each takes, if that loop is unrolled
-    held: Sequence[Node] = ()  # loads that are made once, before the first pass
-    in_shared: bool = False
-
-
 class _Rows(VectorWriter):
     run: int | None = None  # a row's threads in each warp, if rows are interleaved for a transposed operand
 
-    @cached_property
-    def is_layered(self) -> bool:
-        """Whether rows with column sums are so short that a block takes several at a time."""
-        vectors = count(self.across)
-        return bool(self.kernel.columns) and isinstance(vectors, int) and vectors <= WARP
+    def mask_edges(self) -> bool:
+        """For a row of many short runs: load the vectors at their edges whole, and mask the lanes outside.
+
+        Returns whether that is possible: what a masked lane reads must lie inside its buffer.
+        """
+        assert self.peel is not None
+        kernel, loads = (
+            self.kernel,
+            [n for n in self.kernel.nodes if n.op == "load" and self._varies_in_run(n)],
+        )
+        self.masked = (
+            axes_of(self.peel.shift).isdisjoint(kernel.inner)
+            and all(self.is_vector_load(node) and not node.operands for node in loads)
+            and all(exact_quotient(span(node.attr), self.lanes) is not None for node in loads)
+            and all(self.is_vector(store.offset) for store in kernel.stores_over(serial=True, inner=True))
+            and not any(
+                node.op in ("check", "past_end") and self._varies_in_run(node) for node in kernel.nodes
+            )
+            and not any(node.attr.combine == SUM_EXP for node in kernel.rows)
+        )
+        return self.masked
+
+    def _varies_in_run(self, node: Node) -> bool:
+        return self.lane in node.axes
 
     def _is_per_row(self, node: Node) -> bool:
         """Whether each element of each row has its own value. Others, such as a weight, stay in the cache."""
@@ -68,50 +80,16 @@ class _Rows(VectorWriter):
     def _loads_by_pass(self) -> list[list[Node]]:
         return [[node for node in needed if node.op == "load"] for needed in self._needed_by_pass()]
 
-    def plan(self) -> _Plan:
-        kernel, choices, uses = self.kernel, self.choices, self._loads_by_pass()
-        loads = [node for node in dict.fromkeys(n for used in uses for n in used) if not node.awaits]
-        again = [node for node in loads if sum(node in used for used in uses) > 1]
-        sums = self.lanes * sum(max(4, node.dtype.itemsize) for node in kernel.columns)
+    def planner(self) -> Planner:
+        return Planner(
+            self.kernel, self.choices, self.lanes, count(self.across), self._loads_by_pass(), self.run
+        )
 
-        def size(held: list[Node]) -> int:
-            return self.lanes * sum(node.attr.dtype.itemsize for node in held)
-
-        vectors = count(self.across)
-        each = max(1, min(choices.vectors, choices.register_bytes // max(1, size(loads) + sums)))
-        tasks = hint(count(kernel.outer))
-        while each > 1 and tasks * hint(vectors) < each * choices.busy_threads:
-            each //= 2
-        wanted = max(-(-hint(vectors) // each), min(hint(vectors), 16))
-        if self.is_layered:
-            group = power_of_two(hint(vectors), WARP)
-        elif self.run:
-            group = self.run * power_of_two(-(-wanted // self.run), choices.row_threads // WARP)
-        elif kernel.columns:
-            group = min(choices.row_threads, -(-wanted // WARP) * WARP)
-        else:
-            group = power_of_two(wanted, choices.row_threads)
-        steps = ceil_divide(vectors, group)
-        if isinstance(steps, int) and isinstance(vectors, int):
-            # Sums have nowhere else to live, so a kernel that has them may use more of its registers.
-            room = choices.register_bytes + min(steps * sums, choices.register_bytes * 3 // 4)
-            most_steps = _MOST_STEPS if again or sums else choices.vectors
-            for held in (loads, again):
-                if held and steps <= most_steps and steps * (size(held) + sums) <= room:
-                    return _Plan(group, steps, held)
-            fits = vectors * size(again) * self._per_block(group) <= choices.shared_bytes
-            if again and fits and not self.run:
-                return _Plan(group, steps if kernel.columns else None, again, in_shared=True)
-        if kernel.columns:
-            return _Plan(group, hint(steps))
-        is_busy = tasks * self.threads >= 2 * choices.busy_threads
-        return _Plan(min(group, self.threads) if is_busy else group, None)
-
-    def _worth_keeping(self, plan: _Plan) -> list[list[Node]]:
+    def _worth_keeping(self, plan: Plan) -> list[list[Node]]:
         """For each pass, the results that stay in registers, so that later ones need not compute them."""
         passes, kernel = self.kernel.passes(), self.kernel
         keeps: list[list[Node]] = [[] for _ in passes]
-        if not plan.held or plan.in_shared or plan.steps is None:
+        if plan.stretches[0].home != "registers" or plan.steps is None:
             return keeps
         done: set[Node] = set()
         live: list[Node] = []
@@ -129,26 +107,29 @@ class _Rows(VectorWriter):
         is_costly = any(node.op in COSTLY for keep in keeps for node in keep)
         return keeps if is_free or (fits and is_costly) else [[] for _ in passes]
 
-    def _per_block(self, group: int) -> int:
-        if self.run:
-            return WARP // self.run
-        if self.is_layered:
-            return max(WARP // group, power_of_two(hint(count(self.kernel.serial)), self.threads // group))
-        return 1 if self.kernel.columns else max(1, self.threads // group)
-
     def write(self) -> None:
-        kernel, plan = self.kernel, self.plan()
-        self.group, self.steps, per_block = plan.group, plan.steps, self._per_block(plan.group)
+        kernel, planner = self.kernel, self.planner()
+        self.plan = plan = planner.plan()
+        self.group, self.is_layered = plan.group, planner.is_layered
+        per_block = planner.rows_in_block(plan.group)
         self.threads = self.group * per_block
         self.widen(kernel.rows, count(kernel.inner) // self.group)
         self.widen(kernel.columns, count(kernel.serial))
-        if plan.held:
-            self.features.append("shared" if plan.in_shared else "registers")
-        self.streams = plan.steps is None or len(kernel.passes()) == 1
+        self.features += [stretch.home for stretch in plan.stretches if stretch.home != "memory"]
+        if plan.held and not plan.is_whole:
+            self.features.append("overflow")
+        self.streams = plan.steps is None or len(kernel.passes()) == 1 or len(plan.stretches) > 1
+        self.streams |= any(node.op == "keeps" for node in kernel.nodes)
+        if self.masked:
+            self.features.append("masked")
         if per_block > 1:
             self.features.append("short")
-        for node in (n for used in self._loads_by_pass() for n in used if n not in plan.held):
-            self.passes[node] = self.passes.get(node, 0) + 1
+        vectors = hint(count(self.across))
+        rest = 0 if plan.is_whole else max(0, vectors - plan.stretches[-1].start) / vectors
+        for node in (node for used in planner.uses for node in used):
+            self.passes[node] = (
+                self.passes[node] + (rest if node in plan.held else 1) if node in self.passes else 1
+            )
 
         if run := self.run:
             self.features.append("interleaved")
@@ -165,7 +146,7 @@ class _Rows(VectorWriter):
         entries = {node: f"{array}[step * {self.lanes} + lane]" for node, array in arrays.items()}
         with self._each_row(per_block):
             self.hoist(self.kernel.roots, kernel.inner)
-            packs = self._hold(plan, per_block)
+            packs = {stretch: self._hold(stretch, per_block) for stretch in plan.stretches}
             kept: Texts = {}
             for (folds, stores), keep in zip(kernel.passes(), self._worth_keeping(plan)):
                 self.hoist(self.kernel.roots, kernel.inner)
@@ -176,7 +157,7 @@ class _Rows(VectorWriter):
         if self.is_layered:
             self.reduce_layers(arrays, self.group)
         if stores := kernel.stores_over(serial=False, inner=True):
-            with self.where("layer == 0" if self.is_layered else "true"), self._along_row():
+            with self.where("layer == 0" if self.is_layered else "true"), self._along(plan.stretches[0]):
                 self.vector(stores, known=totals_in(entries))
 
     @contextmanager
@@ -201,41 +182,53 @@ class _Rows(VectorWriter):
             self.active = "true"
 
     @contextmanager
-    def _along_row(self) -> Iterator[None]:
-        """A loop over the whole vectors that this thread takes."""
-        vectors = count(self.across)
-        if self.steps is not None:
-            with self.unrolled("step", self.steps):
+    def _along(self, stretch: Stretch, unroll: int | None = None) -> Iterator[None]:
+        """A loop over the whole vectors of `stretch` that this thread takes."""
+        steps, unroll = self.plan.steps, unroll or self.choices.vectors
+        first = f"{stretch.start} + member" if stretch.start else "member"
+        if steps is not None and stretch == self.plan.stretches[0]:
+            with self.unrolled("step", steps):
                 self.let(place=f"step * {self.group} + member")
                 self.unflatten("place", self.across)
-                inside = "true" if self.steps * self.group == vectors else f"place < {self.index(vectors)}"
-                inside = "place >= first && place < last" if self.peel else inside
-                with self.where(inside, self.within_limit(self.across)):
+                with self.where(self._inside_row(steps, self.group), self.within_limit(self.across)):
                     yield
-        elif self.peel:
-            with self.loop("place", "first + member", "last", self.group, self.choices.vectors):
+        elif self.peel and not self.masked:
+            end = "last" if stretch.stop is None else f"tf::minimum<{self.index_type}>(last, {stretch.stop})"
+            with self.loop("place", first if stretch.start else "first + member", end, self.group, unroll):
                 self.unflatten("place", self.across)
                 yield
         else:
-            with self.strided("place", self.across, "member", self.group, self.choices.vectors):
+            with self.strided("place", self.across, first, self.group, unroll, stretch.stop):
                 yield
 
-    def _hold(self, plan: _Plan, per_block: int) -> dict[Node, str]:
-        """Start a row's loads together. A thread reads back only its own, so no barrier follows."""
-        packs, vectors = {}, hint(count(self.across))
-        if plan.in_shared:
+    def _inside_row(self, steps: int, group: int) -> str:
+        """The condition that `place` is a whole vector of the row. Only the outer steps have to test it."""
+        vectors = count(self.across)
+        if not self.peel or self.masked:
+            return "true" if steps * group == vectors else f"place < {self.index(vectors)}"
+        length, *limits = self.peel.ends
+        sure = length // self.lanes // group if isinstance(length, int) and not limits else 0
+        return f"(step > 0 || place >= first) && (step < {sure} || place < last)"
+
+    def _hold(self, stretch: Stretch, per_block: int) -> Texts:
+        """Start a stretch's loads together. A thread reads back only its own, so no barrier follows."""
+        if stretch.home == "memory":
+            return {}
+        packs, vectors = {}, (stretch.stop or hint(count(self.across))) - stretch.start
+        if stretch.home == "shared":
             self.line("extern __shared__ __align__(16) u8 on_chip[];")
-        for node in sorted(plan.held, key=lambda node: -node.attr.dtype.itemsize):
+        for node in sorted(self.plan.held, key=lambda node: -node.attr.dtype.itemsize):
             name, type = self.fresh("row"), self.pack(node.attr)
-            if plan.in_shared:
+            if stretch.home == "shared":
                 own = f" + layer * {vectors}" if per_block > 1 else ""
                 self.line(f"auto* {name} = ({type}*)(on_chip + {self.dynamic_bytes}){own};")
                 self.dynamic_bytes += per_block * vectors * self.lanes * node.attr.dtype.itemsize
+                packs[node] = f"{name}[place - {stretch.start}]" if stretch.start else f"{name}[place]"
             else:
-                self.line(f"{type} {name}[{plan.steps}];")
-            packs[node] = f"{name}[{'place' if plan.in_shared else 'step'}]"
+                self.line(f"{type} {name}[{self.plan.steps}];")
+                packs[node] = f"{name}[step]"
         if packs:
-            with self._along_row():
+            with self._along(stretch, max(self.choices.vectors, 2 * self.choices.vectors // len(packs))):
                 for node, pack in packs.items():
                     if self.is_vector_load(node):
                         self.line(f"{pack} = {self.load_vector(node)};")
@@ -254,7 +247,7 @@ class _Rows(VectorWriter):
         folds: list[Node],
         stores: list[Store],
         entries: Texts,
-        packs: Texts,
+        packs: dict[Stretch, Texts],
         kept: Texts,
         keep: list[Node],
     ) -> Texts:
@@ -267,9 +260,10 @@ class _Rows(VectorWriter):
         places = {}
         for node in keep:
             array = self.fresh("kept")
-            self.line(f"{C_TYPES[node.dtype]} {array}[{self.steps} * {self.lanes}];")
+            self.line(f"{C_TYPES[node.dtype]} {array}[{self.plan.steps} * {self.lanes}];")
             places[node] = f"{array}[step * {self.lanes} + lane]"
-        plain = self.updates({n: totals[n] for n in totals if n not in (*peaks, *peaks.values())})
+        inside = f"tf::in_lanes(lane, {self.own_lanes()})" if self.masked else "true"
+        plain = self.updates({n: totals[n] for n in totals if n not in (*peaks, *peaks.values())}, inside)
         plain += self.updates({n: entries[n] for n in folds if n in entries}, self.active)
 
         @contextmanager
@@ -283,14 +277,19 @@ class _Rows(VectorWriter):
             for node, array in terms.items():
                 self.line(f"tf::add_exponentials({totals[peaks[node]]}, {totals[node]}, {array});")
 
-        with self._along_row(), updating(self.lanes) as others:
-            known, needed = dict(kept), ordered(_roots(folds, stores), {*self.kernel.rows, *kept})
-            for node in filter(packs.__contains__, needed):
-                name = self.fresh("held")
-                self.line(f"const auto {name} = {packs[node]};")
-                known[node] = element(f"{name}.v[lane]", node)
-            self.vector(stores, others + assignments(places), known, self.active)
-        if self.peel:
+        for stretch, held in packs.items():
+            known, keeping = (dict(kept), places) if stretch.home == "registers" else ({}, {})
+            # Turns in flight take registers, which a held row needs for itself and for a second block.
+            unroll = max(1, self.choices.vectors // 2) if self.plan.held else None
+            with self._along(stretch, unroll), updating(self.lanes) as others:
+                for node in filter(
+                    held.__contains__, ordered(_roots(folds, stores), {*self.kernel.rows, *known})
+                ):
+                    name = self.fresh("held")
+                    self.line(f"const auto {name} = {held[node]};")
+                    known[node] = element(f"{name}.v[lane]", node)
+                self.vector(stores, others + assignments(keeping), known, self.active)
+        if self.peel and not self.masked:
             with self.along_edges("member", self.group), updating(1) as others:
                 self.scalar(stores, others, self.active)
         for node in sorted(totals, key=peaks.__contains__):

@@ -21,7 +21,7 @@ from tracefuse.tracer.expr import Size, exact_quotient, hint
 from tracefuse.tracer.trace import Value
 
 from .choices import WARP, Choices
-from .lanes import Vectorised, covering
+from .lanes import Vectorised, covering, interleaved
 
 COMBINERS = {"sum": "tf::Sum", "prod": "tf::Prod", "amax": "tf::Max", "amin": "tf::Min"}
 
@@ -50,7 +50,8 @@ class VectorWriter(Writer):
     """A schedule's `write` emits the body, in terms of `block` and `thread`, and sets the launch shape."""
 
     blocks: Size
-    streams = False  # it loops over memory, so loads in flight matter more than resident blocks
+    streams = False  # registers matter more than resident blocks: it keeps many loads in flight
+    masked = False  # a peeled run's edges are taken as whole vectors, with the lanes outside it masked
 
     def __init__(self, vectorised: Vectorised, choices: Choices) -> None:
         kernel = vectorised.kernel
@@ -63,7 +64,7 @@ class VectorWriter(Writer):
         self.across = [axis for axis in kernel.inner if axis is not self.lane]  # shared out among threads
         self.features: list[str] = ["peeled"] if self.peel else []
         self.aligned: dict[Value, None] = {}  # the buffers that must start on a 16-byte boundary
-        self.passes: dict[Node, int] = {}  # how often a load goes over its memory
+        self.passes: dict[Node, float] = {}  # how often a load goes over its memory
         self.active = "true"  # the condition that this thread has work of its own
         self.widened: set[Node] = set()  # float32 sums that run in float64
         self.static_bytes = self.dynamic_bytes = 0  # of shared memory
@@ -73,6 +74,11 @@ class VectorWriter(Writer):
 
     def fault_unless(self, condition: str) -> None:
         self.line(f"if ({'' if self.active == 'true' else 'active && '}!{condition}) tf::fault();")
+
+    def _expression(self, node: Node, args: list[str]) -> str:
+        if node.op == "past_end":
+            return f"{args[0]} ? {self.names[node.args[1].attr]}[{self.index(node.index)}] : 0"
+        return super()._expression(node, args)
 
     def let(self, **values: object) -> None:
         self.line(f"const {self.index_type} {', '.join(f'{n} = {v}' for n, v in values.items())};")
@@ -151,9 +157,13 @@ class VectorWriter(Writer):
             yield
 
     @contextmanager
-    def strided(self, name: str, axes: Sequence[Axis], first: str, step: int, unroll: int) -> Iterator[None]:
-        """A loop over every `step`-th point of `axes`."""
+    def strided(
+        self, name: str, axes: Sequence[Axis], first: str, step: int, unroll: int, stop: int | None = None
+    ) -> Iterator[None]:
+        """A loop over every `step`-th point of `axes`, or of the first `stop` of them."""
         end, limit = self.index(count(axes)), self.kernel.limit
+        if stop is not None:
+            end = f"tf::minimum<{self.index_type}>({end}, {stop})"
         # A branch in the loop would keep the loads of its unrolled turns from being in flight together.
         leads = limit and axes and limit[0] is axes[0]
         if limit and leads:
@@ -170,6 +180,11 @@ class VectorWriter(Writer):
         length = f"tf::minimum<{self.index_type}>({length}, {limits[0]})" if limits else length
         self.let(head=self.index(self.peel.shift), tail=f"head + {length}")
         self.let(first="head > 0", last=f"tail / {self.lanes}")
+
+    def own_lanes(self) -> str:
+        """The first lane of a masked vector that belongs to its run, and the first that no longer does."""
+        before = f"{self.names[self.across[-1]]} * {self.lanes}"
+        return f"head - {before}, tail - {before}"
 
     @contextmanager
     def along_edges(self, member: str, group: int) -> Iterator[None]:
@@ -203,6 +218,9 @@ class VectorWriter(Writer):
 
     def load_vector(self, node: Node) -> str:
         loaded = f"tf::load<{self.lanes}>({self._address(node.attr, node.index)})"
+        if self.masked:  # a run that begins early in its first vector may not reach its last
+            is_reached = f"{self.names[self.across[-1]]} * {self.lanes} < tail"
+            return f"{is_reached} ? {loaded} : {self.pack(node.attr)}{{}}"
         return f"{self.value(node.args[0])} ? {loaded} : {self.pack(node.attr)}{{}}" if node.args else loaded
 
     def load_covered(self, node: Node) -> str | None:
@@ -247,17 +265,42 @@ class VectorWriter(Writer):
                 pack = self.fresh("v")
                 self.line(f"const auto {pack} = {self.load_vector(node)};")
                 known[node] = element(f"{pack}.v[lane]", node)
-        packs = {s: self.fresh("w") for s in stores if not s.combine and self.is_vector(s.offset)}
-        for store, pack in packs.items():
-            self.line(f"{self.pack(store.buffer)} {pack};")
+        places, writes = self._packs_for(stores)
         with self.unrolled("lane", self.lanes):
             self.names.update(known)
-            self.scalar([store for store in stores if store not in packs], others, guard)
-            for store, pack in packs.items():
-                self.line(f"{pack}.v[lane] = {self.to_memory(store.value, store.buffer.dtype)};")
-        with self.where(guard if packs else "true"):
-            for store, pack in packs.items():
-                self.line(f"tf::store<{self.lanes}>({self._address(store.buffer, store.offset)}, {pack});")
+            self.scalar([store for store in stores if store not in places], others, guard)
+            for store, place in places.items():
+                self.line(f"{place} = {self.to_memory(store.value, store.buffer.dtype)};")
+        with self.where(guard if writes else "true"):
+            for write in writes:
+                self.line(write)
+
+    def _packs_for(self, stores: Sequence[Store]) -> tuple[Mapping[Store, str], list[str]]:
+        """Where a lane leaves its value for each store in vectors, and the lines that make those stores."""
+        places, writes = {}, []
+        for store in stores:
+            is_addition = store.combine == "sum" and store.buffer.dtype == torch.float32 and self.lanes > 1
+            if self.is_vector(store.offset) and (not store.combine or is_addition):
+                pack, address = self.fresh("w"), self._address(store.buffer, store.offset)
+                self.line(f"{self.pack(store.buffer)} {pack};")
+                places[store] = f"{pack}.v[lane]"
+                function, lanes = (
+                    "add_to" if store.combine else "store",
+                    f", {self.own_lanes()}" if self.masked else "",
+                )
+                writes.append(f"tf::{function}<{self.lanes}>({address}, {pack}{lanes});")
+        for members, start in interleaved(stores, self.lane):
+            buffer, length, packs = members[0].buffer, len(members) * self.lanes, self.fresh("w")
+            width = math.gcd(length, 16 // buffer.dtype.itemsize, *expr.terms(start).values())
+            self.aligned[buffer] = None
+            self.line(f"tf::Pack<{stored_type(buffer.dtype)}, {width}> {packs}[{length // width}];")
+            for turn, store in enumerate(members):
+                at = f"(lane * {len(members)} + {turn})"
+                places[store] = f"{packs}[{at} / {width}].v[{at} % {width}]"
+            for number in range(length // width):
+                address = f"{self.names[buffer]} + ({self.index(start + number * width)})"
+                writes.append(f"tf::store<{width}>({address}, {packs}[{number}]);")
+        return places, writes
 
     def scalar(self, stores: Sequence[Store], others: Sequence[Assignment] = (), guard: str = "true") -> None:
         for make, node in others:

@@ -43,6 +43,7 @@ TF_UNARY(erf) TF_UNARY(erfc) TF_UNARY(lgamma) TF_UNARY(floor) TF_UNARY(ceil) TF_
 TF_BINARY(pow) TF_BINARY(atan2) TF_BINARY(hypot) TF_BINARY(nextafter) TF_BINARY(fmod)
 #undef TF_UNARY
 #undef TF_BINARY
+extern "C" float fmaf(float, float, float);
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 

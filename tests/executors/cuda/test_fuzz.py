@@ -21,6 +21,7 @@ from tracefuse.executors.cuda.codegen.choices import Choices
 from tracefuse.executors.cuda.simulator.executor import SimulatedCudaExecutor
 
 SMALL = Choices(32, 64, 2, 32, 4096, busy_threads=1, tile=16, least_tiled=2, least_peeled=2, least_online=2)
+SMALL = replace(SMALL, least_unrolled=2, longest_flattened=31, least_split_bytes=0, least_seeded=0)
 VARIANTS = (SMALL, replace(SMALL, register_bytes=0), replace(SMALL, register_bytes=0, shared_bytes=0))
 
 
@@ -33,6 +34,15 @@ LAYERS = (
     lambda x, y, w: x.flatten(1).log_softmax(-1) - y.flatten(1).softmax(0),
     lambda x, y, w: (x.transpose(0, 2).contiguous(), (x * y).cumsum(-1)),
     lambda x, y, w: (x * y.mean(-1, keepdim=True)).tanh(),
+    lambda x, y, w: F.batch_norm(x.repeat(1, 4, 1), None, None, training=True) * y[:1, :1, :1],
+    lambda x, y, w: F.batch_norm(x, None, None, training=True).relu() * y,
+    lambda x, y, w: torch.cat([x, y[:, :1], x * w, y], 1).sin(),
+    lambda x, y, w: torch.cat([x[..., 1:], y, x], -1) * 2,
+    lambda x, y, w: torch.linalg.cross(torch.stack([x, y, x * w], -1), torch.stack([y, y * w, x], -1)),
+    lambda x, y, w: F.normalize(torch.stack([x, y], -1).contiguous(), dim=-1).movedim(-1, 1).contiguous(),
+    lambda x, y, w: (x.log_softmax(-1) * y.softmax(-1)).sum((0, 2)),
+    lambda x, y, w: x.flatten(0, 1).index_select(0, y[..., 0].argmax(-1)) * w,
+    lambda x, y, w: x + y[..., :1],
 )
 
 
@@ -84,11 +94,12 @@ def test_random_programs_match_eager_under_every_schedule():
     reached = Counter()
     failures = fuzz(range(30), reached)
     assert not failures, "\n\n".join(failures.values())
-    for seed in range(21):
+    for seed in range(3 * len(LAYERS)):
         check_layer(seed, reached)
     assert set(reached) >= {
         *("pointwise", "row", "column", "row_column", "scan", "packed"),
         *("peeled", "unrolled", "tiled", "registers", "shared", "online", "short", "layered", "cooperative"),
+        *("overflow", "masked", "points", "flattened", "vectorised"),
     }
 
 
@@ -96,7 +107,7 @@ if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     counts = Counter()
     failed = fuzz(range(first, first + count), counts, lambda text: print(text, flush=True))
-    for number in range(first, first + count, 4):
+    for number in range(first, first + count, 3):
         try:
             check_layer(number, counts)
         except Exception as error:

@@ -79,7 +79,61 @@ CASES = {
     ),
     "rows in shared memory": (lambda x: x.softmax(-1), lambda: (randn(2, 20000),), "row shared"),
     "odd rows in shared memory": (lambda x: x.softmax(-1), lambda: (randn(3, 20001),), "row shared peeled"),
-    "rows too long for the chip": (scaled_softmax, lambda: (randn(2, 24000), randn(2, 24000)), "row online"),
+    "rows too long for the chip": (
+        scaled_softmax,
+        lambda: (randn(2, 30001, dtype=F64), randn(2, 30001, dtype=F64)),
+        "row online overflow",
+    ),
+    "rows that overflow the chip": (
+        lambda x: x.softmax(-1),
+        lambda: (randn(133, 40001),),
+        "row online registers shared overflow peeled",
+    ),
+    "rows in registers and shared memory": (
+        lambda x: F.layer_norm(x, x.shape[1:]),
+        lambda: (randn(2, 30000, dtype=F64),),
+        "row registers shared",
+    ),
+    "a total of terms that need their row's statistics": (
+        lambda x, y: F.kl_div(x.log_softmax(-1), y.softmax(-1), reduction="batchmean"),
+        lambda: (randn(5, 1031, grad=True), randn(5, 1031)),
+        "row registers peeled",
+    ),
+    "rows of 7 x 7 pixels": (
+        lambda x, w: F.batch_norm(x, None, None, w, w, True).relu(),
+        lambda: (randn(6, 8, 7, 7, dtype=BF16, grad=True), randn(8, grad=True)),
+        "row masked",
+    ),
+    "a bias for 7 x 7 pixels": (
+        lambda x, b: x + b[:, None, None],
+        lambda: (randn(5, 19, 7, 7, dtype=F16), randn(19, dtype=F16)),
+        "pointwise flattened",
+    ),
+    "cross products": (
+        lambda q, p: p + torch.linalg.cross(q, torch.linalg.cross(q, p)),
+        lambda: (randn(4100, 3, grad=True), randn(4100, 3, grad=True)),
+        "pointwise points",
+    ),
+    "lengths of an odd number of points": (
+        lambda p: (F.normalize(p, dim=-1), p.amax(-1), (p > 0).any(-1), p.argmin(-1)),
+        lambda: (randn(4099, 3, grad=True),),
+        "pointwise points peeled",
+    ),
+    "pixels to planes": (
+        lambda x: (x.permute(0, 3, 1, 2).float() / 255).contiguous(),
+        lambda: (integers(2, 48, 48, 3).to(torch.uint8),),
+        "pointwise points",
+    ),
+    "planes to pairs": (
+        lambda x, y: torch.stack([x, y], -1),
+        lambda: (randn(70, 64, dtype=BF16), randn(70, 64, dtype=BF16)),
+        "pointwise points",
+    ),
+    "parts of a cat": (
+        lambda *parts: torch.cat(parts, 1) * 2,
+        lambda: tuple(randn(2, rows, 1030, dtype=F64) for rows in (1, 60, 31, 40)),
+        "packed",
+    ),
     "loss": (
         loss,
         lambda: (randn(3, 8200, dtype=BF16, grad=True), torch.tensor([5, -100, 8199])),
@@ -137,6 +191,11 @@ CASES = {
         lambda: (randn(5, 8), integers(30) % 5, randn(30, 8)),
         "scatter",
     ),
+    "scatter of vectors": (
+        lambda x, i, y: x.index_add(0, i, y),
+        lambda: (randn(5, 24), integers(30) % 5, randn(30, 24)),
+        "scatter vectorised",
+    ),
     "independent kernels": (
         lambda a, b, c, d: (a.exp(), b.exp(), c.sum(0), d.amax(-1)),
         lambda: (randn(300, 8), randn(33), randn(50, 12), randn(7, 20)),
@@ -153,8 +212,8 @@ def test_schedule_matches_eager(executor, case):
     assert any(k.kernel.family == family and k.features >= set(features) for k in kernels), [
         (k.name, k.features) for k in kernels
     ]
-    if nvrtc.available():
-        cubins = nvrtc.compile_all([nvrtc.PRELUDE + k.body for k in kernels], "sm_90")
+    for arch in ("sm_80", "sm_90") if nvrtc.available() else ():
+        cubins = nvrtc.compile_all([nvrtc.PRELUDE + k.body for k in kernels], arch)
         assert [(c.spill_bytes, c.stack_bytes) for c in cubins] == [(0, 0)] * len(kernels)
 
 
@@ -187,6 +246,48 @@ def test_rows_of_any_length_stay_vectorised_in_one_kernel(executor):
         torch.testing.assert_close(compiled(x), fn(x), rtol=1e-4, atol=1e-4)
     assert tracefuse.cache_misses(compiled) == 1
     assert all("peeled" in k.features for k in launches(compiled))
+
+
+def test_rows_of_any_length_are_held_up_to_their_size_class(executor):
+    def fn(x):
+        return F.layer_norm(x, x.shape[1:]), x.softmax(-1)
+
+    compiled = executor.jit(fn, dynamic=True)
+    for length in (1000, 5, 1024, 1029, 5001):
+        x = randn(4, length).to(executor.device)
+        torch.testing.assert_close(compiled(x), fn(x), rtol=1e-4, atol=1e-4)
+    assert tracefuse.cache_misses(compiled) == 1
+    (kernel,) = launches(compiled)
+    assert kernel.features >= {"registers", "overflow"} and kernel.bytes == 3 * 4 * 1000 * 4
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        torch.arange(40) * 7,
+        torch.full((40,), 3),
+        torch.arange(41) // 2,
+        torch.arange(42).view(6, 7) ** 2 % 11,
+    ],
+    ids=["distinct", "equal", "pairs", "mixed"],
+)
+def test_rows_are_added_to_a_half_table_without_a_wide_copy(executor, index):
+    def fn(table, index, rows):
+        return F.embedding(index, table, padding_idx=1), table.detach().index_add(0, index.flatten(), rows)
+
+    table, rows = randn(16400, 64, dtype=BF16, grad=True), integers(index.numel(), 64).to(BF16)
+    kernels = launches(executor.check(fn, table.detach().round().requires_grad_(), index, rows))
+    assert max(x.type.nbytes for k in kernels for x in k.kernel.writes) == table.nbytes
+
+
+@pytest.mark.parametrize("outlier", [0, 1e3])
+def test_statistics_of_long_rows_take_one_pass(executor, outlier):
+    x = randn(16, 2, 8200) + 1e3
+    x[0] += outlier  # the part that the first estimate is taken from
+    compiled = executor.jit(lambda x: F.batch_norm(x, None, None, training=True))
+    expected = F.batch_norm(x.double(), None, None, training=True)
+    torch.testing.assert_close(compiled(x.to(executor.device)).cpu().double(), expected, rtol=1e-5, atol=1e-4)
+    assert sum(k.bytes for k in launches(compiled)) < 3.1 * x.nbytes
 
 
 @pytest.mark.parametrize("start", [1, 2, 4])

@@ -2,6 +2,8 @@
 
 import contextlib
 
+import bound
+import instructions
 import pytest
 import torch
 import torch.nn.functional as F
@@ -27,6 +29,35 @@ def test_kernels_at_full_size(name):
     for phase, least in figures.least.items():
         assert least <= figures.moved[phase] <= slack * least, phase
     assert figures.spilled == 0 and figures.wide and figures.sector_use >= 0.9
+
+
+@pytest.mark.slow
+@needs_nvrtc
+@pytest.mark.skipif(instructions.disassembler() is None, reason="needs nvdisasm")
+@pytest.mark.parametrize("name", [name for name in bound.PROGRAMS if name != "group_norm"])
+def test_neither_bytes_nor_instructions_rule_out_most_of_a_copys_speed(name):
+    assert bound.bound(*bound.PROGRAMS[name]).share >= 0.8
+
+
+@needs_nvrtc
+@pytest.mark.skipif(instructions.disassembler() is None, reason="needs nvdisasm")
+def test_the_bound_counts_the_turns_of_a_loop():
+    (kernel,) = tracefuse.explain(lambda x: x.exp().sum(-1), bound.data(1024, 65536), target="sm_90").kernels
+    one_for_each = 1024 * 65536 / (16 * bound.MULTIPROCESSORS * bound.CLOCK)
+    assert bound.seconds(kernel)["special functions"] == pytest.approx(one_for_each, rel=0.01)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("name", ["distillation", "group_norm"])
+def test_two_blocks_that_hold_rows_fit_on_a_multiprocessor(name):
+    executor, (fn, args) = traffic._Keeping(), bound.PROGRAMS[name]
+    tracefuse.explain(tracefuse.jit(fn, executors=[executor], on_error="raise"), *args)
+    holding = [kernel for kernel in executor.kernels if "shared" in kernel.features]
+    assert len(holding) == 2
+    for kernel in holding:
+        cubin = nvrtc.compile(nvrtc.PRELUDE + kernel.body, "sm_90")
+        assert 2 * (kernel.shared_bytes + cubin.shared_bytes + 1024) <= 228 * 1024
+        assert kernel.threads <= 256 and cubin.spill_bytes == 0
 
 
 def test_rope_backward_is_one_kernel():
@@ -84,8 +115,9 @@ def test_reported_bytes_are_those_that_the_simulator_sees(name):
         (lambda x: x.softmax(-1), (2, 2048), 2),  # in registers
         (lambda x: x.softmax(-1), (2, 20000), 2),  # in shared memory
         (lambda x: x.logsumexp(-1), (2, 20000), 1),  # online
-        (lambda x: (x[0] * x[1]).softmax(-1), (2, 2, 24000), 2.5),  # online, then read again
-        (lambda x: F.layer_norm(x[0] + x[1], (24000,)), (2, 2, 24000), 3.5),  # read three times
+        # Of these rows the chip holds 5632 vectors of four elements.
+        (lambda x: sum(x).softmax(-1), (3, 2, 32000), 4 / 3 + 1 - 5632 / 8000),  # online, then read again
+        (lambda x: F.layer_norm(sum(x), (32000,)), (3, 2, 32000), 4 / 3 + 2 * (1 - 5632 / 8000)),
     ],
 )
 def test_a_second_pass_over_memory_counts_again(fn, shape, passes):

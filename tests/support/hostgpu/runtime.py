@@ -10,7 +10,13 @@ from . import probes
 
 DEVICES = 2
 CARD = SimpleNamespace(
-    name="host GPU", major=9, minor=0, total_memory=80 * 2**30, multi_processor_count=132, warp_size=32
+    name="host GPU",
+    major=9,
+    minor=0,
+    total_memory=80 * 2**30,
+    multi_processor_count=132,
+    warp_size=32,
+    max_threads_per_multi_processor=2048,
 )
 
 
