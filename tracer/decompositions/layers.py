@@ -86,7 +86,11 @@ def batch_norm(
             ops.reshape(ops.convert(prims.stop_gradient(v), x.dtype), shape) for v in (mean, variance)
         )
         scale = prims.rsqrt(variance + eps)
-        normal, statistics = (x - mean) * scale, _unused(out[1:3]) if 0 in out[1].shape else [mean, scale]
+        statistics = _unused(out[1:3]) if 0 in out[1].shape else [mean, scale]
+        if x.device.type == "cpu":  # as in eager there, two operations for each element
+            scale = _affine(scale, weight, None, shape)
+            return x * scale + _affine(-mean * scale, None, bias, shape), *statistics, *_unused(out[3:])
+        normal = (x - mean) * scale
     return _affine(normal, weight, bias, shape), *statistics, *_unused(out[3:])
 
 

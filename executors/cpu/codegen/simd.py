@@ -1,5 +1,6 @@
 """The innermost loop of a C++ kernel, written so that the compiler vectorises it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,6 +43,8 @@ class SimdWriter(Writer):
         if node in self._pairs:
             first = self._pairs[node]
             return f"tf::{'first' if node is first else 'second'}_bf16({self.load(first)})"
+        if node.op in ("maximum", "minimum") and _is_number(node.args[1]):  # a NaN then fails the test
+            return f"tf::select({args[0]} {'<' if node.op == 'maximum' else '>'} {args[1]}, {args[1]}, {args[0]})"
         if not _is_small_position(node):
             return super()._expression(node, args)
         position = self._places.get(node) or f"i32({self.index(node.index)})"
@@ -158,6 +161,10 @@ def _paired(axis: Axis, accesses: dict[tuple[Value, Any, Size], Any]) -> dict[An
         if fits and second is not None and first not in pairs and second not in pairs:
             pairs |= {first: first, second: first}
     return pairs
+
+
+def _is_number(node: Node) -> bool:
+    return node.op == "const" and node.dtype.is_floating_point and not math.isnan(node.attr)
 
 
 def _is_small_position(node: Node) -> bool:

@@ -109,6 +109,7 @@ TF_ONCE void pack(const Problem& p, const Panel& panel, f32* to) {
     return line;
   };
   if (filters < width) __builtin_memset(to, 0, depth * width * sizeof(f32));
+  if (step == 1 || step == depth) return transpose_block(from, depth, filters, depth, to, width);
   for (; filters % 4 == 0 && k + 4 <= depth; k += 4) {
     f32 *first = next_line(), *second = next_line(), *third = next_line(), *fourth = next_line();
     for (i64 j = 0; j < filters; j += 4) {
@@ -126,11 +127,27 @@ TF_ONCE void pack(const Problem& p, const Panel& panel, f32* to) {
   }
 }
 
+// The weights that will be packed next. Tiles fetch them while they multiply, a few bytes with each step.
+struct Ahead {
+  const char* next = nullptr;
+  i64 bytes = 0;
+
+  // Spreads the panels from `first` to `end` over so many steps.
+  TF_APART void aim(const Problem& p, i64 first, i64 end, i64 steps) {
+    const i64 depth = p.taps() * p.channels;
+    next = (const char*)(p.weight + (first < end ? panel_at(p, first).filter * depth : 0));
+    bytes = minimum<i64>(ceil_div((end - first) * minimum<i64>(TILE_WIDTH, p.filters) * depth * sizeof(f32), steps), 64);
+  }
+};
+
 // For each of `runs`, `rows` has a pointer for each pixel, and `length` channels lie `offset` beyond it.
-typedef void Tile(const f32* const* rows, i64 runs, i64 length, i64 offset, const f32* weights, f32* sums, i64 step);
+typedef void Tile(const f32* const* rows, i64 runs, i64 length, i64 offset, const f32* weights, Ahead& ahead, f32* sums,
+                  i64 step);
 
 template <int vectors>
-TF_HOT void tile(const f32* const* rows, i64 runs, i64 length, i64 offset, const f32* weights, f32* sums, i64 step) {
+TF_HOT void tile(const f32* const* rows, i64 runs, i64 length, i64 offset, const f32* weights, Ahead& ahead, f32* sums,
+                 i64 step) {
+  auto [next, bytes] = ahead;
   Vec total[TILE_ROWS][vectors], w[vectors];
   TF_EACH(i, TILE_ROWS) TF_EACH(j, vectors) total[i][j] = Vec{};
   do {
@@ -141,9 +158,11 @@ TF_HOT void tile(const f32* const* rows, i64 runs, i64 length, i64 offset, const
       TF_EACH(j, vectors) w[j] = ((const UnalignedVec*)weights)[j];
       TF_EACH(i, TILE_ROWS) TF_EACH(j, vectors) total[i][j] = multiply_add(splat(row[i][k]), w[j], total[i][j]);
       weights += vectors * LANES;
+      if (vectors > 1) __builtin_prefetch(next += bytes, 0, 2);
     } while (++k < offset + length);
     rows += TILE_ROWS;
   } while (--runs);
+  ahead.next = next;
   TF_EACH(i, TILE_ROWS) TF_EACH(j, vectors) ((UnalignedVec*)(sums + i * step))[j] = total[i][j];
 }
 
@@ -167,6 +186,7 @@ struct Panels {
   f32* const zeros = scratch.take(pixel_floats);
   const f32** const rows = (const f32**)scratch.take(2 * p.taps() * TILE_ROWS);
   i64 runs = 0, length = 0;
+  Ahead ahead;
   const f32* origin = nullptr;  // of the tile that `rows` is for, if that lies in one row and inside the image
   i64 count = 0;                // of the panels
   bool is_finite = true;        // their weights, so that zeros can stand for the padding
@@ -260,7 +280,7 @@ struct Panels {
         const i64 offset = point(at, minimum<i64>(TILE_ROWS, pixels - i));
         for (i64 j = 0; j < count; ++j)
           tile_of(panels[j].vectors)(rows, runs, length, offset + panels[j].channel, weights + j * depth * TILE_WIDTH,
-                                     sums + i * step + panels[j].filter - first, step);
+                                     ahead, sums + i * step + panels[j].filter - first, step);
       }
       for (i64 i = 0; !is_finite && i < pixels; ++i) skip_padding(place_of(pixel + i), sums + i * step - first);
       fault |= p.finish(sums, step, pixel, pixels, first, filters);
@@ -273,7 +293,9 @@ struct Panels {
 struct Direct {
   const Problem& p;
   const i64 threads, panels = count_panels(p), tiles = ceil_div(p.pixels(), TILE_ROWS), tasks = panels * tiles;
-  const i64 fitting = maximum<i64>(minimum(BLOCK_FLOATS / (p.taps() * p.channels), BLOCK_FILTERS) / TILE_WIDTH, 1);
+  // An image that stays in the cache can be read often. Then small blocks leave few weights that no tile fetches.
+  const i64 room = p.pixels() * p.groups * p.channels <= BLOCK_FLOATS ? BLOCK_FLOATS / 8 : BLOCK_FLOATS;
+  const i64 fitting = maximum<i64>(minimum(room / (p.taps() * p.channels), BLOCK_FILTERS) / TILE_WIDTH, 1);
   // Where weights outweigh the image, each thread takes blocks of its own, so that none is packed twice.
   const i64 multiple = p.pixels() < p.filters * p.taps() ? threads : 1;
   const i64 blocks = minimum(ceil_div(panels, fitting * multiple) * multiple, panels);
@@ -289,6 +311,8 @@ struct Direct {
       const i64 to = minimum(maximum<i64>(stop - first * tiles, 0) / count, tiles);
       if (from >= to) continue;
       block.take(first, first + count);
+      const i64 end = stop > (first + count) * tiles ? panels * (index + 2) / blocks : first + count;
+      block.ahead.aim(p, first + count, end, (to - from) * count * block.depth);
       fault |= block.multiply(from * TILE_ROWS, minimum(to * TILE_ROWS, p.pixels()));
     }
     return fault;

@@ -93,6 +93,7 @@ struct Winograd {
   Scratch scratch{weight_floats + POINTS * square_step + BATCH * PRODUCT_STEP + SUMS};
   f32 *const weights = scratch.take(weight_floats), *const transformed = scratch.take(POINTS * square_step);
   f32 *const products = scratch.take(BATCH * PRODUCT_STEP), *const sums = scratch.take(SUMS);
+  Ahead ahead;
   int fault = 0;
 
   TF_INLINE bool has_memory() const { return scratch.memory && direct.scratch.memory; }
@@ -115,6 +116,8 @@ struct Winograd {
         pack(p, panel, direct.weights);
         transform_weights(direct.weights, p.channels * panel.vectors * LANES, weights_of(j), weight_step);
       }
+      const i64 steps = (first_square(past) - base) / TILE_ROWS * POINTS * p.channels;
+      ahead.aim(p, end, keeps_weights ? end : minimum(end + 1, panels), steps);
       for (i64 batch = earliest; batch < past; ++batch) {
         const i64 square = first_square(batch), count = minimum(first_square(batch + 1), squares) - square;
         if (multiply(transformed + (square - base) * p.channels, count, first, end))
@@ -136,7 +139,8 @@ struct Winograd {
       for (i64 point = 0; point < POINTS; ++point)
         for (i64 i = 0; i < count; i += TILE_ROWS)
           tile_of(vectors)(rows, 1, p.channels, point * square_step + i * p.channels,
-                           weights_of(j) + point * weight_step, products + i * PRODUCT_STEP + point * TILE_WIDTH, PRODUCT_STEP);
+                           weights_of(j) + point * weight_step, ahead,
+                           products + i * PRODUCT_STEP + point * TILE_WIDTH, PRODUCT_STEP);
       check += transform_products(products, PRODUCT_STEP, count, vectors, sums + (j - first) * TILE_WIDTH);
     }
     return are_finite((const f32*)&check, 1);
