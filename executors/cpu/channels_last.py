@@ -54,9 +54,16 @@ class _Propagation:
     def __init__(self, trace: Trace) -> None:
         self.uses = use_counts(trace.ops, trace.outputs)
         self.images: dict[Value, Image] = {}  # for values in eager's layout
+        self.convolved: set[Value] = set()  # those that lead to a convolution's image, past no library call
+        for op in reversed(trace.ops):
+            is_passed = op.symbol.infer is not None or op.symbol.run in _LIBRARY
+            if op.symbol.run is aten.convolution.default:
+                self.convolved.add(op.args[0])
+            elif is_passed and not self.convolved.isdisjoint(op.outputs):
+                self.convolved.update(op.inputs)
 
     def visit(self, op: Op) -> Any:
-        if convolution_rules.is_generated(op):
+        if convolution_rules.is_generated(op) and self.gains(op):
             result = convolution_rules.generate(op, self.image_of)
             return self.restored(Image(result, 1), op.result)
         if op.symbol.run in _LIBRARY and not op.kwargs:
@@ -64,6 +71,11 @@ class _Propagation:
         if op.symbol.infer is None or self.images.keys().isdisjoint(op.inputs):
             return None
         return self.primitive(op)
+
+    def gains(self, convolution: Op) -> bool:
+        x = self.image_of(convolution.args[0])
+        is_turned = x.shape[1] != 1 and x.type.strides[1] == 1
+        return is_turned or convolution.result in self.convolved or convolution_rules.gains_alone(convolution)
 
     def image_of(self, x: Value) -> Value:
         image = self.images.get(x)

@@ -44,7 +44,8 @@ class SimdWriter(Writer):
             first = self._pairs[node]
             return f"tf::{'first' if node is first else 'second'}_bf16({self.load(first)})"
         if node.op in ("maximum", "minimum") and _is_number(node.args[1]):  # a NaN then fails the test
-            return f"tf::select({args[0]} {'<' if node.op == 'maximum' else '>'} {args[1]}, {args[1]}, {args[0]})"
+            (x, bound), beyond = args, "<" if node.op == "maximum" else ">"
+            return f"tf::select({x} {beyond} {bound}, {bound}, {x})"
         if not _is_small_position(node):
             return super()._expression(node, args)
         position = self._places.get(node) or f"i32({self.index(node.index)})"

@@ -1,5 +1,6 @@
 """Which convolutions are generated, and how each becomes the primitive `convolution`."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -12,11 +13,13 @@ from tracefuse.tracer.trace import Op, TensorType, Value, builder
 from tracefuse.tracer.traits import has_empty
 from tracefuse.transforms.passes.rewrites import made_by
 
-from .products import has_matrix_unit
+from .products import FEW_ROWS, has_matrix_unit
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 _FEWEST_CHANNELS = 8  # of a convolution that has few filters
 _FEWEST_FILTERS = 4  # in a group; with fewer, most lanes of a vector are idle
+_WORTH_TURNING = 128  # multiplications for each element that changes its layout
+_IN_CACHE = 1 << 16  # elements; turning so few takes less time than a call of torch
 _UNFOLDED_ELEMENTS = 20480  # up to here, torch convolves a single image by unfolding it
 
 
@@ -33,6 +36,19 @@ def is_generated(op: Op) -> bool:
     filters, channels = hint(weight.shape[0]) // hint(groups), hint(weight.shape[1])
     is_depthwise = filters == channels == 1 and hint(groups) >= _FEWEST_CHANNELS
     return filters >= _FEWEST_FILTERS or is_depthwise or (groups == 1 and channels >= _FEWEST_CHANNELS)
+
+
+def gains_alone(op: Op) -> bool:
+    """Whether a generated convolution beats torch's although both its image and its result must be turned."""
+    x, weight, *_, groups = op.args
+    channels, taps = hint(weight.shape[1]), hint(math.prod(weight.shape[2:]))
+    turned = hint(x.numel + op.result.numel)
+    is_slow_in_torch = x.dtype != torch.float32 or (hint(groups) > 1 and (channels > 1 or taps > 9))
+    return (
+        is_slow_in_torch
+        or turned <= _IN_CACHE
+        or hint(op.result.numel) * channels * taps >= _WORTH_TURNING * turned
+    )
 
 
 def _is_valid(op: Op) -> bool:
@@ -68,16 +84,28 @@ def generate(op: Op, image_of: Callable[[Value], Value]) -> Value:
         x = ops.with_strides(x, dense_strides(x.shape, _CHANNELS_LAST))
     if not same_layout(weight.shape, weight.type.strides, dense_strides(weight.shape, _CHANNELS_LAST)):
         weight = ops.with_strides(weight, dense_strides(weight.shape))
-    operands = (ops.permute(y, _CHANNELS_LAST) for y in (x, weight))
+    x, weight = (ops.permute(y, _CHANNELS_LAST) for y in (x, weight))
     batch, filters, *sizes = op.result.shape
-    shape = (
-        batch,
-        *[1] * (2 - count),
-        *sizes,
-        filters,
-    )  # as recorded: the type rule may spell them otherwise
-    sums = Value(TensorType(shape, torch.float32, x.device, dense_strides(shape)))
-    builder().add(prims.convolution, (*operands, stride, padding, dilation, groups, tuple(margins)), {}, sums)
+    pixels = batch * math.prod(sizes)
+    is_product = (weight.shape[1:3], stride, padding, groups, *margins) == (
+        (1, 1),
+        (1, 1),
+        (0, 0),
+        1,
+        (0, 0),
+        (0, 0),
+    )
+    if is_product and hint(pixels) <= FEW_ROWS:  # packing the weights would take longer than using them
+        sums = prims.product(
+            ops.reshape(x, (pixels, x.shape[3])), ops.transpose(ops.reshape(weight, (filters, x.shape[3])))
+        )
+    else:
+        # The type rule may spell generic sizes otherwise than the recording does.
+        shape = (batch, *[1] * (2 - count), *sizes, filters)
+        sums = Value(TensorType(shape, torch.float32, x.device, dense_strides(shape)))
+        builder().add(
+            prims.convolution, (x, weight, stride, padding, dilation, groups, tuple(margins)), {}, sums
+        )
     result = ops.move_dim(ops.reshape(sums, (batch, *sizes, filters)), -1, 1)
     if bias is not None:
         result = result + ops.reshape(ops.widen(bias), (filters, *[1] * count))

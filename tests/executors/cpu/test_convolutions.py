@@ -135,7 +135,7 @@ def test_norms_activations_pads_and_residuals_fuse_with_their_convolutions(cpu):
 def test_a_network_is_explained_and_exported(cpu, tmp_path):
     model, x = Block().eval().requires_grad_(False), torch.randn(2, 3, 31, 28)
     compiled = cpu.check(model, x)
-    assert str(tracefuse.explain(compiled, profile=True)).count("convolution; loops") == 4
+    assert str(tracefuse.explain(compiled, profile=True)).count("convolution in register tiles") == 4
     exported = runpy.run_path(str(tracefuse.export(compiled, tmp_path)))["run"]
     assert torch.equal(exported(x), compiled(x))
 
@@ -158,6 +158,14 @@ def test_training_generates_the_forward(cpu):
     shapes = (2, 16, 12, 14), (16, 16, 3, 3), (16,), (16, 1, 3, 3)
     compiled = cpu.check(fn, *(torch.randn(shape, requires_grad=True) for shape in shapes), fused=False)
     assert left_to_torch(compiled) == []
+
+
+def test_torch_keeps_a_light_convolution_that_would_be_turned_on_both_sides(cpu):
+    def fn(x, w):
+        return F.conv2d(x, w), F.conv2d(F.conv2d(x.relu(), w).relu(), w)
+
+    compiled = cpu.check(fn, torch.randn(2, 16, 64, 64), torch.randn(16, 16, 1, 1))
+    assert left_to_torch(compiled) == ["aten.convolution.default"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -4,13 +4,13 @@ import torch.nn.functional as F
 
 import tracefuse
 
-# A program of an image and a weight, the weight's shape, and whether backward turns an image.
+# A program of an image and a weight, the weight's shape, and whether forward and backward turn an image.
 PROGRAMS = {
-    "max pool": (lambda x, w: F.max_pool2d(x * w, 3, 2, 1, return_indices=True), (1,), False),
-    "thin groups": (lambda x, w: F.conv2d(x.relu(), w, w[:, 0, 0, 0], groups=8), (32, 4, 3, 3), True),
-    "wide depthwise": (lambda x, w: F.conv2d(x, w, None, 2, 2, groups=32).tanh(), (32, 1, 5, 5), True),
-    "small depthwise": (lambda x, w: F.conv2d(x, w, groups=32).tanh(), (32, 1, 3, 3), False),
-    "dense": (lambda x, w: F.conv2d(x, w).tanh(), (8, 32, 1, 1), False),
+    "max pool": (lambda x, w: F.max_pool2d(x * w, 3, 2, 1, return_indices=True), (1,), True, False),
+    "thin groups": (lambda x, w: F.conv2d(x.relu(), w, w[:, 0, 0, 0], groups=8), (32, 4, 3, 3), True, True),
+    "wide depthwise": (lambda x, w: F.conv2d(x, w, None, 2, 2, groups=32).tanh(), (32, 1, 5, 5), True, True),
+    "small depthwise": (lambda x, w: F.conv2d(x, w, groups=32).tanh(), (32, 1, 3, 3), False, False),
+    "dense": (lambda x, w: F.conv2d(x, w).tanh(), (8, 32, 1, 1), False, False),
 }
 
 
@@ -20,10 +20,10 @@ def turns(stages):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_images_are_turned_where_torch_is_faster_so(cpu, name):
-    fn, weight, backward = PROGRAMS[name]
+    fn, weight, forward, backward = PROGRAMS[name]
     x = torch.randn(3, 32, 27, 26).round()  # with ties for the pool
     compiled = cpu.check(fn, x.requires_grad_(), torch.randn(weight, requires_grad=True))
-    assert turns(tracefuse.last_traces(compiled))
+    assert turns(tracefuse.last_traces(compiled)) == forward
     assert turns(tracefuse.last_backward_traces(compiled)) == backward
 
 
@@ -62,7 +62,10 @@ def test_images_stay_channels_last_between_convolutions(cpu):
         return [F.conv2d(between(y), w).sum((2, 3)) for between in BETWEEN.values()]
 
     compiled = cpu.check(fn, torch.randn(2, 16, 11, 12), torch.randn(16, 16, 3, 3) / 12)
-    stored = [y for op in tracefuse.last_traces(compiled)[-1].ops for y in op.outputs]
+    kernels = [
+        k.kernel for op in tracefuse.last_traces(compiled)[-1].ops for k in getattr(op.symbol, "kernels", ())
+    ]
+    stored = [y for kernel in kernels for y in kernel.writes]
     images = [y for y in stored if y.rank == 4 and y.shape[1] == 16 != y.shape[3]]
     assert len(images) >= len(BETWEEN) and [y.type for y in images if y.type.strides[1] != 1] == []
 
@@ -84,3 +87,14 @@ def test_a_max_pool_without_indices_is_a_kernel_that_passes_nan_on(cpu):
     x = torch.randn(3, 32, 27, 26)
     x[x > 2], x[x < -0.3] = torch.nan, -torch.inf
     cpu.check(lambda x: F.max_pool2d(x, 3, 2, 1), x)
+
+
+def test_the_scale_of_a_norm_over_the_fastest_dim_is_computed_once(cpu):
+    def fn(x, mean, variance):
+        return F.batch_norm(x, mean, variance, mean, variance).clamp(0, 2)
+
+    x = torch.randn(3, 21, 5, 6).contiguous(memory_format=torch.channels_last)
+    x[x > 2] = torch.nan
+    compiled = cpu.check(fn, x, torch.randn(21), torch.rand(21) + 0.1)
+    (kernel,) = tracefuse.last_traces(compiled)[-1].ops[0].symbol.kernels
+    assert kernel.body.rindex("rsqrt(") < kernel.body.index(" < 90;")  # before the loop over the pixels
