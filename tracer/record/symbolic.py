@@ -309,15 +309,20 @@ class Symbols:
         for position, (fake, formulas, item_name) in enumerate(inputs):
             name = f"input{position}"
             lines += [f"{item_name} = {name}.item()"] if item_name else []
-            texts = [name]
-            if isinstance(fake, Tensor):
-                texts = [f"{name}.{of}({dim})" for of in ("size", "stride") for dim in range(fake.ndim)]
-            for text, formula in zip(texts, formulas):
-                if formula.is_Symbol and formula not in bound:
-                    bound.add(formula)
-                    lines.append(f"{formula} = {text}")
-                else:
-                    checks.append(f"{text} == {python_text(formula)}")
+            parts = [(name, formulas)] if formulas else []
+            if formulas and isinstance(fake, Tensor):
+                parts = [
+                    (f"{name}.shape", formulas[: fake.ndim]),
+                    (f"{name}.stride()", formulas[fake.ndim :]),
+                ]
+            for text, part in parts:
+                at = "{}[{}]" if isinstance(fake, Tensor) else "{}"
+                for dim, formula in enumerate(part):
+                    if formula.is_Symbol and formula not in bound:
+                        bound.add(formula)
+                        lines.append(f"{formula} = {at.format(text, dim)}")
+                expected = ", ".join(map(python_text, part))
+                checks.append(f"{text} == ({expected}{',' if isinstance(fake, Tensor) else ''})")
         lines += self._steps
         lines += [f"if not ({check}): return None" for check in (*checks, *self.conditions())]
         lines.append(f"return ({''.join(f'{python_text(formula)}, ' for formula in self.scalars)})")

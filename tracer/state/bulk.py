@@ -14,14 +14,16 @@ from typing import Any
 from tracefuse.tracer.torch_private import dict_version
 
 from .caches import ENTRIES, table_of
-from .lifetime import Ref, resolved
-from .stores import ATTRIBUTES, ELEMENTS, ITEMS, Access, Contents, Fields, accesses, namespace
+from .lifetime import Ref, Submodules, resolved
+from .source import Constants
+from .stores import ATTRIBUTES, CELL, ELEMENTS, ITEMS, Access, Contents, Fields, accesses, namespace
 from .values import MISSING, NUMBERS, Sort, describe, is_python_class, same, sort_of
 
 _IMMUTABLE = (
     *(property, staticmethod, classmethod),
     *(types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType),
 )
+_FEW = 8
 FETCHED: Any = object()  # an entry that the prologue fetches and guards by itself
 
 
@@ -76,14 +78,15 @@ class Expected:
     """What one store must hold."""
 
     path: str
-    owner: Any
+    owner: Any  # the object, a `Ref` to it, or `Submodules`
     access: Access
     values: Contents  # each a value, a `Ref` to it, or `FETCHED`
     paths: dict[Any, str]
     names: Set[str] | None  # of these no other may appear; None if no other key at all may
 
     def differences(self) -> Iterator[Miss]:
-        now = namespace(self.owner) if self.access is ATTRIBUTES else self.access.read(self.owner)
+        owner = resolved(self.owner)
+        now = namespace(owner) if self.access is ATTRIBUTES else self.access.read(owner)
         if self.names is not None:
             for key in (now.keys() & self.names) - self.values.keys():
                 yield Miss(f"{self.path}.{key}", "other", MISSING, now[key])
@@ -102,6 +105,52 @@ class Expected:
         return next(self.differences(), None) is None
 
 
+class WeakInstances:
+    """Guards the classes, attributes and submodules of instances. It holds none of these between calls.
+
+    No two dicts have the same version, so a version also tells that the dict is the same one.
+    """
+
+    def __init__(self, expected: list[Expected], instances: list[Ref]) -> None:
+        attributes = [entry for entry in expected if type(entry.owner) is Ref]
+        attributes.sort(key=lambda entry: not _has_plain_lookup(entry.owner()))
+        tables = [entry for entry in expected if type(entry.owner) is Submodules]
+        positions = {id(entry.owner): position for position, entry in enumerate(attributes)}
+        self.refs = [entry.owner for entry in attributes] + [
+            ref for ref in instances if id(ref) not in positions
+        ]
+        self._types = [type(ref()) for ref in self.refs]
+        self._plain = sum(_has_plain_lookup(entry.owner()) for entry in attributes)
+        self._with_attributes = len(attributes)
+        self._with_tables = [positions[id(entry.owner.module)] for entry in tables]
+        self._expected = [*attributes, *tables]
+        self._versions: list[Any] = [None] * len(self._expected)
+
+    def hold(self) -> bool:
+        objects = [*map(operator.call, self.refs)]
+        if [*map(type, objects)] != self._types:
+            return False
+        dicts = [
+            *map(vars, objects[: self._plain]),
+            *map(namespace, objects[self._plain : self._with_attributes]),
+        ]
+        dicts += [dicts[position]["_modules"] for position in self._with_tables]
+        versions = [*map(version, dicts)]
+        if versions != self._versions:
+            if not _changed_hold(self._expected, versions, self._versions):
+                return False
+            self._versions = versions
+        return True
+
+
+def _has_plain_lookup(instance: Any) -> bool:
+    return type(instance).__getattribute__ is object.__getattribute__
+
+
+def _changed_hold(expected: list[Expected], versions: list[Any], known: list[Any]) -> bool:
+    return all(map(Expected.holds, compress(expected, map(operator.ne, versions, known))))
+
+
 class Bulk:
     """Quick tests notice any change. Only then are values compared, and a test renewed if they hold."""
 
@@ -115,19 +164,18 @@ class Bulk:
         self._owners: list[Any] = []
         self._fields: list[str] = []
         for entry in expected:
-            self._add(entry)
+            if type(entry.owner) not in (Ref, Submodules):
+                self._add(entry)
         self.versions: list[Any] = [None] * len(self.dicts)
         self._lengths = list(map(len, self._sequences))
         self._values: list[Any] | None = None
-        self._instances = instances
+        self._instances = [(path, held, type(resolved(held))) for path, held in instances.items()]
+        self.weak = WeakInstances(expected, [held for held in instances.values() if type(held) is Ref])
         self._strong = [held for held in instances.values() if type(held) is not Ref]
-        self._weak = [held for held in instances.values() if type(held) is Ref]
-        self.types = [type(resolved(held)) for held in instances.values()]
-        self._with_dicts = [
-            held for held in instances.values() if ATTRIBUTES in accesses(type(resolved(held)))
-        ]
+        self._types = [*map(type, self._strong)]
+        self._with_dicts = [held for held in self._strong if ATTRIBUTES in accesses(type(held))]
+        self._namespaces = [*map(vars, self._with_dicts)]
         self._referents: list[Any] = []
-        self._namespaces = [vars(resolved(held)) for held in self._with_dicts]
 
     def _add(self, entry: Expected) -> None:
         if entry.access in (ITEMS, ELEMENTS) and not entry.values and not is_python_class(type(entry.owner)):
@@ -154,35 +202,55 @@ class Bulk:
             self._others.append(entry)
             self._sequences.append(entry.owner)
 
-    def conditions(self) -> Iterator[tuple[str, str]]:
-        """Expressions over `state`, this object, that hold while nothing has changed, and their subjects."""
+    def conditions(self, constant: Constants) -> Iterator[tuple[str, str]]:
+        """Expressions that hold while nothing has changed, and their subjects. A few tests need no loop."""
+        state = constant(self, "state")
         if self.empties:
-            yield "not any(state.empties)", f"{len(self.empties)} empty containers, such as hook tables"
+            subject = f"{len(self.empties)} empty containers, such as hook tables"
+            yield f"not any({constant(self.empties, 'empties')})", subject
         if self.dicts:
-            yield "state.dicts_hold()", f"{len(self.dicts)} dicts: globals, attributes and entries"
-        if self.types:
-            yield "state.instances_hold()", f"the classes of {len(self.types)} objects"
+            tests = (f"{constant(version, 'version')}({constant(d)})" for d in self.dicts)
+            quick = f"[{', '.join(tests)}] == {state}.versions or " if len(self.dicts) <= _FEW else ""
+            yield f"{quick}{state}.dicts_hold()", f"{len(self.dicts)} dicts: globals, attributes and entries"
+        if self.weak.refs:
+            yield f"{state}.weak.hold()", f"the classes and attributes of {len(self.weak.refs)} objects"
+        if self._strong:
+            yield f"{state}.instances_hold()", f"the classes of {len(self._strong)} objects"
         if self._sequences:
-            yield "state.others_hold()", f"{len(self._others)} sequences, cells, slots and functions"
+            yield f"{state}.others_hold()", f"{len(self._others)} sequences, cells, slots and functions"
         elif self._others:
-            yield "state.fields_hold()", f"{len(self._others)} cells, slots and functions"
+            yield (
+                f"{self._quick_fields(constant)}{state}.fields_hold()",
+                f"{len(self._others)} cells, slots and functions",
+            )
+
+    def _quick_fields(self, constant: Constants) -> str:
+        fields = [(entry.owner, *field) for entry in self._others for field in entry.values.items()]
+        is_complete = len(fields) == len(self._fields) and all(
+            e.access is CELL or type(e.owner) is types.FunctionType for e in self._others
+        )
+        if not is_complete or len(fields) > _FEW:
+            return ""
+        return (
+            " and ".join(f"{constant(owner)}.{name} is {constant.name(old)}" for owner, name, old in fields)
+            + " or "
+        )
 
     def dicts_hold(self) -> bool:
         versions = [*map(version, self.dicts)]
         if versions != self.versions:
-            changed = compress(self._of_dicts, map(operator.ne, versions, self.versions))
-            if not all(map(Expected.holds, changed)):
+            if not _changed_hold(self._of_dicts, versions, self.versions):
                 return False
             self.versions = versions
         return True
 
     def instances_hold(self) -> bool:
         # What an instance refers to includes its class and its dict, and one call lists that for all.
-        referents = gc.get_referents(*self._strong, *map(operator.call, self._weak))
+        referents = gc.get_referents(*self._strong)
         if len(referents) == len(self._referents) and all(map(operator.is_, referents, self._referents)):
             return True
-        same_dicts = all(map(operator.is_, map(vars, map(resolved, self._with_dicts)), self._namespaces))
-        if not same_dicts or [*map(type, map(resolved, self._instances.values()))] != self.types:
+        same_dicts = all(map(operator.is_, map(vars, self._with_dicts), self._namespaces))
+        if not same_dicts or [*map(type, self._strong)] != self._types:
             return False
         if not any(isinstance(instance, threading.local) for instance in self._strong):  # a dict per thread
             self._referents = referents
@@ -207,7 +275,7 @@ class Bulk:
     def misses(self) -> Iterator[Miss]:
         for entry in self.expected:
             yield from entry.differences()
-        for (path, held), cls in zip(self._instances.items(), self.types):
+        for path, held, cls in self._instances:
             instance = resolved(held)
             if type(instance) is not cls:
                 yield Miss(f"type({path})", "other", cls, type(instance))

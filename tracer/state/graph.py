@@ -60,6 +60,7 @@ _IMPLICIT_NAMES = {
     *("__matmul__", "__rmatmul__", "__imatmul__", "__itruediv__", "__instancecheck__"),
 } - {"__doc__", "__class__", "__name__"}
 _LONGEST_PATH = 256  # of attributes, as text
+_MODELS = (torch.nn.Module, torch.optim.Optimizer)
 _METHOD_HOLDERS = (type, property, staticmethod, classmethod)
 
 
@@ -213,11 +214,11 @@ class Graph:
         cls = type(value)
         if path in self.stand_ins.history.objects:
             is_replaced = True
-        elif issubclass(cls, torch.nn.Module):  # a new closure or container tends to hold the same model
+        elif issubclass(cls, _MODELS):  # a new closure or container tends to hold the same model
             is_replaced = holder.replaced and holder in self._module_tables
         else:
             is_replaced = holder.replaced
-        is_module = issubclass(cls, torch.nn.Module) and not getattr(cls, "_tracefuse_opaque", False)
+        is_module = issubclass(cls, _MODELS) and not getattr(cls, "_tracefuse_opaque", False)
         has_structure = is_module or cls is types.CellType or is_local_function(value)
         return is_replaced and (has_structure or sort_of(value) in (Sort.DATA, Sort.TUPLE))
 

@@ -8,11 +8,11 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from .stores import ATTRIBUTES, MODULE_TABLES, Node, Store, accesses, with_holders
+from .stores import ATTRIBUTES, CELL, MODULE_TABLES, Node, Store, accesses, namespace, reachable, with_holders
 from .values import Sort, is_local_function, is_python_class
 
 _LARGE = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
@@ -22,19 +22,25 @@ class Ref(weakref.ref):
     """A weak reference of a guard's own, as opposed to one that the program holds."""
 
 
+class Submodules(NamedTuple):
+    """The table of a module's children, which may lead back to it. It is fetched from the module."""
+
+    module: Ref
+
+
 def resolved(value: Any) -> Any:
+    if type(value) is Submodules:
+        return namespace(value.module()).get("_modules")
     return value() if type(value) is Ref else value
 
 
 def is_held_weakly(node: Node) -> bool:
-    return node.pinned and _may_be_held_weakly(node)
+    return node.pinned and (node.holds_tensors if is_local_function(node.value) else _is_plain_instance(node))
 
 
-def _may_be_held_weakly(node: Node) -> bool:
-    """Whether the node is a closure, or an instance that is all attributes, as a module or optimizer is."""
+def _is_plain_instance(node: Node) -> bool:
+    """Whether the node is an instance that is all attributes, as a module or an optimizer is."""
     cls = type(node.value)
-    if is_local_function(node.value):
-        return node.depth > 0
     if node.sort not in (Sort.DATA, Sort.ENTITY) or issubclass(cls, type | threading.local):
         return False
     is_plain = accesses(cls) == (ATTRIBUTES,) or getattr(cls, "_tracefuse_opaque", False)
@@ -43,40 +49,52 @@ def _may_be_held_weakly(node: Node) -> bool:
 
 def settle(nodes: Collection[Node]) -> None:
     """Pin what pinned objects hold, except where calls may put something new or the program may drop it."""
-    large = _holding_tensors(nodes)
+    _mark_holders_of_tensors(nodes)
     todo = [node for node in nodes if node.pinned]
     while todo:
         for store in todo.pop().stores:
             written = {key for key, _ in store.written}
             for key, child in store.children():
-                is_droppable = (
-                    child in large
-                    and not _may_be_held_weakly(child)
-                    and not (store.access is ATTRIBUTES and key in MODULE_TABLES)
-                )
-                is_fetched = (is_droppable or (child.replaced and not store.owner.replaced)) and _may_change(
-                    store
-                )
-                if not (child.pinned or key in written or is_fetched or _varies(child)):
+                if not (child.pinned or key in written or _varies(child) or _may_give_way(store, key, child)):
                     child.pinned = True
                     todo.append(child)
 
 
-def _may_change(store: Store) -> bool:
-    return not (store.is_immutable or store.library or isinstance(store.owner.value, set))
+def _may_give_way(store: Store, key: Any, child: Node) -> bool:
+    if store.is_immutable or store.library or isinstance(store.owner.value, set):
+        return False
+    if child.replaced:
+        return not store.owner.replaced
+    is_table = store.access is ATTRIBUTES and key in MODULE_TABLES
+    return child.holds_tensors and not (is_table or _is_plain_instance(child))
 
 
-def _holding_tensors(nodes: Collection[Node]) -> set[Node]:
-    """The data that holds a tensor, a module or an optimizer, however indirectly."""
-    data = [node for node in nodes if node.sort in (Sort.DATA, Sort.TUPLE) and not node.library]
+def _mark_holders_of_tensors(nodes: Collection[Node]) -> None:
     holders, direct = defaultdict(list), []
-    for node in data:
-        for store in node.stores:
-            if any(issubclass(type(value), _LARGE) for value in store.before.values()):
-                direct.append(node)
-            for _, child in store.children():
+    for node in nodes:
+        if node.sort in (Sort.DATA, Sort.TUPLE) and not node.library:
+            values = [value for store in node.stores for value in store.before.values()]
+            direct += [node] if any(issubclass(type(value), _LARGE) for value in values) else []
+            for child in (child for store in node.stores for _, child in store.children()):
                 holders[child].append(node)
-    return with_holders(direct, holders)
+        elif is_local_function(node.value) and node.depth and _closes_over_tensors(node.value):
+            direct.append(node)
+    for node in with_holders(direct, holders):
+        node.holds_tensors = True
+
+
+def _closes_over_tensors(function: Any) -> bool:
+    seen: set[int] = set()
+    todo = [function]
+    while todo:
+        function = todo.pop()
+        held = [value for cell in function.__closure__ or () for value in CELL.read(cell).values()]
+        for value in reachable([*held, function.__defaults__, function.__kwdefaults__], stop=seen):
+            if issubclass(type(value), _LARGE):
+                return True
+            seen.add(id(value))
+            todo += [value] if is_local_function(value) else []
+    return False
 
 
 def _varies(node: Node) -> bool:

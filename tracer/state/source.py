@@ -17,6 +17,10 @@ class Constants:
         """An expression for `value`."""
         if value is None or type(value) is bool or (type(value) is int and abs(value) < 2**63):
             return repr(value)
+        return self.name(value, hint)
+
+    def name(self, value: Any, hint: str = "") -> str:
+        """A variable that holds this very object."""
         if id(value) not in self._names:
             hint = hint or (value if type(value) is str else type(value).__name__)
             hint = value.__name__ if isinstance(value, type) else hint

@@ -255,6 +255,7 @@ class Node:
     pinned: bool = False  # guarded by identity; otherwise fetched and inspected on every call
     library: bool = False  # data of torch, NumPy or the standard library, which is watched one level deep
     replaced: bool = False  # calls bring other objects in its place
+    holds_tensors: bool = False  # or modules or optimizers, if it is data or a closure
     depth: int = 0  # how many holders lie between it and the arguments, a module's globals or a class
     stores: list["Store"] = field(default_factory=list)
 

@@ -16,9 +16,10 @@ from tracefuse.tracer.torch_private import DisableTorchFunction, _is_any_autocas
 from . import torch_state
 from .bytecode import writes_nonlocal
 from .epilogue import Epilogue, EpilogueWriter
+from .guards import PrologueWriter
 from .lifetime import settle
 from .listener import Listener, holds_traced
-from .prologue import Prologue, PrologueWriter
+from .prologue import Prologue
 from .reach import Reach
 from .stand_ins import StandIns
 from .stores import Access, Contents, Fields, Node, Store, accesses, identical, reachable

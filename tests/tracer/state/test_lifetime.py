@@ -17,6 +17,8 @@ def jit(fn, **options):
 
 
 def is_freed(ref):
+    if ref() is None:
+        return True
     gc.collect()
     return ref() is None
 
@@ -77,3 +79,66 @@ def test_a_recording_outlives_the_patches_that_it_met():
     g = jit(lambda x: Doubled.apply(x))
     g(X), gc.collect(), g(X)
     assert (tracefuse.cache_misses(g), tracefuse.cache_hits(g)) == (1, 1)
+
+
+class Cache:
+    def __init__(self):
+        self.layers = [{"keys": X.clone()}]
+
+
+HOLDERS = {
+    "list": (lambda: [X.clone()], lambda held: held[0]),
+    "dict": (lambda: {"layer": (X.clone(), 1)}, lambda held: held["layer"][0]),
+    "cache": (Cache, lambda held: held.layers[0]["keys"]),
+    "models": (lambda: [nn.Linear(3, 3)], lambda held: held[0].bias),
+    "optimizers": (
+        lambda: (torch.optim.SGD([nn.Parameter(X.clone())]),),
+        lambda held: held[0].param_groups[0]["params"][0],
+    ),
+    "closure": (lambda: (lambda x: lambda: x)(X.clone()), lambda held: held()),
+    "method": (lambda: nn.Linear(3, 3).parameters, lambda held: next(held())),
+}
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_what_the_program_drops_is_freed_before_the_next_call(kind, is_argument):
+    (make, tensor_of), owner = HOLDERS[kind], nn.Module()
+    g = jit(lambda given: tensor_of(owner.held if given is None else given) * 2)
+    for _ in range(4):
+        owner.held = make()
+        assert torch.equal(g(owner.held if is_argument else None), tensor_of(owner.held) * 2)
+        tensor = weakref.ref(tensor_of(owner.held))
+        owner.held = None
+        assert is_freed(tensor)
+    assert tracefuse.cache_misses(g) <= 3
+
+
+def test_a_cache_that_is_emptied_is_freed():
+    cache = Cache()
+    g = jit(lambda: cache.layers[0]["keys"] * 2)
+    g()
+    keys = weakref.ref(cache.layers[0]["keys"])
+    cache.layers.clear()
+    assert is_freed(keys)
+
+
+def test_a_model_that_refers_to_itself_is_freed():
+    class Probed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.finish = nn.Linear(3, 3), self.doubled
+            self.inner.register_forward_hook(lambda module, args, y: self.doubled(y))
+
+        def doubled(self, y):
+            return y * 2
+
+        def forward(self, x):
+            return self.finish(self.inner(x))
+
+    g, model = jit(lambda model, x: model(x)), Probed()
+    with torch.no_grad():
+        assert torch.equal(g(model, X), model(X))
+    weight = weakref.ref(model.inner.weight)
+    del model
+    assert is_freed(weight)
