@@ -22,7 +22,6 @@ from tracefuse.tracer.errors import (
     Unsupported,
     UnsupportedContext,
     is_deliberate,
-    line_of,
 )
 from tracefuse.tracer.lazy.mode import current
 from tracefuse.tracer.record.capture import capture, recording_lock
@@ -35,7 +34,16 @@ from tracefuse.tracer.traits import communicates
 from .pipeline import compile_recording
 from .runtime import autograd, checkpoints
 from .runtime.entry import Entry
-from .runtime.fallback import ErrorListener, Failure, Fallback, LimitReached, Raised, kind_of_call
+from .runtime.fallback import (
+    ErrorListener,
+    Failure,
+    Fallback,
+    LimitReached,
+    Raised,
+    RecorderFault,
+    kind_of_call,
+    refusal_for,
+)
 from .runtime.graph_breaks import TOTAL_LIMIT, Parts
 from .runtime.progress import progress
 from .runtime.recompiles import AutomaticDynamic, Recompilation
@@ -230,6 +238,8 @@ class JitFunction:
             result = self.__wrapped__(*args, **kwargs)
             self.last = outcome
             self.fallback.announce(outcome)
+        if isinstance(outcome, RecorderFault):
+            self.fallback.recorder_failed(outcome)
         self.refusals[kind] = outcome
         return result
 
@@ -258,8 +268,7 @@ class JitFunction:
         except CompileError:
             raise
         except Exception as error:
-            summary = str(error).partition("\n")[0]
-            return Raised(f"{type(error).__name__} on fake tensors: {summary}", line_of(error))
+            return refusal_for(error)
         self.misses += self.refusals.pop(kind, None) is not None
         self._modules[entry] = modules
         self.entries = [entry, *self.entries]

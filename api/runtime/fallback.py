@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import pkgutil
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -17,14 +18,17 @@ from tracefuse.tracer.errors import (
     CompileError,
     ExtensionError,
     GraphBreakError,
+    SourceLine,
     Unsupported,
     UnsupportedContext,
     deliberate,
+    line_of,
     located,
     user_line,
     warn,
 )
 from tracefuse.tracer.record.capture import Capture
+from tracefuse.tracer.state.values import Origin, file_origin
 from tracefuse.tracer.state.watcher import has_native_profiler
 from tracefuse.tracer.trace import Trace
 from tracefuse.transforms.interface import inexact, name_of
@@ -41,6 +45,35 @@ class LimitReached(UnsupportedContext):
 
 class Raised(Unsupported):
     """The run on fake tensors raised. The real one may not."""
+
+
+class RecorderFault(Raised):
+    """The recorder's own code raised. Unless the real run raises too, the fault is ours."""
+
+
+def refusal_for(error: Exception) -> Raised:
+    summary = str(error).partition("\n")[0]
+    if (place := _own_fault(error)) is not None:
+        return RecorderFault(f"{type(error).__name__} at {place}: {summary}", line_of(error))
+    return Raised(f"{type(error).__name__} on fake tensors: {summary}", line_of(error))
+
+
+def _own_fault(error: Exception) -> SourceLine | None:
+    """The line of ours that failed, unless it only passed a call on, or raised what eager would."""
+    place, step = None, error.__traceback__
+    while step is not None:
+        code = step.tb_frame.f_code
+        origin = file_origin(code.co_filename)
+        if origin is Origin.OURS:
+            name = dis.opname[code.co_code[step.tb_lasti]]
+            is_meant = name == "CALL_FUNCTION_EX" or (
+                name == "RAISE_VARARGS" and type(error) is not AssertionError
+            )
+            place = None if is_meant else SourceLine(code.co_filename, step.tb_lineno)
+        elif origin not in (Origin.USER, Origin.STDLIB):
+            place = None
+        step = step.tb_next
+    return place
 
 
 class Failure(UnsupportedContext):
@@ -121,6 +154,12 @@ class Fallback:
             self.warn_once(
                 "failure", located(f"{summary}; torch runs that part. To reproduce: python {script}", at)
             )
+
+    def recorder_failed(self, fault: RecorderFault) -> None:
+        summary = f"tracefuse failed to record {self.name} ({fault.reason})"
+        if self.settings.on_error == "raise":
+            raise CompileError(located(summary, fault.at))
+        self.warn_once("failure", located(f"{summary}; it runs without one graph", fault.at))
 
     def warn_once(self, key: Hashable, message: str) -> None:
         if key not in self.warned:

@@ -1,5 +1,6 @@
 """What a function learns from the calls that none of its recordings fits."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Container, Hashable, Iterator, Sequence
@@ -14,6 +15,7 @@ from .entry import Entry
 
 _PATIENCE = 3  # how often to try again after a refusal, or after a miss that the function's own writes caused
 _MOST_REASONS = 3
+_MOST_ELEMENTS = 256  # of one sequence that become generic: more are data, and each costs milliseconds
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,9 @@ class AutomaticDynamic:
                 history.objects.add(miss.path)
 
     def _generalize(self, misses: list[Miss], shapes: list[tuple[str, Any, Any]]) -> None:
-        numbers = (miss for miss in misses if miss.kind == "number")
+        numbers = [miss for miss in misses if miss.kind == "number"]
+        counts = Counter(map(_sequence_of, numbers))
+        numbers = [miss for miss in numbers if counts[_sequence_of(miss)] <= _MOST_ELEMENTS]
         self.varying.numbers.update(
             m.path for m in numbers if self._sizes_may_vary or isinstance(m.new, float)
         )
@@ -145,6 +149,10 @@ class AutomaticDynamic:
         if varying.numbers and (varying.dims or varying.all_arguments):
             yield replace(varying, numbers=set())
             yield replace(varying, dims={}, all_arguments=False)
+
+
+def _sequence_of(miss: Miss) -> str:
+    return re.sub(r"\[\d+\]$", "", miss.path)
 
 
 def _has_other_weights(entry: Entry, misses: list[Miss]) -> bool:

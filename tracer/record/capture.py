@@ -88,6 +88,7 @@ def capture(
     Raises `Unsupported` where it cannot follow the program.
     """
     has_symbols, retries = bool(varying), _MOST_RETRIES
+    refusal: Unsupported | None = None  # of a run with stand-ins, which may have got further than one without
     while True:
         recorder = Recorder(Symbols(varying=has_symbols), varying)
         recorder.meta_device = torch.device(meta_device)
@@ -103,8 +104,11 @@ def capture(
         except Retry:
             retries -= 1
         except (Exception, Unsupported) as error:
+            if refusal is not None and type(error) is Unsupported:
+                raise refusal from None
             if not stand_ins.tried or type(error) is TooLarge:
                 raise
+            refusal = error.with_traceback(None) if isinstance(error, Unsupported) else None
             retries = 0  # the stand-ins may have been the cause
 
 

@@ -145,6 +145,7 @@ def _as_python(function: Callable[..., Any], reflected: bool) -> Replacement:
             others = tuple(int(x) if type(x) is bool else x for x in others)
             if not _is_exact(function, (*others, self) if reflected else (self, *others)):
                 return _derived(symbols, function, reflected, self, *others)
+            symbols.count_operation()
             result = original(self, *others)
             return symbols.decide(result, self) if type(result) is SymBool else result
 

@@ -17,12 +17,11 @@ import torch
 from torch import SymBool, SymInt, Tensor
 
 from tracefuse.tracer import torch_private as private
-from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.expr import Expr, Size, Variable, to_symint
 from tracefuse.tracer.layout import memory_order
 from tracefuse.tracer.printing import define
 from tracefuse.tracer.state import History
-from tracefuse.tracer.state.limits import MOST_CALLS
+from tracefuse.tracer.state.limits import MOST_OPERATIONS, TooLarge
 from tracefuse.tracer.state.values import FLOATS
 from tracefuse.tracer.torch_private import (
     ConstantSource,
@@ -74,6 +73,7 @@ class Symbols:
         self._sizes: dict[int, list[Any]] = {}  # the inputs' symbols, by their values
         self._steps: list[str] = []  # the statements that work out the derived numbers
         self._derived: dict[Any, Any] = {}  # the results of `derive`
+        self._operations = 0
         self._tests = 0  # comparisons in `decide` that have added a guard
         self._scope: dict[str, Any] = {"math": math, "torch": torch}
 
@@ -146,6 +146,12 @@ class Symbols:
             self._tests = 0
         return answer
 
+    def count_operation(self) -> None:
+        """The program computes with a number that varies."""
+        self._operations += 1
+        if self._operations > MOST_OPERATIONS:
+            raise TooLarge("it exceeds", MOST_OPERATIONS, "operations on numbers that vary")
+
     def derive(self, function: Callable[..., Any], *operands: Any) -> Any:
         """`function(*operands)`, which each call repeats. A number may then differ; anything else may not."""
         listener = sys.getprofile()
@@ -160,8 +166,7 @@ class Symbols:
             sys.setprofile(listener)
 
     def _derive(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
-        if len(self._steps) > MOST_CALLS:
-            raise Unsupported("the program does too much arithmetic on numbers that vary")
+        self.count_operation()
         try:
             value = function(*map(hint, operands))
         except Exception:  # the program may catch it, and that path holds only for these values

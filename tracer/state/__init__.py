@@ -4,6 +4,7 @@
 follows the names in the executed code (`bytecode`, `reflection`) to the objects (`values`) and their contents
 (`stores`, `caches`) that it could reach. `effects` lists the calls that are known to be pure. Of the others,
 `ambient` guards some and refuses the rest, and `proxies` give away those that the listener would miss.
+`stand_ins` finds the values that need no guard, and `guards` writes the prologue for the rest.
 """
 
 from .bulk import Miss

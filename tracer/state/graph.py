@@ -82,6 +82,7 @@ class Graph:
         self._waiting_for_user: dict[str, list[Store]] = defaultdict(list)
         self._reached_as: dict[str, list[Node]] = defaultdict(list)
         self._module_tables: dict[Node, str] = {}
+        self._parts_of_models: set[Node] = set()
         self._todo: deque[Node] = deque()
         self._argument_data: set[int] = set()
         self._methods: set[Node] = set()
@@ -193,6 +194,10 @@ class Graph:
         if holder is not None:
             node.depth = holder.depth + 1
             node.replaced = not is_fixed and self._is_replaced(value, path, holder)
+            if issubclass(type(value), _MODELS) or (
+                holder in self._parts_of_models and sort is not Sort.ENTITY
+            ):
+                self._parts_of_models.add(node)
         if node.depth > MOST_DEPTH:
             raise TooLarge(f"{path[:40]}... is nested beyond", MOST_DEPTH, "levels")
         node.pinned = sort in (Sort.LEAF, Sort.ENTITY) and not node.replaced
@@ -215,7 +220,7 @@ class Graph:
         if path in self.stand_ins.history.objects:
             is_replaced = True
         elif issubclass(cls, _MODELS):  # a new closure or container tends to hold the same model
-            is_replaced = holder.replaced and holder in self._module_tables
+            is_replaced = holder.replaced and holder in self._parts_of_models
         else:
             is_replaced = holder.replaced
         is_module = issubclass(cls, _MODELS) and not getattr(cls, "_tracefuse_opaque", False)
@@ -321,7 +326,7 @@ class Graph:
                 self._add_store(node, ATTRIBUTES)
             self._add_store(node, Fields("__code__", *defaults), swap=False)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            self._node(cell, f"{name} (cell)")
+            self._node(cell, f"{name} (cell)").pinned = True  # a replaced function may have it too
 
     def _globals_store(self, globals_: dict[str, Any]) -> Store:
         if id(globals_) not in self._globals:

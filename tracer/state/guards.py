@@ -171,9 +171,10 @@ class PrologueWriter:
         objects = [node for node in fetched if sort_of(node.value) not in (Sort.ATOM, Sort.TUPLE)]
         atoms = [node for node in fetched if sort_of(node.value) is Sort.ATOM and self._atoms is not None]
         classes = {type(node.value) for node in objects}
-        pinned = frozenset(
-            id(n.value) for n in self._graph.paths.values() if n.pinned and type(n.value) in classes
-        )
+        known = [node.value for node in self._graph.paths.values() if node.pinned]
+        known += [value for store in self._pinned_stores if store.library for value in store.watched.values()]
+        own = {id(node.value) for node in objects}
+        pinned = frozenset(id(value) for value in known if type(value) in classes) - own
         repeated = len(classes) < len(objects)
         self._distinct((objects if repeated else []) + atoms + tensors)
         if pinned:

@@ -53,6 +53,14 @@ class Leaks:
         """The user's `code` is about to run."""
         self._code.append(code)
 
+    def require_one_route(self) -> None:
+        """After the run: a library's globals may have shown it a value that it also had a stand-in for."""
+        for store in self._graph.stores if self._stand_ins.tried else ():
+            for value in store.watched.values() if store.library else ():
+                node = self._graph.nodes.get(id(value))
+                if node in self._stand_ins.tried and sort_of(value) is not Sort.ATOM:
+                    self._stand_ins.reject(node)
+
     def identical_atoms(self) -> frozenset[Any] | None:
         """The atoms that the run may have compared with an unread one by `is`. None if it used no `is`."""
         unread: list[Node] = [node for node in self._stand_ins.tried if sort_of(node.value) is Sort.ATOM]

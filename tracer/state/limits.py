@@ -5,7 +5,8 @@ from types import FrameType
 
 from tracefuse.tracer.errors import UnsupportedContext
 
-MOST_CALLS = 20_000  # recorded torch calls, or steps of arithmetic on numbers that vary
+MOST_CALLS = 20_000  # recorded torch calls
+MOST_OPERATIONS = 20_000  # on numbers that vary
 MOST_REPEATS = 4_000  # recorded torch calls from one place in the code
 MOST_ELEMENTS = 100_000  # of all the containers that are guarded
 MOST_DEPTH = 2_000  # objects that hold one another

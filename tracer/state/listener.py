@@ -341,6 +341,10 @@ class Listener:
                 self._graph.name(re.findall(r"\.(\w+)(?=[^{}]*})", function.__self__))
             elif names_in(frame.f_code).reflects:
                 self._graph.name_texts([function.__self__])
+        elif name == "__subclasses__" and origin is Origin.USER and isinstance(function.__self__, type):
+            self.ambient.probe(f"the subclasses of {function.__self__.__name__}", function, function.__self__)
+            for cls in function():
+                self._graph.add(cls, cls.__name__)
         elif name in ("globals", "eval", "exec") and origin is Origin.USER:
             self._graph.open_globals(frame.f_globals)
         else:

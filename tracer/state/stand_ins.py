@@ -4,6 +4,7 @@ import datetime
 import functools
 import operator
 import os
+import types
 from collections.abc import Callable, Container, Iterable
 from typing import Any, NoReturn
 
@@ -43,7 +44,9 @@ class StandIns:
     def may_be_unread(self, value: Any, path: str) -> bool:
         cls = type(value)
         if sort_of(value) is Sort.FOREIGN:
-            is_likely = id(value) in self.given
+            is_likely = id(value) in self.given or cls is np.ndarray or callable(value)
+        elif cls is types.MethodType:  # as `random.randrange`, named in a branch that is not taken
+            is_likely = sort_of(value.__self__) is Sort.FOREIGN
         elif cls in _CONTAINERS:
             is_likely = (path in self.history.values or len(value) >= _LARGE) and _is_plain_data(value)
         else:

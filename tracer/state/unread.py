@@ -15,6 +15,7 @@ import torch
 from tracefuse.tracer.errors import Unsupported
 
 _SEQUENCE, _MAPPING = 1 << 5, 1 << 6  # the flags of a class that `match` tests
+_BUILTINS = (str, bytes, int, list, tuple, dict, set, frozenset)
 _NOT_USES = {"__class__", "__new__", "__init__", "__del__", "__getattribute__", "__init_subclass__"}
 _NOT_USES |= {"__subclasshook__", "__class_getitem__"}
 
@@ -77,8 +78,8 @@ class Unread(StandIn):
         cls = type(self).real_class
         if name == "__class__":
             return cls
-        may_have_others = cls.__dictoffset__ or hasattr(cls, "__getattr__") or cls.__module__ != "builtins"
-        if may_have_others or hasattr(cls, name):
+        is_ordinary = cls in _BUILTINS or cls.__getattribute__ is object.__getattribute__
+        if not is_ordinary or cls.__dictoffset__ or hasattr(cls, "__getattr__") or hasattr(cls, name):
             _use(self)
         raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
 

@@ -120,6 +120,7 @@ class Watcher:
         if error is not None and not isinstance(error, Exception):
             return
         self._graph.stand_ins.require_tables_unchanged()
+        self._listener.leaks.require_one_route()
         refusal = self._graph.stand_ins.retry or self._listener.refusal or self._listener.ambient.late_refusal
         if refusal is not None:
             raise refusal

@@ -336,3 +336,18 @@ def test_a_recurrent_layer(cpu, tmp_path):
     layer, x = nn.GRU(3, 4), torch.randn(5, 2, 3, requires_grad=True)
     exported = loaded(tracefuse.export(cpu.jit(lambda x: layer(x)[0]), tmp_path, x))
     assert_same(run(exported["run"], (x,), "cpu"), run(lambda x: layer(x)[0], (x,), "cpu"))
+
+
+def test_a_recording_that_serves_many_modules_exports_the_last(cpu, tmp_path):
+    sigmas = [0.5**i for i in range(8)]
+
+    def f(net, weigh, batch, step):
+        return weigh(net(batch["x"])) * sigmas[step], batch["files"]
+
+    g, x = cpu.jit(f), torch.randn(2, 3)
+    for step in range(8):
+        net, weigh = nn.Linear(3, 3), (lambda w: lambda y: y * w)(torch.randn(3))
+        g(net, weigh, {"x": x, "files": [str(step) * 2]}, step)
+    assert tracefuse.cache_misses(g) <= 5
+    program, batch = loaded(tracefuse.export(g, tmp_path)), {"x": x, "files": ["a", "b"]}
+    assert_same(program["run"](batch, 3), f(net, weigh, batch, 3))

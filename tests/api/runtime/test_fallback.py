@@ -327,3 +327,16 @@ def test_a_dropped_function_frees_its_model(cpu):
     weight, model = weakref.ref(model.weight), None
     gc.collect()
     assert weight() is None
+
+
+@pytest.mark.parametrize("broken", ["function_mode.Recorder._checkpoint_number", "capture._Ending._result"])
+def test_a_fault_of_the_recorder_is_reported(monkeypatch, broken):
+    def f(x):
+        return x + 1
+
+    monkeypatch.setattr(f"tracefuse.tracer.record.{broken}", lambda *args: {}["missing"])
+    with pytest.raises(tracefuse.CompileError, match=r"failed to record .*KeyError"):
+        tracefuse.jit(f, on_error="raise")(torch.ones(2))
+    with pytest.warns(tracefuse.TracefuseWarning) as caught:
+        assert torch.equal(tracefuse.jit(f)(torch.ones(2)), torch.full((2,), 2.0))
+    assert any("failed to record" in str(warning.message) for warning in caught)

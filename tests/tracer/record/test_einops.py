@@ -54,3 +54,12 @@ def test_a_length_that_does_not_fit_raises_as_in_eager():
         g(torch.ones(3, length, 8))
     with pytest.raises(EinopsError, match="length 7"):
         g(torch.ones(3, 7, 8))
+
+
+def test_the_first_use_of_einops_is_one_graph(monkeypatch):
+    for table in ("_loaded_backends", "_type2backend"):
+        monkeypatch.setattr(f"einops._backends.{table}", {})
+    f, x = PROGRAMS["rearrange"], torch.randn(3, 4, 8)
+    g = tracefuse.jit(f, executors=["torch"], on_error="raise", fullgraph=True)
+    assert_same([g(x), g(x), g(x)], [f(x)] * 3)
+    assert tracefuse.cache_misses(g) == 2

@@ -65,3 +65,17 @@ def test_deep_nesting(wrap, limit):
     for _ in range(3000):
         nested = wrap(nested)
     runs_eagerly(innermost, nested, naming=f"{limit} levels")
+
+
+@pytest.mark.parametrize("start", [2, 2.5])
+def test_a_long_loop_over_a_number_that_varies(monkeypatch, start):
+    def f(x, count):
+        for _ in range(1000):
+            count += 1
+        return x * count
+
+    monkeypatch.setattr("tracefuse.tracer.record.symbolic.MOST_OPERATIONS", 50)
+    g = tracefuse.jit(f, executors=["torch"], on_error="raise")
+    g(X, start)
+    with pytest.warns(tracefuse.TracefuseWarning, match="the limit of 50 operations"):
+        assert torch.equal(g(X, start + 1), f(X, start + 1))

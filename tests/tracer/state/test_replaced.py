@@ -183,3 +183,23 @@ def test_new_modules_on_new_lengths():
         net, x = block(), torch.randn(length, 4)
         assert_close(g(net, x), apply(net, x))
     assert tracefuse.cache_misses(g) <= 5
+
+
+def test_a_new_closure_may_stop_sharing_a_variable():
+    scale = X + 2
+
+    def f(fn, x):
+        return fn(x) + later(x)
+
+    def later(y):
+        return y + scale
+
+    g = jit(f)
+
+    def make():
+        return lambda y: y * scale
+
+    code = make().__code__
+    for cell in [*[make().__closure__[0]] * 3, types.CellType(X + 5)]:
+        fn = types.FunctionType(code, globals(), closure=(cell,))
+        assert_close(g(fn, X), f(fn, X))

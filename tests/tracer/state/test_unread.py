@@ -6,7 +6,9 @@ import datetime
 import json
 import operator
 import pathlib
+import random
 import re
+import sys
 import types
 import uuid
 from collections.abc import Iterable, Mapping
@@ -51,13 +53,14 @@ HOLDERS = {
     "namespace": (lambda extra: types.SimpleNamespace(x=X, extra=extra), lambda b: (b.x * 2, b.extra)),
     "moved": (
         lambda extra: {"x": X, "extra": extra},
-        lambda b: [v * 2 if torch.is_tensor(v) else v for v in dict(**b).values()],
+        lambda b: [v * 2 if torch.is_tensor(v) or hasattr(v, "to") else v for v in dict(**b).values()],
     ),
 }
 
 
 @pytest.mark.parametrize(
-    ("holder", "extra"), [*(("dict", extra) for extra in EXTRAS), *((h, "names") for h in list(HOLDERS)[1:])]
+    ("holder", "extra"),
+    [*(("dict", extra) for extra in EXTRAS), *((h, "names") for h in list(HOLDERS)[1:]), ("moved", "array")],
 )
 def test_a_value_that_is_only_passed_on_may_change(holder, extra):
     make, f = HOLDERS[holder]
@@ -247,3 +250,37 @@ def test_a_slice_moves(cpu):
     for i in range(2, 20):
         torch.testing.assert_close(g(x, slice(i, 2 * i)), x[i : 2 * i].exp())
     assert tracefuse.cache_misses(g) == 2
+
+
+def test_native_state_in_a_branch_that_is_not_taken():
+    weights, randrange = np.arange(3.0), random.randrange
+
+    def f(x, training):
+        return x * weights[1] + randrange(1) if training else x + 1
+
+    assert torch.equal(jit(f)(X, False), X + 1)
+    with pytest.raises(tracefuse.GraphBreakError):
+        jit(f)(X, True)
+
+
+def test_an_unread_object_may_be_a_librarys():
+    def f(x, file):
+        return x + (file is sys.__stdout__)
+
+    g = jit(f, fullgraph=False)
+    with open(__file__) as other:
+        for file in (other, sys.__stdout__, other):
+            assert torch.equal(g(X, file), f(X, file))
+
+
+def test_subclasses_are_guarded():
+    class Plugin:
+        weight = 1
+
+    g = jit(lambda x: x * sum(cls.weight for cls in Plugin.__subclasses__()))
+    first = type("First", (Plugin,), {"weight": 2})
+    assert torch.equal(g(X), X * 2)
+    first.weight = 3
+    assert torch.equal(g(X), X * 3)
+    second = type("Second", (Plugin,), {})
+    assert torch.equal(g(X), X * (3 + second.weight))
