@@ -143,6 +143,8 @@ class JitFunction:
             return result
         if saved_tensor_hooks(True) is not None:
             return self._under_hooks(args, kwargs)
+        if self._parts is not None and not self.entries and (settled := self._parts.settled(args, kwargs)):
+            return settled(args, kwargs)
         return self._look_up(self.entries, args, kwargs)
 
     def _under_hooks(self, args: Any, kwargs: Any) -> Any:

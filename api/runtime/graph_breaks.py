@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.errors import ReadsValue, Unsupported, located, user_line
+from tracefuse.tracer.lazy import predictions
 from tracefuse.tracer.lazy.infer import Layout
 from tracefuse.tracer.lazy.mode import Splitter
 from tracefuse.tracer.lazy.modules import Diverter, diverted_part
@@ -53,9 +54,10 @@ class Parts:
         self.calls: dict[Any, JitFunction] = {}
         self.untouched: set[Hashable] = set()  # calls that no transform changes
         self.compilations = 0
+        self._fields = vars(whole.__wrapped__) if isinstance(whole.__wrapped__, nn.Module) else {}
         self.runs: Counter[int] = Counter()  # of each module, in the latest call
         self._accounts: defaultdict[Hashable, list[payoff.Account]] = defaultdict(list)
-        self._unqueued: dict[Unsupported, Unsupported] = {}
+        self._settled: dict[Hashable, Callable[[Any, Any], Any]] = {}  # by `_signature`
         self._speculations: dict[payoff.Account, Speculation] = {}
 
     def functions(self) -> list[JitFunction]:
@@ -70,56 +72,82 @@ class Parts:
     def run(self, kind: Hashable, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
         """Call the function, which `refusal` keeps from being one graph."""
         whole, account = self.whole, payoff.account_for(self._accounts[kind], args, kwargs)
-        misses, result = whole.misses, NotImplemented
         if not account.calls and type(refusal) is ReadsValue and not whole.settings.transforms:
-            self._speculations[account] = Speculation(whole, refusal)
+            self._speculations.setdefault(account, Speculation(whole, refusal))
         speculation = self._speculations.get(account)
         if speculation is not None and speculation.is_running:
-            result = speculation.run(args, kwargs)
-        if result is NotImplemented:
-            account.calls += 1
-            if account.queues or whole.settings.transforms or (speculation and speculation.is_watching):
-                result = self._in_pieces(account, kind, refusal, args, kwargs)
+            route = functools.partial(self._speculate, speculation)
+        elif account.queues or whole.settings.transforms or (speculation and speculation.is_watching):
+            return self._in_pieces(account, kind, refusal, args, kwargs)
+        else:
+            reason = Unsupported(f"its pieces gain less than queueing costs; {refusal.reason}", refusal.at)
+            route = functools.partial(self._unqueued, account, reason)
+        if not any(isinstance(item, tuple | list | dict) for item in (*args, *kwargs.values())):
+            self._settled[self._signature(args, kwargs)] = route
+        return route(args, kwargs)
+
+    def settled(self, args: Any, kwargs: Any) -> Callable[[Any, Any], Any] | None:
+        """How calls like this one have come to run. Asking costs a fraction of working it out again."""
+        return self._settled.get(self._signature(args, kwargs)) if self._settled else None
+
+    def _signature(self, args: Any, kwargs: Any) -> Hashable:
+        signature: list[Any] = [torch.is_grad_enabled(), self._fields.get("training") is True, *kwargs]
+        for item in (*args, *kwargs.values()) if kwargs else args:
+            if type(item) is Tensor:
+                signature += item.dtype, item.ndim, item.numel().bit_length()
+            elif isinstance(item, nn.Module):
+                signature += type(item), vars(item).get("training") is True
             else:
-                result = self._unqueued_call(account, refusal, args, kwargs)
+                signature.append(item if item is True or item is False else type(item))
+        return tuple(signature)
+
+    def _speculate(self, speculation: Speculation, args: Any, kwargs: Any) -> Any:
+        whole, misses = self.whole, self.whole.misses
+        result = speculation.run(args, kwargs)
+        if not speculation.is_running:
+            self._settled = {}
         whole.hits += whole.misses == misses
-        return result
+        return whole.__wrapped__(*args, **kwargs) if result is NotImplemented else result
 
     def _in_pieces(
         self, account: payoff.Account, kind: Hashable, refusal: Unsupported, args: Any, kwargs: Any
     ) -> Any:
-        whole, split = self.whole, Split(refusal)
+        whole, split, misses = self.whole, Split(refusal), self.whole.misses
+        account.calls += 1
         host = SplitCall(self, split, account)
-        splitter = Splitter(host)
+        splitter, before = Splitter(host), predictions.this_thread.slow_predictions
         try:
             result = splitter.run(whole.__wrapped__, args, kwargs)
         finally:
             whole.last = split
             split.breaks += [Unsupported(reason, at) for reason, at in splitter.breaks]
-        account.enter(host.balance - splitter.calls * payoff.SEEN_CALL)
+        predicted = (
+            predictions.this_thread.slow_predictions - before if account.calls > payoff.FIRST_CALLS else 0
+        )
+        account.enter(host.balance - splitter.calls * payoff.SEEN_CALL - predicted * payoff.PREDICTION)
         if account in self._speculations:
-            self._speculations[account].note(splitter.readings, splitter.calls, host.calls_in_modules)
+            self._speculations[account].note(splitter.readings, host.queued_calls, host.calls_in_modules)
+        whole.hits += whole.misses == misses
         whole._auto_dynamic.note_stops(kind, refusal, splitter.stops)
         if not split.entries and not self.pieces:
             whole.fallback.require_no_transform(refusal)
             whole.fallback.warn_once("eager", f"{whole.fallback.name} runs eagerly: {refusal}")
         return result
 
-    def _unqueued_call(self, account: payoff.Account, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
+    def _unqueued(self, account: payoff.Account, reason: Unsupported, args: Any, kwargs: Any) -> Any:
         """Run it eagerly, but for the submodules that pay."""
         whole = self.whole
-        if refusal not in self._unqueued:
-            reason = f"its pieces gain less than queueing costs; {refusal.reason}"
-            self._unqueued[refusal] = Unsupported(reason, refusal.at)
-        whole.last = self._unqueued[refusal]
+        account.calls += 1
         if not account.modules and account.calls > payoff.TRIAL_CALLS:
+            whole.last, whole.hits = reason, whole.hits + 1
             return whole.__wrapped__(*args, **kwargs)
-        split = Split(whole.last)
+        split, misses = Split(reason), whole.misses
         try:
             with Diverter(SplitCall(self, split, account)).active():
                 return whole.__wrapped__(*args, **kwargs)
         finally:
-            whole.last = split if split.entries else self._unqueued[refusal]
+            whole.last = split if split.entries else reason
+            whole.hits += whole.misses == misses
 
     def add_module(self, module: nn.Module) -> None:
         settings = replace(self.whole.settings, on_record=functools.partial(self._admit, id(module)))
@@ -144,6 +172,7 @@ class SplitCall:
     split: Split
     account: payoff.Account
     balance: float = -payoff.SPLIT  # estimated seconds that pieces have gained over eager
+    queued_calls: int = 0
     calls_in_modules: int = 0
     forgone: defaultdict[Piece, float] = field(default_factory=lambda: defaultdict(float))
 
@@ -189,7 +218,8 @@ class SplitCall:
         self, piece: Piece, lines: Any, arguments: list[Any], temporaries: list[Layout]
     ) -> list[Tensor]:
         whole, pieces = self.parts.whole, self.parts.pieces
-        self.balance -= len(piece.steps) * payoff.QUEUED_CALL
+        self.queued_calls += len(piece.steps)
+        self.balance -= payoff.BREAK + len(piece.steps) * payoff.QUEUED_CALL
         function = pieces.get(piece)
         promise = payoff.promise_of_piece(len(piece.steps), temporaries)
         with torch.set_grad_enabled(any(step.grad_enabled for step in piece.steps)):
@@ -208,7 +238,7 @@ class SplitCall:
                 function = pieces[piece] = whole._piece(fn)
             result = self._run(function, arguments, {})
         if isinstance(function.last, Entry):
-            self.balance += payoff.gain(function.last, arguments, saves_python=False)
+            self.balance += payoff.gain(function.last, arguments)
         return result
 
     def _may_compile(self, piece: Piece, promise: float) -> bool:
@@ -244,7 +274,7 @@ class SplitCall:
         result = self._run(function, args, kwargs)
         if isinstance(last := function.last, Entry):
             self.calls_in_modules += len(last.capture.trace.ops)
-            self.account.enter_module(key, payoff.gain(last, (args, kwargs), saves_python=True))
+            self.account.enter_module(key, payoff.gain(last, (args, kwargs), payoff.PYTHON_IN_MODULES))
         else:
             self.account.enter_module(key, -payoff.LOOK_UP)
         return result

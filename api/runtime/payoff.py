@@ -15,6 +15,7 @@ from torch import Tensor
 from tracefuse.executors.fusion.executor import is_region
 from tracefuse.tracer.lazy.infer import Layout
 from tracefuse.tracer.record.capture import Capture
+from tracefuse.tracer.torch_calls import require
 from tracefuse.tracer.trace import Kind, Op, flatten, leaves
 from tracefuse.tracer.traits import is_library_call, is_torch_call
 
@@ -22,16 +23,20 @@ from .entry import Entry
 
 SPLIT = 100e-6  # to begin and end a call in pieces
 SEEN_CALL = 8e-6  # any torch call of a split program, with its share of watching the Python around it
-QUEUED_CALL = 25e-6  # on top of that
+QUEUED_CALL = 35e-6  # on top of that
+BREAK = 100e-6  # to run a queue, with caches that its kernels then empty
+PREDICTION = 500e-6  # of a call's result on fake tensors
 LOOK_UP = 40e-6  # to find and enter a recording
 _NODE = 60e-6  # to make its node in autograd's graph, and to run that
-_EAGER_CALL = 4e-6
-_EAGER_PYTHON = 6e-6  # around each torch call, which a recording of a module or of the whole function saves
-_BYTE = {"cpu": 2e-10, "cuda": 1.5e-12}  # written, and read again
-_WITH_BACKWARD = 3
+_EAGER_CALL = 2e-6
+_OUR_CALL = 3e-6  # of a kernel or a library, with its share of allocations and views
+PYTHON_IN_MODULES = 7e-6  # around each torch call, which a module's recording saves
+_BYTE = {"cpu": 1e-10, "cuda": 1.5e-12}  # written, and read again
+_WITH_BACKWARD = 2
 
 MOST_LOSS = 15e-3  # that pieces may run up before the program's calls are no longer queued
 MOST_LOSS_IN_A_CALL = 0.1  # before the rest of that very call is not
+FIRST_CALLS = 3  # whose predictions are not held against pieces
 TRIAL_CALLS = 10  # that pieces may lose in a row, and in which further submodules are tried
 _FREE_COMPILATIONS = 4  # a short program is compiled whatever it gains, so that it can be inspected
 _FREE_FOR_NEW_SIZES = 6
@@ -56,11 +61,10 @@ def _eager_operators(recorded: Capture) -> list[Op]:
     return [*flatten(recorded.trace.ops, keep=lambda op: not is_torch_call(op))]
 
 
-def _net(calls: int, in_memory: float, trains: bool, python_calls: int) -> float:
-    """The gain of a recording that saves so many calls, and the Python around `python_calls`."""
-    one_way = calls * _EAGER_CALL + in_memory
+def _net(eager_calls: int, our_calls: int, in_memory: float, trains: bool, python: float) -> float:
+    one_way = eager_calls * _EAGER_CALL - our_calls * _OUR_CALL + in_memory
     both_ways = one_way * _WITH_BACKWARD - _NODE if trains else one_way
-    return both_ways + python_calls * _EAGER_PYTHON - LOOK_UP
+    return both_ways + eager_calls * python - LOOK_UP
 
 
 def promise_of_piece(calls: int, temporaries: Iterable[Layout]) -> float:
@@ -69,7 +73,7 @@ def promise_of_piece(calls: int, temporaries: Iterable[Layout]) -> float:
     for x in temporaries:
         in_memory += math.prod(x.shape) * x.dtype.itemsize * _BYTE.get(x.device.type, 0)
         trains |= x.requires_grad
-    return _net(calls - 1, in_memory, trains, 0)
+    return _net(calls, 1, in_memory, trains, 0)
 
 
 def promise_of_recording(recorded: Capture) -> float:
@@ -79,13 +83,17 @@ def promise_of_recording(recorded: Capture) -> float:
     calls, kernels = len(recorded.trace.ops), min(len(fusible), len(operators) - len(fusible) + 1)
     in_memory = _seconds_in_memory(fusible) * (1 - kernels / max(len(fusible), 1))
     left = len(operators) - len(fusible) + kernels
-    return _net(max(calls - left, 0), in_memory, any(recorded.differentiable), calls)
+    return _net(calls, min(calls, left), in_memory, any(recorded.differentiable), PYTHON_IN_MODULES)
 
 
 def _counts(entry: Entry) -> tuple[int, int, float, int]:
     """Eager's calls and ours, the time in memory that fusion saves, and the arguments' recorded elements."""
     final = entry.stages[-1].ops
-    ours = [op for op in final if op.outputs and (is_region(op) or op.symbol.kind is not Kind.VIEW)]
+    ours = [
+        op
+        for op in final
+        if op.symbol is require or (op.outputs and (is_region(op) or op.symbol.kind is not Kind.VIEW))
+    ]
     saved = _seconds_in_memory(_eager_operators(entry.capture)) - _seconds_in_memory(ours)
     shapes = (
         item.shape for item in entry.capture.inputs if item.is_argument and isinstance(item.fake, Tensor)
@@ -93,14 +101,14 @@ def _counts(entry: Entry) -> tuple[int, int, float, int]:
     return len(entry.capture.trace.ops), len(ours), saved, sum(map(math.prod, shapes))
 
 
-def gain(entry: Entry, arguments: Any, saves_python: bool) -> float:
-    """Of one run of `entry` over eager."""
+def gain(entry: Entry, arguments: Any, python: float = 0.0, calls: int | None = None) -> float:
+    """Of one run of `entry` over eager, which makes `calls` torch calls with `python` seconds around each."""
     if entry not in _traffic:
         _traffic[entry] = _counts(entry)
     eager_calls, our_calls, in_memory, elements = _traffic[entry]
     if entry.scalars is not None and elements:
         in_memory *= sum(x.numel() for x in leaves(arguments, Tensor)) / elements
-    return _net(eager_calls - our_calls, in_memory, entry.program.trains, eager_calls if saves_python else 0)
+    return _net(calls or eager_calls, our_calls, in_memory, entry.program.trains, python)
 
 
 @dataclass(eq=False)

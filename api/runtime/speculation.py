@@ -35,8 +35,9 @@ class Speculation:
         self._whole = whole
         reason = f"it is one graph while it takes the path of its first calls; {refusal.reason}"
         self._reason = Unsupported(reason, refusal.at)
+        self._other_path = Unsupported(f"no graph fits the path that it took; {refusal.reason}", refusal.at)
         self._log: readings.Log = {}
-        self._watched = self._agreeing = self._debt = 0
+        self._watched = self._agreeing = self._debt = self._calls = 0
 
     def note(self, log: readings.Log, calls: int, calls_in_modules: int) -> None:
         """A call in pieces has read `log`. It made so many torch calls itself, and in compiled modules."""
@@ -44,9 +45,9 @@ class Speculation:
             return
         self._watched += 1
         self._agreeing = self._agreeing + 1 if _path(log) == _path(self._log) else 1
-        self._log = log
+        self._log, self._calls = log, calls + calls_in_modules + sum(map(len, log.values()))
         # Where modules do most of the work, compiling them again would gain little.
-        is_fit = bool(log) and calls_in_modules <= calls <= _MOST_TORCH_CALLS - calls_in_modules
+        is_fit = bool(log) and calls_in_modules <= calls and self._calls <= _MOST_TORCH_CALLS
         if is_fit and self._agreeing == _AGREEING_CALLS:
             self.function = self._whole._speculative(replace(self._whole.settings, on_record=self._admit))
             self.is_running = True
@@ -66,8 +67,11 @@ class Speculation:
         if result is NotImplemented:
             self._debt += _SUCCESSES_PER_FAILURE
             self.is_running = bool(function.entries) and self._debt <= _MOST_FAILURES * _SUCCESSES_PER_FAILURE
+            whole.last = self._other_path
             return result
         self._debt = max(self._debt - 1, 0)
+        if len(function.entries) > compiled:
+            self.is_running = payoff.gain(function.entries[0], (args, kwargs), calls=self._calls) > 0
         whole.last = Split(self._reason)
         whole.last.note(function.last)
         return result

@@ -1,10 +1,6 @@
 """What a torch call would return, worked out on fake tensors so that the call itself can be put off."""
 
-import functools
-import math
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,11 +26,6 @@ _NOT_ARITHMETIC = {
     *("grad", "backward", "_base", "tensor", "as_tensor", "asarray", "new_tensor", "new"),
 }
 _RETURNS_NOTHING = ("__setitem__", "_foreach_", "_fused_")
-# The values of the floats given to these do not bear on the type of the result.
-_ANY_FLOAT = re.compile(
-    r"_foreach_.*|_*[ir]?(add|sub|mul|div|truediv|pow|lerp|addcmul|addcdiv|clamp\w*|[lg][te]|eq|ne|where"
-    r"|(masked_)?fill|full\w*|setitem)_*"
-)
 _CHECKED_IF_REAL = {"one_hot", "quantile", "nanquantile"}  # torch leaves the check out for a fake
 
 
@@ -58,8 +49,7 @@ class Layout(NamedTuple):
         return Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad)
 
 
-@dataclass(frozen=True)
-class Prediction:
+class Prediction(NamedTuple):
     container: Any  # the type of the result if it is a sequence of tensors
     results: tuple[Layout | int, ...]  # a new tensor, or the position of an argument that is handed back
     changes_requires_grad: bool  # of an argument
@@ -111,21 +101,15 @@ def name_of(func: Any) -> str:
     return getattr(func.__self__, "__name__", name) if name == "__get__" else name
 
 
-def predict(func: Any, form: Form, layouts: tuple[Layout, ...], numbers: list[Any], context: Any) -> Any:
-    """The `Prediction` for a call, or None if it has to run now. `context` stands for torch's settings."""
-    if _takes_any_float(func):
-        # Every dtype can hold a small one.
-        numbers = [math.copysign(1.5, n) if type(n) is float and abs(n) < 100 else n for n in numbers]
-    return _predict(func, form, layouts, tuple(numbers), context)
-
-
-@functools.lru_cache(maxsize=4096)
-def _takes_any_float(func: Any) -> bool:
-    return _ANY_FLOAT.fullmatch(name_of(func)) is not None
-
-
-@functools.lru_cache(maxsize=1 << 15)
-def _predict(func: Any, form: Form, layouts: tuple[Layout, ...], numbers: Any, context: Any) -> Any:
+def infer(
+    func: Any,
+    form: Form,
+    symbols: Symbols,
+    layouts: tuple[Layout, ...],
+    numbers: Any,
+    example: Sequence[Layout],
+) -> Prediction | None:
+    """None if the call has to run now. `layouts` may hold symbols, and `example` has their values."""
     name, is_operator = name_of(func), isinstance(func, OpOverload | OpOverloadPacket)
     home = getattr(func, "__module__", None) or "torch"
     if name in _NOT_ARITHMETIC or home.partition(".")[0] != "torch" or home.startswith("torch.distributed"):
@@ -133,7 +117,6 @@ def _predict(func: Any, form: Form, layouts: tuple[Layout, ...], numbers: Any, c
     namespace = str(func).partition(".")[0] if is_operator else "aten"
     if namespace in COLLECTIVE_NAMESPACES:  # other ranks are waiting
         return None
-    symbols = Symbols()
     fakes = [_fake(symbols, layout) for layout in layouts]
     args, kwargs = put_together(form, iter(fakes), iter(numbers))
     try:
@@ -155,7 +138,7 @@ def _predict(func: Any, form: Form, layouts: tuple[Layout, ...], numbers: Any, c
         return None
     written = [position for position, fake in enumerate(fakes) if fake._version]
     has_integers = any(not (x.dtype.is_floating_point or x.dtype == torch.bool) for x in layouts)
-    overlaps = any(may_overlap(tuple(layouts[p].shape), layouts[p].strides) for p in written)
+    overlaps = any(may_overlap(tuple(example[p].shape), example[p].strides) for p in written)
     checks_values = observer.checks_values or name in _CHECKED_IF_REAL or overlaps
     return Prediction(
         container,

@@ -27,8 +27,9 @@ from tracefuse.tracer.state.watcher import restore_profiler
 from tracefuse.tracer.trace import leaves
 
 from .barriers import Role, code_facts, is_barrier
-from .infer import Layout, NoForm, name_of, predict, take_apart
+from .infer import Layout, NoForm, name_of, take_apart
 from .modules import Diverter, ModuleHost, diverting, modes
+from .predictions import predict
 from .queue import Pending, Piece, Queue, wait_for
 
 # A pending tensor answers these as the real one will.

@@ -35,6 +35,7 @@ _UNRECORDED = {
     torch.ops.profiler._record_function_enter_new.default,
     torch.ops.profiler._record_function_exit._RecordFunction,
 }
+_READ_ONE_VALUE = (aten._local_scalar_dense.default, aten.allclose.default)
 _CURRENT_GPU = torch.device("cuda")  # the function may make another one current for a while
 
 
@@ -177,7 +178,7 @@ class OperatorRecorder(TorchDispatchMode):
         try:
             return self._dispatch(func, args, kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
-            refusal = ReadsValue if func is aten._local_scalar_dense.default else Unsupported
+            refusal = ReadsValue if func in _READ_ONE_VALUE else Unsupported
             self.failure = refusal(f"the program depends on the values in a tensor ({func})")
         except UnsupportedOperatorException:
             self.failure = Unsupported(f"{func} has no fake implementation")

@@ -244,7 +244,7 @@ class Recorder(TorchFunctionMode):
             return next((i.is_inference for i in given if self.operators.alias(i.fake) is root), func(*args))
         if name == "detach":
             return self._detached(args[0], func)
-        if name in READERS and (value := self._read(args[0], name, sys._getframe(2))) is not None:
+        if name in READERS and (value := self._read(name, args, kwargs, sys._getframe(2))) is not None:
             return value
         # Torch checks neither of these for a fake.
         if name in ("quantile", "nanquantile"):
@@ -274,9 +274,12 @@ class Recorder(TorchFunctionMode):
             self.autograd.add_leaf(result)
         return result
 
-    def _read(self, fake: Tensor, name: str, caller: FrameType) -> Any:
-        """The answer to `fake.item()` or its kin, if the recording can go on without the tensor's value."""
+    def _read(self, name: str, args: Any, kwargs: Any, caller: FrameType) -> Any:
+        """The answer to `item()` or its kin, if the recording can go on without the tensor's value."""
         earlier = self.readings.next_at(caller)
+        if name == "allclose":
+            return self.readings.allclose(args, kwargs, earlier)
+        fake = args[0]
         if name == "item" and (count := self._count(fake)) is not None:
             return count
         if name == "__bool__" or (name == "item" and fake.dtype is torch.bool):

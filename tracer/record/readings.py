@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 Site = tuple[CodeType, int]
 Log = dict[Site, list[Any]]  # the values that each line read, in order
 
-READERS = ("__bool__", "item", "__int__", "__index__")
+READERS = ("__bool__", "item", "__int__", "__index__", "allclose")
 expected: ContextVar[Log | None] = ContextVar("expected_readings", default=None)
 
 _COMPARISONS = {getattr(operator, name) for name in "lt le gt ge eq ne".split()}
@@ -90,6 +90,13 @@ class Readings:
         condition = tensor if wanted is bool else tensor.long() == earlier
         self._recorder.assume(condition, bool(earlier) if wanted is bool else True)
         return earlier
+
+    def allclose(self, args: Any, kwargs: Any, earlier: Any) -> bool | None:
+        """The same for `torch.allclose`."""
+        is_known = type(earlier) is bool and self._recorder.assume(
+            torch.isclose(*args, **kwargs).all(), earlier
+        )
+        return earlier if is_known else None
 
     def derive(self, function: Callable[..., Any], *operands: Any) -> Any:
         """`function(*operands)` on tensors. Where Python would raise, the trace fails."""

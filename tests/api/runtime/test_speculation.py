@@ -41,6 +41,13 @@ def newton_by_item(a):
     return x
 
 
+def until_close(a):
+    x, old = a.clone(), a * 0
+    while not torch.allclose(x, old, rtol=1e-3):
+        x, old = 0.5 * (x + a / x), x
+    return busy(busy(x))
+
+
 def counted(a):
     steps = int((a > 3).sum().clamp(max=1)) + a.max().long().clamp(max=2).item()
     for _ in range(steps):
@@ -54,7 +61,7 @@ def clipped(a):
     return busy(a).add(a * scale, alpha=-norm / 100) - abs(-norm) ** 0.5, norm
 
 
-@pytest.mark.parametrize("fn", [newton, newton_by_item, counted, clipped])
+@pytest.mark.parametrize("fn", [newton, newton_by_item, until_close, counted, clipped])
 def test_another_path_gives_eagers_result(executor, fn):
     f = executor.jit(fn, fullgraph=False)
     for call, top in enumerate([50] * WARM + [50, 1.5, 50]):
