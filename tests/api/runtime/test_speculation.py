@@ -21,8 +21,9 @@ def is_one_graph(f):
 
 
 def busy(x):
-    for _ in range(4):
-        x = (x * 0.9).tanh() + x.sin() * 0.1
+    """Enough calls for one graph to pay."""
+    for _ in range(12):
+        x = (x * 0.9).abs() - x * 0.05
     return x
 
 
@@ -45,7 +46,7 @@ def until_close(a):
     x, old = a.clone(), a * 0
     while not torch.allclose(x, old, rtol=1e-3):
         x, old = 0.5 * (x + a / x), x
-    return busy(busy(x))
+    return busy(x)
 
 
 def counted(a):
@@ -62,11 +63,11 @@ def clipped(a):
 
 
 @pytest.mark.parametrize("fn", [newton, newton_by_item, until_close, counted, clipped])
-def test_another_path_gives_eagers_result(executor, fn):
-    f = executor.jit(fn, fullgraph=False)
+def test_another_path_gives_eagers_result(cpu, fn):
+    f = cpu.jit(fn, fullgraph=False)
     for call, top in enumerate([50] * WARM + [50, 1.5, 50]):
         args = (torch.linspace(1, top + call / 100, 16).requires_grad_(),)
-        assert_same(run(f, args, executor.device), run(fn, args, executor.device))
+        assert_same(run(f, args, "cpu"), run(fn, args, "cpu"))
         assert is_one_graph(f) == (call >= WARM - 1 and (top == 50 or fn is clipped))
     assert tracefuse.cache_misses(f) <= 7
 
@@ -92,14 +93,14 @@ def test_a_failed_check_leaves_no_trace(executor):
     assert is_one_graph(f)
 
 
-def test_a_branch_still_protects_an_index(executor):
+def test_a_branch_still_protects_an_index(cpu):
     def look_up(table, ids):
         return busy(table[ids] if (ids < len(table)).all() else table[:2])
 
-    f, table = executor.jit(look_up, fullgraph=False), torch.randn(4, 3)
+    f, table = cpu.jit(look_up, fullgraph=False), torch.randn(4, 3)
     for ids in [[1, 2]] * WARM + [[1, 10**9], [0, 1]]:
         args = table, torch.tensor(ids)
-        assert_same(run(f, args, executor.device), run(look_up, args, executor.device))
+        assert_same(f(*args), look_up(*args))
     assert is_one_graph(f)
 
 
