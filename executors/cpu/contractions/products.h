@@ -184,7 +184,10 @@ TF_ONCE int multiply_tiles(const Product& p, i64 threads) {
   const bool turned = overhead(p, true) < overhead(p, false);
   Blocking b = {p, turned, turned ? p.columns : p.rows, turned ? p.rows : p.columns};
   const i64 packs = turned ? 1 : p.count;
-  b.depth = even_part(p.depth, minimum(MOST_DEPTH, BLOCK_FLOATS / (packs * TILE_WIDTH)), 8);
+  // A side that must be copied for each block of lanes is copied half as often if those are twice as wide.
+  const Factor& passed = turned ? p.right[0] : p.left;
+  const bool is_copied = (!passed.along_depth || passed.stage) && b.lanes > BLOCK_FLOATS / MOST_DEPTH;
+  b.depth = even_part(p.depth, minimum(MOST_DEPTH >> is_copied, BLOCK_FLOATS / (packs * TILE_WIDTH)), 8);
   b.width = even_part(b.lanes, minimum(MOST_LANES, BLOCK_FLOATS / (packs * b.depth)), TILE_WIDTH);
   const i64 most_lines = b.depth >= p.depth ? b.lines : BLOCK_FLOATS / (b.width * p.count);
   b.height = even_part(b.lines, most_lines, b.lines > most_lines ? GROUP : 1);

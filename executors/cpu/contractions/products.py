@@ -19,8 +19,9 @@ from .stages import StageWriter
 FEW_ROWS = 8  # as in products.h
 _STORED = {torch.float32: "f32", torch.bfloat16: "tf::Bf16", torch.float16: "tf::F16", torch.int8: "i8"}
 _NARROWEST = 8  # columns; with fewer, an epilogue cannot fill a vector
-_FEWEST_SUMS = 1 << 10  # a long product with fewer results has too few tasks: the library splits its depth
+_FEWEST_SUMS = 1 << 10  # a weight's gradient with fewer has too few tasks; the library splits its long depth
 _LONG = 1 << 12
+_DEPTH_FOR_A_ROW = 48  # a shorter dot product spends its time on adding up its lanes
 _LARGE = 1 << 10  # if all three sides are, the library is a few per cent faster, and an epilogue saves less
 
 
@@ -40,14 +41,14 @@ def _gains(op: Op) -> bool:
     if dtype not in (torch.float32, *ops.HALVES) or any(x.dtype != dtype for x in op.inputs):
         return False  # eager raises on mixed types
     rows, columns, depth = map(hint, (*op.result.shape[-2:], op.inputs[-1].shape[-2]))
-    if rows <= FEW_ROWS:
-        return True
-    if has_matrix_unit(dtype):
+    if has_matrix_unit(dtype) and rows > FEW_ROWS:
         return False
-    is_starved = hint(op.result.numel) < _FEWEST_SUMS and depth >= _LONG
-    return dtype in ops.HALVES or not (
-        columns < _NARROWEST or is_starved or min(rows, columns, depth) > _LARGE
-    )
+    if dtype in ops.HALVES:
+        return True
+    results = hint(op.result.numel)
+    is_narrow = columns < _NARROWEST < results
+    is_starved = results < _FEWEST_SUMS and depth >= _LONG and op.inputs[-2].type.strides[-1] != 1
+    return not (is_narrow or is_starved or min(rows, columns, depth) > _LARGE)
 
 
 def generate_products(trace: Trace) -> Trace:
@@ -63,7 +64,7 @@ def _as_primitives(op: Op) -> Value | None:
     if not all(isinstance(factor, int | float) and factor != 0 for factor in (alpha, beta)):
         return None  # a zero hides the NaNs of its term
     *bias, a, b = op.inputs
-    total = prims.product(a, b)
+    total = ops.widen(a) * ops.widen(b) + 0.0 if a.shape[-1] == 1 else prims.product(a, b)
     total = total if alpha == 1 else total * alpha
     for term in map(ops.widen, bias):
         total = total + (term if beta == 1 else term * beta)
@@ -76,7 +77,7 @@ def render_product(kernel: AnchoredKernel) -> Rendered:
     *batch, rows, depth = left.value.shape
     along = {_runs_along(right, -2) for right in rights}
     types = {_stored_type(right) for right in rights}
-    streams = hint(rows) <= FEW_ROWS
+    streams = hint(rows) <= FEW_ROWS and (not any(along) or hint(depth) >= _DEPTH_FOR_A_ROW * hint(rows))
     # Streaming needs one kind of right side. Stages can make any side that kind.
     along_depth, stored = max(along), types.pop() if len(types) == len(along) == 1 else torch.float32
     factors = [_factor(writer, left, -1, streams or _runs_along(left, -1))]

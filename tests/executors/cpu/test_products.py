@@ -34,7 +34,7 @@ def exactly(a, b):
 
 
 # Rows, columns and depth: streamed, turned, and in several steps and blocks, all with ragged edges.
-SIZES = [(1, 37, 70), (3, 1101, 4203), (8, 9, 3), (17, 530, 601), (701, 299, 33), (301, 67, 1103), (2, 1, 1)]
+SIZES = [(1, 37, 70), (3, 1101, 4203), (8, 9, 3), (7, 13, 401), (17, 530, 601), (701, 299, 33), (301, 67, 1103), (2, 1, 2)]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -57,7 +57,7 @@ def test_any_size_and_layout_gives_the_same_bits_with_any_number_of_threads(cpu,
 @pytest.mark.parametrize("rows", [1, 40])
 def test_views_with_gaps_offsets_and_repeats_are_read_where_they_lie(cpu, rows):
     def fn(x, w):
-        return x[0, 1:, 3:39:2] @ w[5:23], x[:, 1:, :20] @ w[:20].expand(3, -1, -1), x[1, :, :1] @ w[:1, ::2]
+        return x[0, 1:, 3:39:2] @ w[5:23], x[:, 1:, :20] @ w[:20].expand(3, -1, -1), x[1, :, :2] @ w[:2, ::2]
 
     compiled = cpu.check(fn, torch.randn(3, rows + 1, 40), torch.randn(30, 50))
     assert set(families(compiled)) == {"product"}
@@ -89,11 +89,11 @@ def test_backward_products_are_generated_too(cpu):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("rows", [1, 5, 40])
+@pytest.mark.parametrize("rows", [1, 3, 40])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_int8_weights_are_dequantised_as_they_are_read(cpu, rows, dtype, transposed):
-    weight = matrix(200, 90, transposed).mul(40).to(torch.int8)
-    x, scale = matrix(rows, 90, dtype=dtype), (torch.rand(200, 1) / 100).to(dtype)
+    weight = matrix(200, 190, transposed).mul(40).to(torch.int8)
+    x, scale = matrix(rows, 190, dtype=dtype), (torch.rand(200, 1) / 100).to(dtype)
     compiled = cpu.check(lambda x, w, scale: F.linear(x, w.to(scale.dtype) * scale), x, weight, scale)
     assert families(compiled) == ["product"]
     assert tracefuse.explain(compiled).kernels[0].bytes < 2 * weight.nbytes + 2 * x.nbytes + rows * 800
@@ -111,9 +111,9 @@ def test_packed_weights_with_a_scale_for_each_group(cpu, rows):
 
 @pytest.mark.parametrize("first", [2, 30])
 def test_one_kernel_serves_any_number_of_rows(cpu, first):
-    compiled, w = cpu.jit(lambda x, w: (x @ w.T).relu(), dynamic=True), torch.randn(33, 21)
+    compiled, w = cpu.jit(lambda x, w: (x @ w.T).relu(), dynamic=True), torch.randn(33, 121)
     for rows in (first, 3, 8, 9, 250):
-        x = torch.randn(rows, 21)
+        x = torch.randn(rows, 121)
         assert_same(compiled(x, w), (x @ w.T).relu())
     assert (tracefuse.cache_misses(compiled), families(compiled)) == (1, ["product"])
 
