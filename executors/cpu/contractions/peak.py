@@ -17,7 +17,8 @@ _SOURCE = """extern "C" i64 tf_peak(i64 threads) {
     const f32* rows[tf::TILE_ROWS];
     for (int r = 0; r < tf::TILE_ROWS; ++r) rows[r] = panel + r * DEPTH;
     const auto tile = tf::opaque(tf::tile_of_width(tf::TILE_WIDTH));
-    for (i64 n = 0; n < REPEATS; ++n) tile(rows, 1, panel, tf::TILE_WIDTH, DEPTH, sums, tf::TILE_WIDTH, 0);
+    for (i64 n = 0; n < REPEATS; ++n)
+      tile(rows, 1, panel, tf::TILE_WIDTH, DEPTH, sums, tf::TILE_WIDTH, 0, {});
   }
   return threads * REPEATS * DEPTH * tf::TILE_ROWS * tf::TILE_WIDTH;
 }

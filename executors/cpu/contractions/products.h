@@ -13,7 +13,13 @@ struct Factor {
   Stage scales;  // for int8 `data`: what each line is multiplied by
 };
 
-constexpr int MOST_SHARING = 3;
+// A matrix that the epilogue reads or writes, with strides in bytes. It is fetched while its sums are made.
+struct Touched {
+  const void* data;
+  i64 batch_stride, stride, size;
+};
+
+constexpr int MOST_SHARING = 3, MOST_TOUCHED = 4;
 
 // For each of `count` right sides, left[row] . right[column]. The epilogue gets a plane of sums for each.
 struct Product {
@@ -23,6 +29,7 @@ struct Product {
   Factor left;
   int count;
   Factor right[MOST_SHARING];
+  Touched touched[MOST_TOUCHED];
 };
 
 struct Runs {
@@ -51,6 +58,11 @@ struct Blocking {
   bool turned;  // the lanes go along the rows, so that the right side needs no packing
   i64 lines, lanes;  // in all
   i64 height, width, depth;  // of a task's block, and of a step through it
+  Tasks* shares;  // one for each thread
+
+  bool is_one_step() const { return depth >= p.depth; }  // then sums are finished at once, and need no place to wait
+  i64 stride() const { return round_up(width, TILE_WIDTH); }
+  i64 plane() const { return (is_one_step() ? GROUP : round_up(height, GROUP)) * stride(); }
 };
 
 // panels[panel][k][TILE_WIDTH], with zeros after the last line.
@@ -104,60 +116,91 @@ TF_ONCE void pack_strips(const Product& p, const Factor& x, i64 batch, i64 line,
   }
 }
 
-// sums[line][lane] (+)= a group of lines times the panels.
-TF_ONCE void multiply_group(const Product& p, const Factor& x, i64 batch, i64 line, i64 lines, i64 k, i64 depth,
-                            const f32* panels, i64 lanes, f32* sums, i64 stride, f32* buffer, int& fault) {
-  if (!x.along_depth) pack_strips(p, x, batch, line, lines, k, depth, buffer, fault);
-  for (i64 i = 0; i < lines; i += TILE_ROWS) {
-    const i64 count = minimum<i64>(TILE_ROWS, lines - i);
-    const Runs runs = x.along_depth ? read_runs(p, x, batch, line + i, count, k, depth, buffer, fault)
-                                    : Runs{buffer + i * depth, 1};
-    const f32* rows[TILE_ROWS];
-    TF_UNROLL for (int r = 0; r < TILE_ROWS; ++r) rows[r] = runs.data + minimum<i64>(r, count - 1) * runs.stride;
-    // Each tile asks for its share of the next strip.
-    const i64 share = ceil_div(TILE_ROWS, ceil_div(lanes, TILE_WIDTH));
-    i64 asked = x.along_depth && !x.stage ? 0 : TILE_ROWS;
-    for (i64 j = 0; j < lanes; j += TILE_WIDTH) {
-      for (const i64 last = minimum<i64>(asked + share, TILE_ROWS); asked < last; ++asked)
-        prefetch(runs.data + (TILE_ROWS + asked) * runs.stride, depth * sizeof(f32));
-      tile_of_width(lanes - j)(rows, x.along_depth ? 1 : TILE_ROWS, panels + j * depth, TILE_WIDTH, depth,
-                               sums + i * stride + j, stride, k > 0);
-    }
+// sums[line][lane] (+)= a strip of lines times the panels. Each tile asks for its share of the lines `ahead`.
+TF_ONCE void multiply_strip(Runs strip, i64 step, i64 lines, i64 depth, const f32* panels, i64 lanes, f32* sums,
+                            i64 stride, bool adds, Ahead ahead, const Touched* touched, int touches) {
+  const f32* rows[TILE_ROWS];
+  TF_UNROLL for (int r = 0; r < TILE_ROWS; ++r) rows[r] = strip.data + minimum<i64>(r, lines - 1) * strip.stride;
+  i64 unasked = ahead.runs;
+  const i64 share = ceil_div(unasked, ceil_div(lanes, TILE_WIDTH));
+  for (i64 j = 0; j < lanes; j += TILE_WIDTH) {
+    for (const Touched* x = touched; x < touched + touches; ++x)
+      for (i64 r = 0; r < lines; ++r)
+        for (i64 at = 0; at < TILE_WIDTH * x->size; at += 64)
+          __builtin_prefetch((const char*)x->data + r * x->stride + j * x->size + at, 1);
+    ahead.runs = minimum(share, unasked);
+    tile_of_width(lanes - j)(rows, step, panels + j * depth, TILE_WIDTH, depth, sums + j, stride, adds, ahead);
+    unasked -= ahead.runs, ahead.data += ahead.runs * ahead.stride;
   }
 }
 
-TF_ONCE int multiply_blocks(const Blocking& b, Tasks& tasks) {
-  const Product& p = b.p;
+struct Scratch {
   alignas(64) f32 panels[BLOCK_FLOATS], sums[BLOCK_FLOATS], buffer[GROUP * MOST_DEPTH + 3 * GROUP * MOST_LANES];
-  const i64 down = ceil_div(b.lines, b.height), across = ceil_div(b.lanes, b.width);
-  const i64 stride = round_up(b.width, TILE_WIDTH), panel_floats = stride * b.depth;
-  const bool one_step = b.depth >= p.depth;  // then a group is finished at once, and needs no place of its own
-  const i64 plane = (one_step ? GROUP : round_up(b.height, GROUP)) * stride;
+};
+
+// Where a task is: the first of its lanes and how many, and the same for its step through the depth.
+struct Step {
+  i64 batch, left, lanes, k, depth;
+};
+
+// Passes a group of lines over the panels, and after the last step hands its sums to the epilogue.
+TF_ONCE int multiply_group(const Blocking& b, const Step& s, i64 line, i64 lines, f32* sums, Scratch& scratch) {
+  const Product& p = b.p;
+  const i64 stride = b.stride(), plane = b.plane();
+  const bool ends = s.k + s.depth == p.depth, ends_strips = ends && !b.turned;
   int fault = 0;
-  i64 packed = -1;
-  for (i64 task; tasks.next(task);) {
-    const i64 batch = task / down / across, left = task / down % across * b.width, top = task % down * b.height;
-    const i64 lanes = minimum(b.width, b.lanes - left), bottom = minimum(top + b.height, b.lines);
-    for (i64 k = 0; k < p.depth; k += b.depth) {
-      const i64 depth = minimum(b.depth, p.depth - k);
-      for (int n = 0; n < (b.turned ? 1 : p.count) && !(one_step && packed == task / down); ++n)
-        pack_panels(p, b.turned ? p.left : p.right[n], batch, left, lanes, k, depth, panels + n * panel_floats,
-                    buffer, fault);
-      packed = task / down;
-      for (i64 line = top; line < bottom; line += GROUP) {
-        const i64 lines = minimum(GROUP, bottom - line);
-        f32* own = sums + (one_step ? 0 : (line - top) * stride);
-        for (int n = 0; n < p.count; ++n)
-          multiply_group(p, b.turned ? p.right[n] : p.left, batch, line, lines, k, depth,
-                         panels + (b.turned ? 0 : n * panel_floats), lanes, own + n * plane, stride, buffer, fault);
-        if (k + depth < p.depth) continue;
-        if (!b.turned) {
-          fault |= p.epilogue(p.slots, {batch, line, line + lines, left, left + lanes, own, stride, plane});
-          continue;
+  for (int side = 0; side < (b.turned ? p.count : 1); ++side) {
+    const Factor& x = b.turned ? p.right[side] : p.left;
+    if (!x.along_depth) pack_strips(p, x, s.batch, line, lines, s.k, s.depth, scratch.buffer, fault);
+    for (i64 i = 0; i < lines; i += TILE_ROWS) {
+      const i64 count = minimum<i64>(TILE_ROWS, lines - i), top = line + i;
+      const Runs strip = x.along_depth ? read_runs(p, x, s.batch, top, count, s.k, s.depth, scratch.buffer, fault)
+                                       : Runs{scratch.buffer + i * s.depth, 1};
+      Ahead ahead = {strip.data + TILE_ROWS * strip.stride, strip.stride, x.along_depth && !x.stage ? TILE_ROWS : 0};
+      Touched touched[MOST_TOUCHED];
+      int touches = 0;
+      for (; ends_strips && touches < MOST_TOUCHED && p.touched[touches].data; ++touches) {
+        Touched& y = touched[touches] = p.touched[touches];
+        y.data = (const char*)y.data + s.batch * y.batch_stride + top * y.stride + s.left * y.size;
+      }
+      f32* const own = ends_strips && s.k == 0 ? sums : sums + i * stride;
+      for (int n = 0; n < (b.turned ? 1 : p.count); ++n, ahead.runs = touches = 0)
+        multiply_strip(strip, x.along_depth ? 1 : TILE_ROWS, count, s.depth, scratch.panels + n * stride * b.depth,
+                       s.lanes, own + (side + n) * plane, stride, s.k > 0, ahead, touched, touches);
+      if (ends_strips)
+        fault |= p.epilogue(p.slots, {s.batch, top, top + count, s.left, s.left + s.lanes, own, stride, plane});
+    }
+  }
+  if (!ends || ends_strips) return fault;
+  for (int n = 0; n < p.count; ++n)
+    transpose_block(sums + n * plane, stride, lines, s.lanes, scratch.buffer + n * GROUP * s.lanes, GROUP);
+  const Block block = {s.batch, s.left, s.left + s.lanes, line, line + lines, scratch.buffer, GROUP, GROUP * s.lanes};
+  return fault | p.epilogue(p.slots, block);
+}
+
+// A thread takes the tasks of one share, which are neighbours and can use the same panels. Then it helps the others.
+TF_ONCE int multiply_blocks(const Blocking& b, Tasks& tickets) {
+  const Product& p = b.p;
+  Scratch scratch;
+  const i64 down = ceil_div(b.lines, b.height), across = ceil_div(b.lanes, b.width);
+  int fault = 0;
+  i64 first = 0, packed = -1;
+  tickets.next(first);
+  for (i64 turn = 0; turn < tickets.count; ++turn) {
+    for (i64 task; b.shares[(first + turn) % tickets.count].next(task);) {
+      const i64 top = task % down * b.height, bottom = minimum(top + b.height, b.lines);
+      Step s = {task / down / across, task / down % across * b.width};
+      s.lanes = minimum(b.width, b.lanes - s.left);
+      for (; s.k < p.depth; s.k += b.depth) {
+        s.depth = minimum(b.depth, p.depth - s.k);
+        for (int n = 0; n < (b.turned ? 1 : p.count) && !(b.is_one_step() && packed == task / down); ++n)
+          pack_panels(p, b.turned ? p.left : p.right[n], s.batch, s.left, s.lanes, s.k, s.depth,
+                      scratch.panels + n * b.stride() * b.depth, scratch.buffer, fault);
+        packed = task / down;
+        for (i64 line = top; line < bottom; line += GROUP) {
+          f32* sums = scratch.sums + (b.is_one_step() ? 0 : (line - top) * b.stride());
+          fault |= multiply_group(b, s, line, minimum(GROUP, bottom - line), sums, scratch);
         }
-        for (int n = 0; n < p.count; ++n)
-          transpose_block(own + n * plane, stride, lines, lanes, buffer + n * GROUP * lanes, GROUP);
-        fault |= p.epilogue(p.slots, {batch, left, left + lanes, line, line + lines, buffer, GROUP, GROUP * lanes});
       }
     }
   }
@@ -189,20 +232,24 @@ TF_ONCE int multiply_tiles(const Product& p, i64 threads) {
   const bool is_copied = (!passed.along_depth || passed.stage) && b.lanes > BLOCK_FLOATS / MOST_DEPTH;
   b.depth = even_part(p.depth, minimum(MOST_DEPTH >> is_copied, BLOCK_FLOATS / (packs * TILE_WIDTH)), 8);
   b.width = even_part(b.lanes, minimum(MOST_LANES, BLOCK_FLOATS / (packs * b.depth)), TILE_WIDTH);
-  const i64 most_lines = b.depth >= p.depth ? b.lines : BLOCK_FLOATS / (b.width * p.count);
+  const i64 most_lines = b.is_one_step() ? b.lines : BLOCK_FLOATS / (b.width * p.count);
   b.height = even_part(b.lines, most_lines, b.lines > most_lines ? GROUP : 1);
   if (f64(p.batches) * p.rows * p.columns * p.count * p.depth < THREADED_PRODUCTS) threads = 1;
   auto count = [&] { return p.batches * ceil_div(b.lines, b.height) * ceil_div(b.lanes, b.width); };
-  // Cut further, until the threads can end together. A thread keeps its panels if the depth is one step.
-  while (threads > 1 && count() < 8 * threads && (b.depth >= p.depth || count() % threads)) {
-    if (b.height > (b.depth >= p.depth ? GROUP : maximum(GROUP, 2 * b.width)))
+  // Cut further, until the threads can end together. With one step that costs nothing, as the panels are kept.
+  while (threads > 1 && count() < 8 * threads && (b.is_one_step() || count() % threads)) {
+    if (b.height > (b.is_one_step() ? GROUP : maximum(GROUP, 2 * b.width)))
       b.height = even_part(b.lines, b.height * 2 / 3, b.height > 2 * GROUP ? GROUP : TILE_ROWS);
-    else if (b.width > TILE_WIDTH && (count() < threads || b.depth < p.depth))
+    else if (b.width > TILE_WIDTH && (count() < threads || !b.is_one_step()))
       b.width = even_part(b.lanes, b.width - TILE_WIDTH, TILE_WIDTH);
     else
       break;
   }
-  return on_threads(multiply_blocks, b, count(), threads);
+  if (threads > 1 && b.is_one_step() && b.lanes >= 4 * TILE_WIDTH) b.height = minimum(b.height, GROUP);
+  threads = minimum(threads, count());
+  b.shares = (Tasks*)__builtin_alloca_with_align(threads * sizeof(Tasks), 8 * alignof(Tasks));
+  for (i64 n = 0; n < threads; ++n) b.shares[n] = {count() * (n + 1) / threads, count() * n / threads};
+  return on_threads(multiply_blocks, b, threads, threads);
 }
 
 // Few rows. The right side is streamed from memory once, in the type in which it is stored.

@@ -5,8 +5,9 @@ from functools import cache
 
 import torch
 
+from tracefuse.executors.fusion import loops
 from tracefuse.executors.fusion.anchors import AnchoredKernel, Operand
-from tracefuse.executors.fusion.loops import Node, axes_of, const
+from tracefuse.executors.fusion.loops import Node, axes_of, const, ordered
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.tracer import expr, ops, prims
 from tracefuse.tracer.expr import hint
@@ -16,7 +17,8 @@ from tracefuse.tracer.traits import arguments_by_name, has_empty, is_matmul
 
 from .stages import StageWriter
 
-FEW_ROWS = 8  # as in products.h
+FEW_ROWS, _MOST_TOUCHED = 8, 4  # as in products.h
+_BEYOND_CACHE = 1 << 17  # bytes
 _STORED = {torch.float32: "f32", torch.bfloat16: "tf::Bf16", torch.float16: "tf::F16", torch.int8: "i8"}
 _NARROWEST = 8  # columns; with fewer, an epilogue cannot fill a vector
 _FEWEST_SUMS = 1 << 10  # a weight's gradient with fewer has too few tasks; the library splits its long depth
@@ -90,8 +92,28 @@ def render_product(kernel: AnchoredKernel) -> Rendered:
     call = streaming if streams else "tf::multiply_tiles(product, threads)"
     if streams and not isinstance(rows, int):
         call = f"product.rows <= tf::FEW_ROWS ? {streaming} : tf::multiply_tiles(product, threads)"
-    lines = [f"const tf::Product product = {{{head}, {{", *(f"  {x}," for x in factors[1:]), "}};"]
+    lines = [f"const tf::Product product = {{{head}, {{", *(f"  {x}," for x in factors[1:])]
+    lines += ["}, {", *(f"  {x}," for x in _touched(writer, kernel)), "}};"]
     return writer.rendered([*lines, f"return {call};"])
+
+
+def _touched(writer: StageWriter, kernel: AnchoredKernel) -> list[str]:
+    """A `tf::Touched` for each of the first few large matrices that the epilogue writes or reads."""
+    loads = [n for n in ordered(store.value for store in kernel.stores) if n.op == "load"]
+    found: dict[str, None] = {}
+    for node in (*(loops.load(store.buffer, store.offset) for store in kernel.stores), *loads):
+        matrix, size = Operand(node.attr, kernel.axes, node), node.attr.dtype.itemsize
+        strides = matrix.strides_of(node)
+        if strides and strides[-1] == 1 and strides[-2] != 0 and node.attr.type.nbytes >= _BEYOND_CACHE:
+            steps = (strides[0] if len(strides) == 3 else 0, strides[-2], 1)
+            fields = [_address(writer, matrix, node), *(writer.index(step * size) for step in steps)]
+            found[f"{{{', '.join(fields)}}}"] = None
+    return list(found)[:_MOST_TOUCHED]
+
+
+def _address(writer: StageWriter, operand: Operand, node: Node) -> str:
+    start = writer.index(operand.start_of(node))
+    return writer.names[node.attr] + ("" if start == "0" else f" + ({start})")
 
 
 def _runs_along(operand: Operand, dim: int) -> bool:
@@ -146,8 +168,7 @@ def _factor(
     is_run = strides is not None and (strides[fast] == 1 or operand.axes[fast].extent == 1)
     fields = [str(along_depth).lower(), "nullptr", "0", "0"]
     if strides is not None and is_run and load.attr.dtype == stored:
-        start = writer.index(operand.start_of(load))
-        data = writer.names[load.attr] + ("" if start == "0" else f" + ({start})")
+        data = _address(writer, operand, load)
         fields[1:] = data, writer.index(strides[0] if batch else 0), writer.index(strides[slow])
     if fields[1] == "nullptr" or stored != torch.float32:
         rows, column = [operand.axes[slow]], operand.axes[fast]

@@ -99,27 +99,39 @@ TF_HOT void transpose_block(const f32* from, i64 stride, i64 lines, i64 count, f
 
 // Register tiles.
 
+// Memory for a tile to ask for as it goes: runs that are as long as the tile is deep.
+struct Ahead {
+  const f32* data;
+  i64 stride, runs;
+};
+
 // out[r][j] (+)= the sum over k < depth of rows[r][k * step] * panel[k * panel_stride + j], in the order of k,
 // for all TILE_ROWS rows and `vectors` vectors of columns.
 template <int vectors>
 TF_HOT void register_tile(const f32* const* rows, i64 step, const f32* panel, i64 panel_stride, i64 depth,
-                           f32* out, i64 out_stride, bool adds) {
+                          f32* out, i64 out_stride, bool adds, Ahead ahead) {
   Vec sums[TILE_ROWS][vectors];
   const f32* row[TILE_ROWS];
   TF_UNROLL for (int r = 0; r < TILE_ROWS; ++r) {
     row[r] = rows[r];
     TF_UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = Vec{};
   }
-  const f32* const end = panel + depth * panel_stride;
-#pragma GCC unroll 2
-  for (i64 at = 0; panel != end; at += step, panel += panel_stride) {
+  i64 at = 0;
+  auto take = [&]() __attribute__((always_inline)) {
     Vec columns[vectors];
     TF_UNROLL for (int v = 0; v < vectors; ++v) columns[v] = load(panel + v * LANES);
     TF_UNROLL for (int r = 0; r < TILE_ROWS; ++r) {
       const Vec x = splat(row[r][at]);
       TF_UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = multiply_add(x, columns[v], sums[r][v]);
     }
+    at += step, panel += panel_stride;
+  };
+  for (; depth >= 16; depth -= 16, ahead.data += 16) {
+    for (i64 run = 0; run < ahead.runs; ++run) __builtin_prefetch(ahead.data + run * ahead.stride);
+#pragma GCC unroll 4
+    for (int k = 0; k < 16; ++k) take();
   }
+  for (; depth > 0; --depth) take();
   TF_UNROLL for (int r = 0; r < TILE_ROWS; ++r) {
     TF_UNROLL for (int v = 0; v < vectors; ++v) {
       f32* to = out + r * out_stride + v * LANES;

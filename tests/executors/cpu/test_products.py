@@ -34,7 +34,16 @@ def exactly(a, b):
 
 
 # Rows, columns and depth: streamed, turned, and in several steps and blocks, all with ragged edges.
-SIZES = [(1, 37, 70), (3, 1101, 4203), (8, 9, 3), (7, 13, 401), (17, 530, 601), (701, 299, 33), (301, 67, 1103), (2, 1, 2)]
+SIZES = [
+    (1, 37, 70),
+    (3, 1101, 4203),
+    (8, 9, 3),
+    (7, 13, 401),
+    (17, 530, 601),
+    (701, 299, 33),
+    (301, 67, 1103),
+    (2, 1, 2),
+]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
