@@ -10,7 +10,7 @@ import torch
 import tracefuse
 from tests.support import stub_driver
 from tests.support.harness import assert_same, run
-from tracefuse.executors.cuda import launch
+from tracefuse.executors.cuda import launch, replay
 from tracefuse.executors.cuda.executor import CudaExecutor
 from tracefuse.executors.cuda.graphs import GraphedCudaExecutor
 from tracefuse.executors.cuda.simulator.executor import SimulatedCudaExecutor
@@ -117,20 +117,26 @@ class Graphed(GraphedCudaExecutor, SimulatedCudaExecutor):
     """Like a graph, a replay reads and writes the memory of its recording, and recording computes nothing."""
 
     current_stream, recordings, replays = 0, 0, 0
+    is_recording = False
 
     def stream(self, device):
         return self.current_stream
 
+    def _simulate(self, *launch):
+        if not self.is_recording:
+            super()._simulate(*launch)
+
     def record(self, run, device):
         self.recordings += 1
-        results = [x.zero_() for x in run()]
+        self.is_recording = True
+        results, self.is_recording = run(), False
 
-        def replay():
+        def again():
             self.replays += 1
             for result, value in zip(results, run()):
                 result.copy_(value)
 
-        return replay, results
+        return again, results
 
 
 def layer(x, weight):
@@ -169,8 +175,50 @@ def test_what_a_graph_cannot_hold_runs_plainly():
     compiled = jit(layer, executor)
     for executor.current_stream in (0, None, 7, 7):
         assert_same(compiled(x, weight), layer(x, weight))
-    noisy, sized = jit(lambda x: x + torch.rand_like(x), executor), jit(layer, executor, dynamic=True)
+    noisy = jit(lambda x: x + torch.rand_like(x), executor)
     for _ in range(2):
         assert not torch.equal(noisy(x), noisy(x))
-        assert_same(sized(x, weight), layer(x, weight))
     assert executor.recordings == 0
+
+
+def test_sizes_that_come_again_get_graphs_while_there_is_room(monkeypatch):
+    monkeypatch.setattr(replay, "SIZED_BYTES", 2**26)
+    executor, weight = Graphed(), torch.randn(8, 8)
+    compiled = jit(layer, executor, dynamic=True)
+    for rows in (3, 4, 5, 6) * 3:
+        x = torch.randn(rows, 8)
+        assert_same(compiled(x, weight), layer(x, weight))
+    assert (executor.recordings, executor.replays) == (2, 4)
+
+
+def append(cache, length, x):
+    cache.index_add_(0, length, x * 2)
+    length.add_(1)
+    return (x @ cache.t()).softmax(-1)
+
+
+def decode(compiled, tokens, caches):
+    """`tokens` steps on a new cache, beside eager."""
+    ours, eagers = ((torch.ones(64, 8), torch.zeros(1, dtype=torch.int64)) for _ in range(2))
+    caches.append(ours)  # so that the next lies elsewhere
+    xs = torch.randn(tokens, 1, 8)
+    assert_same([compiled(*ours, x.clone()) for x in xs], [append(*eagers, x) for x in xs])
+    assert_same(ours, eagers)
+    assert ours[0]._version > 0
+
+
+def test_a_graph_writes_into_a_cache_and_follows_it_to_a_new_one():
+    executor, caches = Graphed(), []
+    compiled, executor.traffic = jit(append, executor), []
+    for _ in range(2):
+        decode(compiled, 20, caches)
+    assert executor.replays == 38 and executor.recordings <= 4
+    assert max(seen.bytes_written for _, seen in executor.traffic) < caches[0][0].nbytes / 4
+
+
+def test_caches_that_keep_moving_are_not_worth_a_recording_each():
+    executor, caches = Graphed(), []
+    compiled = jit(append, executor)
+    for _ in range(8):
+        decode(compiled, 2, caches)
+    assert executor.recordings == 1

@@ -102,3 +102,25 @@ tracefuse.jit(lambda x, i: x[i] + 1, executors=["cuda"])(x, torch.tensor([9], de
 torch.cuda.synchronize()"""
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode != 0 and "tracefuse: index out of range" in result.stdout + result.stderr
+
+
+def test_a_token_with_a_static_cache_is_one_graph(cuda):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes)).eval().cuda()
+
+    def step(token, position, cache):
+        return model(input_ids=token, position_ids=position, past_key_values=cache, use_cache=True).logits
+
+    compiled = Executor("cuda-graphs").jit(step)
+    ours, eagers = (transformers.StaticCache(config=model.config, max_cache_len=256) for _ in range(2))
+    with torch.no_grad():
+        for at in range(5):
+            token, position = (torch.tensor([[n]], device="cuda") for n in (at + 7, at))
+            logits = (compiled if at else step)(token, position, ours)
+            assert_same(logits, step(token, position, eagers))
+    assert_same(ours.layers[1].keys, eagers.layers[1].keys)
+    (graph,) = (
+        op for op in tracefuse.last_traces(compiled)[-1].ops if op.children and op.symbol.name == "cuda_graph"
+    )
+    assert all(kernel.bytes < ours.layers[0].keys.nbytes for kernel in graph.symbol.kernels)

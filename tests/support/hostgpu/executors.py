@@ -1,5 +1,7 @@
 """Has tracefuse's CUDA executors launch in the simulator, and models the capture of a CUDA graph."""
 
+import threading
+
 from tracefuse.executors import BUILT_IN
 from tracefuse.executors.cuda import launch
 from tracefuse.executors.cuda.executor import CudaExecutor
@@ -8,6 +10,7 @@ from tracefuse.executors.cuda.graphs import GraphedCudaExecutor
 from . import probes
 
 _SHARED_BYTES = 227 * 1024  # for each block of an H100
+_thread = threading.local()
 
 
 def install():
@@ -29,19 +32,24 @@ def _only_on(device, name, function):
         devices = [tensor.device for tensor in arguments[-1]]
         if set(devices) != {device}:
             raise RuntimeError(f"illegal address: {name} runs on {device}, and is given tensors on {devices}")
-        function(*arguments)
+        if not getattr(_thread, "is_recording", False):
+            function(*arguments)
 
     return checked
 
 
 def _record(executor, run, device):
-    """A replay runs the function again, and copies into the results of the first run."""
+    """Recording launches no kernel. A replay runs the function again, and copies into the first results."""
 
     def replay():
         with probes.capturing():
             for old, new in zip(results, run()):
                 old.copy_(new)
 
-    with probes.capturing():
-        results = run()
+    _thread.is_recording = True
+    try:
+        with probes.capturing():
+            results = run()
+    finally:
+        _thread.is_recording = False
     return replay, results
