@@ -72,7 +72,7 @@ def test_another_path_gives_eagers_result(cpu, fn):
     assert tracefuse.cache_misses(f) <= 7
 
 
-def test_a_failed_check_leaves_no_trace(executor):
+def test_a_failed_check_leaves_no_trace(fusing):
     def step(x, state, bank, log):
         state.mul_(0.5).add_(busy(x))
         bank[3] = x + bank[3]
@@ -82,10 +82,10 @@ def test_a_failed_check_leaves_no_trace(executor):
             state.add_(noise)
         return state * 2
 
-    outcomes, f = [], executor.jit(step, fullgraph=False)
+    outcomes, f = [], fusing.jit(step, fullgraph=False)
     for fn in (step, f):
         torch.manual_seed(0)
-        state, bank = (torch.zeros(shape, device=executor.device) for shape in ((8,), (2**16, 8)))
+        state, bank = (torch.zeros(shape, device=fusing.device) for shape in ((8,), (2**16, 8)))
         log, signs = {"calls": 0}, [1] * 6 + [-1, 1]
         results = [fn(torch.full_like(state, sign), state, bank, log) for sign in signs]
         outcomes.append((results, state, bank, log, torch.rand(2)))
