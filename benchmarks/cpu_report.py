@@ -173,6 +173,16 @@ def draw(figures, path):
     figure.savefig(path, metadata={"Date": None})
 
 
+def write_sections(sections):
+    """Put each text between its marks in the page."""
+    text = PAGE.read_text()
+    for name, section in sections.items():
+        before, _, rest = text.partition(f"<!-- {name} -->")
+        text = f"{before}<!-- {name} -->\n{section}\n<!-- end -->{rest.partition('<!-- end -->')[2]}"
+        print(section, end="\n\n")
+    PAGE.write_text(text)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
@@ -186,12 +196,7 @@ def main():
         folder = options.folder or Path(scratch)
         folder.mkdir(exist_ok=True)
         figures = measure(folder, contestants)
-    text = PAGE.read_text()
-    for name, section in sections(figures).items():
-        before, _, rest = text.partition(f"<!-- {name} -->")
-        text = f"{before}<!-- {name} -->\n{section}\n<!-- end -->{rest.partition('<!-- end -->')[2]}"
-        print(section, end="\n\n")
-    PAGE.write_text(text)
+    write_sections(sections(figures))
     draw(figures, PAGE.with_suffix(".svg"))
 
 

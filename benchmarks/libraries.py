@@ -1,14 +1,11 @@
 """Programs of other libraries, as their users would put `jit` on them. Each is `build(jit) -> step`."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from programs import Jit, Step, program
 
-Step = Callable[[], Any]
-Jit = Callable[[Any], Any]
-PROGRAMS: dict[str, Callable[[Jit], Step]] = {}
 SMALL = {
     "vocab_size": 512,
     "hidden_size": 128,
@@ -16,11 +13,6 @@ SMALL = {
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
 }
-
-
-def program(build: Callable[[Jit], Step]) -> Callable[[Jit], Step]:
-    PROGRAMS[build.__name__] = build
-    return build
 
 
 def generating(jit: Jit, model: Any, prompt: torch.Tensor, tokens: int = 16) -> Step:
@@ -37,17 +29,17 @@ def generating_from(jit: Jit, name: str) -> Step:
     return generating(jit, model, prompt.input_ids)
 
 
-@program
+@program("libraries")
 def generate_smollm2(jit: Jit) -> Step:
     return generating_from(jit, "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
-@program
+@program("libraries")
 def generate_distilgpt2(jit: Jit) -> Step:
     return generating_from(jit, "distilbert/distilgpt2")
 
 
-@program
+@program("libraries")
 def generate_tiny_llama(jit: Jit) -> Step:
     import transformers
 
@@ -55,7 +47,7 @@ def generate_tiny_llama(jit: Jit) -> Step:
     return generating(jit, model, torch.randint(3, 512, (1, 6)))
 
 
-@program
+@program("libraries")
 def mixtral_expert_loop(jit: Jit) -> Step:
     import transformers
 
@@ -65,7 +57,7 @@ def mixtral_expert_loop(jit: Jit) -> Step:
     return torch.no_grad()(lambda: model(next(batches), use_cache=False).logits)
 
 
-@program
+@program("libraries")
 def x_transformers_decoder(jit: Jit) -> Step:
     from x_transformers import Decoder, TransformerWrapper
 
@@ -75,7 +67,7 @@ def x_transformers_decoder(jit: Jit) -> Step:
     return torch.no_grad()(lambda: model(next(batches)))
 
 
-@program
+@program("libraries")
 def sentence_transformer(jit: Jit) -> Step:
     from sentence_transformers import SentenceTransformer
 
@@ -85,7 +77,7 @@ def sentence_transformer(jit: Jit) -> Step:
     return lambda: torch.from_numpy(encode(next(batches)))
 
 
-@program
+@program("libraries")
 def unet_with_scheduler(jit: Jit) -> Step:
     import diffusers
 
