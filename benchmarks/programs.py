@@ -80,7 +80,7 @@ def generating(jit: Any, name: str, dtype: torch.dtype, batch: int = 1, **option
     return lambda: model.generate(**prompt, **options)[:, :12]  # later ones may differ by rounding
 
 
-MINILM = dict(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536)
+MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -172,7 +172,7 @@ def memory_bank(jit: Jit) -> Step:
 def long_static_cache(jit: Jit) -> Step:
     import transformers
 
-    sizes = dict(hidden_size=256, intermediate_size=512, num_hidden_layers=2, num_attention_heads=4)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = transformers.LlamaConfig(vocab_size=512, **sizes)
     model, cache = transformers.LlamaForCausalLM(config).eval(), transformers.StaticCache(config, 4096)
     f = jit(lambda token: model(input_ids=token, past_key_values=cache).logits)
