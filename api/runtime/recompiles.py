@@ -123,9 +123,14 @@ class AutomaticDynamic:
 
     def _note_changes(self, entry: Entry, misses: list[Miss]) -> None:
         history = self.varying.history
+        used = {item.path for item in entry.capture.inputs[: len(entry.capture.trace.inputs)]}
         for miss in misses:
+            if miss.kind == "shape" and miss.path not in used:
+                history.resized.add(re.split(r"\[\d+\]", miss.path)[0])
             if miss.kind == "shape" or miss.path in entry.capture.epilogue.written:
                 continue
+            if miss.path.startswith("len("):
+                history.resized.add(miss.subject)
             history.note_value(miss.subject, itself=miss.kind == "other" or not self._sizes_may_vary)
             if miss.is_replacement:
                 history.objects.add(miss.path)

@@ -49,6 +49,9 @@ class StandIns:
             is_likely = sort_of(value.__self__) is Sort.FOREIGN
         elif cls in _CONTAINERS:
             is_likely = (path in self.history.values or len(value) >= _LARGE) and _is_plain_data(value)
+            is_likely |= (
+                path in self.history.resized and id(value) in self.given and (cls is not tuple or bool(value))
+            )
         else:
             is_likely = path in self.history.values and _is_value(value)
         is_taken = path in self.history.tables

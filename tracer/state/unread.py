@@ -25,6 +25,7 @@ class History:
     """What earlier calls have shown about the state of a function, by path."""
 
     values: set[str] = field(default_factory=set)  # these have changed, or something in them has
+    resized: set[str] = field(default_factory=set)  # containers whose length, or unused tensors, have changed
     objects: set[str] = field(default_factory=set)  # these have given way to others of their class
     tables: set[str] = field(default_factory=set)  # sequences of numbers, indexed by an int that varies
     used: set[str] = field(default_factory=set)  # a stand-in was tried for these, and would not do

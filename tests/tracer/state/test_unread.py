@@ -40,6 +40,8 @@ EXTRAS = {
     "names": lambda i: [f"{i}-{j}.png" for j in range(1 + i)],
     "ids": lambda i: tuple(range(i, 2 * i + 1)),
     "records": lambda i: [{f"key{i}": (str(i), None if i % 2 else 1.5)}],
+    "boxes": lambda i: [torch.ones(j, 4) for j in range(i)],
+    "targets": lambda i: [{"boxes": torch.ones((i + j) % 3, 4)} for j in range(4)],
     "array": lambda i: np.arange(i),
     "numpy id": lambda i: np.int64(i),
     "path": lambda i: pathlib.Path(f"{i}.png"),
