@@ -228,6 +228,7 @@ def _written_in_place(forward: Trace, mutated: Sequence[int]) -> dict[Value, Val
 
 
 def _execute(passes: Passes, compiler: Compiler, phase: str, **options: Any) -> None:
+    options["joins_launches"] = not having("executed", compiler.transforms)
     stages = execute(passes.trace, compiler.executors, replace(compiler.options, **options))
     passes.stages += [*stages, *apply_executed(compiler.transforms, stages[-1], phase)]
     passes.trace = passes.stages[-1]

@@ -22,6 +22,7 @@ class Options:
     spent: Collection[Value] = ()  # inputs whose memory the trace may reuse for anything
     targets: Mapping[Value, Value] = field(default_factory=dict)  # outputs that belong in these inputs
     written: Mapping[Value, Value] = field(default_factory=dict)  # the same, but only for `prims.write`
+    joins_launches: bool = True  # False if something is to come between the kernels
     has_journal: bool = False  # the caller undoes those writes if the trace fails
 
 

@@ -143,6 +143,7 @@ class Printer:
         notes = [type_text(value.type) for value in op.outputs] + ([str(op.line)] if op.line else [])
         comment = "  # " + ascii(", ".join(notes))[1:-1] if notes else ""
         yield f"{self._target(op.result)} = {call}{comment}" if op.outputs else call + comment
+        depth += op.symbol.is_group
         for child in op.children if depth else ():
             yield from (f"#   {line.removeprefix('# ')}" for line in self._lines(child, depth - 1))
 

@@ -138,6 +138,7 @@ class Symbol:
     infer: Callable[..., Any] | None = None
     decompose: Callable[..., Any] | None = None
     random: bool = False
+    is_group: bool = False  # it only runs its op's children, so those are always printed
 
     def __call__(self, *args: Any) -> Any:
         builder = _builder.get()

@@ -11,7 +11,7 @@ from tracefuse.executors.fusion.executor import is_region
 from tracefuse.function import JitFunction
 from tracefuse.runtime.entry import Entry
 from tracefuse.settings import Settings
-from tracefuse.subjects import as_standalone
+from tracefuse.subjects import as_standalone, without_graphs
 from tracefuse.tracer.errors import SourceLine
 from tracefuse.tracer.torch_private import _DisableAutocast
 from tracefuse.tracer.trace import flatten
@@ -27,7 +27,7 @@ def kernels_of(compiled: JitFunction, lines: Sequence[SourceLine]) -> list[str]:
     for entry in last_entries(compiled) if compiled.last is not None else ():
         backwards = filter(None, (node.last_backward for node in entry.program.tape.nodes))
         for stages in (entry.stages, *(backward.stages for backward in backwards)):
-            regions = (op for op in stages[-1].ops if is_region(op))
+            regions = (op for op in without_graphs(stages[-1].ops) if is_region(op))
             names += [op.symbol.name for op in regions if any(child.line in lines for child in op.children)]
     return list(dict.fromkeys(names))
 

@@ -94,7 +94,8 @@ def _counts(entry: Entry) -> tuple[int, int, float, int]:
         for op in final
         if op.symbol is require or (op.outputs and (is_region(op) or op.symbol.kind is not Kind.VIEW))
     ]
-    saved = _seconds_in_memory(_eager_operators(entry.capture)) - _seconds_in_memory(ours)
+    kernels = list(flatten(ours, keep=lambda op: not op.symbol.is_group))
+    saved = _seconds_in_memory(_eager_operators(entry.capture)) - _seconds_in_memory(kernels)
     shapes = (
         item.shape for item in entry.capture.inputs if item.is_argument and isinstance(item.fake, Tensor)
     )

@@ -171,6 +171,22 @@ def matmul(draw: Drawing, x: str) -> str:
     return f"{x} @ {draw.filling((draw[x].shape[-1], draw.pick(SMALL)), x)}"
 
 
+@maker(3)
+def layer(draw: Drawing, x: str) -> str:
+    """Products with a prologue, an epilogue, or one input for two."""
+    depth, outputs = draw[x].shape[-1], draw.pick((0, *SMALL, *MEDIUM, 130))
+
+    def linear() -> str:
+        is_turned = draw.chance(0.4)
+        shape, dtype = (depth, outputs) if is_turned else (outputs, depth), draw[x].dtype
+        weight = draw.input(shape, torch.int8) if draw.chance(0.2) else None
+        weight = f"{weight}.to({dtype})" if weight else draw.input(shape, dtype)
+        bias = draw.input((outputs,), dtype) if draw.chance(0.5) else None
+        return f"F.linear({x}, {weight}{'.T' if is_turned else ''}, {bias})"
+
+    return f"{linear()} - {linear()}" if draw.chance(0.3) else linear()
+
+
 @maker(3, "smooth")
 def attention(draw: Drawing, x: str) -> str:
     *batch, queries, depth = draw[x].shape

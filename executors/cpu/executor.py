@@ -73,7 +73,7 @@ class CpuExecutor(FusionExecutor[Rendered]):
 
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
         fused = super().compile(trace, claimed, options)
-        return join_runs(fused, self) if options.load else fused
+        return join_runs(fused, self) if options.load and options.joins_launches else fused
 
     def render(self, kernel: Kernel) -> Rendered:
         if isinstance(kernel, AttentionKernel):

@@ -98,7 +98,7 @@ def _joined(ops: list[Op], needed: Container[Value], executor: Executor) -> Op:
     scalars = list(dict.fromkeys(v for n in numbers for v in (expr.variables(n) if type(n) is Expr else [n])))
     run = _Run(ops, inputs, outputs, scalars, _plan(ops, inputs, outputs))
     kernels = tuple(kernel for op in ops for kernel in _kernels(op))
-    symbol = Fusion("kernels", Kind.OPAQUE, run.function(), executor=executor, kernels=kernels)
+    symbol = Fusion("kernels", Kind.OPAQUE, run.function(), is_group=True, executor=executor, kernels=kernels)
     args = (*inputs, *(s if isinstance(s, Float) else s.expr for s in scalars))
     return Op(symbol, args, {}, tuple(outputs), ops[-1].line, tuple(ops))
 

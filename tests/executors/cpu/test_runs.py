@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import tracefuse
 from tests.support.harness import assert_same
 from tracefuse.executors.fusion.executor import is_region
+from tracefuse.transforms import profiler_ranges
 
 
 def layers(x, w, count=6):
@@ -76,3 +77,19 @@ def test_a_run_goes_on_after_attention_that_torch_had_to_do(cpu):
     values[0, 1, 7, 3] = torch.inf
     compiled = cpu.check(fn, x, torch.randn(16, 16), values)
     assert launches(tracefuse.last_traces(compiled)[-1]) == ["kernels"]
+
+
+def test_the_last_trace_shows_the_kernels_of_a_run_and_still_runs(cpu):
+    x, w = torch.randn(2, 16, 16)
+    trace = tracefuse.last_traces(cpu.check(layers, x, w))[-1]
+    assert str(trace).count(" = product_") == 6
+    exec(str(trace), namespace := {})
+    assert_same(namespace["layers"](x, w), (layers(x, w),))
+
+
+def test_a_transform_that_wraps_each_kernel_gets_them_one_by_one(cpu):
+    compiled = cpu.jit(layers, transforms=[profiler_ranges()])
+    compiled(*torch.randn(2, 16, 16))
+    with torch.profiler.profile() as profile:
+        compiled(*torch.randn(2, 16, 16))
+    assert sum("product_" in event.name for event in profile.events()) == 6
