@@ -15,6 +15,8 @@ PRELUDE: str = "".join(
         ("fusion", "scalar.h"),
         ("cpu", "openmp.h"),
         ("cpu", "functions.h"),
+        ("cpu", "doubles.h"),
+        ("cpu", "quick.h"),
         ("cpu", "prelude.h"),
         ("cpu", "launch.h"),
         ("cpu.contractions", "tiles.h"),

@@ -31,8 +31,9 @@ from .passes import products_on_huge_pages
 from .recurrence import compile_recurrences
 from .runs import fault, join_runs
 
-# These search or gather element by element, and torch's loops for them are two to four times as fast.
+# Our kernels take these element by element, and torch's loops for them are two to four times as fast.
 _FASTER_IN_TORCH = (
+    aten.lgamma.default,
     aten.grid_sampler_2d.default,
     aten.max_pool2d_with_indices.default,
     aten.max_pool2d_with_indices_backward.default,

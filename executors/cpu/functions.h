@@ -16,25 +16,18 @@ namespace tf {
 TF_BOTH(sqrt, sqrt) TF_BOTH(floor, floor) TF_BOTH(ceil, ceil) TF_BOTH(trunc, trunc) TF_BOTH(round, rint)
 
 // These call the C library, one element at a time. `strips.py` has the same list.
-TF_BOTH(lgamma, lgamma)
-TF_F64(sin, sin) TF_F64(cos, cos) TF_F64(tan, tan) TF_F64(asin, asin) TF_F64(acos, acos) TF_F64(atan, atan)
-TF_F64(sinh, sinh) TF_F64(cosh, cosh) TF_F64(asinh, asinh) TF_F64(acosh, acosh) TF_F64(atanh, atanh)
-TF_F64(erf, erf) TF_F64(erfc, erfc) TF_F64(exp2, exp2) TF_F64(log2, log2) TF_F64(log10, log10)
-TF_BINARY(f64, pow, pow) TF_BINARY(f64, atan2, atan2) TF_BINARY(f64, hypot, hypot) TF_BINARY(f64, fmod, fmod)
+TF_BOTH(lgamma, lgamma) TF_F64(erfc, erfc) TF_BINARY(f64, pow, pow)
 TF_BINARY(f64, nextafter, nextafter) TF_BINARY(f32, nextafter, nextafterf)
-
-TF_FN f32 fmod(f32 x, f32 y) {
-  f64 whole = trunc(f64(x) / y);  // Below 2^27 it is the true quotient, and the product is exact.
-  return abs(whole) < 0x1p27 && abs(y) < inf<f32>() ? copysign(f32(x - whole * y), x) : __builtin_fmodf(x, y);
-}
 
 TF_FN f32 rsqrt(f32 x) { return 1 / sqrt(x); }
 TF_FN f64 rsqrt(f64 x) { return 1 / sqrt(x); }
 
 #if defined(__FMA__) || defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
+constexpr bool HAS_FMA = true;
 TF_FN f32 mul_add(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
 TF_FN f64 mul_add(f64 a, f64 b, f64 c) { return __builtin_fma(a, b, c); }
 #else
+constexpr bool HAS_FMA = false;
 template <class T> TF_FN T mul_add(T a, T b, T c) { return a * b + c; }
 #endif
 
@@ -166,7 +159,9 @@ TF_FN f32 log1p(f32 x) {  // 1 ulp
   return select(x == 0, x, log_or_edge(sum, natural_log(p)));
 }
 
-// Sine and cosine
+TF_FN f32 atanh(f32 x) { return copysign(0.5f * log1p(2 * abs(x) / (1 - abs(x))), x); }  // 2.5 ulp
+
+// Sine and cosine of any size, the slow path of quick.h
 
 // x / 2 pi, less a whole number, for any finite x. Each 28-bit piece of 1 / 2 pi times a 24-bit x is
 // exact in f64, so whole turns drop out without error however large x is.
@@ -186,14 +181,14 @@ TF_FN f32 sin_of_turns(f64 turns) {
   return f32(r * polynomial(r * r, 1., -0.1666665971, 0.008333069, -0.00019809768, 2.6060538e-06));
 }
 
-TF_FN f32 sin(f32 x) {  // 1 ulp
+TF_FN f32 wide_sin(f32 x) {  // 1 ulp
   f64 turns = part_turn(x), mirrored = copysign(0.5, turns) - turns;
   return select(x == 0, x, sin_of_turns(select(abs(turns) < 0.25, turns, mirrored)));
 }
 
-TF_FN f32 cos(f32 x) { return sin_of_turns(0.25 - abs(part_turn(x))); }  // 1 ulp
+TF_FN f32 wide_cos(f32 x) { return sin_of_turns(0.25 - abs(part_turn(x))); }  // 1 ulp
 
-TF_FN f32 tan(f32 x) { return sin(x) / cos(x); }  // 2.5 ulp
+TF_FN f32 wide_tan(f32 x) { return wide_sin(x) / wide_cos(x); }  // 2.5 ulp
 
 // Their inverses
 
@@ -210,7 +205,7 @@ TF_FN f32 acute_angle(f32 rise, f32 run) {
   return select(steep, HALF_PI - (angle - HALF_PI_LOW), angle);
 }
 
-TF_FN f32 atan(f32 x) { return copysign(acute_angle(abs(x), 1), x); }  // 1.5 ulp
+TF_FN f32 atan(f32 x) { return copysign(acute_angle(abs(x), 1.f), x); }  // 1.5 ulp
 
 TF_FN f32 atan2(f32 y, f32 x) {  // 2 ulp
   f32 angle = acute_angle(abs(y), abs(x));
@@ -244,11 +239,16 @@ TF_FN f64 whole_power(f64 n) { return bit_cast<f64>(bit_cast<u64>(n + (ROUNDER_6
 // e^x = 2^n (1 + rest).
 struct ExpParts { f64 n, rest; };
 
+// e^r - 1 for |r| <= ln(2) / 2.
+TF_FN f64 expm1_near_0(f64 r) {
+  f64 even = polynomial(r * r, 1. / 2, 1. / 24, 1. / 720, 1. / 40320, 1. / 3628800, 1. / 479001600);
+  f64 odd = polynomial(r * r, 1. / 6, 1. / 120, 1. / 5040, 1. / 362880, 1. / 39916800, 1. / 6227020800);
+  return mul_add(r * r, mul_add(r, odd, even), r);
+}
+
 TF_FN ExpParts exp_parts(f64 x) {
-  f64 n = round(x * LOG2_E_64), r = mul_add(n, -LN2_LOW_64, mul_add(n, -LN2_HIGH_64, x)), r2 = r * r;
-  f64 even = polynomial(r2, 1. / 2, 1. / 24, 1. / 720, 1. / 40320, 1. / 3628800, 1. / 479001600);
-  f64 odd = polynomial(r2, 1. / 6, 1. / 120, 1. / 5040, 1. / 362880, 1. / 39916800, 1. / 6227020800);
-  return {n, mul_add(r2, mul_add(r, odd, even), r)};
+  f64 n = round(x * LOG2_E_64);
+  return {n, expm1_near_0(mul_add(n, -LN2_LOW_64, mul_add(n, -LN2_HIGH_64, x)))};
 }
 
 TF_FN f64 exp(f64 x) {  // 1 ulp
@@ -268,8 +268,10 @@ TF_FN f64 tanh(f64 x) {  // 3 ulp
   return copysign(grown / (grown + 2), x);
 }
 
-// ln(x) + small, for a positive, finite x.
-TF_FN f64 log_plus(f64 x, f64 small) {
+// For a positive, finite x: x = 2^exponent (1 + f), and ln(1 + f) = f - square + tail.
+struct WideLogParts { f64 exponent, f, square, tail; };
+
+TF_FN WideLogParts log_parts(f64 x) {
   constexpr u64 sqrt_half = 0x3FE6A09E667F3BCD;
   bool denormal = x < 0x1p-1022;
   u64 bits = bit_cast<u64>(select(denormal, x * 0x1p52, x)) + (bit_cast<u64>(1.) - sqrt_half);
@@ -277,8 +279,13 @@ TF_FN f64 log_plus(f64 x, f64 small) {
   f64 f = bit_cast<f64>((bits & 0xFFFFFFFFFFFFF) + sqrt_half) - 1, s = f / (2 + f), s2 = s * s, s4 = s2 * s2;
   f64 series = mul_add(s2, polynomial(s4, 2. / 5, 2. / 9, 2. / 13, 2. / 17, 2. / 21),
                        polynomial(s4, 2. / 3, 2. / 7, 2. / 11, 2. / 15, 2. / 19));
-  f64 square = 0.5 * f * f, tail = mul_add(s, mul_add(s2, series, square), mul_add(n, LN2_LOW_64, small));
-  return mul_add(n, LN2_HIGH_64, f - (square - tail));
+  return {n, f, 0.5 * f * f, s * mul_add(s2, series, 0.5 * f * f)};
+}
+
+// ln(x) + small.
+TF_FN f64 log_plus(f64 x, f64 small) {
+  WideLogParts p = log_parts(x);
+  return mul_add(p.exponent, LN2_HIGH_64, p.f - (p.square - (p.tail + mul_add(p.exponent, LN2_LOW_64, small))));
 }
 
 TF_FN f64 log(f64 x) { return log_or_edge(x, log_plus(x, 0)); }  // 1 ulp
@@ -328,11 +335,6 @@ TF_FN f32 asinh(f32 x) {
 TF_FN f32 acosh(f32 x) {
   f64 t = f64(x) - 1;
   return select(x < 1, nan<f32>(), f32(log1p(t + sqrt(t * (t + 2)))));
-}
-
-TF_FN f32 atanh(f32 x) {
-  f64 a = abs(x);
-  return copysign(f32(0.5 * log1p(2 * a / (1 - a))), x);
 }
 
 TF_FN f32 erfc(f32 x) {

@@ -1,4 +1,4 @@
-// Half types and tile reductions for the C++ kernels. Follows functions.h.
+// Half types and tile reductions for the C++ kernels. Follows quick.h.
 
 namespace tf {
 
@@ -56,6 +56,7 @@ typedef short Narrowed __attribute__((vector_size(16), may_alias, aligned(2)));
 template <class = void> static __attribute__((noinline)) void read_f16(f32* wide, const u16* from, i64 n) {
   i64 k = 0;
 #ifdef __F16C__
+#pragma GCC unroll 8
   for (; k + 8 <= n; k += 8) __asm__("vcvtph2ps %1, %0" : "=x"((Widened&)wide[k]) : "m"((Narrowed&)from[k]));
 #else
 #pragma omp simd
@@ -66,6 +67,7 @@ template <class = void> static __attribute__((noinline)) void read_f16(f32* wide
 template <class = void> static __attribute__((noinline)) void write_f16(u16* to, const f32* wide, i64 n) {
   i64 k = 0;
 #ifdef __F16C__
+#pragma GCC unroll 8
   for (; k + 8 <= n; k += 8) __asm__("vcvtps2ph $0, %1, %0" : "=m"((Narrowed&)to[k]) : "x"((Widened&)wide[k]));
 #else
 #pragma omp simd

@@ -91,26 +91,26 @@ template <class T> TF_FN T fmod(T a, T b) { return b == T(0) || is_minus_one(b) 
 
 // Whether a truncated quotient with this rest lies above the floored one.
 template <class T> TF_FN bool rounded_up(T rest, T divisor) {
-  return Traits<T>::is_signed && (rest != T(0)) & ((rest < T(0)) != (divisor < T(0)));
+  return Traits<T>::is_signed & (rest != T(0)) & ((rest < T(0)) != (divisor < T(0)));
 }
 
-template <class T> TF_FN T remainder(T a, T b) {
-  T rest = fmod(a, b);
-  return rounded_up(rest, b) ? T(rest + b) : rest;
-}
+// These two start from the `rest` that fmod gives.
+template <class T> TF_FN T floored_rest(T rest, T b) { return select(rounded_up(rest, b), T(rest + b), rest); }
 
-template <class T> TF_FN T floor_div(T a, T b) {
-  T rest = fmod(a, b);
+template <class T> TF_FN T floored_quotient(T a, T b, T rest) {
   if constexpr (Traits<T>::is_float) {
     // As in Python: floor(a / b) is wrong where the division rounds up to an integer.
-    T quotient = (a - rest) / b - T(rounded_up(rest, b));
+    T quotient = (a - rest) / b - select(rounded_up(rest, b), T(1), T(0));
     T whole = floor(quotient);
-    whole += T(quotient - whole > T(0.5));
-    return b == T(0) ? a / b : quotient == T(0) ? copysign(T(0), a / b) : whole;
+    whole += select(quotient - whole > T(0.5), T(1), T(0));
+    return select(b == T(0), a / b, select(quotient == T(0), copysign(T(0), a / b), whole));
   } else {
     return T(trunc_div(a, b) - T(rounded_up(rest, b)));
   }
 }
+
+template <class T> TF_FN T remainder(T a, T b) { return floored_rest(fmod(a, b), b); }
+template <class T> TF_FN T floor_div(T a, T b) { return floored_quotient(a, b, fmod(a, b)); }
 
 // For integers. A negative exponent gives 0 unless the base is 1 or -1.
 template <class T> TF_FN T pow(T base, T exponent) {

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import pairwise
 
 import torch
@@ -21,11 +22,13 @@ _UNCACHED = 64 << 20  # bytes of results, which would leave the cache before any
 _LINE = 64  # bytes
 _SHORTEST_RUN = 16  # of float16s that are converted together
 _LIBRARY_CALLS = {
-    torch.float32: frozenset("lgamma nextafter fmod remainder floor_div".split()),
-    torch.float64: frozenset(
-        """lgamma nextafter fmod remainder floor_div sin cos tan asin acos atan sinh cosh asinh acosh atanh
-        erf erfc exp2 log2 log10 pow atan2 hypot""".split()
-    ),
+    torch.float32: ("lgamma", "nextafter"),
+    torch.float64: ("lgamma", "nextafter", "erfc", "pow"),
+}
+_QUICK = ("sin", "cos", "tan", "fmod", "remainder", "floor_div")  # those of quick.h
+_WITH_SLOW_PATH = {
+    torch.float32: _QUICK,
+    torch.float64: (*_QUICK, "sinh", "cosh", "asinh", "acosh", "atan2", "hypot"),
 }
 
 
@@ -106,13 +109,18 @@ class StripWriter(SimdWriter):
             array = self._array(C_TYPES[node.dtype])
             self.line(f"tf::read_f16({array}, {self._address(node.attr, node.index, axis)}, next - strip);")
             return {node: array + at}
-        found: Texts = {}
         operands = [n for n in node.args if axis in n.axes and n not in kept and n.op != "load"]
-        for nodes in filter(None, (operands, [node])):
-            places = {n: self._array(C_TYPES[n.dtype]) + at for n in nodes}
-            self.loop(axis, "strip", "next", (), assignments(places), kept | found)
-            found |= places
-        return found
+        found = {n: self._array(C_TYPES[n.dtype]) + at for n in operands}
+        if found:
+            self.loop(axis, "strip", "next", (), assignments(found), kept)
+        array = self._array(C_TYPES[node.dtype])
+        with ExitStack() as stack:
+            if node.op in _WITH_SLOW_PATH[node.dtype]:
+                quick = loops.make(f"quick_{node.op}", node.dtype, node.args)
+                self.loop(axis, "strip", "next", (), assignments({quick: array + at}), kept | found)
+                stack.enter_context(self.block(f"if (tf::has_nan({array}, next - strip))"))
+            self.loop(axis, "strip", "next", (), assignments({node: array + at}), kept | found)
+        return found | {node: array + at}
 
     def _after(self, axis: Axis, run: list[Store], staged: dict[Store, str]) -> str:
         """Give interleaved stores places in an array. Returns the line that moves a strip of it to memory."""
@@ -138,7 +146,7 @@ def _is_apart(node: Node, axis: Axis) -> bool:
     """Whether `node` gets a loop of its own, so that the rest is still vectorised."""
     if node.op == "load":
         return not node.args and _is_float16_run(node.attr, node.index, axis)
-    is_call = node.op in _LIBRARY_CALLS.get(node.dtype, ())
+    is_call = node.op in (*_LIBRARY_CALLS.get(node.dtype, ()), *_WITH_SLOW_PATH.get(node.dtype, ()))
     return is_call and not any(fold.op == "scan" for fold in node.awaits)
 
 

@@ -13,6 +13,7 @@ import torch
 
 from tracefuse.executors.build import toolchain
 from tracefuse.executors.cpu import build
+from tracefuse.executors.cpu.codegen import strips
 
 pytestmark = pytest.mark.skipif(toolchain.compiler() is None, reason="needs a C++ compiler")
 
@@ -25,11 +26,15 @@ ULP_BOUNDS = {
     **dict.fromkeys(["floor", "ceil", "trunc", "round"], 0),
     **{"sqrt": 0.5, "rsqrt": 1.5, "exp": 1.5, "exp2": 1.5, "expm1": 2, "tanh": 2.5, "erf": 1.5},
     **{"log": 1.5, "log2": 2, "log10": 2, "log1p": 1.5, "sin": 2, "cos": 2},
-    **{"tan": 2.5, "asin": 2.5, "acos": 1.5, "atan": 1.5},
-    **dict.fromkeys(["sinh", "cosh", "asinh", "acosh", "atanh", "erfc"], 1),
+    **{"tan": 3, "atanh": 2.5, "asin": 2.5, "acos": 1.5, "atan": 1.5},
+    **dict.fromkeys(["sinh", "cosh", "asinh", "acosh", "erfc"], 1),
 }
 BINARY_ULP_BOUNDS = {"pow": 1, "atan2": 2, "hypot": 1, "fmod": 0}
-DOUBLE_ULP_BOUNDS = {"exp": 1, "expm1": 2, "tanh": 3, "log": 1, "log1p": 1}
+DOUBLE_ULP_BOUNDS = {
+    **dict.fromkeys(["exp", "log", "log1p", "log2", "log10"], 1),
+    **dict.fromkeys(["exp2", "expm1", "sin", "cos", "acos", "cosh", "asinh", "atanh"], 2),
+    **dict.fromkeys(["tan", "tanh", "asin", "atan", "sinh", "acosh"], 3),
+}
 BINARY = {
     **{name: getattr(torch, name) for name in ("maximum", "minimum", "remainder", "fmod", "pow")},
     "floor_div": torch.floor_divide,
@@ -146,11 +151,23 @@ def test_error_bound_in_double_precision(name):
     x = torch.cat([bits, any_floats().double() * (math.pi / 3), torch.linspace(-750, 712, 99_999).double()])
     actual = unary("f64", DOUBLE_ULP_BOUNDS)(name, x).numpy()
     with np.errstate(all="ignore"):
-        exact = getattr(np, name)(x.numpy().astype(np.longdouble))
+        exact = getattr(np, re.sub("^a", "arc", name))(x.numpy().astype(np.longdouble))
         rounded = exact.astype(np.float64)
         finite = np.isfinite(rounded)
         np.testing.assert_array_equal(actual[~finite], rounded[~finite])
         assert (abs(actual - exact) / np.spacing(abs(rounded)))[finite].max() <= DOUBLE_ULP_BOUNDS[name]
+
+
+@pytest.mark.parametrize("dtype", FLOATS.values())
+def test_a_kernel_takes_the_slow_path_for_rare_arguments(cpu, dtype):
+    def f(x, y):
+        return (x * 2).sin(), x.cos() + x.tan(), x.sinh(), x.erf(), x.hypot(y), x.atan2(y), y % x, y // x
+
+    x = torch.randn(300, dtype=dtype)
+    x[70:76] = torch.tensor([1e30, -3e12, math.inf, math.nan, 0, 705])
+    y = torch.randn_like(x) * 9
+    for got, want in zip(cpu.jit(f)(x, y), f(x, y)):
+        torch.testing.assert_close(got, want, equal_nan=True)
 
 
 def test_whole_powers_are_exact():
@@ -280,10 +297,13 @@ def test_tile_reductions(source):
     reason="reads GCC's report for AVX2 or wider",
 )
 def test_loops_vectorise():
+    def quick(name, dtype):
+        return f"quick_{name}" if name in strips._WITH_SLOW_PATH[dtype] else name
+
     expressions = [
-        *(f"tf::{name}(x)" for name in [*ULP_BOUNDS, "round_bf16", "round_f16"]),
+        *(f"tf::{quick(name, torch.float32)}(x)" for name in [*ULP_BOUNDS, "round_bf16", "round_f16"]),
         *(f"tf::{name}(x, y)" for name in ("pow", "atan2", "hypot")),
-        *(f"tf::{name}(f64(x))" for name in DOUBLE_ULP_BOUNDS),
+        *(f"tf::{quick(name, torch.float64)}(f64(x))" for name in DOUBLE_ULP_BOUNDS),
         "tf::from_bf16(tf::to_bf16(x)) + tf::from_f16(tf::to_f16(y))",
         "tf::select(x < 0.5f, tf::maximum(x, y), tf::abs(x))",
         "tf::select(tf::select(x > 0, y > 0, tf::to_int<u8>(y) != 0), tf::exp(x), tf::log(y))",
