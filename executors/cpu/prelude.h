@@ -47,33 +47,42 @@ TF_FN f32 round_f16(f32 x) {
   return copysign(select(a >= 65520, inf<f32>(), a + rounder - rounder), x);
 }
 
-// n conversions each. `wide` is aligned.
+// n conversions each. `wide` is aligned. A whole strip takes no call and no loop.
+constexpr i64 STRIP = 64;
+
 #ifdef __F16C__
 typedef f32 Widened __attribute__((vector_size(32), may_alias));
 typedef short Narrowed __attribute__((vector_size(16), may_alias, aligned(2)));
+
+TF_FN void read_lanes(f32& wide, const u16& from) {
+  __asm__("vcvtph2ps %1, %0" : "=x"((Widened&)wide) : "m"((const Narrowed&)from));
+}
+TF_FN void write_lanes(u16& to, const f32& wide) {
+  __asm__("vcvtps2ph $0, %1, %0" : "=m"((Narrowed&)to) : "x"((const Widened&)wide));
+}
+TF_FN void round_lanes(f32& to, const f32& wide) {
+  __asm__("vcvtps2ph $0, %1, %x0\n\tvcvtph2ps %x0, %0" : "=x"((Widened&)to) : "x"((const Widened&)wide));
+}
+#define TF_F16_RUN(name, To, From, lanes, one)                                                            \
+  template <class = void> static __attribute__((noinline)) void name##_part(To* to, const From* from, i64 n) { \
+    i64 k = 0;                                                                                            \
+    for (; k + 8 <= n; k += 8) lanes(to[k], from[k]);                                                     \
+    for (; k < n; ++k) to[k] = one(from[k]);                                                              \
+  }                                                                                                       \
+  TF_FN void name(To* to, const From* from, i64 n) {                                                      \
+    if (__builtin_expect(n != STRIP, 0)) return name##_part(to, from, n);                                 \
+    _Pragma("GCC unroll 8") for (i64 k = 0; k < STRIP; k += 8) lanes(to[k], from[k]);                     \
+  }
+#else
+#define TF_F16_RUN(name, To, From, lanes, one)                                                     \
+  template <class = void> static __attribute__((noinline)) void name(To* to, const From* from, i64 n) { \
+    _Pragma("omp simd") for (i64 k = 0; k < n; ++k) to[k] = one(from[k]);                          \
+  }
 #endif
 
-template <class = void> static __attribute__((noinline)) void read_f16(f32* wide, const u16* from, i64 n) {
-  i64 k = 0;
-#ifdef __F16C__
-#pragma GCC unroll 8
-  for (; k + 8 <= n; k += 8) __asm__("vcvtph2ps %1, %0" : "=x"((Widened&)wide[k]) : "m"((Narrowed&)from[k]));
-#else
-#pragma omp simd
-#endif
-  for (i64 at = k; at < n; ++at) wide[at] = from_f16(from[at]);
-}
-
-template <class = void> static __attribute__((noinline)) void write_f16(u16* to, const f32* wide, i64 n) {
-  i64 k = 0;
-#ifdef __F16C__
-#pragma GCC unroll 8
-  for (; k + 8 <= n; k += 8) __asm__("vcvtps2ph $0, %1, %0" : "=m"((Narrowed&)to[k]) : "x"((Widened&)wide[k]));
-#else
-#pragma omp simd
-#endif
-  for (i64 at = k; at < n; ++at) to[at] = to_f16(wide[at]);
-}
+TF_F16_RUN(read_f16, f32, u16, read_lanes, from_f16)
+TF_F16_RUN(write_f16, u16, f32, write_lanes, to_f16)
+TF_F16_RUN(round_f16, f32, f32, round_lanes, round_f16)
 
 // A hint only: the address need not be valid.
 TF_FN void prefetch(const void* start, i64 bytes) {

@@ -46,6 +46,9 @@ class SimdWriter(Writer):
         if node.op in ("maximum", "minimum") and _is_number(node.args[1]):  # a NaN then fails the test
             (x, bound), beyond = args, "<" if node.op == "maximum" else ">"
             return f"tf::select({x} {beyond} {bound}, {bound}, {x})"
+        index = _range_checked(node)
+        if index is not None and index in self.names:  # the comparison that also clamps it
+            return f"u64({self.names[index]}) < u64({node.args[1].args[1].attr})"
         if not _is_small_position(node):
             return super()._expression(node, args)
         position = self._places.get(node) or f"i32({self.index(node.index)})"
@@ -166,6 +169,15 @@ def _paired(axis: Axis, accesses: dict[tuple[Value, Any, Size], Any]) -> dict[An
 
 def _is_number(node: Node) -> bool:
     return node.op == "const" and node.dtype.is_floating_point and not math.isnan(node.attr)
+
+
+def _range_checked(node: Node) -> Node | None:
+    """The int64 `x` in `0 <= x & x < size`, after `SmallIntegers` has narrowed both comparisons."""
+    if node.op != "bitwise_and" or [arg.op for arg in node.args] != ["le", "lt"]:
+        return None
+    (low, x), (same, size) = (arg.args for arg in node.args)
+    is_range = low.op == size.op == "const" and low.attr == 0 <= size.attr
+    return x.args[0] if is_range and x is same and x.op == "saturate" else None
 
 
 def _is_small_position(node: Node) -> bool:

@@ -14,10 +14,10 @@ from tracefuse.tracer import expr
 from tracefuse.tracer.expr import Size, hint
 from tracefuse.tracer.trace import Value
 
-from .lanes import step_along
+from .lanes import WORTH_UNROLLING, step_along
 from .simd import SimdWriter
 
-STRIP = 64  # elements
+STRIP = 64  # elements, as in prelude.h
 _UNCACHED = 64 << 20  # bytes of results, which would leave the cache before anything reads them
 _LINE = 64  # bytes
 _SHORTEST_RUN = 16  # of float16s that are converted together
@@ -84,7 +84,12 @@ class StripWriter(SimdWriter):
         kept: Texts,
         hints: Sequence[str],
     ) -> None:
-        apart = [n for n in ordered(roots_of(stores, others), {*self.names, *kept}) if _is_apart(n, axis)]
+        pending = ordered(roots_of(stores, others), {*self.names, *kept})
+        read = {*(operand for node in pending for operand in node.operands), *(node for _, node in others)}
+        is_long = hint(axis.extent) >= STRIP and hint(loops.count(self.kernel.axes)) >= WORTH_UNROLLING
+        apart = [
+            n for n in pending if _is_apart(n, axis) or (is_long and n in read and _rounds_to_float16(n))
+        ]
         runs = [[s] for s in stores if not s.combine and _is_float16_run(s.buffer, s.offset, axis)]
         runs += _whole_lines(axis, [store for store in stores if store.buffer in self.uncached])
         if not (apart or hints or runs):
@@ -108,6 +113,11 @@ class StripWriter(SimdWriter):
         if node.op == "load":
             array = self._array(C_TYPES[node.dtype])
             self.line(f"tf::read_f16({array}, {self._address(node.attr, node.index, axis)}, next - strip);")
+            return {node: array + at}
+        if node.op == "to_half":
+            array = self._array("f32")
+            self.loop(axis, "strip", "next", (), assignments({node.args[0]: array + at}), kept)
+            self.line(f"tf::round_f16({array}, {array}, next - strip);")
             return {node: array + at}
         operands = [n for n in node.args if axis in n.axes and n not in kept and n.op != "load"]
         found = {n: self._array(C_TYPES[n.dtype]) + at for n in operands}
@@ -148,6 +158,12 @@ def _is_apart(node: Node, axis: Axis) -> bool:
         return not node.args and _is_float16_run(node.attr, node.index, axis)
     is_call = node.op in (*_LIBRARY_CALLS.get(node.dtype, ()), *_WITH_SLOW_PATH.get(node.dtype, ()))
     return is_call and not any(fold.op == "scan" for fold in node.awaits)
+
+
+def _rounds_to_float16(node: Node) -> bool:
+    """A strip of these takes two instructions for each vector, and a loop of ours twelve."""
+    is_rounding = node.op == "to_half" and node.attr == torch.float16
+    return is_rounding and not any(fold.op == "scan" for fold in node.awaits)
 
 
 def _is_float16_run(buffer: Value, index: Size, axis: Axis) -> bool:
