@@ -95,7 +95,8 @@ def contraction_length(op: Op) -> Size:
         return op.inputs[-1].shape[-2]
     if op.symbol.run is aten.convolution.default or op.symbol is prims.convolution:
         return math.prod(op.inputs[1].shape[1:])
-    return 2 * op.inputs[1].shape[-2] if is_fused_attention(op) else 0
+    is_attention = is_fused_attention(op) or op.symbol.name == "attention"
+    return 2 * op.inputs[1].shape[-2] if is_attention else 0
 
 
 def is_shape_only(op: Op) -> bool:

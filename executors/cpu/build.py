@@ -21,6 +21,7 @@ PRELUDE: str = "".join(
         ("cpu", "launch.h"),
         ("cpu.contractions", "tiles.h"),
         ("cpu.contractions", "products.h"),
+        ("cpu.contractions", "attention_tiles.h"),
         ("cpu.contractions", "attention.h"),
         ("cpu.contractions", "convolutions.h"),
         ("cpu.contractions", "winograd.h"),

@@ -22,7 +22,8 @@ from tracefuse.transforms.passes.attention.operators import ATTENTIONS
 from . import build
 from .channels_last import channels_last
 from .codegen import render
-from .contractions.attention import call_of_torch, generate_attention, has_main_loop, render_attention
+from .contractions.attention import call_of_torch, render_attention
+from .contractions.attention_rules import generate_attention, has_main_loop
 from .contractions.convolutions import render_convolution
 from .contractions.products import generate_products, render_product
 from .masks import vectorize_masks

@@ -77,8 +77,9 @@ class AttentionKernel(Kernel):
     @property
     def multiplications(self) -> Size:
         """Two products in forward; in backward the scores again, and four more."""
-        products = 5 if "backward" in self.family else 2
-        return products * count((*self.outer, *self.serial))
+        keys, depth, width = (axis.extent for axis in (*self.serial, *self.inner))
+        each = depth + width if self.pointwise.slope is None else 3 * depth + 2 * width
+        return count(self.outer) * keys * each
 
     @cached_property
     def indices(self) -> list[Size]:
@@ -138,7 +139,9 @@ class _Builder:
             self.matrices[name] = Matrix(element.attr, start, row, 1 if x.shape[-1] == 1 else column, element)
         self.dots = _given("dots", self.matrices["Q"].element, self.matrices["K"].element)
         read = [
-            x.element for name, x in self.matrices.items() if name not in "QK" and x.buffer not in self.made
+            x.element
+            for name, x in self.matrices.items()
+            if name not in ("Q", "K") and x.buffer not in self.made
         ]
         self.cotangent = _given("softmax_backward", *read)
 

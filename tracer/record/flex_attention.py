@@ -82,7 +82,7 @@ def attend(
     )
     result = torch.ops.aten._safe_softmax(scores, -1).to(query.dtype) @ value
 
-    order = sorted(range(3), key=lambda dim: -query.stride(dim))
+    order = sorted(range(3), key=lambda dim: -query.stride()[dim])
     result = result.permute(*order, 3).contiguous().permute(*map(order.index, range(3)), 3)
     unwanted = scores.new_empty(0)
     sums = scores.logsumexp(-1) / math.log(2) if options["OUTPUT_LOGSUMEXP"] else unwanted

@@ -1,9 +1,8 @@
-"""Attention as kernels: which calls beat the library, and the text that calls attention.h."""
+"""Writes attention's kernels: their stages, and the call of a main loop in attention.h."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 
@@ -25,74 +24,16 @@ from tracefuse.executors.fusion.loops import (
 )
 from tracefuse.executors.fusion.writer import C_TYPES, Rendered, assignments, literal
 from tracefuse.tracer.expr import Size, hint
-from tracefuse.tracer.rewrite import rewrite
-from tracefuse.tracer.trace import Float, Op, Trace, Value, builder
+from tracefuse.tracer.trace import Float, Value
 from tracefuse.tracer.traits import arguments_by_name
-from tracefuse.transforms.passes.attention.operators import (
-    attention,
-    attention_backward,
-    flash_attention,
-    flash_attention_backward,
-)
 
-from .products import has_matrix_unit
+from .attention_rules import FEW_QUERIES, FLASH, TYPES
 from .stages import StageWriter
 
-_FEW_QUERIES, _DOUBTFUL = 4, -1000.0  # as in attention.h
+_DOUBTFUL = -1000.0  # as in attention_tiles.h
 _MATRICES = ("Q", "K", "V", "OUT", "DQ", "DK", "DV", "PEAK", "SCALE", "COTANGENT")
-_TYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
-_FLASH = {symbol.run: symbol for symbol in (flash_attention, flash_attention_backward)}
-# Beside wider heads the scores are small, and not worth computing twice: for few keys, and for any number.
-_USUAL_HEAD, _WIDEST_HEAD = 64, 256
 _LONGEST = 1 << 28  # queries or keys whose number varies; so that stages can count them in 32 bits
 _THREADED_PRODUCTS = 1 << 18
-
-
-def _suits(query: Value, key: Value, value: Value) -> bool:
-    if any(x.device.type != "cpu" or x.dtype not in _TYPES or 0 in x.shape for x in (query, key, value)):
-        return False
-    is_across = any(x.type.strides[-1] != 1 != x.shape[-1] for x in (key, value))
-    is_narrow = max(hint(key.shape[-1]), hint(value.shape[-1])) <= _WIDEST_HEAD
-    return is_narrow and not (is_across and hint(query.shape[-2]) <= _FEW_QUERIES)
-
-
-def has_main_loop(op: Op, is_fusible: Callable[[Op], bool]) -> bool:
-    if op.symbol not in (attention, attention_backward):
-        return True  # `generate_attention` has chosen it
-    tensors, _, definition, *hints = op.args
-    queries, keys, depth = map(hint, (tensors[0].shape[-2], *tensors[1].shape[-2:]))
-    if not _suits(*tensors[:3]) or (queries > _FEW_QUERIES and depth > max(keys, _USUAL_HEAD)):
-        return False
-    score = definition.score
-    parts = (*score.terms.ops, *(score.derivative if hints else score.primitives).ops)
-    return all(map(is_fusible, parts)) and all(0 not in x.shape for x in tensors)
-
-
-def generate_attention(trace: Trace) -> Trace:
-    """Take over the calls of torch's kernel that our main loops win."""
-
-    def rule(op: Op) -> tuple[Value, ...] | None:
-        is_ours = op.symbol.run in _FLASH and _beats_flash(op)
-        return builder().append(replace(op, symbol=_FLASH[op.symbol.run])) if is_ours else None
-
-    return rewrite(trace, "attention", rule)
-
-
-def _beats_flash(op: Op) -> bool:
-    given = arguments_by_name(op)
-    query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
-    if not _suits(query, key, value) or given["dropout_p"] != 0 or not isinstance(query.shape[-1], int):
-        return False
-    # A direct call of the operator may have arguments that do not fit, and then torch says so.
-    heads, groups = query.shape[1], key.shape[1]
-    fits = key.shape == value.shape and query.shape[::3] == key.shape[::3] and heads % groups == 0
-    fits = fits and query.dtype == key.dtype == value.dtype
-    fits = fits and (not isinstance(given["scale"], float) or math.isfinite(given["scale"]))
-    if mask is not None:
-        scores = (*query.shape[:3], key.shape[2])[-mask.rank :]
-        fits = fits and mask.rank in (2, 4) and mask.dtype in (query.dtype, torch.float32)
-        fits = fits and all(size in (1, full) for size, full in zip(mask.shape, scores))
-    return fits and (hint(query.shape[2]) <= _FEW_QUERIES or not has_matrix_unit(query.dtype))
 
 
 def render_attention(kernel: AttentionKernel) -> Rendered:
@@ -101,7 +42,7 @@ def render_attention(kernel: AttentionKernel) -> Rendered:
 
 def call_of_torch(kernel: Kernel, tensors: Sequence[str]) -> list[str]:
     """For a kernel that stands for torch's operator, the lines that call that instead; else none."""
-    if not isinstance(kernel, AttentionKernel) or kernel.anchor.symbol not in _FLASH.values():
+    if not isinstance(kernel, AttentionKernel) or kernel.anchor.symbol not in FLASH.values():
         return []
     op, names = kernel.anchor, dict(zip((*kernel.reads, *kernel.writes), tensors))
 
@@ -142,7 +83,7 @@ class _AttentionWriter(StageWriter):
         self.attention, self.pointwise = kernel, kernel.pointwise
         self.batch = [*kernel.shared, *kernel.members]
         self.row, (self.column, self.depth), self.width = kernel.outer[-1], kernel.serial, kernel.inner[0]
-        self.is_flash = kernel.anchor.symbol in _FLASH.values()
+        self.is_flash = kernel.anchor.symbol in FLASH.values()
         halves = {node.attr for node in kernel.nodes if node.op == "to_half"}
         self.bound = 2.0 ** (15 if torch.float16 in halves else 24)  # on dot products, for `_survey`
 
@@ -154,13 +95,14 @@ class _AttentionWriter(StageWriter):
             factor = self._stage("factor", self.batch, [weighed]) if weighed else "nullptr"
         else:
             score, factor = self._backward(pointwise.slope), "nullptr"
-        is_few = pointwise.slope is None and hint(self.row.extent) <= _FEW_QUERIES
+        # That loop adds up dot products in another order, and backward must find the very same scores.
+        is_few = "PEAK" not in kernel.matrices and hint(self.row.extent) <= FEW_QUERIES
         survey, masks = ("nullptr", []) if is_few and isinstance(self.row.extent, int) else self._survey()
         axes = (self.row, self.column, self.depth, self.width)
         sizes = [count(kernel.shared), count(kernel.members), *(axis.extent for axis in axes)]
-        work = count((*self.batch, self.row, self.column)) * (self.depth.extent + self.width.extent)
         fields = [
-            f"slots, {index(work)} < {_THREADED_PRODUCTS} ? 1 : threads, {', '.join(map(index, sizes))}",
+            f"slots, {index(kernel.multiplications)} < {_THREADED_PRODUCTS} ? 1 : threads",
+            ", ".join(map(index, sizes)),
             f"{index(kernel.chain)}, {index(count(masks))}, {literal(self.bound, torch.float32)}",
             f"{str(kernel.safe).lower()}, {str(self.is_flash).lower()}",
             f"{self._locate(masks)}, {score}, {factor}, {survey}",
@@ -186,7 +128,7 @@ class _AttentionWriter(StageWriter):
         if x is None:
             return "    {},"
         strides = f"{self.index(x.row)}, {self.index(x.column)}"
-        return f"    {{{self.names[x.buffer]}, at::{_TYPES[x.buffer.dtype]}, {strides}}},  // {name}"
+        return f"    {{{self.names[x.buffer]}, at::{TYPES[x.buffer.dtype]}, {strides}}},  // {name}"
 
     # Stages
 
@@ -253,7 +195,9 @@ class _AttentionWriter(StageWriter):
                 for at, store in enumerate(sums):
                     self.line(f"alignas(64) {C_TYPES[store.value.dtype]} part{at}[tf::attention::SPAN];")
                     places[store] = f"part{at}"
-                others = [(f"{part}[column - left] = {{}};".format, s.value) for s, part in places.items()]
+                others = [
+                    a for s, part in places.items() for a in assignments({s.value: f"{part}[column - left]"})
+                ]
                 for plane, node in enumerate(results):
                     others += assignments({node: f"plane{plane}[column - left]"})
                 self.simd("left", "right", (), others)

@@ -103,7 +103,7 @@ def test_layouts_and_groups(cpu):
         k, v = (x.repeat_interleave(3, 1) for x in (k, v))
         return (q @ k.mT * 0.2).softmax(-1) @ v
 
-    def grouped(q, k, v):
+    def by_groups(q, k, v):
         return torch.einsum("bghij,bjgd->bighd", torch.einsum("bighd,bjgd->bghij", q, k).softmax(-1), v)
 
     def keys_first(q, k, v):
@@ -118,7 +118,7 @@ def test_layouts_and_groups(cpu):
 
     cases = {
         "repeated": (repeated, *heads(count=6, groups=2, keys=77, width=33)),
-        "grouped": (grouped, leaf(2, 50, 2, 3, 7), leaf(2, 60, 2, 7), leaf(2, 60, 2, 16)),
+        "grouped": (by_groups, leaf(2, 50, 2, 3, 7), leaf(2, 60, 2, 7), leaf(2, 60, 2, 16)),
         "keys first": (keys_first, leaf(2, 50, 3, 5), leaf(2, 60, 3, 5), leaf(2, 9, 60, 3)),
         "added": (added, leaf(6, 30, 8), leaf(6, 40, 8), leaf(6, 40, 5), leaf(6, 1, 40)),
         "matrices": (plain, leaf(30, 1), leaf(2, 1), leaf(2, 1)),
@@ -159,16 +159,32 @@ def test_learned_biases_and_dropout(cpu):
         "small": (biased, *heads(), leaf(3, 101, 101)),
         "large": (biased, *heads(count=4, queries=140), leaf(4, 140, 140)),
         "for each query": (biased, *heads(), leaf(2, 3, 101, 101).mT),
+        "two": (lambda q, k, v, *two: biased(q, k, v, sum(two)), *heads(), leaf(101, 101), leaf(101, 101)),
         "bucketed": (bucketed, *heads(), leaf(32, 3)),
         "dropout": (lambda *qkv: sdpa(*qkv, dropout_p=0.2, is_causal=True), *heads()),
     }
     check_together(cpu, cases)
 
 
-def test_torchs_operator(cpu):
-    def grouped(q, k, v, mask=None):
-        return sdpa(q, k, v, mask, enable_gqa=True, is_causal=mask is None)
+def grouped(q, k, v, mask=None):
+    return sdpa(q, k, v, mask, enable_gqa=True, is_causal=mask is None)
 
+
+def test_few_queries_read_the_cache_as_it_lies(cpu):
+    def decode(plain, half, odd):
+        q, k, v, mask = plain
+        by_hand = biased(q.unflatten(1, (2, 3)), k[:, :, None], v[:, :, None], mask[:, None].log())
+        return grouped(q, k[:, :, 3:], v[:, :, 3:], mask[..., 3:]), grouped(*half), grouped(*odd), by_hand
+
+    with torch.no_grad():
+        plain = *heads(count=6, groups=2, queries=1, keys=70, depth=32), torch.rand(2, 1, 1, 70) > 0.3
+        half = *heads(count=6, groups=3, queries=1, keys=300, dtype=torch.bfloat16), torch.rand(1, 300) > 0.3
+        odd = heads(1, 5, groups=1, queries=3, keys=33, depth=7)
+        found, _ = kernels(cpu.check(decode, plain, half, odd))
+    assert len(found) == 4 and all("few_queries" in k.body for k in found)
+
+
+def test_torchs_operator(cpu):
     cases = {
         "causal": (grouped, *heads(1, 6, 300, groups=2)),
         "cache": (
@@ -211,16 +227,17 @@ def additive(q, k, v, visible, fill):
         additive,
         lambda q, k, v, visible, fill: sdpa(q, k, v, torch.where(visible, 0, fill)),
         lambda q, k, v, visible, fill: sdpa(q, k, v, is_causal=True),
-        lambda q, k, v, visible, fill: masked(q[:, :, 60:62], k, v, visible[60:62], fill),
     ],
-    ids=["where", "added", "sdpa", "causal sdpa", "few queries"],
+    ids=["where", "added", "sdpa", "causal sdpa"],
 )
 def test_nan_and_infinity_reach_the_same_places(cpu, attend):
     """Also from keys that are masked, and in rows that have no others."""
 
     def with_cotangent(q, k, v, g, visible, fill):
         result = attend(q, k, v, visible, fill)
-        return result * g[:, :, : result.shape[2]]
+        with torch.no_grad():
+            few = attend(q[:, :, 19:21], k, v, visible[59:61], fill)
+        return result * g, few
 
     compiled = cpu.jit(with_cotangent)
     causal = torch.ones(200, 200, dtype=torch.bool).tril()
@@ -324,7 +341,15 @@ def test_weights_or_scores_that_are_used_otherwise_are_left_alone(cpu):
         weights, dots, gate = (q @ k.mT).softmax(-1), (2 * q) @ k.mT, ((3 * q) @ k.mT).softmax(-1)
         other = (4 * q) @ k.mT
         by_columns = (other - other.amax(-2, keepdim=True)).softmax(-1) @ v
-        return weights @ v, weights, by_columns, (dots + dots.mT).softmax(-1) @ v, (gate * q[..., :1]) @ v
+        compared = ((5 * q) @ k.mT > 0).float().softmax(-1) @ v
+        return (
+            weights @ v,
+            weights,
+            by_columns,
+            compared,
+            (dots + dots.mT).softmax(-1) @ v,
+            (gate * q[..., :1]) @ v,
+        )
 
     assert not any(kernels(cpu.check(attend, *heads(queries=9, depth=4), fused=False)))
 

@@ -40,6 +40,8 @@ def fuse_attention(trace: Trace, requires_grad: Sequence[bool], is_claimed: Call
         if match is None or not active.isdisjoint(match.factors):
             return None
         score, operands = ScoreBuilder(match, matcher.producer, active, visible).build()
+        if not score.passes_gradients:
+            return None
         tensors = (*match.arguments(), *operands)
         if op.result.device.type == "cuda":
             # Torch's kernels have no second derivative, which the products have.

@@ -180,10 +180,8 @@ def as_library_call(tensors: Sequence[Value], score: Score) -> Value | None:
     groups = math.prod(key.shape[:-2])
     heads = math.prod(query.shape[:-2]) // groups
     batch = query.shape[0] if query.rank > 3 and key.shape[0] != 1 else 1
-    if heads != 1 and not is_causal:  # all queries of a group are then alike
-        shape = (batch, groups // batch, heads * query.shape[-2], query.shape[-1])
-    else:
-        shape = (batch, groups // batch * heads, *query.shape[-2:])
+    joined = 1 if is_causal else heads  # without a mask, the queries of a group are all alike
+    shape = (batch, groups // batch * heads // joined, joined * query.shape[-2], query.shape[-1])
     given = [
         ops.reshape(query, shape),
         *(ops.reshape(x, (batch, groups // batch, *x.shape[-2:])) for x in (key, value)),

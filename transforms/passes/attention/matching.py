@@ -136,7 +136,8 @@ class Matcher:
     def _match(self, softmax: Op) -> Match | None:
         scores, dim, _ = softmax.args
         start = [fresh(size) for size in scores.shape]
-        keys, labels = start[dim], {softmax.result: start}
+        keys = start[dim]
+        labels: dict[Value, Labels] = {softmax.result: start}
         after = self._to_last_product(softmax, labels)
         chains = (self._from_product(first, softmax) for first in self._products_before(scores))
         before = next(filter(None, chains), None)

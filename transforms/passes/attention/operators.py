@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from tracefuse.tracer import composites, expr, ops, prims
+from tracefuse.tracer.analysis import ancestors
 from tracefuse.tracer.expr import Expr, Variable
 from tracefuse.tracer.layout import dense_strides
 from tracefuse.tracer.rewrite import dce
@@ -46,6 +47,13 @@ class Score:
     formula: Trace
     sources: tuple[int | None, ...]
     safe: bool  # a row of -inf gives zeros
+
+    @property
+    def passes_gradients(self) -> bool:
+        """Whether one reaches the dot products and each term with a source: not so if it is only compared."""
+        dots, *terms = self.formula.inputs
+        learned = (term for term, source in zip(terms, self.sources) if source is not None)
+        return ancestors(self.formula.ops, self.formula.outputs[:1]).issuperset([dots, *learned])
 
     @cached_property
     def derivative(self) -> Trace:
@@ -149,7 +157,9 @@ def _attention_vjp(
     """The backward is defined without the forward's results, so it can be differentiated again."""
     wanted = [position < 3 or position - 3 in forward.score.sources for position in range(len(tensors))]
     joint = vjp(forward.trace, wanted, [True, False, False])
-    backward = Definition.of(forward.score, dce(replace(joint, outputs=joint.outputs[3:])))
+    with Builder(list(joint.ops)) as target:  # two operands that are added have one gradient, but two results
+        gradients = tuple(prims.copy(g, g.type.strides) for g in joint.outputs[3:])
+    backward = Definition.of(forward.score, dce(joint.after(joint.stage, target.ops, outputs=gradients)))
     cotangent = cotangents[0]
     found = iter(attention_backward((*tensors, cotangent), backward.scalars, backward, *results))
     return [[next(found) if flag else None for flag in wanted]]

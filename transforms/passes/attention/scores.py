@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Container
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -77,8 +76,8 @@ class ScoreBuilder:
         results = [made[softmax.args[0]], made[rest[-1].result]]
         results = results[: 1 if results[1] is made[softmax.result] else 2]
         outside, inside = (tuple(pair[side] for pair in self._operands) for side in (0, 1))
-        terms, inputs, sources = (tuple(term[side] for term in self._terms) for side in (0, 1, 2))
-        formula = decompose(Trace("formula", (dots, *inputs), tuple(target.ops), tuple(results)))
+        terms, given, sources = zip(*self._terms) if self._terms else ((), (), ())
+        formula = decompose(Trace("formula", (dots, *given), tuple(target.ops), tuple(results)))
         making = Trace("terms", inside, tuple(self._making.ops), terms)
         return Score(making, formula, sources, softmax.args[2]), outside
 
@@ -192,8 +191,8 @@ def _again(op: Op, values: dict[Value, Value]) -> Value:
 
 def _applied(op: Op, values: dict[Value, Value]) -> Value:
     """The pointwise `op` on inputs of another shape. An operator stays one, since its gradient is torch's."""
-    given: Any = map_leaves((op.args, op.kwargs), Value, values.__getitem__)
+    args, kwargs = map_leaves((op.args, op.kwargs), Value, values.__getitem__)
     if op.symbol.infer or op.symbol.decompose:
-        return op.symbol(*given[0])
+        return op.symbol(*args)
     like = values[op.inputs[0]].type
-    return builder().add(op.symbol, *given, Value(like.dense(dtype=op.result.dtype)))
+    return builder().add(op.symbol, args, kwargs, Value(like.dense(dtype=op.result.dtype)))
