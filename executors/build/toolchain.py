@@ -14,8 +14,10 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 from tracefuse.tracer.errors import CompileError
 
@@ -23,6 +25,14 @@ from . import cache
 
 # Libraries by cache entry. Those that share a file share one mapping, since dlopen counts references.
 _loaded: dict[str, ctypes.CDLL] = {}
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.started: dict[str, Callable[[], None]] = {}  # by cache entry, what finishes its build
+
+
+_thread = _Thread()
 
 
 def compiler() -> str | None:
@@ -48,24 +58,63 @@ def load_libraries(
     Units are cached one by one, but the missing ones are compiled several to a file, behind `prelude`:
     different units must not define the same name. With `link_flags`, the linker gets those and not `flags`.
     """
+    with loading(units, flags, prelude=prelude, link_flags=link_flags) as libraries:
+        return libraries()
+
+
+@contextlib.contextmanager
+def loading(
+    units: Sequence[str],
+    flags: Sequence[str],
+    *,
+    prelude: str = "",
+    headers: Sequence[tuple[str, str]] = (),
+    link_flags: Sequence[str] | None = None,
+) -> Iterator[Callable[[], list[ctypes.CDLL]]]:
+    """`load_libraries` beside the block's own work. Gives a function that waits for the libraries.
+
+    What an enclosing block has started is not started again. Compilers that outlast the block are stopped.
+    `headers` are pairs of a name and a text, which follows the prelude in the files that mention the name.
+    """
     command = compiler()
     if command is None:
         wanted = os.environ.get("CXX") or "g++, c++ or clang++"
         raise CompileError(f"no C++ compiler: cannot find {wanted}. Install one, or point CXX at it.")
-    setting = cache.key(_identity(command), _processor(), prelude, *flags, repr(link_flags and [*link_flags]))
-    names = [cache.key(setting, unit) + ".so" for unit in units]
-    missing = {name: unit for name, unit in zip(names, units) if not _load_cached(name)}
-    if missing:
-        batches = _share_out(missing, _cores())
-        sources = ["\n".join([prelude, *batch.values()]) for batch in batches]
-        for batch, binary in zip(batches, _build(shlex.split(command), sources, flags, link_flags)):
-            for name in batch:
-                path = cache.store(name, binary)
-                try:
-                    _loaded[name] = ctypes.CDLL(str(path))
-                except OSError as error:
-                    raise CompileError(f"cannot load the library that {command} built: {error}") from error
-    return [_loaded[name] for name in names]
+    texts = (prelude, *itertools.chain(*headers), *flags, repr(link_flags and [*link_flags]))
+    setting = cache.key(_identity(command), _processor(), *texts)
+    names, outer = [cache.key(setting, unit) + ".so" for unit in units], _thread.started
+    missing = {name: unit for name, unit in zip(names, units) if name not in outer and not _load_cached(name)}
+    batches = _share_out(missing, _cores())
+    sources = [_source(prelude, headers, "\n".join(batch.values())) for batch in batches]
+
+    with _building(shlex.split(command), sources, flags, link_flags) as binaries:
+
+        @functools.cache
+        def finish() -> None:
+            for batch, binary in zip(batches, binaries()):
+                for name in batch:
+                    path = cache.store(name, binary)
+                    try:
+                        _loaded[name] = ctypes.CDLL(str(path))
+                    except OSError as error:
+                        message = f"cannot load the library that {command} built: {error}"
+                        raise CompileError(message) from error
+
+        def libraries() -> list[ctypes.CDLL]:
+            for name in names:
+                if name in started:
+                    started[name]()
+            return [_loaded[name] for name in names]
+
+        started = _thread.started = outer | dict.fromkeys(missing, finish)
+        try:
+            yield libraries
+        finally:
+            _thread.started = outer
+
+
+def _source(prelude: str, headers: Sequence[tuple[str, str]], text: str) -> str:
+    return "\n".join([prelude, *(header for name, header in headers if name in text), text])
 
 
 def _load_cached(name: str) -> bool:
@@ -124,20 +173,32 @@ def _share_out(units: dict[str, str], jobs: int) -> list[dict[str, str]]:
     return [batch for batch in batches if batch]
 
 
-def _build(
+@contextlib.contextmanager
+def _building(
     command: list[str], sources: list[str], flags: Sequence[str], link_flags: Sequence[str] | None
-) -> list[bytes]:
-    """Compile all `sources` at once, each to a shared library."""
-    with tempfile.TemporaryDirectory(prefix="tracefuse-build-", ignore_cleanup_errors=True) as scratch:
-        stems = [f"kernels{index}" for index in range(len(sources))]
+) -> Iterator[Callable[[], list[bytes]]]:
+    """Start to compile all `sources` at once, each to a shared library. Gives a function that ends that."""
+    if not sources:
+        yield list
+        return
+    with contextlib.ExitStack() as stack:
+        folder = tempfile.TemporaryDirectory(prefix="tracefuse-build-", ignore_cleanup_errors=True)
+        scratch, stems = stack.enter_context(folder), [f"kernels{index}" for index in range(len(sources))]
         for stem, source in zip(stems, sources):
             Path(scratch, f"{stem}.cpp").write_text(source, "utf-8")
-        for step in zip(*(build_steps(stem, flags, link_flags) for stem in stems)):
-            _run_all([[*command, *arguments] for arguments in step], scratch)
-        try:
-            return [Path(scratch, f"{stem}.so").read_bytes() for stem in stems]
-        except OSError as error:
-            raise CompileError(f"{shlex.join(command)} reported success but wrote no library") from error
+        first, *later = zip(*(build_steps(stem, flags, link_flags) for stem in stems))
+        running = [_start([*command, *arguments], scratch, stack) for arguments in first]
+
+        def binaries() -> list[bytes]:
+            _wait(running)
+            for step in later:
+                _wait([_start([*command, *arguments], scratch, stack) for arguments in step])
+            try:
+                return [Path(scratch, f"{stem}.so").read_bytes() for stem in stems]
+            except OSError as error:
+                raise CompileError(f"{shlex.join(command)} reported success but wrote no library") from error
+
+        yield binaries
 
 
 def build_steps(stem: str, flags: Sequence[str], link_flags: Sequence[str] | None) -> list[list[str]]:
@@ -148,30 +209,31 @@ def build_steps(stem: str, flags: Sequence[str], link_flags: Sequence[str] | Non
     return [[*compiling, "-c", "-o", f"{stem}.o"], [f"{stem}.o", *link_flags, *linking]]
 
 
-def _run_all(commands: list[list[str]], scratch: str) -> None:
-    """Run `commands` side by side. However this ends, none of them or their children is left running."""
-    with contextlib.ExitStack() as stack:
-        children = []
-        for command in commands:
-            try:
-                child = subprocess.Popen(
-                    command,
-                    cwd=scratch,
-                    env={**os.environ, "TMPDIR": scratch},
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    process_group=0,
-                )
-            except OSError as error:
-                raise CompileError(f"cannot run {command[0]}: {error}") from error
-            stack.enter_context(child)
-            stack.callback(_kill_group, child)
-            children.append(child)
-        for command, child in zip(commands, children):
-            output = child.communicate()[0].decode(errors="replace")
-            if child.returncode:
-                raise CompileError(f"{shlex.join(command)} failed with status {child.returncode}:\n{output}")
+def _start(command: list[str], scratch: str, stack: contextlib.ExitStack) -> subprocess.Popen[bytes]:
+    """However `stack` ends, neither the process nor its children are left running."""
+    try:
+        child = subprocess.Popen(
+            command,
+            cwd=scratch,
+            env={**os.environ, "TMPDIR": scratch},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            process_group=0,
+        )
+    except OSError as error:
+        raise CompileError(f"cannot run {command[0]}: {error}") from error
+    stack.enter_context(child)
+    stack.callback(_kill_group, child)
+    return child
+
+
+def _wait(children: list[subprocess.Popen[bytes]]) -> None:
+    for child in children:
+        output = child.communicate()[0].decode(errors="replace")
+        if child.returncode:
+            command = shlex.join(cast(list[str], child.args))
+            raise CompileError(f"{command} failed with status {child.returncode}:\n{output}")
 
 
 def _kill_group(child: subprocess.Popen[bytes]) -> None:

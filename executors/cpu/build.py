@@ -9,25 +9,24 @@ from tracefuse.executors.build import toolchain
 
 from . import openmp
 
-PRELUDE: str = "".join(
-    resources.files(f"tracefuse.executors.{package}").joinpath(header).read_text("utf-8")
-    for package, header in (
-        ("fusion", "scalar.h"),
-        ("cpu", "openmp.h"),
-        ("cpu", "functions.h"),
-        ("cpu", "doubles.h"),
-        ("cpu", "quick.h"),
-        ("cpu", "prelude.h"),
-        ("cpu", "launch.h"),
-        ("cpu.contractions", "tiles.h"),
-        ("cpu.contractions", "products.h"),
-        ("cpu.contractions", "attention_tiles.h"),
-        ("cpu.contractions", "attention.h"),
-        ("cpu.contractions", "convolutions.h"),
-        ("cpu.contractions", "winograd.h"),
-        ("cpu.contractions", "depthwise.h"),
-    )
+
+def _text(package: str, *headers: str) -> str:
+    folder = resources.files(f"tracefuse.executors.{package}")
+    return "".join(folder.joinpath(header).read_text("utf-8") for header in headers)
+
+
+COMMON = (
+    _text("fusion", "scalar.h")
+    + _text("cpu", "openmp.h", "functions.h", "doubles.h", "quick.h", "prelude.h", "launch.h")
+    + _text("cpu.contractions", "tiles.h")
 )
+# Each family of main loops, after a name that all who use it mention.
+FAMILIES = (
+    ("tf::multiply_", _text("cpu.contractions", "products.h")),
+    ("tf::attention", _text("cpu.contractions", "attention_tiles.h", "attention.h")),
+    ("tf::convolution", _text("cpu.contractions", "convolutions.h", "winograd.h", "depthwise.h")),
+)
+PRELUDE: str = COMMON + "".join(text for _, text in FAMILIES)
 
 # Never -ffast-math: merely loading a library linked with it makes the whole process flush denormals.
 FLAGS: tuple[str, ...] = (
@@ -62,6 +61,6 @@ def flags() -> tuple[str, ...]:
 
 
 def load(units: Sequence[str]) -> list[ctypes.CDLL]:
-    """For each unit of C++ text, a loaded library that holds its `extern "C"` functions."""
+    """For each unit of C++ text, a loaded library that holds its `extern "C"` functions and all they call."""
     openmp.share_runtime()
     return toolchain.load_libraries(units, flags(), prelude=PRELUDE)

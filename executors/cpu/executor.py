@@ -19,13 +19,13 @@ from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.trace import Float, Op, Symbol, Trace
 from tracefuse.transforms.passes.attention.operators import ATTENTIONS
 
-from . import build
+from . import build, linking
 from .channels_last import channels_last
 from .codegen import render
-from .contractions.attention import call_of_torch, render_attention
+from .contractions.attention import attention_loop, call_of_torch, render_attention
 from .contractions.attention_rules import generate_attention, has_main_loop
-from .contractions.convolutions import render_convolution
-from .contractions.products import generate_products, render_product
+from .contractions.convolutions import convolution_loop, render_convolution
+from .contractions.products import generate_products, product_loop, render_product
 from .masks import vectorize_masks
 from .memory import allocate_large
 from .passes import products_on_huge_pages
@@ -45,6 +45,11 @@ _WORTH_A_CALL = 1 << 16  # bytes of the result
 _MAIN_LOOPS: dict[Symbol, Callable[[AnchoredKernel], Rendered]] = {
     prims.product: render_product,
     prims.convolution: render_convolution,
+}
+_EXPECTED_LOOP: dict[Symbol, Callable[[Op], str | None]] = {
+    prims.product: product_loop,
+    prims.convolution: convolution_loop,
+    **dict.fromkeys(ATTENTIONS, attention_loop),
 }
 
 
@@ -85,7 +90,7 @@ class CpuExecutor(FusionExecutor[Rendered]):
         return render.render(kernel)
 
     def load(self, kernels: Sequence[Rendered], device: torch.device) -> list[Launcher]:
-        libraries = build.load([rendered.body for rendered in kernels])
+        libraries = linking.load(kernels)
         return [bind(library, k.name, slots_of(k)) for k, library in zip(kernels, libraries)]
 
     def launch(self, kernel: Rendered, tensors: Sequence[str], scalars: Sequence[str]) -> list[str]:

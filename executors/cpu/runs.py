@@ -27,7 +27,7 @@ from tracefuse.tracer.tensors import READ_ONLY_POINTER
 from tracefuse.tracer.trace import Float, Kind, Op, Trace, Value, leaves, map_leaves
 from tracefuse.transforms.passes.bounds_checks import keep
 
-from . import build
+from . import linking
 
 _FEWEST_REGIONS = 8  # fewer are easier to read one by one, and save little
 _SMALL_BYTES = 256 << 10  # beside a kernel that writes more, a launch costs nothing
@@ -163,8 +163,8 @@ class _Run:
         self.kernels = [kernel for op in ops for kernel in _kernels(op)]
         self.ends = list(accumulate(len(_kernels(op)) for op in ops))
         self.tensors = len(inputs) + len(plan.fresh) + len(plan.sizes)
-        bodies = {k.name: k.body for k in self.kernels}
-        self.libraries = dict(zip(bodies, build.load(list(bodies.values()))))
+        distinct = {k.name: k for k in self.kernels}
+        self.libraries = dict(zip(distinct, linking.load(list(distinct.values()))))
         self.launch = _Launch(("tf_launch", self.libraries[self.kernels[0].name]))
         self.table = self._table()
 

@@ -24,16 +24,25 @@ from tracefuse.executors.fusion.loops import (
 )
 from tracefuse.executors.fusion.writer import C_TYPES, Rendered, assignments, literal
 from tracefuse.tracer.expr import Size, hint
-from tracefuse.tracer.trace import Float, Value
+from tracefuse.tracer.trace import Float, Op, Value
 from tracefuse.tracer.traits import arguments_by_name
+from tracefuse.transforms.passes.attention.operators import attention_backward, flash_attention_backward
 
 from .attention_rules import FEW_QUERIES, FLASH, TYPES
 from .stages import StageWriter
 
 _DOUBTFUL = -1000.0  # as in attention_tiles.h
+_FORWARD, _BACKWARD = "tf::attention::forward", "tf::attention::backward"
+_FORWARD_WITH_FEW = "tf::attention::forward_with_few_queries"
 _MATRICES = ("Q", "K", "V", "OUT", "DQ", "DK", "DV", "PEAK", "SCALE", "COTANGENT")
 _LONGEST = 1 << 28  # queries or keys whose number varies; so that stages can count them in 32 bits
 _THREADED_PRODUCTS = 1 << 18
+
+
+def attention_loop(op: Op) -> str:
+    if op.symbol in (attention_backward, flash_attention_backward):
+        return _BACKWARD
+    return _FORWARD_WITH_FEW if hint(op.outputs[0].shape[-2]) <= FEW_QUERIES else _FORWARD
 
 
 def render_attention(kernel: AttentionKernel) -> Rendered:
@@ -117,9 +126,9 @@ class _AttentionWriter(StageWriter):
         for store in pointwise.gradients:
             size = index(store.buffer.numel * store.buffer.dtype.itemsize)
             lines.append(f"__builtin_memset({self.names[store.buffer]}, 0, {size});")
-        call = "at::forward(problem)" if pointwise.slope is None else "at::backward(problem)"
+        call = f"TF_MAIN_LOOP({_FORWARD if pointwise.slope is None else _BACKWARD})(problem)"
         if is_few:
-            few = "at::forward_with_few_queries(problem)"
+            few = f"TF_MAIN_LOOP({_FORWARD_WITH_FEW})(problem)"
             call = few if isinstance(self.row.extent, int) else f"problem.queries <= at::FEW ? {few} : {call}"
         return self.rendered([*lines, f"return {call};"])
 

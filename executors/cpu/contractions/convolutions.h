@@ -319,7 +319,8 @@ struct Direct {
   }
 };
 
-TF_ONCE int direct(Problem p, i64 threads) {
+TF_ONCE int direct(const Problem& given, i64 threads) {
+  Problem p = given;
   const Dim &down = p.down, &across = p.across;
   if (across.length == 1) p.across.step = down.length == 1 ? p.image_step : down.step;
   const i64 row_floats = across.length * across.step;

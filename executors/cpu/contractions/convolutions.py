@@ -41,12 +41,16 @@ def render_convolution(kernel: AnchoredKernel) -> Rendered:
         f"  {_address(writer, weight)}, {str(has_taps_last).lower()}, {grouping},",
         f"  {epilogue}, slots, {'tables' if tables else 'nullptr'}}};",
     ]
-    return writer.rendered([*lines, f"return tf::convolution::{_main_loop(op)}(problem, threads);"])
+    return writer.rendered([*lines, f"return TF_MAIN_LOOP({convolution_loop(op)})(problem, threads);"])
 
 
 def _address(writer: StageWriter, operand: Operand) -> str:
     start = operand.start_of(operand.node)
     return writer.names[operand.node.attr] + ("" if start == 0 else f" + ({writer.index(start)})")
+
+
+def convolution_loop(op: Op) -> str:
+    return f"tf::convolution::{_main_loop(op)}"
 
 
 def _main_loop(op: Op) -> str:

@@ -19,6 +19,7 @@ from .stages import StageWriter
 
 FEW_ROWS, _MOST_TOUCHED = 8, 4  # as in products.h
 _BEYOND_CACHE = 1 << 17  # bytes
+_TILED = "tf::multiply_tiles"
 _STORED = {torch.float32: "f32", torch.bfloat16: "tf::Bf16", torch.float16: "tf::F16", torch.int8: "i8"}
 _NARROWEST = 8  # columns; with fewer, an epilogue cannot fill a vector
 _FEWEST_SUMS = 1 << 10  # a weight's gradient with fewer has too few tasks; the library splits its long depth
@@ -73,6 +74,11 @@ def _as_primitives(op: Op) -> Value | None:
     return ops.convert(total, op.result.dtype)
 
 
+def product_loop(op: Op) -> str | None:
+    """Its main loop, unless that depends on how its operands are computed."""
+    return _TILED if hint(op.result.shape[-2]) > FEW_ROWS else None
+
+
 def render_product(kernel: AnchoredKernel) -> Rendered:
     writer = StageWriter(kernel)
     left, rights = kernel.operands[0][0], [operands[1] for operands in kernel.operands]
@@ -88,10 +94,11 @@ def render_product(kernel: AnchoredKernel) -> Rendered:
         factors.append(_factor(writer, right, -2, is_along, stored if streams else torch.float32))
     sizes = ", ".join(map(writer.index, (*(batch or [1]), rows, rights[0].value.shape[-1], depth)))
     head = f"slots, {sizes}, {writer.epilogue(len(batch))}, {factors[0]}, {len(rights)}"
-    streaming = f"tf::multiply_streaming<{_STORED[stored]}, {str(along_depth).lower()}>(product, threads)"
-    call = streaming if streams else "tf::multiply_tiles(product, threads)"
+    streaming = f"tf::multiply_streaming<{_STORED[stored]}, {str(along_depth).lower()}>"
+    streaming, tiled = (f"TF_MAIN_LOOP({loop})(product, threads)" for loop in (streaming, _TILED))
+    call = streaming if streams else tiled
     if streams and not isinstance(rows, int):
-        call = f"product.rows <= tf::FEW_ROWS ? {streaming} : tf::multiply_tiles(product, threads)"
+        call = f"product.rows <= tf::FEW_ROWS ? {streaming} : {tiled}"
     lines = [f"const tf::Product product = {{{head}, {{", *(f"  {x}," for x in factors[1:])]
     lines += ["}, {", *(f"  {x}," for x in _touched(writer, kernel)), "}};"]
     return writer.rendered([*lines, f"return {call};"])

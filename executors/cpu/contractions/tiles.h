@@ -159,6 +159,19 @@ struct Block {
 
 typedef int (*Stage)(const u64* slots, const Block& block);
 
+// Main loops. Where a kernel marks one, linking.py may put a `Linked` in its place.
+
+#define TF_MAIN_LOOP(...) __VA_ARGS__
+
+template <class Problem, class... Rest> void* address_of(int (*loop)(const Problem&, Rest...)) { return (void*)loop; }
+
+struct Linked {
+  void* address;
+  template <class Problem, class... Rest> int operator()(const Problem& problem, Rest... rest) const {
+    return ((int (*)(const Problem&, Rest...))address)(problem, rest...);
+  }
+};
+
 // Threads.
 
 // Hands out the numbers of the tasks. Which thread gets which must not change a result.

@@ -218,7 +218,7 @@ def test_eight_processes_on_one_cache(cpu, folder, monkeypatch):
 
     assert in_children(8, work) == [0] * 8
     assert all(cache.lookup(entry.name) for entry in (folder / "names").iterdir())
-    monkeypatch.setattr(toolchain, "_build", None)
+    monkeypatch.setattr(toolchain, "_start", None)
     assert_forward_like_eager(cpu)
 
 

@@ -65,6 +65,32 @@ def test_link_flags_replace_flags_when_linking(commands):
     assert [("-DA=7" in command, "-lm" in command) for command in commands] == [(True, False), (False, True)]
 
 
+def test_a_header_goes_only_into_files_that_mention_it():
+    headers = [("seven", "constexpr int seven = 7;"), ("eight", "#error not wanted")]
+    with toolchain.loading([unit(0, "seven")], [], headers=headers) as libraries:
+        assert libraries()[0].f0() == 7
+    with toolchain.loading([unit(0, "seven")], [], headers=[("seven", "int seven = 1;")]) as libraries:
+        assert libraries()[0].f0() == 1
+
+
+def test_a_build_that_a_block_started_is_not_started_again(commands):
+    with toolchain.loading([unit(1)], []):
+        assert len(commands) == 1
+        assert results([1, 2]) == [1, 2]
+    assert len(commands) == 2
+
+
+def test_a_build_that_nobody_waits_for_ends_with_its_block(monkeypatch):
+    children, popen = [], subprocess.Popen
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *a, **kw: children.append(popen(*a, **kw)) or children[-1]
+    )
+    with toolchain.loading([unit(1)], []):
+        pass
+    assert children[0].returncode is not None and not cache.folder().exists()
+    assert results([1]) == [1]
+
+
 def test_truncated_library_is_built_again(commands):
     results([1])
     toolchain._loaded.clear()
