@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from tracefuse.executors.fusion.executor import FusionExecutor, Launcher, pointe
 from tracefuse.executors.fusion.loops import Kernel
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.tracer import prims
+from tracefuse.tracer.errors import CompileError
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.trace import Float, Op, Symbol, Trace
 from tracefuse.transforms.passes.attention.operators import ATTENTIONS
@@ -79,8 +81,15 @@ class CpuExecutor(FusionExecutor[Rendered]):
         return compile_recurrences(generate_attention(trace))
 
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
-        fused = super().compile(trace, claimed, options)
-        return join_runs(fused, self) if options.load and options.joins_launches else fused
+        if not options.load:
+            return super().compile(trace, claimed, options)
+        anchors = (op for op in trace.ops if op in claimed and op.symbol in _EXPECTED_LOOP)
+        loops = dict.fromkeys(filter(None, (_EXPECTED_LOOP[op.symbol](op) for op in anchors)))
+        with ExitStack() as stack:  # The main loops compile while the kernels are written.
+            with suppress(CompileError, OSError):  # `load` meets it again, and there it is reported
+                stack.enter_context(linking.loading_main_loops(loops))
+            fused = super().compile(trace, claimed, options)
+        return join_runs(fused, self) if options.joins_launches else fused
 
     def render(self, kernel: Kernel) -> Rendered:
         if isinstance(kernel, AttentionKernel):
