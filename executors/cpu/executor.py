@@ -17,6 +17,7 @@ from tracefuse.executors.fusion.loops import Kernel
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.tracer import prims
 from tracefuse.tracer.errors import CompileError
+from tracefuse.tracer.expr import hint
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.trace import Float, Op, Symbol, Trace
 from tracefuse.transforms.passes.attention.operators import ATTENTIONS
@@ -33,6 +34,7 @@ from .memory import allocate_large
 from .passes import products_on_huge_pages
 from .recurrence import compile_recurrences
 from .runs import fault, join_runs
+from .short_runs import split_short_runs
 
 # Our kernels take these element by element, and torch's loops for them are two to four times as fast.
 _FASTER_IN_TORCH = (
@@ -73,10 +75,17 @@ class CpuExecutor(FusionExecutor[Rendered]):
         return has_main_loop(op, super().claims) if op.symbol in ATTENTIONS else super().claims(op)
 
     def declines(self, op: Op) -> bool:
-        return op.symbol.run in _FASTER_IN_TORCH and op.outputs[0].type.nbytes >= _WORTH_A_CALL
+        is_faster = op.symbol.run in _FASTER_IN_TORCH or _pools_unevenly(op)
+        return is_faster and op.outputs[0].type.nbytes >= _WORTH_A_CALL
 
     def prepare(self, trace: Trace) -> Trace:
-        for rewrite in (vectorize_masks, channels_last, generate_products, products_on_huge_pages):
+        for rewrite in (
+            vectorize_masks,
+            channels_last,
+            split_short_runs,
+            generate_products,
+            products_on_huge_pages,
+        ):
             trace = rewrite(trace)
         return compile_recurrences(generate_attention(trace))
 
@@ -110,6 +119,15 @@ class CpuExecutor(FusionExecutor[Rendered]):
     def namespace(self) -> dict[str, object]:
         own = {"threads": torch.get_num_threads, "fault": fault, "allocate_large": allocate_large}
         return super().namespace() | own
+
+
+def _pools_unevenly(op: Op) -> bool:
+    """Whether the windows of an adaptive pool differ in size, so that ours would gather."""
+    if op.symbol.run not in (aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default):
+        return False
+    return any(
+        hint(size) % hint(count) for size, count in zip(op.inputs[0].shape, op.result.shape) if count != 0
+    )
 
 
 def slots_of(rendered: Rendered) -> str:

@@ -91,6 +91,7 @@ def _can_accumulate_in_order(kernel: Kernel, machine: Machine) -> bool:
     width = count(kernel.inner)
     return (
         all(node in kernel.columns and node.attr.kept == kernel.inner for node in kernel.spanning)
+        and (len(kernel.inner) == 1 or bool(kernel.rows))  # or each short run would be a task
         and isinstance(width, int)
         and 1 < width <= machine.accumulators // len(kernel.spanning)
         and hint(count(kernel.serial)) * width >= machine.ordered_sum_elements

@@ -204,8 +204,7 @@ def _needs_long_table(put: Op) -> bool:
     if indices[0].rank == x.rank > 1 and 1 in indices[0].shape:  # one place in each line needs no table
         return False
     row = hint(updates.numel) // hint(indices[0].numel) * x.dtype.itemsize
-    is_few = 2 * hint(updates.numel) <= hint(x.numel) and hint(indices[0].numel) > 1
-    return combine == "set" and row < _NARROW_ROW and is_few
+    return combine == "set" and row < _NARROW_ROW and hint(indices[0].numel) > 1
 
 
 def fuse_sets(trace: Trace, targets: Mapping[Value, Value], fuses: Fuses) -> Trace:

@@ -59,11 +59,11 @@ def _without_short_loop(kernel: Kernel) -> Kernel | None:
     axis = _free_axis(kernel)
     if axis is None or not isinstance(axis.extent, int):
         return None
-    length, outer, inner = axis.extent, kernel.outer, kernel.inner[:-1]
-    if kernel.serial:  # its columns become rows
-        if inner or kernel.family == "scan":
+    length, outer, serial, inner = axis.extent, kernel.outer, kernel.serial, kernel.inner[:-1]
+    if serial:
+        if kernel.family != "column" and (inner or kernel.family == "scan"):
             return None
-        inner = kernel.serial
+        serial, inner = (serial, inner) if inner else ((), serial)  # its columns may become rows
     elif not inner:
         outer, inner = outer[:-1], outer[-1:]
         if not all(axes_of(store.offset).issuperset(inner) for store in kernel.stores):
@@ -72,7 +72,7 @@ def _without_short_loop(kernel: Kernel) -> Kernel | None:
     short = length < (2 * _LANES if kernel.rows and len(kernel.inner) == 1 else _LANES)
     if not short or not inner or hint(inner[-1].extent) < _LANES or kernel.spanning:
         return None
-    return _unrolled(replace(kernel, outer=outer, serial=(), inner=inner), axis, list(range(length)))
+    return _unrolled(replace(kernel, outer=outer, serial=serial, inner=inner), axis, list(range(length)))
 
 
 def _without_division(kernel: Kernel) -> Kernel | None:

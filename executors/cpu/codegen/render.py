@@ -26,6 +26,7 @@ from tracefuse.tracer.expr import hint
 from .fetching import FetchingWriter, transposed
 from .lanes import step_along
 from .tables import worth_a_table
+from .versions import hand_over, short_sizes, specialised
 
 MACHINE = Machine(
     tasks=32,
@@ -40,6 +41,8 @@ _THREADED_WORK = 300_000  # operations; less is done before a second thread has 
 _GRAIN = 32768  # elements; up to here eager starts no threads, so a process can still fork safely
 _TILE = 512  # elements that a row reduction takes at a time, in L1
 _BLOCK = 4096  # elements of a pointwise task
+_BEYOND_CACHE = 8 << 20  # bytes
+_SHORTEST_SHARE = 128  # elements of each row that a task of a scatter takes
 _PANEL_HEIGHT, _PANEL_WIDTH = 64, 256  # of the part of a transposed operand that a pointwise task takes
 _ROWS_IN_PANEL = 16  # the same for a task that takes whole rows
 _AHEAD = 1024  # elements by which a long loop prefetches
@@ -47,8 +50,13 @@ _KEPT_ELEMENTS = 32768  # costly results that a row keeps on the stack for its l
 
 
 def render(kernel: Kernel) -> Rendered:
-    writer = _CpuWriter(kernel)
-    name, body = writer.function()
+    writer, before = _CpuWriter(kernel), ""
+    if sizes := short_sizes(kernel):
+        version = specialised(kernel, sizes)
+        name, text = _CpuWriter(version).function("static")
+        before = f"namespace {NAME}_short {{\n{text}}}\n\n"
+        hand_over(writer, kernel, version, name, sizes)
+    name, body = writer.function(f'{before}extern "C"')
     return Rendered(kernel, name, body, bytes_moved(kernel))
 
 
@@ -56,11 +64,11 @@ class _CpuWriter(FetchingWriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.shared: Texts = {}
-
-    def function(self) -> tuple[str, str]:
-        kernel = self.kernel
         for slot, (type, name) in enumerate(self.slots):
             self.line(f"{type} const {name} = tf::bit_cast<{type}>(slots[{slot}]);")
+
+    def function(self, linkage: str) -> tuple[str, str]:
+        kernel = self.kernel
         self.line("int fault = 0;")
         is_pointwise = self.vector and not kernel.rows and not kernel.serial
         crossing = transposed(kernel, kernel.inner[:-1]) if is_pointwise else None
@@ -72,7 +80,7 @@ class _CpuWriter(FetchingWriter):
             else:
                 self._columns()
         self.line("return fault;")
-        return self.finish(f'extern "C" int {NAME}(const u64* slots)')
+        return self.finish(f"{linkage} int {NAME}(const u64* slots)")
 
     # Loops
 
@@ -154,6 +162,9 @@ class _CpuWriter(FetchingWriter):
         parallel = [*kernel.outer, *kernel.inner[:-1]]
         headers = [self._header(a) for a in parallel]
         size = MACHINE.columns_per_task if kernel.serial else _BLOCK
+        if axis and kernel.is_scatter and not parallel and bytes_moved(kernel) >= _BEYOND_CACHE:
+            # Only the columns can be shared out.
+            size = min(size, max(_SHORTEST_SHARE, hint(axis.extent) // 64 * 16))
         tiled = axis is not None and not (isinstance(axis.extent, int) and axis.extent <= size)
         if tiled:
             headers.append(self._tile_header(size))
@@ -181,7 +192,7 @@ class _CpuWriter(FetchingWriter):
         places = {}
         for node in worth_a_table(self.kernel, axis):
             name = self.fresh("table")
-            self.line(f"alignas(64) f32 {name}[{axis.extent}];")
+            self.line(f"alignas(64) {'i32' if node.op == 'clamp' else 'f32'} {name}[{axis.extent}];")
             places[node] = f"{name}[{self.names[axis]}]"
         if places:
             with self.block():

@@ -4,6 +4,7 @@ import torch
 
 from tracefuse.executors.fusion.loops import Axis, Kernel, Node, count, ordered
 from tracefuse.executors.fusion.realize import COSTLY
+from tracefuse.executors.fusion.writer import is_small
 from tracefuse.tracer.expr import hint
 
 _SLOW = COSTLY | {"div", "sqrt", "rsqrt"}
@@ -23,6 +24,8 @@ def worth_a_table(kernel: Kernel, axis: Axis) -> list[Node]:
 
 def _is_slow(node: Node, axis: Axis) -> bool:
     behind = ordered([node])
+    if node.op == "clamp":  # an index with its check, as in resizing an image
+        return is_small(node.index) and not any(n.is_fold or n.op == "accumulator" for n in behind)
     if node.dtype != torch.float32 or any(n.is_fold or n.op in ("check", "accumulator") for n in behind):
         return False
     return any(n.op in _SLOW and axis in n.axes for n in behind)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 import tracefuse
 from tests.support.fuzzer.sweep import sweep
+from tests.support.harness import assert_same
 from tracefuse.executors.cpu.codegen import fetching, lanes, render, strips
 from tracefuse.executors.cpu.executor import CpuExecutor
 
@@ -165,3 +166,35 @@ raise SystemExit(os.wait()[1] != 0)
 @pytest.mark.slow
 def test_a_process_can_fork_after_a_call_for_which_eager_starts_no_threads(cpu):
     assert subprocess.run([sys.executable, "-c", FORKING], timeout=120).returncode == 0
+
+
+def test_a_short_size_that_may_vary_has_a_version_of_its_own(cpu):
+    def f(points, weights):
+        return points / points.norm(dim=-1, keepdim=True) * weights, points.mean(0)
+
+    compiled = cpu.jit(f, dynamic=True)
+    for rows, width in [(20000, 3), (777, 3), (777, 5)]:
+        args = torch.randn(rows, width), torch.randn(width)
+        assert_same(compiled(*args), f(*args))
+    assert tracefuse.cache_misses(compiled) == 1
+    assert any("== 3)" in kernel.body for kernel in tracefuse.explain(compiled).kernels)
+
+
+def test_columns_in_short_runs(cpu):
+    points = torch.randn(300, 3, requires_grad=True)
+    compiled = cpu.check(lambda p: (-(p[:, None] - p).square().sum(-1)).exp().sum(1), points)
+    assert not any("omp ordered" in kernel.body for kernel in tracefuse.explain(compiled).kernels)
+
+
+def test_a_reduction_over_many_short_runs_goes_across_them_first(cpu):
+    x = torch.randn(2, 12, 12, 3, 5).permute(0, 3, 4, 1, 2)
+    compiled = cpu.check(lambda x: (x.sum((2, 3, 4)), x.amax((2, 3, 4))), x)
+    assert tracefuse.explain(compiled).kernels[0].name.startswith("column")
+
+
+def test_indices_that_all_rows_share_are_checked_once(cpu):
+    x, index = torch.randn(40, 50), torch.randint(50, (33,))
+    compiled = cpu.check(lambda x, index: x[:, index] * 2, x, index)
+    assert "i32 table0[33]" in tracefuse.explain(compiled).kernels[0].body
+    with pytest.raises(IndexError):
+        compiled(x, index + 50)
