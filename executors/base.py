@@ -8,8 +8,8 @@ import torch
 
 from tracefuse.tracer import prims
 from tracefuse.tracer.analysis import descendants, producers, selected, viewed
-from tracefuse.tracer.trace import Op, Trace, Value, flatten
-from tracefuse.tracer.traits import is_custom
+from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, flatten
+from tracefuse.tracer.traits import is_custom, is_library_call
 from tracefuse.transforms.passes.overlap import overlapped
 
 
@@ -153,11 +153,27 @@ def optimize_claimed(trace: Trace, executors: Sequence[Executor]) -> Trace:
     return trace
 
 
+def _prepared(trace: Trace, executor: Executor, earlier: Sequence[Executor]) -> Trace:
+    """`executor.prepare`, from which the library calls that an `earlier` executor claims are hidden."""
+    taken = {op for op in trace.ops if is_library_call(op) and any(other.claims(op) for other in earlier)}
+    if not taken:
+        return executor.prepare(trace)
+    masks = {op.symbol: Symbol("claimed", Kind.OPAQUE, lambda *_: None) for op in taken}
+    masked = replace(
+        trace, ops=tuple(replace(op, symbol=masks[op.symbol]) if op in taken else op for op in trace.ops)
+    )
+    if (prepared := executor.prepare(masked)) is masked:
+        return trace
+    symbols = {mask: symbol for symbol, mask in masks.items()}
+    ops = (replace(op, symbol=symbols[op.symbol]) if op.symbol in symbols else op for op in prepared.ops)
+    return replace(prepared, ops=tuple(ops))
+
+
 def execute(trace: Trace, executors: Sequence[Executor], options: Options) -> list[Trace]:
     """The trace after each executor that claimed some of it. The last one is what runs."""
     stages = [trace]
-    for executor in executors:
-        if (prepared := executor.prepare(stages[-1])) is not stages[-1]:
+    for position, executor in enumerate(executors):
+        if (prepared := _prepared(stages[-1], executor, executors[:position])) is not stages[-1]:
             stages.append(prepared)
     renamed = dict(zip(trace.outputs, stages[-1].outputs))
     targets, written = (

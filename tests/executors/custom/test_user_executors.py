@@ -422,3 +422,24 @@ def test_an_operator_serves_the_derivatives_that_the_program_takes(cpu, how):
         assert_same(compiled(x := torch.randn(size)), f(x))
     names = {kernel.name for kernel in tracefuse.explain(compiled).kernels if kernel.executor == "mine"}
     assert names == {"silu", "silu_backward"}
+
+
+def test_a_region_executor_keeps_the_library_calls_that_the_next_one_would_generate(cpu):
+    calls = []
+
+    class Library(RegionExecutor):
+        name = "library"
+
+        def claims(self, op):
+            return op.symbol.run in (torch.ops.aten.convolution.default, torch.ops.aten.mm.default)
+
+        def fuse(self, region):
+            (op,) = region.ops
+            return lambda a, b: calls.append(op.symbol.name) or (op.symbol.run(a, b, *op.args[2:]),)
+
+    def fn(x, w, m):
+        return torch.conv2d(x, w).relu().flatten(1) @ m
+
+    args = torch.randn(2, 8, 5, 5), torch.randn(8, 8, 3, 3), torch.randn(72, 16)
+    assert_same(cpu.jit(fn, executors=[Library(), "cpu"])(*args), fn(*args))
+    assert {*calls} == {"aten.convolution.default", "aten.mm.default"}
