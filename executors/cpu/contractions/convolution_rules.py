@@ -20,6 +20,7 @@ _FEWEST_CHANNELS = 8  # of a convolution that has few filters
 _FEWEST_FILTERS = 4  # in a group; with fewer, most lanes of a vector are idle
 _WORTH_TURNING = 128  # multiplications for each element that changes its layout
 _IN_CACHE = 1 << 16  # elements; turning so few takes less time than a call of torch
+_LONGEST_SUM = 1 << 15  # terms; a tile adds them one by one, and their weights should stay in the cache
 _UNFOLDED_ELEMENTS = 20480  # up to here, torch convolves a single image by unfolding it
 
 
@@ -34,6 +35,8 @@ def is_generated(op: Op) -> bool:
     if x.dtype not in (torch.float32, *ops.HALVES) or has_matrix_unit(x.dtype):
         return False
     filters, channels = hint(weight.shape[0]) // hint(groups), hint(weight.shape[1])
+    if channels * hint(math.prod(weight.shape[2:])) > _LONGEST_SUM:
+        return False
     is_depthwise = filters == channels == 1 and hint(groups) >= _FEWEST_CHANNELS
     return filters >= _FEWEST_FILTERS or is_depthwise or (groups == 1 and channels >= _FEWEST_CHANNELS)
 
