@@ -113,14 +113,14 @@ class WeakInstances:
 
     def __init__(self, expected: list[Expected], instances: list[Ref]) -> None:
         attributes = [entry for entry in expected if type(entry.owner) is Ref]
-        attributes.sort(key=lambda entry: not _has_plain_lookup(entry.owner()))
+        attributes.sort(key=lambda entry: not has_plain_lookup(entry.owner()))
         tables = [entry for entry in expected if type(entry.owner) is Submodules]
         positions = {id(entry.owner): position for position, entry in enumerate(attributes)}
         self.refs = [entry.owner for entry in attributes] + [
             ref for ref in instances if id(ref) not in positions
         ]
         self._types = [type(ref()) for ref in self.refs]
-        self._plain = sum(_has_plain_lookup(entry.owner()) for entry in attributes)
+        self._plain = sum(has_plain_lookup(entry.owner()) for entry in attributes)
         self._with_attributes = len(attributes)
         self._with_tables = [positions[id(entry.owner.module)] for entry in tables]
         self._expected = [*attributes, *tables]
@@ -143,7 +143,7 @@ class WeakInstances:
         return True
 
 
-def _has_plain_lookup(instance: Any) -> bool:
+def has_plain_lookup(instance: Any) -> bool:
     return type(instance).__getattribute__ is object.__getattribute__
 
 

@@ -11,7 +11,7 @@ import torch
 
 from tracefuse.tracer.torch_private import FakeTensor, GlobalStateGuard, TensorGuards
 
-from .bulk import FETCHED, Bulk, Expected
+from .bulk import FETCHED, Bulk, Expected, has_plain_lookup
 from .graph import Graph
 from .lifetime import Lease, Ref, Submodules, is_held_weakly
 from .prologue import Given, Line, Prologue, TensorFacts
@@ -124,7 +124,11 @@ class PrologueWriter:
         inspected = [node for node in tensors if node in used or node.stand_in is not MISSING]
         if inspected:
             self._inspect_tensors(inspected, dynamic)
-        self._aliasing(tensors if len(tensors) > len(inspected) else [])
+        others = [node for node in tensors if not (node in used or node.stand_in is not MISSING)]
+        self._aliasing(others)
+        if others and inspected:
+            code = f"{{*map(id, ({self._listed(others)}))}}.isdisjoint(map(id, ({self._listed(inspected)})))"
+            self._equals(code, True, "whether the unused tensors are apart from the others")
         for node in self.replaced_arguments:
             code = f"{self.constant(self.last_given, 'last_given')}[{self.constant(self._variables[node])}]"
             self.lines.append(Line(f"Ref({self._variables[node]})", f"the last {node.path}", target=code))
@@ -228,7 +232,8 @@ class PrologueWriter:
         if owner in self._tables:
             return f"{self._variable(owner)}[{self.constant(key)}]"
         if owner in self.refs:
-            return f"namespace({self._variable(owner)})[{self.constant(key)}]"
+            template = "{}.__dict__[{}]" if has_plain_lookup(owner.value) else "namespace({})[{}]"
+            return template.format(self._variable(owner), self.constant(key))
         contents = namespace(owner.value) if store.access is ATTRIBUTES else owner.value
         if type(contents) is dict:
             return f"{self.constant(contents, owner.path)}[{self.constant(key)}]"
