@@ -217,7 +217,11 @@ def _differentiate(
         shareable |= {x: True for p, x in enumerate(trace.inputs) if p not in signature.mutated}
 
     tape = lay_out(trace, signature, segments, forward, backward, shareable, owners, held, draws)
-    return tape, [None] * len(draws) + [None if shareable.get(x) else x for x in forward.outputs[kept:]]
+    # A value that shows an output must go on showing that one, if `own_outputs` has to copy it.
+    count = len(trace.inputs)
+    shown = (slot - count if slot >= count else None for slot in tape.origins[count + kept :])
+    saved = [output if shareable.get(x) else x for x, output in zip(forward.outputs[kept:], shown)]
+    return tape, [None] * len(draws) + saved
 
 
 def _written_in_place(forward: Trace, mutated: Sequence[int]) -> dict[Value, Value]:

@@ -14,6 +14,7 @@ from tracefuse.tracer.printing import define
 from tracefuse.tracer.tensors import READ_ONLY_POINTER
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, leaves
 
+from .in_place import assign_in_place
 from .loops import Kernel
 from .machine import Machine
 from .memory import order_library_calls, reuse_buffers
@@ -39,9 +40,10 @@ def is_region(op: Op) -> bool:
 
 
 def overwritten(ops: Sequence[Op]) -> set[Value | None]:
-    """The values whose memory the kernels among `ops` store to."""
+    """The values whose memory `ops` store to."""
     kernels = (k for op in ops if isinstance(op.symbol, Fusion) for k in op.symbol.kernels)
-    return {store.reuses for k in kernels if isinstance(k, Rendered) for store in k.kernel.stores}
+    reused = {store.reuses for k in kernels if isinstance(k, Rendered) for store in k.kernel.stores}
+    return reused | {op.args[0] for op in ops if op.symbol is assign_in_place}
 
 
 class FusionExecutor(Executor, Generic[_Rendered]):

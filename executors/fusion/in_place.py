@@ -5,18 +5,19 @@ a kernel first saves the old elements, and a journal puts them back.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tracefuse.tracer import prims
+from tracefuse.tracer import indexing, prims
 from tracefuse.tracer.analysis import Producers, viewed
 from tracefuse.tracer.reference import memory_of
-from tracefuse.tracer.trace import Kind, Op, Symbol, Value
+from tracefuse.tracer.trace import Kind, Op, Symbol, Value, leaves
 
 from .loops import Kernel, Store, count, gathers, linear, load, size
 from .partition import Region
@@ -60,6 +61,24 @@ def _note(x: Tensor, places: Tensor, old: Tensor) -> None:
 note_for_undo = Symbol("note_for_undo", Kind.OPAQUE, _note)
 
 
+def _assign(x: Tensor, index: tuple[Any, ...], value: Any) -> Tensor:
+    x.data[index] = value  # the call's effects count the write
+    return x
+
+
+assign_in_place = Symbol("assign_in_place", Kind.OPAQUE, _assign)
+
+
+def assigned_by(op: Op) -> Value | None:
+    """If torch runs `op` as a copy of a tensor and an assignment, that tensor."""
+    is_assignment = op.symbol in (indexing.copy_with_setitem, indexing.masked_assign)
+    return op.args[0] if is_assignment and op.args[0].type == op.result.type else None
+
+
+def fails_before_writing(assignment: Op) -> bool:
+    return all(map(indexing.is_mask, leaves(assignment.args[1], Value)))
+
+
 def written_by(step: Op | Region) -> Value | None:
     """If `step` is a write into a tensor that is in memory, that tensor."""
     if isinstance(step, Op) or step.ops[-1].symbol is not prims.write:
@@ -68,15 +87,20 @@ def written_by(step: Op | Region) -> Value | None:
     return None if any(op.result is base for op in step.ops) else base
 
 
-def into_inputs(steps: list[Op | Region], targets: Mapping[Value, Value], views: Producers) -> set[Value]:
-    """The inputs whose new values come from them by writes alone, and their values in between."""
+def into_inputs(
+    steps: list[Op | Region], targets: Mapping[Value, Value], views: Producers, kept: Collection[Value]
+) -> set[Value]:
+    """The inputs whose new values come from them by writes alone, and their values in between.
+
+    None of those may be `kept` beyond the call, whose last write would change it.
+    """
     before = {step.outputs[0]: base for step in steps if (base := written_by(step))}
     found: set[Value] = set()
     for new, target in targets.items():
         chain = [viewed(new, views)]
         while chain[-1] in before:
             chain.append(before[chain[-1]])
-        if chain[-1] is target:
+        if chain[-1] is target and not any(x in kept for x in chain[1:]):
             found.update(chain[1:])
     return found
 

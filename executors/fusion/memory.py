@@ -9,7 +9,15 @@ from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
 from tracefuse.tracer.traits import has_effect, is_library_call
 
-from .in_place import into_inputs, saving, take_over, written_by
+from .in_place import (
+    assign_in_place,
+    assigned_by,
+    fails_before_writing,
+    into_inputs,
+    saving,
+    take_over,
+    written_by,
+)
 from .loops import Kernel, Store, axes_of, ordered
 from .partition import Region
 
@@ -55,7 +63,8 @@ def reuse_buffers(steps: list[Op | Region], trace: Trace, options: Options) -> N
     last_risk = max((position for position, step in enumerate(steps) if _may_fail(step)), default=-1)
     last_use.update(dict.fromkeys(kept_by_custom_ops(trace.ops), math.inf))
     owned = set(options.spent)
-    callers, saves = into_inputs(steps, options.written, views), {}
+    kept = {value for value, position in last_use.items() if position == math.inf}
+    callers, saves = into_inputs(steps, options.written, views, kept), {}
 
     for position, step in enumerate(steps):
         reads = _reads(step)
@@ -66,6 +75,11 @@ def reuse_buffers(steps: list[Op | Region], trace: Trace, options: Options) -> N
             is_addmm = step.symbol.run is aten.addmm.default
             if is_addmm and step.args[0] in dying and step.args[0].type == step.result.type:
                 steps[position] = replace(step, symbol=operator(aten.addmm_.default))
+            if (base := assigned_by(step)) in alone and last_use[base] == position:
+                is_final = options.targets.get(step.result) is base and position >= last_risk
+                if base in owned or (is_final and fails_before_writing(step)):
+                    steps[position] = replace(step, symbol=assign_in_place, children=())
+                    owned.update(step.outputs if base in owned else ())
             if step.symbol.kind is not Kind.VIEW and step.symbol.name.startswith(("aten.", "prims.")):
                 owned.update(step.outputs)
             continue

@@ -236,3 +236,47 @@ def test_a_hook_that_raises_finds_the_write_unmade(cpu):
     ):
         compiled(bank, rows, x.requires_grad_())
     assert_same(bank, before)
+
+
+def test_a_copy_that_is_taken_between_two_writes(fusing):
+    def f(bank, rows, x):
+        bank[rows] = x
+        between = bank.clone()
+        bank[rows + 1] = x * 2
+        return between
+
+    fusing.check(f, *arguments(fusing.device))
+
+
+def test_backward_does_not_see_a_later_write_to_a_result(cpu):
+    def f(bank, rows, x):
+        whole = bank @ bank[:WIDTH]
+        part = whole[:WIDTH]
+        part[rows % WIDTH] = 1.5
+        copy = part.clone()
+        return whole, copy, (x @ copy).sum()
+
+    def gradient(fn):
+        torch.manual_seed(0)
+        bank, rows, x = arguments()
+        whole, _, loss = fn(bank, rows, x.requires_grad_())
+        whole.zero_()
+        return torch.autograd.grad(loss, x)
+
+    assert_same(gradient(cpu.jit(f)), gradient(f))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_torch_assigns_in_place_what_no_kernel_can(cpu, dtype):
+    def f(bank, mask, x):
+        bank[mask] = x * 2
+        return mask.sum()
+
+    bank, rows, x = arguments()
+    args = bank.to(dtype), torch.zeros(ROWS, dtype=torch.bool).index_fill(0, rows, True), x.to(dtype)
+    compiled = cpu.check(f, *args, fused=False)
+    assert not copies_of_large_tensors(compiled)
+    before = args[0].clone()
+    with pytest.raises(RuntimeError, match="shape mismatch"):
+        compiled(args[0], ~args[1], args[2])
+    assert_same(args[0], before)
