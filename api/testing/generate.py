@@ -189,6 +189,8 @@ def layer(draw: Drawing, x: str) -> str:
 
 @maker(3, "smooth")
 def attention(draw: Drawing, x: str) -> str:
+    if not draw[x].is_floating_point():  # eager lets such a product pass if it is empty
+        raise ValueError(x)
     *batch, queries, depth = draw[x].shape
     keys = draw.pick((0, *SMALL, *MEDIUM))
     shared = [draw.pick((size, size, 1)) for size in batch]
