@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,9 +17,9 @@ from tracefuse.tracer.errors import ReadsValue, Unsupported, located, user_line
 from tracefuse.tracer.lazy import predictions
 from tracefuse.tracer.lazy.infer import Layout
 from tracefuse.tracer.lazy.mode import Splitter
-from tracefuse.tracer.lazy.modules import Diverter, diverted_part
+from tracefuse.tracer.lazy.modules import Diverter
 from tracefuse.tracer.lazy.queue import Piece
-from tracefuse.tracer.record.capture import Capture, capture, recording_lock
+from tracefuse.tracer.record.capture import capture, recording_lock
 from tracefuse.tracer.record.symbolic import Varying
 from tracefuse.tracer.trace import leaves
 from tracefuse.transforms.interface import checked, inexact
@@ -28,20 +28,12 @@ from . import payoff
 from .entry import Entry
 from .fallback import Split, kind_of_call
 from .speculation import Speculation
+from .submodules import Submodules
 
 if TYPE_CHECKING:
     from tracefuse.function import JitFunction
 
 TOTAL_LIMIT = 256  # of a function's recordings, and of its pieces
-_SUBMODULES = 4  # that a module must have for a recording of its own
-
-
-class TooSmall(Unsupported):
-    """A module is one graph, but one run of it gains too little for a compilation."""
-
-    def __init__(self, promise: float) -> None:
-        super().__init__("it is too small to gain from compiling")
-        self.promise = promise
 
 
 class Parts:
@@ -50,24 +42,24 @@ class Parts:
     def __init__(self, whole: JitFunction) -> None:
         self.whole = whole
         self.pieces: dict[Piece, JitFunction] = {}
-        self.modules: dict[int, JitFunction] = {}  # by id; each keeps its module alive
+        self.modules = Submodules(self)
         self.calls: dict[Any, JitFunction] = {}
         self.untouched: set[Hashable] = set()  # calls that no transform changes
         self.compilations = 0
         self._fields = vars(whole.__wrapped__) if isinstance(whole.__wrapped__, nn.Module) else {}
-        self.runs: Counter[int] = Counter()  # of each module, in the latest call
+        self.loss = 0.0  # of queueing, in the latest call so far or in the one before
         self._accounts: defaultdict[Hashable, list[payoff.Account]] = defaultdict(list)
         self._settled: dict[Hashable, Callable[[Any, Any], Any]] = {}  # by `_signature`
         self._speculations: dict[payoff.Account, Speculation] = {}
 
     def functions(self) -> list[JitFunction]:
         guesses = (speculation.function for speculation in self._speculations.values())
-        return [*self.pieces.values(), *self.modules.values(), *filter(None, guesses)]
+        return [*self.pieces.values(), *self.modules.functions.values(), *filter(None, guesses)]
 
     @property
     def price(self) -> float:
         """What the next part must promise. Transforms must see all parts."""
-        return payoff.price(0 if self.whole.settings.transforms else self.compilations)
+        return -math.inf if self.whole.settings.transforms else payoff.price(self.compilations, self.loss)
 
     def run(self, kind: Hashable, refusal: Unsupported, args: Any, kwargs: Any) -> Any:
         """Call the function, which `refusal` keeps from being one graph."""
@@ -125,6 +117,7 @@ class Parts:
             predictions.this_thread.slow_predictions - before if account.calls > payoff.FIRST_CALLS else 0
         )
         account.enter(host.balance - splitter.calls * payoff.SEEN_CALL - predicted * payoff.PREDICTION)
+        self.modules.add_methods(splitter.methods.found)
         if account in self._speculations:
             self._speculations[account].note(splitter.readings, host.queued_calls, host.calls_in_modules)
         whole.hits += whole.misses == misses
@@ -142,26 +135,16 @@ class Parts:
             whole.last, whole.hits = reason, whole.hits + 1
             return whole.__wrapped__(*args, **kwargs)
         split, misses = Split(reason), whole.misses
+        is_trial, known = account.calls <= payoff.TRIAL_CALLS, self.modules.methods
+        methods = [known[key] for key in known if is_trial or key in account.modules]
         try:
-            with Diverter(SplitCall(self, split, account)).active():
+            with Diverter(SplitCall(self, split, account)).active(
+                methods, is_trial or len(methods) < len(account.modules)
+            ):
                 return whole.__wrapped__(*args, **kwargs)
         finally:
             whole.last = split if split.entries else reason
             whole.hits += whole.misses == misses
-
-    def add_module(self, module: nn.Module) -> None:
-        settings = replace(self.whole.settings, on_record=functools.partial(self._admit, id(module)))
-        function = self.modules[id(module)] = self.whole._piece(diverted_part(module), optional=True)
-        if not settings.transforms:
-            function.settings = settings
-
-    def _admit(self, key: int, recorded: Capture, args: Any, kwargs: Any) -> None:
-        """Let the recording of a module be compiled, if it promises enough."""
-        promise = payoff.promise_of_recording(recorded)
-        if promise * self.runs[key] <= self.price:
-            raise TooSmall(promise)
-        if self.whole.settings.on_record is not None:
-            self.whole.settings.on_record(recorded, args, kwargs)
 
 
 @dataclass
@@ -177,7 +160,8 @@ class SplitCall:
     forgone: defaultdict[Piece, float] = field(default_factory=lambda: defaultdict(float))
 
     def __post_init__(self) -> None:
-        self.parts.runs = Counter()
+        self.parts.modules.runs = Counter()
+        self.parts.loss = -self.account.balance
 
     def is_losing(self, calls: int) -> bool:
         loss = calls * payoff.SEEN_CALL - self.balance
@@ -220,6 +204,7 @@ class SplitCall:
         whole, pieces = self.parts.whole, self.parts.pieces
         self.queued_calls += len(piece.steps)
         self.balance -= payoff.BREAK + len(piece.steps) * payoff.QUEUED_CALL
+        self.parts.loss = -min(self.balance, self.account.balance)
         function = pieces.get(piece)
         promise = payoff.promise_of_piece(len(piece.steps), temporaries)
         with torch.set_grad_enabled(any(step.grad_enabled for step in piece.steps)):
@@ -248,31 +233,25 @@ class SplitCall:
             return True
         return min(self.forgone[piece], max(self.balance + promise, self.account.balance)) > self.parts.price
 
-    def is_worth_recording(self, module: nn.Module) -> bool:
-        parts, account, key = self.parts, self.account, id(module)
-        if key in account.modules:
+    def is_worth_recording(self, module: nn.Module, function: Any) -> bool:
+        parts, account = self.parts, self.account
+        key = parts.modules.key(module, function)
+        if key in account.modules and key in parts.modules.functions:
             return True
-        if account.calls > payoff.TRIAL_CALLS and not account.queues and not parts.whole.settings.transforms:
-            return False
-        if key not in parts.modules:
-            is_large = module._modules and any(itertools.islice(module.named_modules(), _SUBMODULES, None))
-            if not is_large or module is parts.whole.__wrapped__ or len(parts.modules) >= TOTAL_LIMIT:
-                return False
-            parts.add_module(module)
-        function = parts.modules[key]
-        if type(last := function.last) is TooSmall:  # it may pay when it is called often
-            if last.promise * (parts.runs[key] + 1) <= parts.price:
-                parts.runs[key] += 1
-                return False
-            function.refusals.clear()
-        return True
+        is_open = (
+            account.calls <= payoff.TRIAL_CALLS or account.queues or bool(parts.whole.settings.transforms)
+        )
+        return is_open and parts.modules.is_worth_a_try(module, function, account.sizes_vary)
 
-    def run_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        key = id(module)
-        function = self.parts.modules[key]
-        self.parts.runs[key] += 1
-        result = self._run(function, args, kwargs)
-        if isinstance(last := function.last, Entry):
+    def run_module(self, module: nn.Module, function: Any, args: Any, kwargs: Any) -> Any:
+        modules = self.parts.modules
+        key = modules.key(module, function)
+        compiled = modules.functions.get(key)
+        if compiled is None:
+            return NotImplemented
+        modules.runs[key] += 1
+        result = self._run(compiled, (module, *args), kwargs)
+        if isinstance(last := compiled.last, Entry):
             self.calls_in_modules += len(last.capture.trace.ops)
             self.account.enter_module(key, payoff.gain(last, (args, kwargs), payoff.PYTHON_IN_MODULES))
         else:

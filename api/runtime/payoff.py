@@ -5,7 +5,7 @@ alike and give equal bits.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -41,15 +41,21 @@ TRIAL_CALLS = 10  # that pieces may lose in a row, and in which further submodul
 _FREE_COMPILATIONS = 4  # a short program is compiled whatever it gains, so that it can be inspected
 _FREE_FOR_NEW_SIZES = 6
 _LITTLE_LOSS = 2e-3  # in one call
-_PRICE_STEP = 50e-6
+_CHEAP_COMPILATIONS = 7
+_LOW_PRICE, _PRICE = 100e-6, 700e-6
 _SIZE_RATIO = 4  # by which the calls of one account may differ from its first
 
 _traffic: WeakKeyDictionary[Entry, tuple[int, int, float, int]] = WeakKeyDictionary()
 
 
-def price(compilations: int) -> float:
-    """What a part must promise to gain in each call of the program, if it is to be compiled after so many."""
-    return -math.inf if compilations < _FREE_COMPILATIONS else compilations * _PRICE_STEP
+def price(compilations: int, loss: float) -> float:
+    """What a part must promise to gain in each call of the program, if it is to be compiled after so many.
+
+    `loss` is that of queueing in one call, which is little for a short program.
+    """
+    if compilations < _FREE_COMPILATIONS and loss < _LITTLE_LOSS:
+        return -math.inf
+    return _LOW_PRICE if compilations < _CHEAP_COMPILATIONS else _PRICE
 
 
 def _seconds_in_memory(ops: Iterable[Op]) -> float:
@@ -117,11 +123,12 @@ class Account:
     """How a function has fared on the calls of one kind whose tensors have about so many `elements`."""
 
     elements: int
+    sizes_vary: bool = False
     calls: int = 0
     balance: float = 0.0  # what pieces gained in the last call, less the cost of queueing
     loss: float = 0.0  # of the calls since they last broke even
     losing_calls: int = 0
-    modules: dict[int, float] = field(default_factory=dict)  # what each submodule has gained, by its id
+    modules: dict[Hashable, float] = field(default_factory=dict)  # what each submodule or method has gained
 
     @property
     def queues(self) -> bool:
@@ -135,7 +142,7 @@ class Account:
         self.balance, self.loss = balance, max(0.0, self.loss - balance)
         self.losing_calls = self.losing_calls + 1 if self.loss else 0
 
-    def enter_module(self, key: int, gained: float) -> None:
+    def enter_module(self, key: Hashable, gained: float) -> None:
         total = min(self.modules.pop(key, 0.0) + gained, MOST_LOSS)
         if total > 0:
             self.modules[key] = total
@@ -151,6 +158,7 @@ def account_for(accounts: list[Account], args: Any, kwargs: Any) -> Account:
         pass
     for account in accounts:
         if account.elements <= elements * _SIZE_RATIO and elements <= account.elements * _SIZE_RATIO:
+            account.sizes_vary |= elements != account.elements
             return account
     is_hopeless = any(other.elements > elements and not other.queues for other in accounts)
     accounts.append(Account(elements, loss=math.inf if is_hopeless else 0.0))

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import inspect
 import os
 import types
 from dataclasses import dataclass
@@ -55,6 +56,7 @@ _TORCH_ROLES = {
 class Code:
     role: Role | None = None
     catching: tuple[range, ...] = ()  # the offsets in the body of a `try` that has an `except`
+    is_method: bool = False  # of the user's, and called by its name
     enters: bool = False  # a context manager that may swallow an error of its block
 
 
@@ -63,7 +65,9 @@ def code_facts(code: types.CodeType) -> Code | None:
     origin, name = file_origin(code.co_filename), code.co_qualname
     enters = code.co_name == "__enter__" and not name.startswith("nullcontext.")
     if origin is Origin.USER:
-        facts = Code(_role_of(code), catching(code), enters)
+        is_method = code.co_varnames[:1] == ("self",) and not code.co_name.startswith("__")
+        is_method &= not code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE)
+        facts = Code(_role_of(code), catching(code), is_method, enters)
         return None if facts == Code() else facts
     if origin in (Origin.STDLIB, Origin.OURS):
         return Code(enters=True) if enters and origin is Origin.STDLIB else None

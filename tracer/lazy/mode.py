@@ -28,7 +28,7 @@ from tracefuse.tracer.trace import leaves
 
 from .barriers import Role, code_facts, is_barrier
 from .infer import Layout, NoForm, name_of, take_apart
-from .modules import Diverter, ModuleHost, diverting, modes
+from .modules import Diverter, MethodFinder, ModuleHost, diverting, modes
 from .predictions import predict
 from .queue import Pending, Piece, Queue, wait_for
 
@@ -89,6 +89,7 @@ class Splitter(TorchFunctionMode):
         self.breaks: dict[tuple[str, SourceLine | None], None] = {}
         self.stops: set[SourceLine | None] = set()  # the breaks' lines, and those where nothing was queued
         self.readings: readings.Log = {}
+        self.methods = MethodFinder()
         self.calls = 0  # that the function mode has seen
         self._queue = self._new_queue()
         self._context: Any = None  # torch's settings, which are the same for all queued calls
@@ -118,6 +119,7 @@ class Splitter(TorchFunctionMode):
 
     def _leave(self) -> None:
         self._has_retired, current.splitter = True, None
+        self.methods.stop()
         _push([mode for mode in _pop_modes() if mode is not self])
 
     def _retire(self, frame: FrameType, event: str, argument: Any) -> None:
@@ -128,6 +130,7 @@ class Splitter(TorchFunctionMode):
             self._leave()
 
     def _beside(self, reason: str) -> AbstractContextManager:
+        self.methods.stop()  # the module is tried by itself
         return nullcontext() if self._has_retired else self.aside(reason)
 
     @contextmanager
@@ -218,11 +221,14 @@ class Splitter(TorchFunctionMode):
             counts = name in _COUNTERS and all(not x.shape and x.device.type == "cpu" for x in layouts)
             if (name in _READERS or counts) and not self._queue.touches(tensors):
                 self.stops.add(user_line())
+                if name in readings.READERS:
+                    self.methods.stop()
                 return func(*args, **kwargs)
             if not self._queue.steps:
                 self._context = self._settings()
             context = self._context, torch.is_grad_enabled()
             result = self._context and predict(func, form, layouts, numbers, context)
+            self.methods.calls += bool(result)
             role = self._real_frames.get(sys._getframe(2)) if self._real_frames else None
             needs_real = role is Role.REAL or (role is not None and any(x.requires_grad for x in layouts))
             if result and not (needs_real or (result.may_fail and self._is_catching())):
@@ -236,6 +242,8 @@ class Splitter(TorchFunctionMode):
                     self._flush(f"{name} may depend on Python's state")
                 return value
         self.stops.add(user_line())
+        if not result:
+            self.methods.stop()
         self._has_exported |= name in ("numpy", "__array__")
         self._flush(f"{name} needs real tensors")
         wait_for((args, kwargs))
@@ -281,6 +289,8 @@ class Splitter(TorchFunctionMode):
         elif event == "call":
             facts = code_facts(frame.f_code)
             if facts is not None:
+                if facts.is_method:
+                    self.methods.enter(frame)
                 if facts.catching:
                     self._catchers[frame] = facts.catching
                 if facts.enters and frame.f_back is not None:
@@ -293,7 +303,11 @@ class Splitter(TorchFunctionMode):
                     sys.call_tracing(self._stand_aside, (frame,))
                 elif facts.role is not None and self._queue.steps:
                     sys.call_tracing(self._barrier, (f"{frame.f_code.co_qualname} is called",))
-        elif event == "return" and (self._catchers or self._real_frames):
+        elif event == "return":
+            if frame in self.methods.running:
+                self.methods.leave(frame)
+            if not (self._catchers or self._real_frames):
+                return
             self._catchers.pop(frame, None)
             self._real_frames.pop(frame, None)
             if frame.f_back in self._real_frames and self._queue.steps:

@@ -1,10 +1,11 @@
-"""Runs the submodules of a program that is not one graph from recordings of their own."""
+"""Runs the submodules of a program that is not one graph, and their methods, from recordings of their own."""
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Protocol
+from types import FrameType, FunctionType, MethodType
+from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
@@ -13,16 +14,32 @@ from tracefuse.tracer.record import patches
 from tracefuse.tracer.record.function_mode import is_inside_a_function
 from tracefuse.tracer.record.symbolic import is_compiling
 from tracefuse.tracer.state import torch_state
+from tracefuse.tracer.state.values import Patched
 
 from .barriers import has_distributed_hooks
 
+_FEWEST_CALLS = 4  # of torch, in a method that is worth a try
+
+
+class Method(NamedTuple):
+    """A function of a class of modules."""
+
+    owner: type
+    name: str
+    function: FunctionType
+
+    @property
+    def is_in_place(self) -> bool:
+        member = vars(self.owner).get(self.name)
+        return (member.original if isinstance(member, Patched) else member) is self.function
+
 
 class ModuleHost(Protocol):
-    """What compiles for a `Diverter`."""
+    """What compiles for a `Diverter`. `function` is `_call_impl` or another method, unbound."""
 
-    def is_worth_recording(self, module: nn.Module) -> bool: ...
+    def is_worth_recording(self, module: nn.Module, function: Any) -> bool: ...
 
-    def run_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def run_module(self, module: nn.Module, function: Any, args: Any, kwargs: Any) -> Any:
         """Its result, or `NotImplemented` if it is not one graph and has not run."""
 
 
@@ -50,45 +67,52 @@ class Diverter:
         self._ambient = modes()
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        with patches.patched(patches.MODULE_CALLS, self), diverting(self):
+    def active(self, methods: Sequence[Method] = (), modules: bool = True) -> Iterator[None]:
+        """Divert these methods, and perhaps the calls of modules."""
+        chosen = [patches.diverted(method.owner, method.name) for method in methods if method.is_in_place]
+        with patches.patched(chosen + patches.MODULE_CALLS if modules else chosen, self), diverting(self):
             yield
 
-    def bind(self, module: nn.Module, call: Callable[..., Any]) -> Callable[..., Any]:
-        """What to run in place of `call`, which is the module's own `_call_impl`."""
-        if _current.diverter is not self or is_compiling() or not self.host.is_worth_recording(module):
-            return call
-        return functools.partial(
-            self._call_sharded if has_distributed_hooks(module) else self._call, module, call
-        )
+    def bind(self, module: nn.Module, name: str, function: Any) -> Callable[..., Any]:
+        """What `getattr(module, name)` is to give, in place of the bound `function`."""
+        if _current.diverter is not self or is_compiling():
+            return MethodType(function, module)
+        if name == "_call_impl" and module._forward_pre_hooks and has_distributed_hooks(module):
+            return functools.partial(self._call_sharded, module, function)
+        if not self.host.is_worth_recording(module, function):
+            return MethodType(function, module)
 
-    def _call(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _current.diverter is self:
+        def diverted(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return self._call(module, function, args, kwargs)
+
+        diverted.__name__, vars(diverted)["__wrapped__"] = name, function  # for `pickle` and `inspect`
+        return MethodType(diverted, module)
+
+    def _call(self, module: nn.Module, function: Any, args: Any, kwargs: Any) -> Any:
+        if _current.diverter is self and not is_compiling():
             with self._aside(f"{type(module).__name__} is tried as one graph"), diverting(None):
                 if modes() == self._ambient:
-                    result = self.host.run_module(module, args, kwargs)
+                    result = self.host.run_module(module, function, args, kwargs)
                     if result is not NotImplemented:
                         return result
-        return call(*args, **kwargs)
+        return function(module, *args, **kwargs)
 
     def _call_sharded(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Its hooks run as they are, around a recording of `forward`, which `_call_impl` looks up first."""
-        fields, forward = vars(module), module.forward
-        before = {"forward": forward} if "forward" in fields else {}
-
-        def restore() -> None:
-            fields.pop("forward", None)
-            fields.update(before)
+        fields, forward = vars(module), type(module).forward
+        if "forward" in fields or not self.host.is_worth_recording(module, forward):
+            return call(module, *args, **kwargs)
 
         def diverted(*args: Any, **kwargs: Any) -> Any:
-            restore()
-            return self._call(module, forward, *args, **kwargs)
+            del fields["forward"]
+            return self._call(module, forward, args, kwargs)
 
         fields["forward"] = diverted
         try:
-            return call(*args, **kwargs)
+            return call(module, *args, **kwargs)
         finally:
-            restore()
+            if fields.get("forward") is diverted:
+                del fields["forward"]
 
 
 class diverting:
@@ -104,9 +128,27 @@ class diverting:
         _current.diverter = self._outer
 
 
-def diverted_part(module: nn.Module) -> Callable[..., Any]:
-    """What a host is to run for a module. A `__call__` of the module's own has already begun."""
-    if has_distributed_hooks(module):
-        return module.forward
-    with diverting(None):
-        return module if type(module).__call__ is nn.Module.__call__ else module._call_impl
+class MethodFinder:
+    """Finds the outermost methods of modules in which a call in pieces met nothing that ends a graph."""
+
+    def __init__(self) -> None:
+        self.found: list[Method] = []
+        self.calls = 0  # of torch, that a recording could hold
+        self.running: dict[FrameType, tuple[int, int]] = {}  # `calls` and `len(found)` when each began
+
+    def enter(self, frame: FrameType) -> None:
+        self.running[frame] = self.calls, len(self.found)
+
+    def stop(self) -> None:
+        """None of the methods that are running is one graph."""
+        self.running.clear()
+
+    def leave(self, frame: FrameType) -> None:
+        calls, inner = self.running.pop(frame)
+        if self.calls - calls < _FEWEST_CALLS:
+            return
+        cls, code = type(frame.f_locals.get("self")), frame.f_code
+        for owner in cls.__mro__ if issubclass(cls, nn.Module) else ():
+            function = vars(owner).get(code.co_name)
+            if type(function) is FunctionType and function.__code__ is code and issubclass(owner, nn.Module):
+                self.found[inner:] = [Method(owner, code.co_name, function)]

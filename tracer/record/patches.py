@@ -49,12 +49,18 @@ def _removed_method(name: str, subject: None, original: None) -> Callable[..., A
 class _Diverted(NamedTuple):
     """A method for which `diverter` may give each instance another."""
 
+    name: str
     diverter: Any
     method: Any
 
     def __get__(self, instance: Any, cls: type | None = None) -> Any:
-        bound = self.method.__get__(instance, cls)
-        return bound if instance is None else self.diverter.bind(instance, bound)
+        return self.method if instance is None else self.diverter.bind(instance, self.name, self.method)
+
+
+@functools.cache
+def diverted(owner: type, name: str) -> Patch:
+    """For a `Diverter`."""
+    return Patch(owner, name, functools.partial(_Diverted, name))
 
 
 # For a `Recorder`: neither of its modes sees an `autograd.Function`, or the entry points of `torch.func`.
@@ -89,8 +95,7 @@ TORCHSCRIPT = [
     Patch(cls, "__call__", lambda splitter, call: splitter.as_barrier(call, "TorchScript is called"))
     for cls in (private.ScriptFunction, private.ScriptMethod)
 ]
-# For a `Diverter`.
-MODULE_CALLS = [Patch(torch.nn.Module, "_call_impl", _Diverted)]
+MODULE_CALLS = [diverted(torch.nn.Module, "_call_impl")]
 # For the import of `thunder.torch`, which lists methods that torch no longer has.
 NAMED_TENSORS = [
     Patch(torch.Tensor, name, functools.partial(_removed_method, name))
@@ -141,7 +146,7 @@ def patched(patches: Sequence[Patch], subject: Any = None) -> Iterator[None]:
             for patch in applied:
                 _users[patch] -= 1
                 if not _users[patch]:
-                    _assign(patch, _saved.pop(patch)[0])
+                    _remove(patch)
 
 
 _EXTRA_FRAMES = 3000
@@ -192,6 +197,13 @@ def _install(patch: Patch) -> None:
     member = _members.setdefault(patch, _Member(patch, original))
     member.original = original
     _assign(patch, member if isinstance(owner, type) else function)
+
+
+def _remove(patch: Patch) -> None:
+    own, _ = _saved.pop(patch)
+    is_replaced = isinstance(patch.owner, type) and vars(patch.owner).get(patch.name) is not _members[patch]
+    if not is_replaced:  # by the program, meanwhile
+        _assign(patch, own)
 
 
 def _assign(patch: Patch, member: Any) -> None:
