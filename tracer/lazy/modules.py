@@ -14,7 +14,7 @@ from tracefuse.tracer.record import patches
 from tracefuse.tracer.record.function_mode import is_inside_a_function
 from tracefuse.tracer.record.symbolic import is_compiling
 from tracefuse.tracer.state import torch_state
-from tracefuse.tracer.state.values import Patched
+from tracefuse.tracer.state.values import unpatched
 
 from .barriers import has_distributed_hooks
 
@@ -30,8 +30,7 @@ class Method(NamedTuple):
 
     @property
     def is_in_place(self) -> bool:
-        member = vars(self.owner).get(self.name)
-        return (member.original if isinstance(member, Patched) else member) is self.function
+        return unpatched(vars(self.owner).get(self.name)) is self.function
 
 
 class ModuleHost(Protocol):

@@ -12,7 +12,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from .values import MISSING, Sort, is_python_class, same, sort_of
+from .values import MISSING, Sort, is_python_class, same, sort_of, unpatched
 
 Contents = dict[Any, Any]
 Changes = list[tuple[Any, Any]]  # (key, new value), where MISSING deletes
@@ -50,6 +50,8 @@ class Attributes(Access):
     by_name = True
 
     def read(self, owner: Any) -> Contents:
+        if isinstance(owner, type):
+            return {name: unpatched(member) for name, member in namespace(owner).items()}
         return dict(namespace(owner))
 
     def write(self, owner: Any, changes: Changes) -> None:

@@ -164,12 +164,18 @@ class Patched:
     original: Any
 
 
+def unpatched(member: Any) -> Any:
+    """The function that a member of a class stands for, or else the member."""
+    is_patched = issubclass(type(member), Patched) and type(member.original) is types.FunctionType
+    return member.original if is_patched else member
+
+
 def same(a: Any, b: Any) -> bool:
     """Whether only `is` could tell `a` from `b`: 1 is not 1.0, 0.0 is not -0.0, NaN is NaN."""
     if a is b:
         return True
     if type(a) is not type(b):
-        return any(issubclass(type(x), Patched) and x.original is y for x, y in ((a, b), (b, a)))
+        return unpatched(a) is unpatched(b)
     if isinstance(a, float | np.floating):
         return bool(a == b or (a != a and b != b)) and math.copysign(1, a) == math.copysign(1, b)
     if isinstance(a, complex | np.complexfloating):
