@@ -45,6 +45,7 @@ from .runtime.fallback import (
     refusal_for,
 )
 from .runtime.graph_breaks import TOTAL_LIMIT, Parts
+from .runtime.program import collector_paused
 from .runtime.progress import progress
 from .runtime.recompiles import AutomaticDynamic, Recompilation
 from .settings import Settings
@@ -262,7 +263,7 @@ class JitFunction:
             return LimitReached(f"after {len(self.entries)} compilations a guard keeps failing: {guard}")
         self.misses += kind not in self.refusals
         try:
-            with progress(f"compiling {self.fallback.name}"):
+            with progress(f"compiling {self.fallback.name}"), collector_paused():
                 entry = self._compile(args, kwargs)
         except Unsupported as refusal:  # its frames would keep the caller's tensors alive
             refusal.__cause__ = refusal.__context__ = None

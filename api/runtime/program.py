@@ -23,6 +23,18 @@ from tracefuse.transforms.autodiff.segments import Segment
 from .progress import progress
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Compiling allocates many small objects, and each full collection would walk the whole process."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 @dataclass
 class Compiler:
     """What the programs of one recording share."""
@@ -46,15 +58,8 @@ class Compiler:
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
-        with recording_lock, self.symbols.active(), progress(name):
-            # Passes allocate many small objects, and each full collection would walk the whole process.
-            collecting = gc.isenabled()
-            gc.disable()
-            try:
-                yield
-            finally:
-                if collecting:
-                    gc.enable()
+        with recording_lock, self.symbols.active(), progress(name), collector_paused():
+            yield
         self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start
 
 
