@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tracefuse.executors import Options, claim, execute
-from tracefuse.executors.base import adopt, adopts, optimize_claimed, redraw_masks
+from tracefuse.executors.base import adopt, adopts, head_start, optimize_claimed, redraw_masks
 from tracefuse.executors.fusion.executor import is_region, overwritten
 from tracefuse.executors.fusion.in_place import note_for_undo
 from tracefuse.executors.registry import usable
@@ -82,7 +82,8 @@ def compile_recording(capture: Capture, settings: Settings, options: Options, se
         for transform in transforms:
             passes.run(checked(transform, settings.changers))
     strides = [output.type.strides for output in capture.trace.outputs]
-    program = compile_program(passes.trace, Signature.of(capture), compiler, strides)
+    with head_start(capture.trace, executors, options):
+        program = compile_program(passes.trace, Signature.of(capture), compiler, strides)
     early_effects, effects = split_effects(capture)
     return Entry(
         capture=capture,

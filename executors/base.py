@@ -1,6 +1,7 @@
 """Executors, and how they share out a trace: each op goes to the first that claims it."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import SupportsIndex
 
@@ -45,6 +46,10 @@ class Executor:
         """Why this executor cannot run on this machine; None if it can."""
         no_gpu = self.testing_device() == "cuda" and not torch.cuda.is_available()
         return "no GPU is present" if no_gpu else self.missing()
+
+    def head_start(self, trace: Trace) -> AbstractContextManager[object]:
+        """Around the passes that `trace` has yet to go through: start to build what it will need."""
+        return nullcontext()
 
     def adopt(self, trace: Trace, claimed: set[Op], active: set[Value], options: Options) -> Trace:
         """Replace `claimed` ops before the trace is differentiated. Gradients flow through `active`."""
@@ -169,6 +174,14 @@ def _prepared(trace: Trace, executor: Executor, earlier: Sequence[Executor]) -> 
     return replace(prepared, ops=tuple(ops))
 
 
+@contextmanager
+def head_start(trace: Trace, executors: Sequence[Executor], options: Options) -> Iterator[None]:
+    with ExitStack() as stack:
+        for executor in executors if options.load else ():
+            stack.enter_context(executor.head_start(trace))
+        yield
+
+
 def execute(trace: Trace, executors: Sequence[Executor], options: Options) -> list[Trace]:
     """The trace after each executor that claimed some of it. The last one is what runs."""
     stages = [trace]
@@ -181,10 +194,11 @@ def execute(trace: Trace, executors: Sequence[Executor], options: Options) -> li
     )
     options = replace(options, targets=targets, written=written)
     owners = {op: claimant(op, executors) for op in stages[-1].ops}
-    for executor in executors:
-        claimed = {op for op, owner in owners.items() if owner is executor}
-        if executor is executors[-1]:
-            stages.append(executor.compile(overlapped(stages[-1]), claimed, options))
-        elif claimed:
-            stages.append(executor.compile(stages[-1], claimed, options))
+    with head_start(stages[-1], executors, options):
+        for executor in executors:
+            claimed = {op for op, owner in owners.items() if owner is executor}
+            if executor is executors[-1]:
+                stages.append(executor.compile(overlapped(stages[-1]), claimed, options))
+            elif claimed:
+                stages.append(executor.compile(stages[-1], claimed, options))
     return stages[1:]

@@ -2,8 +2,9 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,19 +15,20 @@ from tracefuse.executors.fusion.anchors import AnchoredKernel
 from tracefuse.executors.fusion.attention import AttentionKernel
 from tracefuse.executors.fusion.executor import FusionExecutor, Launcher, pointers
 from tracefuse.executors.fusion.loops import Kernel
+from tracefuse.executors.fusion.structure import structure
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.tracer import prims
 from tracefuse.tracer.errors import CompileError
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.torch_calls import aten
-from tracefuse.tracer.trace import Float, Op, Symbol, Trace
+from tracefuse.tracer.trace import Float, Op, Symbol, Trace, flatten
 from tracefuse.transforms.passes.attention.operators import ATTENTIONS
 
 from . import build, linking
 from .channels_last import channels_last
 from .codegen import render
 from .contractions.attention import attention_loop, call_of_torch, render_attention
-from .contractions.attention_rules import generate_attention, has_main_loop
+from .contractions.attention_rules import generate_attention, has_main_loop, takes_over
 from .contractions.convolutions import convolution_loop, render_convolution
 from .contractions.products import generate_products, product_loop, render_product
 from .masks import vectorize_masks
@@ -49,11 +51,6 @@ _WORTH_A_CALL = 1 << 16  # bytes of the result
 _MAIN_LOOPS: dict[Symbol, Callable[[AnchoredKernel], Rendered]] = {
     prims.product: render_product,
     prims.convolution: render_convolution,
-}
-_EXPECTED_LOOP: dict[Symbol, Callable[[Op], str | None]] = {
-    prims.product: product_loop,
-    prims.convolution: convolution_loop,
-    **dict.fromkeys(ATTENTIONS, attention_loop),
 }
 
 
@@ -78,6 +75,25 @@ class CpuExecutor(FusionExecutor[Rendered]):
         is_faster = op.symbol.run in _FASTER_IN_TORCH or _pools_unevenly(op)
         return is_faster and op.outputs[0].type.nbytes >= _WORTH_A_CALL
 
+    @contextmanager
+    def head_start(self, trace: Trace) -> Iterator[None]:
+        """Compile the main loops while the kernels that call them are worked out."""
+        loops = dict.fromkeys(
+            filter(None, map(self._expected_loop, flatten(trace.ops, lambda op: op.symbol in ATTENTIONS)))
+        )
+        with ExitStack() as stack:
+            with suppress(CompileError, OSError):  # `load` meets it again, and there it is reported
+                if loops:
+                    stack.enter_context(linking.loading_main_loops(loops))
+            yield
+
+    def _expected_loop(self, op: Op) -> str | None:
+        if op.symbol is prims.convolution:
+            return convolution_loop(op)
+        if self.claims(op) if op.symbol in ATTENTIONS else takes_over(op):
+            return attention_loop(op)
+        return product_loop(op)
+
     def prepare(self, trace: Trace) -> Trace:
         for rewrite in (
             vectorize_masks,
@@ -90,15 +106,8 @@ class CpuExecutor(FusionExecutor[Rendered]):
         return compile_recurrences(generate_attention(trace))
 
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
-        if not options.load:
-            return super().compile(trace, claimed, options)
-        anchors = (op for op in trace.ops if op in claimed and op.symbol in _EXPECTED_LOOP)
-        loops = dict.fromkeys(filter(None, (_EXPECTED_LOOP[op.symbol](op) for op in anchors)))
-        with ExitStack() as stack:  # The main loops compile while the kernels are written.
-            with suppress(CompileError, OSError):  # `load` meets it again, and there it is reported
-                stack.enter_context(linking.loading_main_loops(loops))
-            fused = super().compile(trace, claimed, options)
-        return join_runs(fused, self) if options.joins_launches else fused
+        fused = super().compile(trace, claimed, options)
+        return join_runs(fused, self) if options.load and options.joins_launches else fused
 
     def render(self, kernel: Kernel) -> Rendered:
         if isinstance(kernel, AttentionKernel):
@@ -106,6 +115,19 @@ class CpuExecutor(FusionExecutor[Rendered]):
         if isinstance(kernel, AnchoredKernel):
             return _MAIN_LOOPS[kernel.anchors[0].symbol](kernel)
         return render.render(kernel)
+
+    def renderer(self) -> Callable[[Kernel], Rendered]:
+        written: dict[Hashable, Rendered] = {}
+
+        def render_once(kernel: Kernel) -> Rendered:
+            if isinstance(kernel, AttentionKernel):  # its score is a trace, which has no key
+                return self.render(kernel)
+            key = structure(kernel)
+            if key not in written:
+                written[key] = self.render(kernel)
+            return replace(written[key], kernel=kernel)
+
+        return render_once
 
     def load(self, kernels: Sequence[Rendered], device: torch.device) -> list[Launcher]:
         libraries = linking.load(kernels)

@@ -57,6 +57,10 @@ class FusionExecutor(Executor, Generic[_Rendered]):
     def render(self, kernel: Kernel) -> _Rendered:
         raise NotImplementedError
 
+    def renderer(self) -> Callable[[Kernel], _Rendered]:
+        """`render`, for the kernels of one trace."""
+        return self.render
+
     def load(self, kernels: Sequence[_Rendered], device: torch.device) -> Sequence[Launcher]:
         """Compile the kernels; what this returns for each is known by its name to the lines of `launch`."""
         raise NotImplementedError
@@ -99,7 +103,8 @@ class FusionExecutor(Executor, Generic[_Rendered]):
             order_library_calls(steps, trace, options)
             reuse_buffers(steps, trace, options)
             steps = self.arrange(steps, trace)
-            regions = {s: [*map(self.render, s.kernels)] for s in steps if isinstance(s, Region)}
+            render = self.renderer()
+            regions = {s: [*map(render, s.kernels)] for s in steps if isinstance(s, Region)}
             namespaces = {region.device: self.namespace() for region in regions}
             for device, namespace in namespaces.items() if options.load else ():
                 here = {k.name: k for region in regions if region.device == device for k in regions[region]}

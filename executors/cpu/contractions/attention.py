@@ -40,7 +40,7 @@ _THREADED_PRODUCTS = 1 << 18
 
 
 def attention_loop(op: Op) -> str:
-    if op.symbol in (attention_backward, flash_attention_backward):
+    if FLASH.get(op.symbol.run, op.symbol) in (attention_backward, flash_attention_backward):
         return _BACKWARD
     return _FORWARD_WITH_FEW if hint(op.outputs[0].shape[-2]) <= FEW_QUERIES else _FORWARD
 

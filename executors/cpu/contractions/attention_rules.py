@@ -52,10 +52,13 @@ def generate_attention(trace: Trace) -> Trace:
     """Take over the calls of torch's kernel that our main loops win."""
 
     def rule(op: Op) -> tuple[Value, ...] | None:
-        is_ours = op.symbol.run in FLASH and _beats_flash(op)
-        return builder().append(replace(op, symbol=FLASH[op.symbol.run])) if is_ours else None
+        return builder().append(replace(op, symbol=FLASH[op.symbol.run])) if takes_over(op) else None
 
     return rewrite(trace, "attention", rule)
+
+
+def takes_over(op: Op) -> bool:
+    return op.symbol.run in FLASH and _beats_flash(op)
 
 
 def _beats_flash(op: Op) -> bool:

@@ -75,8 +75,9 @@ def _as_primitives(op: Op) -> Value | None:
 
 
 def product_loop(op: Op) -> str | None:
-    """Its main loop, unless that depends on how its operands are computed."""
-    return _TILED if hint(op.result.shape[-2]) > FEW_ROWS else None
+    """The main loop of a product that will be generated, unless it depends on how the operands are made."""
+    is_generated = op.symbol is prims.product or _gains(op)
+    return _TILED if is_generated and hint(op.result.shape[-2]) > FEW_ROWS else None
 
 
 def render_product(kernel: AnchoredKernel) -> Rendered:

@@ -68,10 +68,8 @@ def test_a_main_loop_is_compiled_once_and_outlives_the_cache(sources, compiler, 
     [(layer, [(96, 64), (64, 80)]), (attend, [(1, 2, 40, 16)] * 3)],
     ids=["product", "attention"],
 )
-def test_a_main_loop_is_started_before_its_kernel_is_written(sources, fn, shapes, monkeypatch):
-    seen, render = [], CpuExecutor.render
-    monkeypatch.setattr(
-        CpuExecutor, "render", lambda *args: seen.append(main_loops(sources)) or render(*args)
-    )
+def test_a_main_loop_is_started_before_the_passes(sources, fn, shapes, monkeypatch):
+    seen, prepare = [], CpuExecutor.prepare
+    monkeypatch.setattr(CpuExecutor, "prepare", lambda *a: seen.append(main_loops(sources)) or prepare(*a))
     compiled_and_checked(fn, *shapes)
     assert seen[0] == main_loops(sources) == 1
