@@ -100,11 +100,11 @@ def last_entries(compiled: Any) -> list[Entry]:
     if (call := dynamo.last_call(compiled)) is not None:
         return list(dict.fromkeys(call.pieces().entries))
     function = _function(compiled)
-    if function.last is None:
+    if function._last is None:
         raise ValueError("this compiled function has not been called yet")
-    if isinstance(function.last, Split):
-        return list(dict.fromkeys(function.last.entries))
-    return [function.last] if isinstance(function.last, Entry) else []
+    if isinstance(function._last, Split):
+        return list(dict.fromkeys(function._last.entries))
+    return [function._last] if isinstance(function._last, Entry) else []
 
 
 def last_traces(compiled: Any) -> list[Trace]:
@@ -124,8 +124,8 @@ def last_prologue_traces(compiled: Any) -> list[Prologue]:
 
 
 def cache_hits(compiled: Any) -> int:
-    return _function(compiled).hits
+    return _function(compiled)._hits
 
 
 def cache_misses(compiled: Any) -> int:
-    return _function(compiled).misses
+    return _function(compiled)._misses

@@ -78,7 +78,17 @@ def recording(transforms: Sequence[Any] | None = None) -> Iterator[None]:
 class JitFunction:
     # Its `__dict__` is left to the user, as a function's is.
     __slots__ = (
-        *("__dict__", "__weakref__", "settings", "entries", "refusals", "last", "hits", "misses", "fallback"),
+        *(
+            "__dict__",
+            "__weakref__",
+            "settings",
+            "entries",
+            "refusals",
+            "_last",
+            "_hits",
+            "_misses",
+            "fallback",
+        ),
         *("_auto_dynamic", "_modules", "_parts"),
     )
     _tracefuse_opaque = True  # inside another recording, only `__wrapped__` and the user's attributes matter
@@ -96,8 +106,8 @@ class JitFunction:
         self.settings = settings
         self.entries: list[Entry] = []  # the newest first
         self.refusals: dict[Hashable, Unsupported] = {}
-        self.last: Entry | Unsupported | None = None
-        self.hits = self.misses = 0
+        self._last: Entry | Unsupported | None = None
+        self._hits = self._misses = 0
         self._auto_dynamic = AutomaticDynamic(settings.dynamic)
         self._modules: dict[
             Entry, dict[int, int]
@@ -140,7 +150,7 @@ class JitFunction:
                 return self.__wrapped__(*args, **kwargs)
             with splitter.aside(f"{self.fallback.name} is compiled by itself"):
                 result = self(*args, **kwargs)
-            splitter.host.note(self.last)
+            splitter.host.note(self._last)
             return result
         if saved_tensor_hooks(True) is not None:
             return self._under_hooks(args, kwargs)
@@ -154,7 +164,7 @@ class JitFunction:
         if isinstance(route, Unsupported):
             return self._unrecorded(route, args, kwargs)
         result = self._look_up(self.entries if route is None else [route, *self.entries], args, kwargs)
-        checkpoints.note_route(self, self.last)
+        checkpoints.note_route(self, self._last)
         return result
 
     def _look_up(self, entries: list[Entry], args: Any, kwargs: Any) -> Any:
@@ -165,7 +175,7 @@ class JitFunction:
                 found is not None
                 and (scalars := entry.scalars(*found[0]) if entry.scalars else ()) is not None
             ):
-                self.hits += 1
+                self._hits += 1
                 return self._run(entry, found, scalars, args, kwargs)
         return self._miss(seen, args, kwargs)
 
@@ -177,7 +187,7 @@ class JitFunction:
         if entry.has_writes and checkpoints.is_active() and not self.settings.inexact:
             # Its recomputation repeats the writes up to the last tensor that eager saves, and no others.
             return self._unrecorded(UnsupportedContext("it changes state under a checkpoint"), args, kwargs)
-        self.last = entry
+        self._last = entry
         drawn = entry.generator_states() if entry.generators else ()
         try:
             outputs = autograd.compute(entry, inputs, scalars)
@@ -225,9 +235,9 @@ class JitFunction:
             scalars = found and (outcome.scalars(*found[0]) if outcome.scalars else ())
             if found is not None and scalars is not None:
                 return self._run(outcome, found, scalars, args, kwargs)
-            self.last = Unsupported("a cache or another thread changed state while it was recorded")
+            self._last = Unsupported("a cache or another thread changed state while it was recorded")
             if self.settings.inexact:
-                return self._unrecorded(self.last, args, kwargs)
+                return self._unrecorded(self._last, args, kwargs)
             return self.__wrapped__(*args, **kwargs)
         if isinstance(outcome, LimitReached):
             return self._unrecorded(outcome, args, kwargs)
@@ -239,7 +249,7 @@ class JitFunction:
             result = self._in_pieces(outcome, args, kwargs)
         else:
             result = self.__wrapped__(*args, **kwargs)
-            self.last = outcome
+            self._last = outcome
             self.fallback.announce(outcome)
         if isinstance(outcome, RecorderFault):
             self.fallback.recorder_failed(outcome)
@@ -261,7 +271,7 @@ class JitFunction:
         if is_full:
             guard = self._auto_dynamic.failing_guard
             return LimitReached(f"after {len(self.entries)} compilations a guard keeps failing: {guard}")
-        self.misses += kind not in self.refusals
+        self._misses += kind not in self.refusals
         try:
             with progress(f"compiling {self.fallback.name}"), collector_paused():
                 entry = self._compile(args, kwargs)
@@ -272,7 +282,7 @@ class JitFunction:
             raise
         except Exception as error:
             return refusal_for(error)
-        self.misses += self.refusals.pop(kind, None) is not None
+        self._misses += self.refusals.pop(kind, None) is not None
         self._modules[entry] = modules
         self.entries = [entry, *self.entries]
         return entry
@@ -328,7 +338,7 @@ class JitFunction:
             return self._in_pieces(refusal, args, kwargs, kind)
         if isinstance(refusal, Raised) and self.settings.inexact:
             self.__wrapped__(*args, **kwargs)  # if the fault is the program's, this raises its own error
-        self.last = refusal
+        self._last = refusal
         self.fallback.announce(refusal)
         return self.__wrapped__(*args, **kwargs)
 
@@ -361,7 +371,7 @@ _call_untraced = torch.compiler.disable(_WithTransforms.__call__)
 
 class _OptionalPiece(JitFunction):
     def _unrecorded(self, refusal: Unsupported, args: Any, kwargs: Any, kind: Hashable = None) -> Any:
-        self.last = refusal
+        self._last = refusal
         if isinstance(refusal, LimitReached):
             self.refusals[kind_of_call(self.__wrapped__, args, kwargs)] = refusal
         return NotImplemented

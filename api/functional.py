@@ -156,13 +156,13 @@ class Transformed(JitFunction):
     @contextmanager
     def _standing_for(self, other: JitFunction) -> Iterator[None]:
         """Make `explain` and the other tools report on `other` when given this function."""
-        hits, misses = self.hits - other.hits, self.misses - other.misses
+        hits, misses = self._hits - other._hits, self._misses - other._misses
         try:
             yield
         finally:
             for name in set(JitFunction.__slots__) - {"__dict__", "__weakref__"}:
                 setattr(self, name, getattr(other, name))
-            self.hits, self.misses = hits + other.hits, misses + other.misses
+            self._hits, self._misses = hits + other._hits, misses + other._misses
 
 
 class _Chunked(Transformed):

@@ -117,7 +117,7 @@ class JitForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         result = self._tracefuse(*args, **kwargs)
-        if self._tracefuse.last is not None:  # or it has only been a part of other recordings
+        if self._tracefuse._last is not None:  # or it has only been a part of other recordings
             object.__setattr__(self._owner, "_tracefuse", self._tracefuse)
         return result
 

@@ -49,9 +49,9 @@ def explain(
         entries = last_entries(fn)
         report.fallbacks += _breaks(call.pieces().breaks)
         report.notes.append("Dynamo found these graphs; TORCH_LOGS=recompiles shows why it compiles again.")
-    elif not given and function is not None and (function.last is not None or target is None):
-        entries, refusal = last_entries(fn), function.last
-        report.compilations, report.recompilation = function.misses, function.last_recompilation()
+    elif not given and function is not None and (function._last is not None or target is None):
+        entries, refusal = last_entries(fn), function._last
+        report.compilations, report.recompilation = function._misses, function.last_recompilation()
     else:
         given = True
         try:

@@ -58,7 +58,7 @@ def observed(function: JitFunction, graph: GraphModule) -> Callable[..., Any]:
             if hasattr(scope.get("self"), "compiler_config"):
                 if "tracefuse call" not in scope:
                     scope["tracefuse call"] = _last_calls[scope["self"]] = DynamoCall(function.settings)
-                scope["tracefuse call"].runs[function.last] = ending
+                scope["tracefuse call"].runs[function._last] = ending
 
     return run
 

@@ -24,7 +24,7 @@ from .trial import cotangents_for
 
 def kernels_of(compiled: JitFunction, lines: Sequence[SourceLine]) -> list[str]:
     names = []
-    for entry in last_entries(compiled) if compiled.last is not None else ():
+    for entry in last_entries(compiled) if compiled._last is not None else ():
         backwards = filter(None, (node.last_backward for node in entry.program.tape.nodes))
         for stages in (entry.stages, *(backward.stages for backward in backwards)):
             regions = (op for op in without_graphs(stages[-1].ops) if is_region(op))

@@ -99,7 +99,7 @@ def check(
         except Exception as error:  # what was found must not be lost
             report.notes.append(f"Shrinking stopped at {described(error)[0]}")
     elif not last_entries(verdict.compiled):
-        report.notes.append(f"nothing was compiled, so both runs were eager: {verdict.compiled.last}")
+        report.notes.append(f"nothing was compiled, so both runs were eager: {verdict.compiled._last}")
     elif executors is None and function is not None and function.entries:
         report = _check_cached(trial, fn, function)
     if not report and raise_exception:
@@ -109,7 +109,7 @@ def check(
 
 def _check_cached(trial: Trial, fn: Any, function: JitFunction) -> CheckReport:
     """Check the compilation that earlier calls left in the cache, whose guards may have missed a change."""
-    before = {name: getattr(function, name) for name in ("entries", "last", "hits", "misses")}
+    before = {name: getattr(function, name) for name in ("entries", "_last", "_hits", "_misses")}
     try:
         verdict = trial.compare(fn)
     finally:

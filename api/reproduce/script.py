@@ -69,14 +69,14 @@ def save_repro(
     else:
         cases = [*map(Case.of, _last_recordings(function))]
     if not cases:
-        reason = function.last if function is not None else "it makes no torch call that can be recorded"
+        reason = function._last if function is not None else "it makes no torch call that can be recorded"
         raise ValueError(f"nothing was compiled, so there is nothing to reproduce: {reason}")
     return write_script(cases, settings, [], path, with_data, overwrite)
 
 
 def _last_recordings(function: JitFunction) -> list[Capture]:
     """Those of the last call, and one that tracefuse failed on, unless that is merely an earlier call's."""
-    entries = last_entries(function) if function.last is not None or not function.fallback.failures else []
+    entries = last_entries(function) if function._last is not None or not function.fallback.failures else []
     captures = [entry.capture for entry in entries]
     compiled = {id(entry.capture) for entry in function.entries} if captures else set()
     failed = [capture for capture in function.fallback.failures if id(capture) not in compiled]

@@ -67,7 +67,7 @@ class Closure:
         options = (getattr(settings, option.name) for option in fields(settings))
         frozen = tuple(tuple(map(id, x)) if isinstance(x, tuple | list) else x for x in options)
         self.shared = _shared_function(_Key(shape, label, frozen, tuple(self.values), settings))
-        if not self.shared.misses:
+        if not self.shared._misses:
             with contextlib.suppress(TypeError, ValueError):  # so that a trace names its inputs as `fn` does
                 self.shared.__wrapped__.__signature__ = inspect.signature(fn)  # type: ignore[attr-defined]
 

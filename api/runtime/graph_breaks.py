@@ -94,24 +94,24 @@ class Parts:
         return tuple(signature)
 
     def _speculate(self, speculation: Speculation, args: Any, kwargs: Any) -> Any:
-        whole, misses = self.whole, self.whole.misses
+        whole, misses = self.whole, self.whole._misses
         result = speculation.run(args, kwargs)
         if not speculation.is_running:
             self._settled = {}
-        whole.hits += whole.misses == misses
+        whole._hits += whole._misses == misses
         return whole.__wrapped__(*args, **kwargs) if result is NotImplemented else result
 
     def _in_pieces(
         self, account: payoff.Account, kind: Hashable, refusal: Unsupported, args: Any, kwargs: Any
     ) -> Any:
-        whole, split, misses = self.whole, Split(refusal), self.whole.misses
+        whole, split, misses = self.whole, Split(refusal), self.whole._misses
         account.calls += 1
         host = SplitCall(self, split, account)
         splitter, before = Splitter(host), predictions.this_thread.slow_predictions
         try:
             result = splitter.run(whole.__wrapped__, args, kwargs)
         finally:
-            whole.last = split
+            whole._last = split
             split.breaks += [Unsupported(reason, at) for reason, at in splitter.breaks]
         predicted = (
             predictions.this_thread.slow_predictions - before if account.calls > payoff.FIRST_CALLS else 0
@@ -120,7 +120,7 @@ class Parts:
         self.modules.add_methods(splitter.methods.found)
         if account in self._speculations:
             self._speculations[account].note(splitter.readings, host.queued_calls, host.calls_in_modules)
-        whole.hits += whole.misses == misses
+        whole._hits += whole._misses == misses
         whole._auto_dynamic.note_stops(kind, refusal, splitter.stops)
         if not split.entries and not self.pieces:
             whole.fallback.require_no_transform(refusal)
@@ -132,9 +132,9 @@ class Parts:
         whole = self.whole
         account.calls += 1
         if not account.modules and account.calls > payoff.TRIAL_CALLS:
-            whole.last, whole.hits = reason, whole.hits + 1
+            whole._last, whole._hits = reason, whole._hits + 1
             return whole.__wrapped__(*args, **kwargs)
-        split, misses = Split(reason), whole.misses
+        split, misses = Split(reason), whole._misses
         is_trial, known = account.calls <= payoff.TRIAL_CALLS, self.modules.methods
         methods = [known[key] for key in known if is_trial or key in account.modules]
         try:
@@ -143,8 +143,8 @@ class Parts:
             ):
                 return whole.__wrapped__(*args, **kwargs)
         finally:
-            whole.last = split if split.entries else reason
-            whole.hits += whole.misses == misses
+            whole._last = split if split.entries else reason
+            whole._hits += whole._misses == misses
 
 
 @dataclass
@@ -222,8 +222,8 @@ class SplitCall:
                     return fn(*arguments)
                 function = pieces[piece] = whole._piece(fn)
             result = self._run(function, arguments, {})
-        if isinstance(function.last, Entry):
-            self.balance += payoff.gain(function.last, arguments)
+        if isinstance(function._last, Entry):
+            self.balance += payoff.gain(function._last, arguments)
         return result
 
     def _may_compile(self, piece: Piece, promise: float) -> bool:
@@ -251,7 +251,7 @@ class SplitCall:
             return NotImplemented
         modules.runs[key] += 1
         result = self._run(compiled, (module, *args), kwargs)
-        if isinstance(last := compiled.last, Entry):
+        if isinstance(last := compiled._last, Entry):
             self.calls_in_modules += len(last.capture.trace.ops)
             self.account.enter_module(key, payoff.gain(last, (args, kwargs), payoff.PYTHON_IN_MODULES))
         else:
@@ -262,10 +262,10 @@ class SplitCall:
         entries = function.entries
         result = function(*args, **kwargs)
         compiled = len(function.entries) - len(entries)
-        self.parts.whole.misses += compiled
+        self.parts.whole._misses += compiled
         self.parts.compilations += compiled
         if result is not NotImplemented:
-            self.note(function.last)
+            self.note(function._last)
         return result
 
 

@@ -63,17 +63,17 @@ class Speculation:
             result = function(*args, **kwargs)
         finally:
             readings.expected.reset(token)
-        whole.misses += len(function.entries) - compiled
+        whole._misses += len(function.entries) - compiled
         if result is NotImplemented:
             self._debt += _SUCCESSES_PER_FAILURE
             self.is_running = bool(function.entries) and self._debt <= _MOST_FAILURES * _SUCCESSES_PER_FAILURE
-            whole.last = self._other_path
+            whole._last = self._other_path
             return result
         self._debt = max(self._debt - 1, 0)
         if len(function.entries) > compiled:
             self.is_running = payoff.gain(function.entries[0], (args, kwargs), calls=self._calls) > 0
-        whole.last = Split(self._reason)
-        whole.last.note(function.last)
+        whole._last = Split(self._reason)
+        whole._last.note(function._last)
         return result
 
     def _admit(self, recorded: Capture, args: Any, kwargs: Any) -> None:

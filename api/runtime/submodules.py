@@ -65,7 +65,7 @@ class Submodules:
                 return False
             self._add(key, module, function, sizes_vary)
         compiled = self.functions[key]
-        if type(last := compiled.last) is TooSmall:  # it may pay when it is called often
+        if type(last := compiled._last) is TooSmall:  # it may pay when it is called often
             if last.promise * (self.runs[key] + 1) <= self._parts.price:
                 self.runs[key] += 1
                 return False

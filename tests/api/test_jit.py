@@ -107,3 +107,17 @@ def test_the_demo_matches_eager(capsys):
 def test_importing_the_package_does_not_import_torch():
     code = "import sys, tracefuse; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_compiled_function_keeps_the_attributes_that_it_is_given():
+    @tracefuse.jit(executors=["torch"], on_error="raise", fullgraph=True)
+    def f(x):
+        f.hits += 1
+        f.last = x * 2
+        return f.last + f.misses
+
+    f.hits, f.misses, f.last = 0, 10, None
+    for i in range(5):
+        assert torch.equal(f(torch.full((2,), i)), torch.full((2,), 2 * i + 10))
+    assert (f.hits, f.misses, f.last.tolist()) == (5, 10, [8, 8])
+    assert tracefuse.cache_misses(f) + tracefuse.cache_hits(f) == 5 and tracefuse.cache_hits(f) >= 2

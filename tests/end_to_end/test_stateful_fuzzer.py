@@ -87,4 +87,4 @@ def test_a_planted_fault_is_found_and_made_small(monkeypatch, name):
 def test_a_program_prints_as_a_script():
     program, scope = draw(random.Random(2)), {}
     exec(str(replace(program, steps=program.steps[:3])), scope)
-    assert scope["f"].misses and len(scope["out"]) == 4
+    assert scope["f"]._misses and len(scope["out"]) == 4

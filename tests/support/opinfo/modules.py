@@ -52,7 +52,7 @@ def _compare(verdict, label, run, executor):
             told = [summary(x) if isinstance(x, Exception) else "no error" for x in (got, want)]
             verdict.faults.append(f"{label}: {told[0]}, where eager gives {told[1]}")
         return
-    last = function_of(compiled[0]).last
+    last = function_of(compiled[0])._last
     verdict.unrecorded = last.reason if isinstance(last, Unsupported) else verdict.unrecorded
     for part in want:
         if len(got[part]) != len(want[part]):

@@ -196,6 +196,6 @@ def _is_equal(a, b):
 
 
 def _manner(compiled):
-    if isinstance(compiled.last, Split):
+    if isinstance(compiled._last, Split):
         return "run in pieces"
     return "run as one graph" if last_entries(compiled) else "run eagerly"
