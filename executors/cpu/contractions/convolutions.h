@@ -37,9 +37,14 @@ struct Problem {
   Stage epilogue;  // its rows are the pixels of all images, and its columns the filters of all groups
   const u64* slots;
   const f32* tables;
+  const void* result;  // the first that the epilogue stores; its lines are fetched while their sums are made
+  i64 result_size;     // of an element
 
   TF_INLINE i64 taps() const { return down.taps * across.taps; }
   TF_INLINE i64 pixels() const { return batch * down.count * across.count; }
+  TF_INLINE const char* result_at(i64 pixel, i64 filter) const {
+    return (const char*)result + (pixel * groups * filters + filter) * result_size;
+  }
   TF_INLINE int finish(f32* sums, i64 step, i64 pixel, i64 pixels, i64 filter, i64 count) const {
     return epilogue(slots, {0, pixel, pixel + pixels, filter, filter + count, sums, step, 0, tables});
   }
@@ -274,13 +279,17 @@ struct Panels {
     const i64 first = panels[0].filter, filters = panels[count - 1].filter + panels[count - 1].filters - first;
     const i64 step = round_up(filters, LANES) + LANES;  // a panel's idle lanes spill into what follows it
     const i64 most = maximum<i64>(STAGE_FLOATS / TILE_ROWS / step, 1) * TILE_ROWS;
+    const i64 result_step = p.result_at(1, 0) - p.result_at(0, 0);
     for (Place at = place_of(pixel); pixel < end; pixel += most) {
       const i64 pixels = minimum(most, end - pixel);
       for (i64 i = 0; i < pixels; i += TILE_ROWS) {
         const i64 offset = point(at, minimum<i64>(TILE_ROWS, pixels - i));
-        for (i64 j = 0; j < count; ++j)
+        for (i64 j = 0; j < count; ++j) {
+          const char* later = p.result_at(pixel + most + i, panels[j].filter);
+          TF_EACH(row, TILE_ROWS) TF_EACH(n, TILE_WIDTH / 16) __builtin_prefetch(later + row * result_step + n * 64, 1);
           tile_of(panels[j].vectors)(rows, runs, length, offset + panels[j].channel, weights + j * depth * TILE_WIDTH,
                                      ahead, sums + i * step + panels[j].filter - first, step);
+        }
       }
       for (i64 i = 0; !is_finite && i < pixels; ++i) skip_padding(place_of(pixel + i), sums + i * step - first);
       fault |= p.finish(sums, step, pixel, pixels, first, filters);
@@ -296,8 +305,9 @@ struct Direct {
   // An image that stays in the cache can be read often. Then small blocks leave few weights that no tile fetches.
   const i64 room = p.pixels() * p.groups * p.channels <= BLOCK_FLOATS ? BLOCK_FLOATS / 8 : BLOCK_FLOATS;
   const i64 fitting = maximum<i64>(minimum(room / (p.taps() * p.channels), BLOCK_FILTERS) / TILE_WIDTH, 1);
-  // Where weights outweigh the image, each thread takes blocks of its own, so that none is packed twice.
-  const i64 multiple = p.pixels() < p.filters * p.taps() ? threads : 1;
+  // With enough pixels, each thread keeps its own from layer to layer and packs all blocks. Else they share the blocks.
+  const bool keeps_pixels = tiles >= 16 * threads;
+  const i64 multiple = !keeps_pixels && p.pixels() < p.filters * p.taps() ? threads : 1;
   const i64 blocks = minimum(ceil_div(panels, fitting * multiple) * multiple, panels);
   Panels block{p, ceil_div(panels, blocks)};
 
@@ -307,11 +317,12 @@ struct Direct {
     int fault = 0;
     for (i64 index = 0; index < blocks; ++index) {
       const i64 first = panels * index / blocks, count = panels * (index + 1) / blocks - first;
-      const i64 from = maximum<i64>(start - first * tiles, 0) / count;
-      const i64 to = minimum(maximum<i64>(stop - first * tiles, 0) / count, tiles);
+      const i64 from = keeps_pixels ? start / panels : maximum<i64>(start - first * tiles, 0) / count;
+      const i64 to = keeps_pixels ? stop / panels : minimum(maximum<i64>(stop - first * tiles, 0) / count, tiles);
       if (from >= to) continue;
       block.take(first, first + count);
-      const i64 end = stop > (first + count) * tiles ? panels * (index + 2) / blocks : first + count;
+      const bool goes_on = keeps_pixels ? index + 1 < blocks : stop > (first + count) * tiles;
+      const i64 end = goes_on ? panels * (index + 2) / blocks : first + count;
       block.ahead.aim(p, first + count, end, (to - from) * count * block.depth);
       fault |= block.multiply(from * TILE_ROWS, minimum(to * TILE_ROWS, p.pixels()));
     }

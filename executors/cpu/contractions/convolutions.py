@@ -26,7 +26,7 @@ def render_convolution(kernel: AnchoredKernel) -> Rendered:
     )
     has_taps_last = not same_layout(w.shape, w.type.strides, dense_strides(w.shape))
     grouping = listed(groups, w.shape[3], w.shape[0] // groups)
-    column = kernel.inner[0]
+    column, result = kernel.inner[0], kernel.writes[0]
     tables, lines = worth_a_table(kernel, column), []
     if tables:
         tabulate = writer.stage("tabulate", (), (), column, results=tables)
@@ -39,7 +39,8 @@ def render_convolution(kernel: AnchoredKernel) -> Rendered:
         "const tf::convolution::Problem problem = {",
         f"  {_address(writer, image)}, {listed(x.shape[0], steps[0])}, {{{next(dims)}}}, {{{next(dims)}}},",
         f"  {_address(writer, weight)}, {str(has_taps_last).lower()}, {grouping},",
-        f"  {epilogue}, slots, {'tables' if tables else 'nullptr'}}};",
+        f"  {epilogue}, slots, {'tables' if tables else 'nullptr'},",
+        f"  {writer.names[result]}, {result.dtype.itemsize}}};",
     ]
     return writer.rendered([*lines, f"return TF_MAIN_LOOP({convolution_loop(op)})(problem, threads);"])
 

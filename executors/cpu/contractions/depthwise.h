@@ -12,7 +12,8 @@ struct Line {
 
 struct Window {
   const Line *lines, *end;
-  i64 pixel_step, tap_step;
+  i64 pixel_step, tap_step, row_step;
+  const f32 *next_pixels, *next_result;  // in the last row of the next tile's windows, and for a later task
 };
 
 // Unlike a pragma's, this unrolling comes early enough for GCC to keep arrays in registers across branches.
@@ -27,6 +28,14 @@ template <int taps, int stride> static void slide(const Window& given, i64 first
     const i64 at = minimum(next, past - LANES);
     Vec total[SLIDE], w[taps];
     unrolled<SLIDE>([&](int i) TF_INLINE { total[i] = Vec{}; });
+    // A tile strides through memory, where the processor cannot guess what comes next. These fetch it in order.
+    unrolled<SLIDE * LANES / 16>([&](int i) TF_INLINE {
+      __builtin_prefetch(window.next_result + at * SLIDE + i * 16, 1);
+      unrolled<stride * stride>([&](int j) TF_INLINE {
+        const f32* row = window.next_pixels - j / stride * window.row_step;
+        __builtin_prefetch(row + (at * SLIDE + i * 16) * stride + j % stride * 16, 0, 2);
+      });
+    });
     for (const Line* line = window.lines; line < window.end; ++line) {
       unrolled<taps>([&](int tap) TF_INLINE { w[tap] = (UnalignedVec&)line->weights[tap * window.tap_step + at]; });
       const f32* pixel = line->pixels + at;
@@ -60,7 +69,7 @@ template <int taps, int stride> struct Depthwise {
 
   TF_INLINE bool has_memory() const { return scratch.memory; }
 
-  TF_INLINE Window window_at(const f32* image, i64 top, i64 left) const {
+  TF_INLINE Window window_at(const f32* image, i64 top, i64 left, i64 pixel) const {
     constexpr int PIXELS = (SLIDE - 1) * stride + taps;
     const Dim &down = p.down, &across = p.across;
     Line* line = lines;
@@ -73,7 +82,8 @@ template <int taps, int stride> struct Depthwise {
         if (down.has(y)) *line++ = {pixels, weights + (i * across.taps + j) * channels, inside};
       }
     }
-    return {lines, line, spacing * across.step, channels};
+    const f32* next = image + (top + down.reach()) * down.step + (left + PIXELS) * across.step;
+    return {lines, line, spacing * across.step, channels, down.step, next, (const f32*)p.result_at(pixel + most, 0)};
   }
 
   // Adds what the tiles leave out for one pixel: the zeros around the image, times weights that are not finite.
@@ -94,15 +104,17 @@ template <int taps, int stride> struct Depthwise {
     const bool is_finite = are_finite(weights, size / LANES) && are_finite(weights + size - LANES, 1);
     for (i64 task = start; task < stop; ++task) {
       const i64 row = task / pieces, x = task % pieces * most, pixels = minimum(most, p.across.count - x);
-      const i64 top = p.down.start(row % p.down.count);
+      const i64 top = p.down.start(row % p.down.count), pixel = row * p.across.count + x;
       const f32* image = p.image + row / p.down.count * p.image_step;
       for (i64 block = 1, first = 0, past; block <= blocks; ++block, first = past) {
         past = block == blocks ? channels : channels * block / blocks / LANES * LANES;
-        for (i64 i = 0; i < pixels; i += SLIDE)
-          slide<taps, stride>(window_at(image, top, p.across.start(x + i)), first, past, sums + i * step, step);
+        for (i64 i = 0; i < pixels; i += SLIDE) {
+          const Window window = window_at(image, top, p.across.start(x + i), pixel + i);
+          slide<taps, stride>(window, first, past, sums + i * step, step);
+        }
         for (i64 i = 0; !is_finite && i < pixels; ++i)
           add_zeros(top, p.across.start(x + i), first, past, sums + i * step);
-        fault |= p.finish(sums, step, row * p.across.count + x, pixels, first, past - first);
+        fault |= p.finish(sums, step, pixel, pixels, first, past - first);
       }
     }
     return fault;
