@@ -41,7 +41,8 @@ def _chosen(trace: Trace, versions: Versions, targets: Mapping[Value, Value], fu
         return x in outputs or any(y not in versions.windows for op in readers.get(x, ()) for y in op.outputs)
 
     def dies_at(x: Value, update: Op) -> bool:
-        return x not in outputs and order[readers[x][-1]] <= order[update]
+        later = (op for op in readers[x] if order[op] > order[update])
+        return x not in outputs and all(op.symbol is prims.overlay and op.args[0] is x for op in later)
 
     chosen: set[Version] = set()
     for last in reversed(versions.writes.values()):

@@ -190,7 +190,7 @@ def test_a_gradient_passes_through_a_write_into_an_input(fusing):
 def test_a_product_is_written_in_place(fusing):
     def f(x, w, rows):
         y = x @ w
-        y[rows] = 0
+        y[2:][rows] = 0
         y[:, 0] += 1
         return y @ w
 
