@@ -30,9 +30,11 @@ READERS = ("__bool__", "item", "__int__", "__index__", "allclose")
 expected: ContextVar[Log | None] = ContextVar("expected_readings", default=None)
 
 _COMPARISONS = {getattr(operator, name) for name in "lt le gt ge eq ne".split()}
+_TESTS = {math.isnan: torch.isnan, math.isinf: torch.isinf, math.isfinite: torch.isfinite}
 _ARITHMETIC: dict[Any, Callable[..., Tensor]] = {
     **{function: function for function in (*_COMPARISONS, pow, operator.truediv)},
     **{getattr(operator, name): getattr(torch, name) for name in "add sub mul neg abs".split()},
+    **_TESTS,
     math.sqrt: torch.sqrt,
     max: lambda a, b: torch.where(b > a, b, a),
     min: lambda a, b: torch.where(b < a, b, a),
@@ -114,7 +116,7 @@ class Readings:
                 raise self._refusal()
             tensors = [x.tensor if type(x) is Reading else like.new_full((), x) for x in operands]
             result = _ARITHMETIC[function](*tensors)
-            if function in _COMPARISONS:
+            if function in _COMPARISONS or function in _TESTS:
                 self._recorder.assume(result, bool(value))
                 return bool(value)
             if function is operator.truediv and isinstance(operands[1], SYMBOLIC):

@@ -181,6 +181,7 @@ def test_a_training_step_that_returns_its_loss(cpu):
         loss = busy(model(x)).square().mean()
         loss.backward()
         optimizer.step()
+        assert math.isfinite(loss.item())
         return loss.item()
 
     net, batches, outcomes = nn.Linear(4, 4), torch.randn(6, 5, 4), []
