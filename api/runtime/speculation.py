@@ -6,17 +6,16 @@ The trace checks each of them. If one differs, nothing has changed yet, and the 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from tracefuse.settings import Settings
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.record import readings
 from tracefuse.tracer.record.capture import Capture
 
 from . import payoff
+from .entry import Entry
 from .fallback import Split
-
-if TYPE_CHECKING:
-    from tracefuse.function import JitFunction
 
 _AGREEING_CALLS = 3  # in a row, that must have taken one path
 _WATCHED_CALLS = 5
@@ -26,11 +25,21 @@ _SUCCESSES_PER_FAILURE = 16  # that make up for its wasted run
 _MOST_FAILURES = 2  # that have not been made up for
 
 
+class Whole(Protocol):
+    """The compiled function that is not one graph."""
+
+    settings: Settings
+    _last: Entry | Unsupported | None
+    _misses: int
+
+    def _speculative(self, settings: Settings) -> Any: ...
+
+
 class Speculation:
     """Watches the first calls in pieces. If they agree, it records their path and runs that."""
 
-    def __init__(self, whole: JitFunction, refusal: Unsupported) -> None:
-        self.function: JitFunction | None = None
+    def __init__(self, whole: Whole, refusal: Unsupported) -> None:
+        self.function: Any = None  # the compiled function of the path
         self.is_watching, self.is_running = True, False
         self._whole = whole
         reason = f"it is one graph while it takes the path of its first calls; {refusal.reason}"
@@ -57,7 +66,6 @@ class Speculation:
     def run(self, args: Any, kwargs: Any) -> Any:
         """The call's result, or `NotImplemented` if it takes another path and has not run."""
         function, whole = self.function, self._whole
-        assert function is not None
         compiled, token = len(function.entries), readings.expected.set(self._log)
         try:
             result = function(*args, **kwargs)
@@ -77,7 +85,6 @@ class Speculation:
         return result
 
     def _admit(self, recorded: Capture, args: Any, kwargs: Any) -> None:
-        assert self.function is not None
         if len(self.function.entries) >= _MOST_COMPILATIONS or payoff.promise_of_recording(recorded) <= 0:
             raise Unsupported("one graph for this path would not pay")
         if self._whole.settings.on_record is not None:

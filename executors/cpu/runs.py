@@ -43,7 +43,8 @@ def fault(kernel: str) -> KernelFault:
 def join_runs(trace: Trace, executor: Executor) -> Trace:
     """Replace each long run of `executor`'s regions by one op, which has them as its children."""
     stretches = list(_stretches(trace, executor))
-    needed, ops = set(leaves(trace.outputs, Value)), []
+    needed = set(leaves(trace.outputs, Value))
+    ops: list[Op] = []
     for stretch in reversed(stretches):
         if sum(isinstance(op.symbol, Fusion) for op in stretch) >= _FEWEST_REGIONS:
             views = [op for op in stretch if _is_view(op)]

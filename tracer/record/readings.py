@@ -8,9 +8,10 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -19,9 +20,6 @@ from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.trace import leaves, map_leaves
 
 from .numbers import SYMBOLIC, Number, hint
-
-if TYPE_CHECKING:
-    from .function_mode import Recorder
 
 Site = tuple[CodeType, int]
 Log = dict[Site, list[Any]]  # the values that each line read, in order
@@ -63,6 +61,16 @@ class Reading(Number):
 # Python asks a subclass before `Number` only if it has reflected methods of its own.
 for _name in ("__radd__", "__rsub__", "__rmul__", "__rtruediv__", "__rpow__"):
     setattr(Reading, _name, lambda self, other, name=_name: getattr(Number, name)(self, other))
+
+
+class Recorder(Protocol):
+    """What readings need of the recorder."""
+
+    operators: Any
+
+    def can_assume(self, condition: Any) -> bool: ...
+    def assume(self, condition: Any, answer: bool) -> bool: ...
+    def quietly(self) -> AbstractContextManager[None]: ...
 
 
 class Readings:
