@@ -119,6 +119,8 @@ def _capture(fn: Any, args: Any, kwargs: Any, recorder: Recorder, stand_ins: Sta
     with recording_lock, other_threads_paused(), in_this_thread(False), symbols.active():
         watcher = recorder.watcher = Watcher(fn, args, kwargs, stand_ins)
         recorder.operators.on_op = recorder.check_settings
+        if symbols.env:
+            watcher.expect_symbols()
         on_top = patches.READINGS if recorder.readings.has_floats else []
         numbers = patches.patched(patches.NUMBERS + on_top if symbols.env else [], symbols)
         functions = patches.patched(patches.FUNCTIONS + patches.TRANSFORMS + patches.FLEX_ATTENTION, recorder)

@@ -19,13 +19,14 @@ from tracefuse.tracer.printing import is_printable
 from tracefuse.tracer.state import Watcher, libraries
 from tracefuse.tracer.state.bytecode import passing_answer
 from tracefuse.tracer.state.limits import CallCount
+from tracefuse.tracer.state.proxies import real_type
 from tracefuse.tracer.torch_private import HigherOrderOperator, pytree
 from tracefuse.tracer.trace import Op, Value, leaves, map_leaves, substituted
 from tracefuse.tracer.traits import is_fused_attention, may_read_settings
 
 from . import collectives, functionalize, on_device, recurrent
 from .autograd import Autograd, DifferentiatingRecorder
-from .numbers import Number
+from .numbers import Number, plain
 from .optimizers import counters
 from .optimizers.factors import multiplied_out
 from .optimizers.fused import unfused
@@ -44,7 +45,7 @@ _REFUSED = {
 }
 _REFUSED_CALLS = {name: reason for reason, names in _REFUSED.items() for name in names}
 _NO_HOOKS = ("_backward_hooks", None)
-_FROM_DATA = ("tensor", "as_tensor", "new_tensor")
+_FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")
 _RECURRENT = [getattr(torch, name) for name in recurrence.CELLS]
 # On fakes these raise where real tensors do, and the same error. Other functions may not.
 _RAISES_AS_EAGER = re.compile(
@@ -264,10 +265,12 @@ class Recorder(TorchFunctionMode):
                 return self._picked(args[0], index)
             if name == "__setitem__" and _is_plain_assignment(args[0], index, args[2], at_positions):
                 return self._setitem(args[0], index, args[2])
-        if name in _FROM_DATA and args and not kwargs.get("requires_grad"):
+        if name in _FROM_DATA and args:
             *owner, data = args
-            if on_device.has_few_varying_numbers(data):
-                return on_device.spelled_out(lambda plain: func(*owner, plain, **kwargs), data)
+            if not kwargs.get("requires_grad") and on_device.has_few_varying_numbers(data):
+                return on_device.spelled_out(lambda zeros: func(*owner, zeros, **kwargs), data)
+            if any(real_type(x) is not float for x in leaves(data, Number)):  # NumPy's decide the dtype
+                args = (*owner, map_leaves(data, Number, plain))
         result = self._grouped(unfused(func), args, kwargs)
         # A checkpoint makes an empty token in this way.
         if kwargs.get("requires_grad") is True and isinstance(result, Tensor) and result.shape != (0,):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tracefuse.tracer.state.proxies import real_type
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.trace import leaves, map_leaves
 
@@ -71,7 +72,7 @@ def has_few_varying_numbers(data: Any) -> bool:
 
 def spelled_out(make: Callable[[Any], Tensor], data: Any) -> Tensor:
     """`make(data)`, as in `torch.tensor([step, 1])`, for numbers that vary."""
-    like = make(map_leaves(data, SYMBOLIC, lambda number: number.node.pytype(0)))
+    like = make(map_leaves(data, SYMBOLIC, lambda number: real_type(number)(0)))
 
     def build(item: Any) -> Tensor:
         if isinstance(item, list | tuple):

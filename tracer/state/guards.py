@@ -172,7 +172,7 @@ class PrologueWriter:
     def _aliasing(self, tensors: list[Node]) -> None:
         """Objects that were apart, from one another and from the pinned ones, must still be."""
         fetched = [node for node in self._variables if node.sort in (Sort.DATA, Sort.ENTITY, Sort.UNREAD)]
-        objects = [node for node in fetched if sort_of(node.value) not in (Sort.ATOM, Sort.TUPLE)]
+        objects = [node for node in fetched if sort_of(node.value) is not Sort.ATOM]
         atoms = [node for node in fetched if sort_of(node.value) is Sort.ATOM and self._atoms is not None]
         classes = {type(node.value) for node in objects}
         known = [node.value for node in self._graph.paths.values() if node.pinned]

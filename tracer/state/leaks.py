@@ -1,25 +1,36 @@
-"""The ways in which a run can tell an `Unread` or a `Table` from its value without calling a method of it."""
+"""The ways in which a run can tell a stand-in or a symbol from its value without calling a method of it."""
 
+import re
+import struct
 import sys
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
+
+from tracefuse.tracer.errors import Unsupported, user_line
+
 from .bytecode import compares_identities, names_in
 from .effects import asked_by_program, is_users
 from .graph import Graph
-from .stores import Node
+from .stores import Node, reachable
 from .unread import StandIn, Unhashable
 from .values import Origin, Sort, file_origin, sort_of
+
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_NAMES_A_SYMBOL = re.compile(r"\b(Sym(Int|Float|Bool)|Number|Reading)\b")
 
 
 class Leaks:
     def __init__(self, graph: Graph) -> None:
         self.is_tracing = False  # whether it has set Python's trace function
+        self.has_symbols = False  # whether the run may hold numbers that vary
+        self.refusal: Unsupported | None = None
         self._graph, self._stand_ins = graph, graph.stand_ins
         self._code: list[CodeType] = []
 
     def frame_entered(self, frame: FrameType) -> None:
-        """Native code refuses an `Unread` with a `TypeError`, so hear of those that the program may catch."""
+        """Native code refuses a stand-in with an error, so hear of those that the program may catch."""
         frames = [frame]
         if not self.is_tracing:
             self.is_tracing = True
@@ -32,13 +43,27 @@ class Leaks:
         self.check_exact_types(frame)
 
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
-        is_suspect = (
-            event == "exception" and issubclass(argument[0], TypeError) and argument[0] is not Unhashable
-        )
-        if is_suspect and self._stand_ins.retry is None:
-            named = [node for node in self._stand_ins.tried if type(node.value).__name__ in str(argument[1])]
-            self._stand_ins.doubt(*(named or self._stand_ins.tried))
+        if event == "exception" and issubclass(argument[0], Exception) and argument[0] is not Unhashable:
+            self._error_raised(frame, argument[1])
         return self._trace
+
+    def _error_raised(self, frame: FrameType, error: Exception) -> None:
+        tried = self._stand_ins.tried
+        message = " ".join(text for text in error.args if type(text) is str)
+        if self.has_symbols and is_users(frame) and _NAMES_A_SYMBOL.search(message):
+            self.refusal = self.refusal or _needs_number(frame)
+        named = [node for node in tried if type(node.value).__name__ in message]
+        suspects = named or ([*tried] if isinstance(error, TypeError | struct.error) else [])
+        if suspects and self._stand_ins.retry is None:
+            self._stand_ins.doubt(*suspects)
+
+    def json_encodes(self, frame: FrameType) -> None:
+        """The encoder tests exact types, and hands all others to the program's `default`."""
+        for value in reachable([frame.f_locals["o"]]):
+            if issubclass(type(value), StandIn):
+                self._stand_ins.reject(self._graph.nodes[id(value)])
+            if issubclass(type(value), _SYMBOLS):
+                raise _needs_number(frame)
 
     def check_exact_types(self, frame: FrameType) -> None:
         """Only in the user's code does `type` give the class that a stand-in passes for."""
@@ -74,6 +99,10 @@ class Leaks:
             if node.value in atoms:
                 self._stand_ins.refuse_for_now(node)
         return atoms
+
+
+def _needs_number(frame: FrameType) -> Unsupported:
+    return Unsupported("native code needs the value of a number that varies", user_line(frame))
 
 
 def _no_events(*event: Any) -> None:

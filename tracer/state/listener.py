@@ -20,7 +20,7 @@ from .ambient import Ambient, not_replayable
 from .bytecode import is_subscript, names_in, reads_classes
 from .effects import asked_by_user, is_users, module_of
 from .leaks import Leaks
-from .proxies import TRACED, ModuleTable, Tripwire, identity
+from .proxies import TRACED, ModuleTable, Tripwire, hash_of, identity
 from .reach import Reach
 from .stores import Store, identical, reachable
 from .torch_state import default_group
@@ -72,7 +72,8 @@ class Listener:
                     handler(frame)
                 if self.on_user_call and is_users(frame):
                     self.on_user_call(frame)
-                if self._graph.stand_ins.tried:
+                may_catch = self.leaks.has_symbols and frame.f_code.co_exceptiontable and is_users(frame)
+                if may_catch or self._graph.stand_ins.tried:
                     self.leaks.frame_entered(frame)
             elif event == "c_call":
                 self._c_call(frame, argument)
@@ -185,6 +186,8 @@ class Listener:
             self._name_attributes(frame.f_code)
         if module in ("argparse", "pprint") and "__dict__" in frame.f_code.co_names:
             return partial(reflection.watch_lookups, self._graph)
+        if frame.f_code.co_qualname == "JSONEncoder.iterencode":
+            return self.leaks.json_encodes
         if frame.f_code.co_qualname == "ABCMeta.__instancecheck__":
             return self.ambient.abstract_class_tested
         if frame.f_code.co_name == "_signature_from_function":
@@ -307,6 +310,8 @@ class Listener:
     def _proxy_handler(self, code: types.CodeType) -> Handler | None:
         if code is identity.__code__:
             return self._identity_taken
+        if code is hash_of.__code__:
+            return self._hash_taken
         if code.co_filename != identity.__code__.co_filename:
             return None
         if code.co_qualname.startswith(f"{ModuleTable.__name__}."):
@@ -326,6 +331,11 @@ class Listener:
         if issubclass(type(value), TRACED):
             raise Unsupported("the program depends on the identity of a traced value", user_line(frame))
         self._graph.pin(value)
+
+    def _hash_taken(self, frame: Frame) -> None:
+        for value in reachable([frame.f_locals["value"]]):
+            if type(value).__hash__ is object.__hash__:
+                self._graph.pin(value)
 
     def _c_call(self, frame: Frame, function: Any) -> None:
         origin, name = file_origin(frame.f_code.co_filename), function.__name__

@@ -137,5 +137,10 @@ def identity(value: Any, /) -> int:
     return id(value)
 
 
+def hash_of(value: Any, /) -> int:
+    """`hash`, which for most objects is their identity."""
+    return hash(value)
+
+
 # By the id of the builtin. These go into the globals of the user's code that names it.
-BUILTINS = {id(type): _Type(type), id(id): identity}
+BUILTINS = {id(type): _Type(type), id(id): identity, id(hash): hash_of}

@@ -121,7 +121,8 @@ class Watcher:
             return
         self._graph.stand_ins.require_tables_unchanged()
         self._listener.leaks.require_one_route()
-        refusal = self._graph.stand_ins.retry or self._listener.refusal or self._listener.ambient.late_refusal
+        late_refusal = self._listener.ambient.late_refusal or self._listener.leaks.refusal
+        refusal = self._graph.stand_ins.retry or self._listener.refusal or late_refusal
         if refusal is not None:
             raise refusal
         if changed and error is None:
@@ -130,6 +131,9 @@ class Watcher:
     def insist(self, refusal: Unsupported) -> None:
         """The recorder is about to raise this in the program."""
         self._listener.insist(refusal, sys._getframe())
+
+    def expect_symbols(self) -> None:
+        self._listener.leaks.has_symbols = True
 
     def before_class_reads(self, prepare: Callable[[], Any]) -> None:
         self._listener.on_class_read = prepare

@@ -1,6 +1,8 @@
 """Sizes and numbers that vary compute as Python's do, and kernels treat them as eager treats constants."""
 
 import copy
+import datetime
+import json
 import math
 import numbers
 import pickle
@@ -158,3 +160,44 @@ def test_a_scalar_is_rounded_to_a_half_type_where_eager_rounds_it(dtype):
     for value in (0.3, 0.7, 1.1):
         arguments = x, torch.tensor(value, dtype=torch.float64), value
         torch.testing.assert_close(compiled(*arguments), f(*arguments), rtol=0, atol=0)
+
+
+def caught(read):
+    def call(number):
+        try:
+            return read(number)
+        except Exception:
+            return None
+
+    return call
+
+
+NATIVE_READS = {
+    "json with a default": lambda number: json.dumps({"step": [number]}, default=str),
+    "caught json": caught(json.dumps),
+    "caught timedelta": caught(lambda number: datetime.timedelta(seconds=number)),
+}
+
+
+@pytest.mark.parametrize("read", NATIVE_READS)
+@pytest.mark.parametrize("kind", [int, float])
+def test_native_code_is_given_the_number_itself(read, kind):
+    f = jit(lambda x, number: (x + 1, NATIVE_READS[read](number)))
+    for number in map(kind, range(2, 6)):
+        assert f(torch.ones(2), number)[1] == NATIVE_READS[read](number)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        torch.tensor,
+        torch.as_tensor,
+        torch.asarray,
+        lambda s: torch.tensor([s, 1.0]),
+        lambda s: torch.tensor([s] * 200),
+    ],
+)
+def test_a_numpy_float_makes_a_float64_tensor(make):
+    f = jit(lambda x, sigma: x * make(sigma), fullgraph=False)
+    for sigma in np.linspace(0.1, 0.9, 4):
+        assert_same(f(torch.ones(()), sigma), torch.ones(()) * make(sigma))

@@ -203,3 +203,9 @@ def test_a_new_closure_may_stop_sharing_a_variable():
     for cell in [*[make().__closure__[0]] * 3, types.CellType(X + 5)]:
         fn = types.FunctionType(code, globals(), closure=(cell,))
         assert_close(g(fn, X), f(fn, X))
+
+
+def test_the_hash_of_a_module_is_its_own():
+    g, modules = jit(lambda module, x: (module(x), hash((module, 1)))), [nn.ReLU() for _ in range(4)]
+    for module in modules:
+        assert g(module, X)[1] == hash((module, 1))

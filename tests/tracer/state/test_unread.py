@@ -8,6 +8,7 @@ import operator
 import pathlib
 import random
 import re
+import struct
 import sys
 import types
 import uuid
@@ -286,3 +287,26 @@ def test_subclasses_are_guarded():
     assert torch.equal(g(X), X * 3)
     second = type("Second", (Plugin,), {})
     assert torch.equal(g(X), X * (3 + second.weight))
+
+
+def packed(name):
+    try:
+        return struct.pack("2s", name)
+    except struct.error:
+        return None
+
+
+@pytest.mark.parametrize(
+    ("read", "kind"), [(lambda name: json.dumps([name], default=lambda _: "?"), str), (packed, str.encode)]
+)
+def test_native_code_that_forgives_another_type_gets_the_value(read, kind):
+    g = jit(lambda x, name: (x + 1, read(name)))
+    for name in map(kind, ("a1", "b1", "c1", "d1")):
+        assert g(X, name)[1] == read(name)
+
+
+def test_the_identity_of_an_unread_tuple_is_seen():
+    usual = (1, 2)
+    g = jit(lambda x, shape: x + (shape is usual))
+    for shape in ((3,), (4, 5), (6, 7), (8, 9), usual, (5, 5)):
+        assert torch.equal(g(X, shape), X + (shape is usual))
