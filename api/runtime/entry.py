@@ -49,16 +49,25 @@ class Entry:
     def writes_shared_memory(self, inputs: list[Any]) -> bool:
         """Whether an input that the program writes overlaps another. The trace takes them to be apart."""
         # Tensors over one NumPy array each have a storage of their own, so only addresses tell.
-        reach = written_reach = 0
         tensors = inputs[: len(self._is_written)]
+        starts = list(map(_address, tensors))
+        if starts == self._apart[0]:
+            return False
+        reach = written_reach = 0
         lengths = self._lengths or [_bytes_spanned(x.shape, x.stride(), x.dtype) for x in tensors]
-        for start, length, is_written in sorted(zip(map(_address, tensors), lengths, self._is_written)):
+        for start, length, is_written in sorted(zip(starts, lengths, self._is_written)):
             if length:
                 if start < (reach if is_written else written_reach):
                     return True
                 reach = max(reach, start + length)
                 written_reach = start + length if is_written else written_reach
+        self._apart[0] = starts if self._lengths else None
         return False
+
+    @cached_property
+    def _apart(self) -> list[list[int] | None]:
+        """Holds the last addresses at which the inputs, if their sizes are fixed, did not overlap."""
+        return [None]
 
     @cached_property
     def _is_written(self) -> list[bool]:

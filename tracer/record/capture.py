@@ -139,12 +139,17 @@ def _capture(fn: Any, args: Any, kwargs: Any, recorder: Recorder, stand_ins: Sta
 
 
 def _update_together(targets: Any, values: Any, counted: Any) -> None:
-    pairs = [(x if flag else x.data, y) for x, y, flag in zip(targets, values, counted)]
-    torch.autograd.graph.increment_version([x for x, y in pairs if x.data_ptr() == y.data_ptr()])
-    unwritten = [(x, y) for x, y in pairs if x.data_ptr() != y.data_ptr()]
-    if unwritten:
+    written, places, news = [], [], []
+    for x, y, flag in zip(targets, values, counted):
+        if x is not y and x.data_ptr() != y.data_ptr():
+            places.append(x if flag else x.data)
+            news.append(y)
+        elif flag:  # a kernel has written there already
+            written.append(x)
+    torch.autograd.graph.increment_version(written)
+    if places:
         with torch.no_grad():
-            _foreach_copy_([x for x, _ in unwritten], [y for _, y in unwritten])
+            _foreach_copy_(places, news)
 
 
 # `torch_calls.update` for several inputs, none of them tracked.
@@ -194,8 +199,8 @@ class _Ending:
             return True
         return fake.requires_grad
 
-    def _write_back(self, items: list[Input], trains: bool) -> None:
-        """Kernels write in place only where nothing trains. Otherwise one call copies all it can."""
+    def _write_back(self, items: list[Input]) -> None:
+        """One call takes all the writes that autograd did not see."""
         together = []
         for item in items:
             storage = self.operators.alias(item.fake).storage
@@ -203,7 +208,7 @@ class _Ending:
             new = self._output(storage.value, tracked and storage.value in self.operators.active, storage)
             counted = item.fake.is_inference() or item.fake._version > 0
             target = self.operators.inputs[id(item.fake)]
-            if trains and not tracked and len(items) > 1:
+            if not tracked and len(items) > 1:
                 together.append((target, new, counted))
             else:
                 self.effects.add(torch_calls.update, (target, new, tracked, counted), {}, None)
@@ -299,10 +304,7 @@ class _Ending:
             if item.is_inference and is_held and not torch.is_inference_mode_enabled():  # unlike its fake
                 raise Unsupported(f"{item.path} is an inference tensor, and is written or saved")
             self.real[operators.alias(item.fake)] = value
-        trains = any(
-            x.requires_grad and not (x.is_leaf or self._is_spent(x)) for x in leaves(results, Tensor)
-        )
-        self._write_back([item for value, item in tensors.items() if storages[value].version], trains)
+        self._write_back([item for value, item in tensors.items() if storages[value].version])
         siblings: dict[Storage, list[Tensor]] = {}
         for fake in leaves(results, Tensor):
             siblings.setdefault(operators.alias(fake).storage, []).append(fake)

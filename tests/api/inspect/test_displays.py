@@ -107,9 +107,9 @@ def test_regions_are_coloured_groups_around_their_ops(compiled, tmp_path):
         left, top, right, bottom = geometry(region)
         return {op for op, (x, y, *_) in ops.items() if left < x < right and top < y < bottom}
 
-    first, second = map(inside, regions)
-    assert first == {"sin"} and {"amax", "exp", "sum"} <= second and "mm" in ops.keys() - second
-    assert ops["x"][1] < ops["sin"][1] < ops["mm"][1] < ops["exp"][1] < ops["output 0"][1]
+    first, second, third = map(inside, regions)
+    assert first == {"sin"} and second == {"product"} and {"amax", "exp", "sum"} <= third
+    assert ops["x"][1] < ops["sin"][1] < ops["product"][1] < ops["exp"][1] < ops["output 0"][1]
     assert regions[0].get("fill") != regions[1].get("fill")
     assert "sin" not in drawn(tracefuse.dataflow(compiled, detail=False))[0]
     assert "softmax" in drawn(tracefuse.dataflow(tracefuse.last_traces(compiled)[0]))[0]
