@@ -100,7 +100,8 @@ def _group(ops: Sequence[Op], claimed: Container[Op], roots: Roots, machine: Mac
         by_size = sorted((v for v in reads if v in reader), key=lambda v: -v.type.nbytes)
         yield from (reader[v] for v in by_size[:3] if latest - reader[v].position < _NEARBY)
         for step in steps[:-_NEARBY:-1]:
-            if not step.fused and step.ops[0].symbol.kind is not Kind.VIEW:
+            kind = step.ops[0].symbol.kind
+            if kind is Kind.CONTRACTION or not (step.fused or kind is Kind.VIEW):
                 break
             if len(step.reads) + len(reads) <= _MAX_UNRELATED_BUFFERS:
                 yield step
