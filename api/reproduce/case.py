@@ -281,7 +281,7 @@ def _printed(trace: Trace, bundle: Bundle, backward: Callable[[Trace], Trace]) -
 
 def number_of(symbolic: Any) -> Any:
     """What a number that varies was in the recorded call."""
-    return symbolic.value if isinstance(symbolic, Number) else symbolic.node.pytype(symbolic.node.hint)
+    return symbolic.recorded if isinstance(symbolic, Number) else symbolic.node.pytype(symbolic.node.hint)
 
 
 def _misalignment(x: Tensor) -> int:

@@ -230,7 +230,7 @@ class _Ending:
     def _number(self, number: Any) -> Any:
         if type(number) is not Reading:
             return self.recorder.symbols.for_trace(number)
-        value = self._tensor(number.tensor, [number.tensor])
+        value = self._tensor(number.held, [number.held])
         return self.effects.add(_item, (value,), {}, Value(value.type))
 
     def _tensor(self, fake: Tensor, siblings: list[Tensor]) -> Value:

@@ -269,8 +269,8 @@ class Recorder(TorchFunctionMode):
             *owner, data = args
             if not kwargs.get("requires_grad") and on_device.has_few_varying_numbers(data):
                 return on_device.spelled_out(lambda zeros: func(*owner, zeros, **kwargs), data)
-            if any(real_type(x) is not float for x in leaves(data, Number)):  # NumPy's decide the dtype
-                args = (*owner, map_leaves(data, Number, plain))
+        if name in _FROM_DATA and any(real_type(x) is not float for x in leaves((args, kwargs), Number)):
+            args, kwargs = map_leaves((args, kwargs), Number, plain)  # NumPy's floats decide the dtype
         result = self._grouped(unfused(func), args, kwargs)
         # A checkpoint makes an empty token in this way.
         if kwargs.get("requires_grad") is True and isinstance(result, Tensor) and result.shape != (0,):

@@ -51,7 +51,8 @@ class Number(SymFloat):
     """
 
     def __init__(self, symbols: Symbols, name: str, value: float) -> None:
-        self.symbols, self.name, self.value = symbols, name, value
+        # Not `name` and `value`, which programs look for to tell a number from a member of an enum.
+        self.symbols, self.variable, self.recorded = symbols, name, value
 
     @functools.cached_property
     def node(self) -> Any:  # type: ignore[override]
@@ -59,10 +60,10 @@ class Number(SymFloat):
 
     def __float__(self) -> float:
         self.symbols.derive(float.hex, self)
-        return float(self.value)
+        return float(self.recorded)
 
     def __repr__(self) -> str:
-        return repr(plain(self)) if _asked_by_program() else self.name
+        return repr(plain(self)) if _asked_by_program() else self.variable
 
     def __hash__(self) -> int:
         return hash(float(self))
@@ -93,7 +94,7 @@ def plain(item: Any) -> Any:
 def hint(number: Any) -> Any:
     """The value that a number has in the recorded call. Reading it assumes nothing."""
     if type(number) is Number:
-        return number.value
+        return number.recorded
     return number.node.pytype(number.node.hint) if isinstance(number, SYMBOLIC) else number
 
 

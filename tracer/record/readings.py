@@ -51,11 +51,11 @@ def site(frame: FrameType) -> Site:
 
 
 class Reading(Number):
-    """A float that the trace holds as a float64 `tensor`. Its `value` is that of the earlier call."""
+    """A float that is `held` in a float64 tensor of the trace. The earlier call read `recorded`."""
 
     def __init__(self, readings: Readings, tensor: Tensor, value: float) -> None:
         super().__init__(readings, "reading", value)  # type: ignore[arg-type]
-        self.tensor = tensor
+        self.held = tensor
 
 
 # Python asks a subclass before `Number` only if it has reflected methods of its own.
@@ -118,11 +118,11 @@ class Readings:
             value = function(*map(_earlier, operands))
         except (ArithmeticError, TypeError, ValueError):
             raise self._refusal() from None
-        like = next(x.tensor for x in operands if type(x) is Reading)
+        like = next(x.held for x in operands if type(x) is Reading)
         with self._recorder.quietly():
             if not self._recorder.can_assume(like) or type(value) is complex:
                 raise self._refusal()
-            tensors = [x.tensor if type(x) is Reading else like.new_full((), x) for x in operands]
+            tensors = [x.held if type(x) is Reading else like.new_full((), x) for x in operands]
             result = _ARITHMETIC[function](*tensors)
             if function in _COMPARISONS or function in _TESTS:
                 self._recorder.assume(result, bool(value))
@@ -144,9 +144,9 @@ class Readings:
             raise self._refusal()
 
         def convert(reading: Reading) -> Tensor:
-            if not self._recorder.can_assume(reading.tensor) or reading.tensor.device != device:
+            if not self._recorder.can_assume(reading.held) or reading.held.device != device:
                 raise self._refusal()
-            return reading.tensor.to(dtype)
+            return reading.held.to(dtype)
 
         return map_leaves((args, kwargs), Reading, convert)
 
@@ -168,7 +168,7 @@ def _is_double(operand: Any) -> bool:
 
 
 def _earlier(operand: Any) -> Any:
-    return operand.value if type(operand) is Reading else hint(operand)
+    return operand.recorded if type(operand) is Reading else hint(operand)
 
 
 def choosing(subject: Any, function: Callable[..., Any]) -> Callable[..., Any]:

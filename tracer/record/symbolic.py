@@ -127,8 +127,8 @@ class Symbols:
         return create(symbol, hint=value)
 
     def float_node(self, number: Number) -> Any:
-        node = self._unspecified(float(number.value)).node
-        self._steps.append(f"{node.expr} = {number.name}")
+        node = self._unspecified(float(number.recorded)).node
+        self._steps.append(f"{node.expr} = {number.variable}")
         return node
 
     def owns(self, item: Any) -> bool:
@@ -189,7 +189,7 @@ class Symbols:
 
     def _text(self, operand: Any) -> str:
         if type(operand) is Number:
-            return operand.name
+            return operand.variable
         return python_text(operand.node.expr) if isinstance(operand, SYMBOLIC) else self._bound(operand)
 
     def _bound(self, constant: Any) -> str:

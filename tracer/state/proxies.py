@@ -128,7 +128,7 @@ def real_type(value: Any) -> type:
     if cls is FakeTensor:
         return torch.nn.Parameter if vars(value).get("_is_param") else torch.Tensor
     if issubclass(cls, TRACED):
-        return _PLAIN_TYPES.get(cls) or type(value.value)
+        return _PLAIN_TYPES.get(cls) or type(value.recorded)
     return cls
 
 

@@ -193,6 +193,7 @@ def test_native_code_is_given_the_number_itself(read, kind):
         torch.tensor,
         torch.as_tensor,
         torch.asarray,
+        lambda s: torch.tensor(data=s),
         lambda s: torch.tensor([s, 1.0]),
         lambda s: torch.tensor([s] * 200),
     ],
@@ -201,3 +202,10 @@ def test_a_numpy_float_makes_a_float64_tensor(make):
     f = jit(lambda x, sigma: x * make(sigma), fullgraph=False)
     for sigma in np.linspace(0.1, 0.9, 4):
         assert_same(f(torch.ones(()), sigma), torch.ones(()) * make(sigma))
+
+
+def test_a_float_has_no_attributes_of_ours():
+    f = jit(lambda x, scale: x * getattr(scale, "value", scale) + hasattr(scale, "name"))
+    for scale in (0.5, 1.5, 2.5, 3.5):
+        assert torch.equal(f(torch.ones(2), scale), torch.full((2,), scale))
+    assert tracefuse.cache_misses(f) == 2
