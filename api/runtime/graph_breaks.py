@@ -122,7 +122,7 @@ class Parts:
             self._speculations[account].note(splitter.readings, host.queued_calls, host.calls_in_modules)
         whole._hits += whole._misses == misses
         whole._auto_dynamic.note_stops(kind, refusal, splitter.stops)
-        if not split.entries and not self.pieces:
+        if not (split.entries or self.pieces or host.queued_calls):
             whole.fallback.require_no_transform(refusal)
             whole.fallback.warn_once("eager", f"{whole.fallback.name} runs eagerly: {refusal}")
         return result

@@ -12,6 +12,8 @@ from tests.support.harness import assert_same, run
 from tracefuse.tracer import prims, torch_calls
 from tracefuse.tracer.trace import flatten
 
+pytestmark = pytest.mark.filterwarnings("error::tracefuse.TracefuseWarning")
+
 WARM = 4  # calls, of which the last is the first as one graph
 
 
