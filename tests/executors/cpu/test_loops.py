@@ -192,6 +192,17 @@ def test_a_reduction_over_many_short_runs_goes_across_them_first(cpu):
     assert tracefuse.explain(compiled).kernels[0].name.startswith("column")
 
 
+@pytest.mark.parametrize("channels, groups, dtype", [(48, 12, torch.float32), (70, 7, torch.float64)])
+def test_a_channels_last_group_norm_takes_all_groups_in_one_loop(cpu, channels, groups, dtype):
+    def fn(x, weight):
+        return torch.nn.functional.group_norm(x, groups, weight).tanh()
+
+    x = (torch.randn(2, 19, 21, channels) + torch.randn(2, 1, 1, channels)).to(dtype).permute(0, 3, 1, 2)
+    compiled = cpu.check(fn, x.requires_grad_(), torch.randn(channels, dtype=dtype))
+    forward = [k for k in tracefuse.explain(compiled).kernels if k.phase == "forward"]
+    assert f" < {channels};" in forward[-1].body and "rsqrt" not in forward[-1].body
+
+
 def test_indices_that_all_rows_share_are_checked_once(cpu):
     x, index = torch.randn(40, 50), torch.randint(50, (33,))
     compiled = cpu.check(lambda x, index: x[:, index] * 2, x, index)
