@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tracefuse.executors import Options, claim, execute
-from tracefuse.executors.base import adopt, adopts, head_start, optimize_claimed, redraw_masks
+from tracefuse.executors.base import adopt, adopts, head_start, lone_operators, optimize_claimed, redraw_masks
 from tracefuse.executors.fusion.executor import is_region, overwritten
 from tracefuse.executors.fusion.in_place import note_for_undo
 from tracefuse.executors.registry import usable
@@ -160,7 +160,8 @@ def compile_program(
             segments = divide(trace, signature.requires_grad, signature.differentiable)
             tape, owners = _differentiate(passes, segments, signature, compiler)
         else:
-            passes.run(claim, compiler.executors)
+            # A kernel that writes into an input saves a copy, even if it does nothing else.
+            passes.run(claim, compiler.executors, () if signature.mutated else lone_operators(passes.trace))
             passes.run(simplify)
             passes.run(optimize_claimed, compiler.executors)
             passes.run(fuse_sets, _new_values(passes.trace, signature.mutated), compiler.generates)

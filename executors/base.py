@@ -1,5 +1,6 @@
 """Executors, and how they share out a trace: each op goes to the first that claims it."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ import torch
 from tracefuse.tracer import prims
 from tracefuse.tracer.analysis import descendants, producers, selected, viewed
 from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, flatten
-from tracefuse.tracer.traits import is_custom, is_library_call
+from tracefuse.tracer.traits import is_custom, is_library_call, is_torch_call
 from tracefuse.transforms.passes.overlap import overlapped
 
 
@@ -75,6 +76,10 @@ class Executor:
         """Whether to leave `op` whole to later executors, although this one could run its parts."""
         return False
 
+    def declines_alone(self, op: Op) -> bool:
+        """The same, for an `op` that has nothing to be fused with."""
+        return False
+
     def fuses(self, op: Op) -> bool:
         """Whether a claimed op costs no pass over memory of its own."""
         return False
@@ -107,19 +112,29 @@ def kept_by_custom_ops(ops: Sequence[Op]) -> set[Value]:
     return {viewed(value, producer) for op in filter(is_custom, ops) for value in (*op.inputs, *op.outputs)}
 
 
-def claimant(op: Op, executors: Sequence[Executor]) -> Executor | None:
+def claimant(op: Op, executors: Sequence[Executor], is_alone: bool = False) -> Executor | None:
     """The first executor to claim `op`; None if an earlier one wants some of its parts instead."""
     for executor in executors:
         if executor.claims(op):
             return executor
-        if not executor.declines(op) and any(map(executor.claims, flatten(op.children, executor.claims))):
+        declines = executor.declines(op) or (is_alone and executor.declines_alone(op))
+        if not declines and any(map(executor.claims, flatten(op.children, executor.claims))):
             return None
     return None
 
 
-def claim(trace: Trace, executors: Sequence[Executor]) -> Trace:
+def claim(trace: Trace, executors: Sequence[Executor], alone: Collection[Op] = ()) -> Trace:
     """Take each op apart until an executor claims the pieces."""
-    return trace.after("claim", flatten(trace.ops, keep=lambda op: claimant(op, executors) is not None))
+    ops = flatten(trace.ops, keep=lambda op: claimant(op, executors, op in alone) is not None)
+    return trace.after("claim", ops)
+
+
+def lone_operators(trace: Trace) -> set[Op]:
+    """Those that read only inputs of the trace, and share no tensor with another operator."""
+    operators = list(flatten(trace.ops, keep=lambda op: not is_torch_call(op)))
+    readers = Counter(x for op in operators for x in set(op.inputs))
+    own = {x for x in trace.inputs if readers[x] == 1}
+    return {op for op in operators if own.issuperset(op.inputs) and not any(readers[y] for y in op.outputs)}
 
 
 def adopts(executor: Executor) -> bool:

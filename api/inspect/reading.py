@@ -131,7 +131,7 @@ def why(op: Op, executors: Sequence[Executor]) -> str:
     tensors = (*op.inputs, *op.outputs)
     if is_library_call(op):
         return "a library call"
-    if any(isinstance(executor, FusionExecutor) and executor.declines(op) for executor in executors):
+    if any(isinstance(e, FusionExecutor) and (e.declines(op) or e.declines_alone(op)) for e in executors):
         return "a library call: torch's own kernel is faster"
     if op.symbol is assign_in_place:
         return "a library call that assigns in place"

@@ -24,7 +24,7 @@ from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.trace import Float, Op, Symbol, Trace, flatten
 from tracefuse.transforms.passes.attention.operators import ATTENTIONS
 
-from . import build, linking
+from . import alone, build, linking
 from .channels_last import channels_last
 from .codegen import render
 from .contractions.attention import attention_loop, call_of_torch, render_attention
@@ -74,6 +74,9 @@ class CpuExecutor(FusionExecutor[Rendered]):
     def declines(self, op: Op) -> bool:
         is_faster = op.symbol.run in _FASTER_IN_TORCH or _pools_unevenly(op)
         return is_faster and op.outputs[0].type.nbytes >= _WORTH_A_CALL
+
+    def declines_alone(self, op: Op) -> bool:
+        return alone.is_faster_in_torch(op)
 
     @contextmanager
     def head_start(self, trace: Trace) -> Iterator[None]:

@@ -7,7 +7,7 @@ from tracefuse.tracer.traits import is_matmul, operator_behind
 
 from .memory import allocate_large
 
-_ALWAYS_FRESH = 32 << 20  # bytes; from this size on, malloc maps new pages for every buffer
+ALWAYS_FRESH = 32 << 20  # bytes; from this size on, malloc maps new pages for every buffer
 
 
 def _accumulates(op: Op) -> bool:
@@ -27,7 +27,7 @@ def _on_huge_pages(op: Op) -> Value | None:
     if not is_matmul(op) or _accumulates(op):
         return None
     type = op.result.type
-    if type.device.type != "cpu" or type.nbytes < _ALWAYS_FRESH:
+    if type.device.type != "cpu" or type.nbytes < ALWAYS_FRESH:
         return None
     options = {"dtype": type.dtype, "device": type.device}
     out = builder().add(allocation, (type.shape, type.strides), options, Value(type))

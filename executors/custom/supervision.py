@@ -63,6 +63,9 @@ class Supervised(Executor):
     def declines(self, op: Op) -> bool:
         return self._ask("declines", f"to claim {op.symbol}", False, op)
 
+    def declines_alone(self, op: Op) -> bool:
+        return self._ask("declines_alone", f"to claim {op.symbol}", False, op)
+
     def fuses(self, op: Op) -> bool:
         return self._ask("fuses", f"to claim {op.symbol}", False, op)
 

@@ -72,7 +72,7 @@ def test_every_half_rounds_as_in_eager(cpu, dtype):
 
 
 def test_a_large_product_writes_into_our_buffer(cpu, monkeypatch):
-    monkeypatch.setattr(passes, "_ALWAYS_FRESH", 1024)
+    monkeypatch.setattr(passes, "ALWAYS_FRESH", 1024)
     x, w, b = (
         torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((32, 24), (16, 24), (16,))
     )
