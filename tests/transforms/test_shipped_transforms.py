@@ -218,7 +218,7 @@ def test_a_found_nan_leaves_the_inputs_as_they_were(cpu):
 
 
 def test_profiler_ranges_name_each_call_and_change_no_kernel(executor):
-    fn, args = (lambda x, w: (x @ w).tanh().sum()), (leaf(4, 8), leaf(8, 8))
+    fn, args = (lambda x, w: (x.double() @ w.double()).tanh().sum()), (leaf(4, 8), leaf(8, 8))
     plain, compiled = executor.check(fn, *args), executor.check(fn, *args, transforms=[profiler_ranges()])
     assert tracefuse.explain(compiled).kernels == tracefuse.explain(plain).kernels
     with torch.profiler.profile() as profile:

@@ -3,6 +3,7 @@ import torch
 
 import tracefuse
 from tests.support.harness import assert_same
+from tracefuse.tracer.traits import has_product
 
 
 def reused(trace):
@@ -105,5 +106,5 @@ def test_of_two_products_the_one_that_frees_memory_comes_first(fusing):
         return x @ v, hidden.t() @ x
 
     compiled = fusing.check(fn, torch.randn(64, 8), torch.randn(8, 32), torch.randn(8, 16))
-    products = [op.result.shape for op in tracefuse.last_traces(compiled)[-1].ops if "mm" in op.symbol.name]
+    products = [op.result.shape for op in tracefuse.last_traces(compiled)[-1].ops if has_product(op)]
     assert products == [(64, 32), (32, 8), (64, 16)]

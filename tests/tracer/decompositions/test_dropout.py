@@ -34,7 +34,7 @@ def masks(x):
     y = y + torch.native_dropout(x.T, 0.4, True)[0].T + F.dropout(x[1:, 3:], 0.5).sum()
     return (
         y * torch.bernoulli(x.detach().T, 0.7).T
-        + F.dropout(x.double(), 0.5)
+        + F.dropout(x.double(), 0.5).float()
         + F.dropout(x.clone(), inplace=True)
     )
 

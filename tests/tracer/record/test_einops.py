@@ -1,5 +1,7 @@
 """Sizes stay generic through einops."""
 
+import sys
+
 import pytest
 import torch
 from einops import EinopsError, einsum, pack, parse_shape, rearrange, reduce, repeat, unpack
@@ -59,6 +61,7 @@ def test_a_length_that_does_not_fit_raises_as_in_eager():
 def test_the_first_use_of_einops_is_one_graph(monkeypatch):
     for table in ("_loaded_backends", "_type2backend"):
         monkeypatch.setattr(f"einops._backends.{table}", {})
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)  # einops would look into its opaque classes first
     f, x = PROGRAMS["rearrange"], torch.randn(3, 4, 8)
     g = tracefuse.jit(f, executors=["torch"], on_error="raise", fullgraph=True)
     assert_same([g(x), g(x), g(x)], [f(x)] * 3)

@@ -31,8 +31,8 @@ def test_a_residual_stream_is_not_recomputed_from_the_first_layer(cpu):
     compiled = cpu.check(
         layers, torch.randn(32, 16, requires_grad=True), torch.randn(16, 16, requires_grad=True) / 4
     )
-    moved = [kernel.bytes for kernel in tracefuse.explain(compiled).kernels if kernel.phase == "backward"]
-    assert max(moved) < 5 * 32 * 16 * 4
+    kernels = [kernel for kernel in tracefuse.explain(compiled).kernels if kernel.phase == "backward"]
+    assert max(kernel.loop_ir.splitlines()[0].count("f32[32, 16]") for kernel in kernels) in (3, 4)
 
 
 def test_inputs_and_outputs_that_eager_does_not_save_may_be_changed(executor):

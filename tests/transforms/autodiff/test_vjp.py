@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 import tracefuse
 from tests.support.harness import Executor, assert_same
+from tracefuse.tracer import recurrence
 from tracefuse.tracer.trace import flatten
 from tracefuse.transforms.autodiff.vjp import vjp
 from tracefuse.transforms.autodiff.vjp_rules import RULES
+from tracefuse.transforms.passes.attention.operators import attention
 
 UNARY = """neg abs exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh
     asinh atanh erf erfc sigmoid relu floor ceil trunc round""".split()
@@ -116,7 +118,8 @@ def test_the_rules_hold_in_generated_kernels(fusing):
 def test_the_programs_reach_the_rules():
     decomposed = tracefuse.last_traces(Executor("torch").check(everything, *example()))[1]
     reached = {op.symbol for op in flatten(decomposed.ops, keep=lambda op: op.symbol in RULES)}
-    assert len(reached & RULES.keys()) >= 0.9 * len(RULES)
+    rules = RULES.keys() - {attention, recurrence.forward}  # these have test files of their own
+    assert len(reached & rules) >= 0.9 * len(rules)
 
 
 def test_the_output_of_a_vjp_is_differentiated_again():
