@@ -1,11 +1,13 @@
 """Unmodified Hugging Face models. `python -m tests.support.models` runs more families."""
 
 import copy
+import math
 
 import pytest
 import torch
 
 import tracefuse
+from tracefuse.runtime import payoff
 
 transformers = pytest.importorskip("transformers")
 models = pytest.importorskip("tests.support.models")
@@ -27,7 +29,8 @@ def test_training_is_fused(cpu, family, lengths):
 
 
 @pytest.mark.slow
-def test_experts_chosen_by_a_python_loop(cpu):
+def test_experts_chosen_by_a_python_loop(cpu, monkeypatch):
+    monkeypatch.setattr(payoff, "price", lambda *_: -math.inf)  # at this size few parts would pay
     eager, inputs = models.build("mixtral"), models.batch("mixtral", 7)
     eager.set_experts_implementation("eager")
     compiled = cpu.jit(copy.deepcopy(eager), fullgraph=False)

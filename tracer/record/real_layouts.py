@@ -90,6 +90,13 @@ def _expanded_halves(op: OpOverload, args: tuple[Any, ...]) -> list[Tensor]:
     return tensors if is_half and any(type(s) is int and s == 0 for x in tensors for s in x.stride()) else []
 
 
+def _in_one_loop(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The fake kernel takes steps that keep the strides of size-1 dims. Eager's one loop does not."""
+    result = op(x, *args, **kwargs)
+    has_ones = any(type(size) is int and size == 1 for size in x.shape)
+    return result.new_empty(result.shape) if has_ones and x.is_contiguous() else result
+
+
 def _grouped_mm(op: OpOverload, a: Tensor, b: Tensor, offsets: Any = None, *rest: Any) -> Tensor:
     """The fake kernel takes only bfloat16. The real one takes more, and starts each row on 16 bytes."""
     if (
@@ -126,6 +133,7 @@ _EVERYWHERE: dict[Any, Callable[..., Any]] = {
     aten.constant_pad_nd.default: _padded,
     aten._efficient_attention_forward.default: _with_seeds_on_the_host,
     aten._scaled_dot_product_efficient_attention.default: _with_seeds_on_the_host,
+    **{op.default: _in_one_loop for op in (aten.gelu, aten.silu, aten.mish, aten.elu, aten.softplus)},
     **{op.default: _filled for op in (aten.full, aten.new_full, aten.full_like)},
     **{op.default: _recurrent for op in (aten.mkldnn_rnn_layer, aten._cudnn_rnn, aten.miopen_rnn)},
 }
