@@ -21,7 +21,7 @@ SCHEDULES = {
 
 @pytest.mark.slow
 def test_seeded_programs_match_eager_and_reach_every_schedule(executor):
-    tally = sweep(range(120), executor.name)
+    tally = sweep([*range(120), 135], executor.name)  # the last splits a column
     assert not tally.failures, "\n".join(tally.failures.values())
     assert "not one graph" not in tally.kernels
     assert tally.programs["skipped"] < 3 and tally.programs["with gradients"] > 40

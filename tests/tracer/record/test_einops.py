@@ -4,12 +4,15 @@ import sys
 
 import pytest
 import torch
-from einops import EinopsError, einsum, pack, parse_shape, rearrange, reduce, repeat, unpack
-from einops.layers.torch import EinMix, Rearrange, Reduce
 from torch import nn
 
 import tracefuse
 from tests.support.harness import assert_same, run
+
+pytest.importorskip("einops")
+
+from einops import EinopsError, einsum, pack, parse_shape, rearrange, reduce, repeat, unpack
+from einops.layers.torch import EinMix, Rearrange, Reduce
 
 
 def packed(x):
