@@ -135,7 +135,10 @@ TF_ONCE void multiply_strip(Runs strip, i64 step, i64 lines, i64 depth, const f3
 }
 
 struct Scratch {
-  alignas(64) f32 panels[BLOCK_FLOATS], sums[BLOCK_FLOATS], buffer[GROUP * MOST_DEPTH + 3 * GROUP * MOST_LANES];
+  static constexpr i64 GROUP_SUMS = MOST_SHARING * GROUP * MOST_LANES;
+  alignas(64) f32 panels[BLOCK_FLOATS];
+  alignas(64) f32 sums[BLOCK_FLOATS + GROUP_SUMS];  // each plane is rounded up to whole groups
+  alignas(64) f32 buffer[GROUP_SUMS > GROUP * MOST_DEPTH ? GROUP_SUMS : GROUP * MOST_DEPTH];
 };
 
 // Where a task is: the first of its lanes and how many, and the same for its step through the depth.

@@ -63,6 +63,20 @@ def test_any_size_and_layout_gives_the_same_bits_with_any_number_of_threads(cpu,
         torch.set_num_threads(threads)
 
 
+def test_blocks_whose_sums_fill_the_scratch(cpu):
+    """These heights fit a task only just, and are no whole number of register tiles."""
+    sizes = (341, 128, 3), (256, 256, 1), (170, 128, 3), (256, 128, 2), (512, 128, 1)
+    groups = [(matrix(m, 513, True), [matrix(513, n) for _ in range(count)]) for m, n, count in sizes]
+    fn = lambda groups: [[x @ w for w in weights] for x, weights in groups]  # noqa: E731
+    threads = torch.get_num_threads()
+    try:
+        for count in (1, 2):
+            torch.set_num_threads(count)
+            assert_same(cpu.jit(fn)(groups), fn(groups))
+    finally:
+        torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize("rows", [1, 40])
 def test_views_with_gaps_offsets_and_repeats_are_read_where_they_lie(cpu, rows):
     def fn(x, w):
