@@ -71,7 +71,7 @@ def drop(x):
 PROGRAMS = {
     "softmax": (lambda drop, x: drop((x / 8).softmax(-1)), lambda: randn(30, 512, dtype=torch.bfloat16)),
     "norm": (lambda drop, x: F.layer_norm(drop(x) + x, (100,)), lambda: randn(41, 100, dtype=torch.float16)),
-    "twice": (lambda drop, x: drop(drop(x).sin()), lambda: randn(36, 77)),
+    "twice": (lambda drop, x: drop(drop(x).tanh()), lambda: randn(36, 77)),
     "transposed": (lambda drop, x: drop(x.t()).contiguous(), lambda: randn(40, 72)),
     "shifted": (lambda drop, x: F.pad(drop(x)[:, 3:], (5, 2, 1, 1)).sum(0), lambda: randn(40, 72)),
 }
@@ -130,7 +130,7 @@ def misaligned(fn, x):
 @pytest.mark.parametrize("use", [second_derivative, offloaded, checkpointed, misaligned])
 def test_masks_are_eagers(executor, use):  # noqa: F811
     def fn(x):
-        return drop(drop(x).sin())
+        return drop(drop(x).tanh())
 
     x, compiled = randn(24, 40).to(executor.device).requires_grad_(), executor.jit(fn)
     for seed in range(2):
