@@ -77,6 +77,8 @@ FLEX_ATTENTION = [
     Patch(torch_flex_attention, "flex_attention_hop", lambda *_: flex_attention.attend),
     Patch(torch_flex_attention, "setup_compilation_env", lambda *_: flex_attention.environment),
     Patch(torch_flex_attention, "_warn_once", _around(flex_attention.warn_unless_of_speed)),
+    # From torch 2.14 on it asks this, which reads offsets. No recorded size depends on data.
+    Patch(torch_flex_attention, "has_free_unbacked_symbols", lambda *_: lambda value: False),
     Patch(torch, "compile", _around(flex_attention.compile_unless_inline)),
     Patch(private.dynamo, "is_dynamo_supported", lambda *_: lambda: True),
 ]
