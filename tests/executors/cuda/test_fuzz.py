@@ -94,7 +94,7 @@ def test_random_programs_match_eager_under_every_schedule():
     reached = Counter()
     failures = fuzz(range(30), reached)
     assert not failures, "\n\n".join(failures.values())
-    for seed in range(3 * len(LAYERS)):
+    for seed in (*range(3 * len(LAYERS)), 232):  # the last is a batch norm over odd, short runs
         check_layer(seed, reached)
     assert set(reached) >= {
         *("pointwise", "row", "column", "row_column", "scan", "packed"),
