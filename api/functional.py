@@ -2,6 +2,27 @@
 
 Each is `torch.func`'s own function under `jit`. A recording turns that into transforms of the trace
 (`tracer/record/function_transforms.py`), and what cannot be recorded is thereby run by `torch.func`.
+
+`torch.func` runs a function that is not one graph, and also:
+- `jvp` of an `autograd.Function`. Under `grad` and `vmap` its own `backward` is used and its `forward` is
+  batched, unless it has a `vmap` method: then `torch.func` runs it.
+- `jvp` or `vmap` of a collective, and `vmap` over an empty batch.
+- `jvp` of a random operator whose result has a derivative, such as `rrelu`.
+- An in-place write to an argument of `jvp`, to a detached tensor inside it, or to a result that shares memory
+  with an argument.
+- `chunk_size` with `randomness="same"`, or with more than 32 chunks under `jit` or another transform, where
+  the loop is unrolled. An outermost `vmap` compiles one chunk and loops in Python.
+- `grad` and `jvp` in inference mode, and `.data` under two nested transforms.
+- A transform of the `pull_back` that `vjp` returned outside `jit`. Put `jit` around both to get one graph.
+
+The results differ from `torch.func`'s in these ways:
+- They have memory of their own, without gaps. `vmap` lays the examples out one after the other.
+- `vmap` can write a batched value into a tensor that the function made itself, such as `torch.zeros(3)`.
+- Where torch's rule is wrong, as for the `grad` of a `jvp` of `layer_norm`, ours gives the true derivative.
+  Operators that use torch's rule share its faults, as `linalg.solve` does in that same case.
+- A derivative requires a gradient whenever the function's result does, even if it is a constant.
+
+Under `jit(..., transforms=...)`, those that may change results come before `grad` and `vmap`, others after.
 """
 
 import functools

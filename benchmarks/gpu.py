@@ -2,6 +2,10 @@
 
 It works from a fresh clone in which tracefuse is not installed, and uses no network. It carries on past
 failures, stops at its time limit, and writes gpu.json and gpu.md.
+
+The tests may take three tenths of the time. A dry run uses the stand-in for a GPU if torch is a CPU build,
+and otherwise the simulator. Either way torch.compile only traces and the sanitizer is left out, so neither
+Inductor nor compute-sanitizer is tried.
 """
 
 import argparse

@@ -1,4 +1,14 @@
-"""Each workload under each contestant: `pytest benchmarks -k cpu-rms_norm --benchmark-json=out.json`."""
+"""Each workload under each contestant: `pytest benchmarks -k cpu-rms_norm --benchmark-json=out.json`.
+
+The whole step, the forward and the backward are timed apart, with cotangents drawn beforehand: on a GPU with
+CUDA events, after the L2 cache has been overwritten. A contestant whose results fail `accuracy.py` is marked
+"differs" and timed all the same. For `generation` on a GPU, torch.compile uses `mode="reduce-overhead"` and
+tracefuse "cuda-graphs". Each step's `extra_info` has:
+- `first_seconds`: the first step, with compilation. Caches start empty for each run of pytest.
+- `mismatch`: how the results differ, if they do.
+- `share_of_copy`: the time of a plain copy of the least possible bytes, over the step's time.
+- `peak_bytes`: GPU memory that a step adds to its inputs and weights.
+"""
 
 import itertools
 import statistics

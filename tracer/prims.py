@@ -131,7 +131,7 @@ def custom_gradient(
     return tuple(x.type for x in outputs)
 
 
-# What a program asks of autograd and `torch.func`. `transforms.nested` turns these into ordinary ops.
+# What a program asks of autograd and `torch.func`. `expand.py` turns these into ordinary ops.
 
 
 def _unexpanded(*_: Any) -> Any:

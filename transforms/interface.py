@@ -1,4 +1,17 @@
-"""What `jit(fn, transforms=[...])` takes, and how it is applied."""
+"""What `jit(fn, transforms=[...])` takes, and how it is applied.
+
+A rewrite is never dropped in silence:
+- Where sizes vary, a transform gets symbolic sizes. If it fails on those, each size is compiled by itself.
+- A function with graph breaks stays in pieces, and each is compiled and transformed. No pattern spans a
+  break, and the call at the break runs as written.
+- A checkpoint or an `autograd.Function` after a break runs eagerly. That is an `ExtensionError` if the
+  transform would change one of its calls, or is a pattern of several.
+- Other compiled code that calls the function breaks its graph there, unless it has the same transforms.
+- If the whole program would run eagerly, that is an `ExtensionError` unless the transform is `exact`, and a
+  warning for a plain function that has changed no trace yet.
+
+A view that the function returns is taken after the trace, so a change to that op does not reach the caller.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -47,7 +60,10 @@ class Transform:
 
 
 class autocast(Transform):
-    """Compile the program as it runs under `torch.autocast`, by default on the CPU and on any GPU."""
+    """Compile the program as it runs under `torch.autocast`, by default on the CPU and on any GPU.
+
+    Torch's weight cache is off, so a weight that the program updates is cast again.
+    """
 
     def __init__(self, dtype: torch.dtype = torch.bfloat16, device_type: str | None = None) -> None:
         if dtype not in (torch.bfloat16, torch.float16):

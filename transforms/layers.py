@@ -86,6 +86,9 @@ class lora(Transform):
     """Freeze a module, and add a trainable `x @ lora_A.T @ lora_B.T * alpha / rank` to its linear layers.
 
     `targets` and `skip` name layers by the end of their path, as in "q_proj" or "layers.0.*".
+
+    Adapters of half-precision layers are kept in float32. The projections inside `nn.MultiheadAttention` get
+    none, since torch never calls them as layers.
     """
 
     def __init__(

@@ -33,6 +33,10 @@ class find_nans(Transform):
     """Raise `NonFiniteError` at the first op, forward or backward, that gives a NaN or makes an infinity.
 
     An infinity that the program spells out passes, as does the -inf of a mask. With `inf=False` all do.
+
+    Every op's result is stored and looked at, so the program is slower than eager. A backward with
+    `create_graph=True` is not checked, and one that the program runs itself is reported as part of its
+    forward.
     """
 
     exact = True

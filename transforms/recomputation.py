@@ -24,6 +24,14 @@ class recompute(Transform):
     """Keep at most `budget` for backward: an int of bytes, or a float share of what would be kept otherwise.
 
     Inputs and parameters do not count, as they exist anyway.
+
+    The values that take the least work for each byte are dropped first, and those that stay are spread over
+    the layers, so backward holds one stretch of the forward at a time. A budget near 0 makes that stretch the
+    whole forward, and the peak rises again.
+
+    A budget in bytes needs one graph, and holds at every size: a call that would pass it compiles again.
+    Random numbers are kept and never drawn twice, with a warning if that passes the budget. The graph breaks
+    at a `backward()` inside the function, and `grad` is left to `torch.func`.
     """
 
     def __init__(self, budget: int | float = 0.5) -> None:

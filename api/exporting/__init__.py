@@ -41,6 +41,19 @@ def export(
 
     weights: save the parameters, buffers and other tensors that the program reads, as `state.pt`.
     overwrite: also replace other weights, and files that tracefuse did not write or that were edited since.
+
+    `run` takes no modules. It repeats the writes to tensors, and to the lists, dicts and objects that it is
+    given. A new object of a class such as `ModelOutput` becomes a dict whose keys are also attributes. If
+    only some outputs get a gradient, and not just the first, the missing ones count as zeros, which can turn
+    an infinite derivative into NaN. There are no second derivatives.
+
+    A warning names writes to other Python objects, which are left out (a tensor attribute that the program
+    reads and assigns is kept up to date in `STATE`), and an executor of your own, whose ops the built-in ones
+    take. What "cuda-sim" compiled is exported with the simulator.
+
+    It raises `TracefuseError` for a call with graph breaks, for a transform that leaves objects of its own in
+    the program, and for a function that changes a set or deque that it was given, leaves a new `.grad` behind
+    or draws from your own `torch.Generator`. What `torch.compile` returned needs arguments.
     """
     (original, settings), folder = as_last_run(fn), place(folder)
     if not (args or kwargs) and dynamo.settings_of(fn) is not None:

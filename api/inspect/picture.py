@@ -62,6 +62,11 @@ def dataflow(
     backward: draw the backward.
     detail: draw each op within the regions; by default if there are few.
     fold: draw steps that repeat, such as a model's layers, only once.
+
+    A grey box is a call that is left to torch, or an op within a region; views are not drawn. A dashed frame
+    holds steps that repeat, and a dotted arrow is a graph break. Pointing at a box shows its source lines. A
+    picture has at most 400 boxes. If its arrows would cross more than 3,000 rows in all, the longest are left
+    out, and the caption says so.
     """
     if isinstance(subject, Trace) and (stage != -1 or backward):
         raise TypeError(

@@ -1,4 +1,10 @@
-"""Times kernels and torch's operators one by one, on made-up data, so the user's is never touched."""
+"""Times kernels and torch's operators one by one, on made-up data, so the user's is never touched.
+
+A time on the CPU is the best of a few runs. The times add up to less than a step, because they leave out the
+Python between the calls, allocations and page faults. Calls that are not safe on made-up data are not timed:
+custom operators, collectives, draws from the user's generator, and operators that trust their integer inputs.
+Nor is "cuda-sim". The functions of users' executors do run on it.
+"""
 
 import re
 from collections.abc import Callable, Hashable

@@ -84,6 +84,11 @@ def check(
     save_to: the script's path; by default it goes to the cache folder.
     with_data: save the real inputs of those ops beside the script, where it otherwise makes some up.
     raise_exception: raise `CheckError` on a fault; if False, return the report, which is then false.
+
+    It keeps a copy of every tensor that `fn` reaches, and while shrinking of every intermediate value. It
+    cannot put back files, iterators or the globals of installed packages; if two eager runs differ for such a
+    reason, a difference of that size passes as rounding does. A fault in the recording itself, or between the
+    graphs of a split program, is reported but not shrunk. A kernel that kills the process ends the check too.
     """
     __tracebackhide__ = True
     (original, settings), save_to = as_last_run(fn), None if save_to is None else place(save_to)

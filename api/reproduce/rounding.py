@@ -1,4 +1,9 @@
-"""Tells rounding from a fault, by measuring how far eager's own results move when it rounds otherwise."""
+"""Tells rounding from a fault, by measuring how far eager's own results move when it rounds otherwise.
+
+A program can magnify rounding past any fixed tolerance, by cancellation or by a `relu` or `argmax` that falls
+the other way. So eager is run up to eight more times, with each inexact result moved by up to 8 ulps (1 in
+half types). A difference passes if it is at most three times what this does to eager's own result.
+"""
 
 import random
 import re

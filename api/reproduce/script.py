@@ -54,6 +54,11 @@ def save_repro(
 
     with_data: save the real tensors beside it. This needs the arguments.
     overwrite: also replace a file that tracefuse did not write, or that was edited since.
+
+    The script also has the file name and number of each line, the names of the inputs, the constants that the
+    program spells out, the seed, the options and the versions. It has no source, paths or values of tensors,
+    no code of custom operators, none of your `torch.Generator`s, and no executor or transform that cannot be
+    imported. Without arguments, a size that varies gets the value at which the function was compiled.
     """
     function = function_of(fn)
     (original, settings), path = as_last_run(fn), place(path)

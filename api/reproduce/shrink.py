@@ -1,4 +1,9 @@
-"""Finds the first part of a failing program that fails by itself, and makes it as small as it can."""
+"""Finds the first part of a failing program that fails by itself, and makes it as small as it can.
+
+It halves the program and then drops ops one by one. Next it makes up inputs: ordinary random numbers, or else
+ones with the range, ties, zeros, infinities and NaN of the real values. Last it cuts each size to the
+smallest of a few that still shows the fault. All that takes at most about 120 compilations.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

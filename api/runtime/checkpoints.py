@@ -1,4 +1,8 @@
-"""Calls under a non-reentrant checkpoint, whose recomputation must save the same tensors as its first run."""
+"""Calls under a non-reentrant checkpoint, whose recomputation must save the same tensors as its first run.
+
+The recomputation repeats only some of the first run's writes. So a function that changes state there, or is
+not one graph, runs eagerly.
+"""
 
 import weakref
 from collections import Counter, defaultdict

@@ -2,6 +2,10 @@
 
 Both are estimated in seconds from counts of calls and bytes. The clock is never read, so equal runs decide
 alike and give equal bits.
+
+Queueing a call costs several times what eager's dispatch does. The first few parts of a short program are
+compiled whatever they gain, and later ones must promise a price. Once pieces have lost for long enough, calls
+with arguments of about that size run eagerly, but for the modules and methods that pay.
 """
 
 import math

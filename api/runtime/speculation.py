@@ -1,6 +1,9 @@
 """Runs a program as one graph while the values that it reads out of tensors lead it the same way.
 
 The trace checks each of them. If one differs, nothing has changed yet, and the call runs as it did before.
+
+This is for programs whose breaks only read single values, such as `if x.max() > tol`, `item()` or `allclose`.
+A path that fails often is dropped.
 """
 
 from __future__ import annotations

@@ -1,6 +1,10 @@
 """What every executor must do: `pytest --pyargs tracefuse.testing.conformance --tracefuse-executors=NAME`.
 
 Torch runs whatever an executor does not claim, so one that claims little passes most of these.
+
+They cover families of operators, dtypes, infinities and NaN, layouts, changing sizes, writes, modules, second
+derivatives, threads, bad indices and random programs. If it claims nothing in them, `test_it_takes_part` is
+skipped.
 """
 
 import random

@@ -1,6 +1,9 @@
 """Arithmetic in fewer instructions: a division by a number, and functions whose result becomes a half type.
 
 The choice is made on the whole program, so a value that backward recomputes has the bits of forward's.
+
+A division by a number becomes a multiplication, as in eager on CUDA, unless the quotient is then rounded to
+an integer or the reciprocal would not be a normal number.
 """
 
 from collections.abc import Callable, Container

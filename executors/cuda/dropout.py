@@ -1,4 +1,11 @@
-"""Has kernels compute dropout masks from a seed, so that none is written, read or saved for backward."""
+"""Has kernels compute dropout masks from a seed, so that none is written, read or saved for backward.
+
+This is done from 65536 elements on. The first mask of each kind in a process is also drawn by torch and
+compared, which waits for the device once. Torch draws and stores the mask if that fails, during the capture
+of a CUDA graph, for float64, for `p` outside 0.01 to 0.99, and for a tensor that has gaps, is misaligned, or
+whose size is not known to be a multiple of four. Without a GPU this is tested against a model of torch's
+kernel.
+"""
 
 from collections.abc import Container
 

@@ -1,4 +1,14 @@
-"""The "cuda-graphs" executor: a trace becomes one CUDA graph, replayed with one call."""
+"""The "cuda-graphs" executor: a trace becomes one CUDA graph, replayed with one call.
+
+A graph keeps the memory of its intermediates. A static cache is written in place, inside the graph; a new one
+is recorded again at its second token, or later if the last recording was seldom replayed. Other changed
+inputs are copied back together afterwards.
+
+A trace runs without a graph if it draws random numbers or leaves more than library calls to torch, if a
+forward that trains writes to part of an input, if efficient attention's backward reads a dropout seed on the
+host, inside the caller's own capture, and on any thread or stream, or under any library settings, but those
+of the first call.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

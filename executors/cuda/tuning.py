@@ -1,4 +1,8 @@
-"""The "cuda-tuned" executor: times launch shapes and products of few rows, and keeps the best on disk."""
+"""The "cuda-tuned" executor: times launch shapes and products of few rows, and keeps the best on disk.
+
+It tries up to eight shapes for each kernel of 4 MB or more, on scratch buffers, and linear layers on one to
+four rows whose weights take 1 MB or more. A choice holds for one model of card.
+"""
 
 import json
 from collections.abc import Callable, Sequence

@@ -65,6 +65,11 @@ class OperatorExecutor(Executor):
         `when` takes the same arguments, with fake tensors, and says whether to claim the call.
         `backward(grad, *arguments)` returns a gradient for each argument, and is also given the keyword
         `result` if it has such a parameter. Without it, the gradient is that of `target`.
+
+        `forward` may leave out options: a call that sets one of those is not claimed, nor is one that draws
+        random numbers. `backward` also serves a `backward()` or `grad` inside the compiled function. It is
+        not used for second derivatives, or where an `autograd.Function` or custom operator brings its own. A
+        program with a `vmap` or `jvp` is offered only the calls that are left after those.
         """
         if not is_torch_function(target):
             raise TypeError(

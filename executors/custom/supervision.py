@@ -1,4 +1,13 @@
-"""Runs the code of a user's executor, checks what comes of it, and names the executor when it fails."""
+"""Runs the code of a user's executor, checks what comes of it, and names the executor when it fails.
+
+It fails if it raises, or returns a wrong number of tensors, shape, dtype or device. If torch fails on the
+same arguments, torch's error comes out and the executor is not blamed. Two failures raise whatever `on_error`
+is, since nothing is left to fall back on: changing an argument in place, and a failure in backward of an op
+that a plain `Executor` made in `compile`.
+
+A result is copied if its memory is an argument's, another result's, NumPy's, CuPy's, or a workspace that the
+executor keeps.
+"""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -1,4 +1,9 @@
-"""The loop IR as text: a kernel's buffers, its loops, and a line for each node and store."""
+"""The loop IR as text: a kernel's buffers, its loops, and a line for each node and store.
+
+Indices count elements in memory. The lines say what is computed at each point of the loops; a renderer
+decides in which loop, and in which pass over a row, each is placed. A load that ends in `if t` is made only
+where `t` holds, and a store with `sum=` is a scatter. On CUDA the last `inner` loop is one thread's vector.
+"""
 
 from collections.abc import Iterable
 

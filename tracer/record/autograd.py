@@ -1,6 +1,21 @@
 """`backward`, `autograd.grad` and `.grad` inside a recording.
 
-Torch's engine never runs. A `prims.pull_back` asks for the gradients, and `transforms.nested` works them out.
+Torch's engine never runs. A `prims.pull_back` asks for the gradients, and `expand.py` works them out.
+
+`gradient`, `inputs`, `retain_graph`, `create_graph`, `allow_unused` and `materialize_grads` are recorded. The
+following are graph breaks, after which the engine runs the backward:
+- A hook on a parameter, on its accumulator node or on an intermediate; `retain_grad`.
+- `p.data = ...`, where `p.data.copy_(...)` and `p.data -= ...` are recorded.
+- A sparse gradient, or one that would leave the call through an argument with a history.
+- `requires_grad_(False)` on a parameter, unless the function undoes it.
+- `x.requires_grad_()` on an argument, where `x.detach().requires_grad_()` is recorded.
+- A leaf that the function made and that outlives it: it is returned or stored, or is the only leaf behind a
+  result.
+- A gradient that only a second derivative shows to be None, like the last bias under a gradient penalty.
+- `is_grads_batched=True`, and a backward inside a function transform or an `autograd.Function`.
+
+Under anomaly detection the whole function runs eagerly. A hook that C++ code has put on an accumulator node
+cannot be seen, and is not called; DDP and FSDP break the graph in their forward, so theirs do run.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """`torch.func` inside a recording.
 
 All of its transforms end in a few functions, which are replaced while a run is recorded. The inner function
-runs on fakes of its own, between markers that `transforms.nested` expands. After a mistake of the caller's,
+runs on fakes of its own, between markers that `expand.py` expands. After a mistake of the caller's,
 `torch.func` itself is run, and raises its own error.
 """
 

@@ -1,6 +1,10 @@
 """Python numbers that vary between calls, as the user's code sees them while it is recorded.
 
 Only exact integer arithmetic is left to sympy. Python works out all else, again on each call.
+
+`len(x)`, `torch.tensor(step)`, slice bounds and an index into a list of numbers leave a number generic. It is
+fixed by `int` and `float`, and as a loop bound, a `dim`, a string, a key, an element of a NumPy array, or an
+option that torch takes as a plain number.
 """
 
 from __future__ import annotations

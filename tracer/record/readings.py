@@ -1,6 +1,7 @@
 """Records a program that reads values out of tensors, by what it read in an earlier call.
 
-A bool or an int is taken to be the same again, and the trace checks that. A float stays in a tensor.
+A bool or an int is taken to be the same again, and the trace checks that. A float stays in a tensor,
+through arithmetic, `max`, `min`, `math.sqrt`, `math.isnan` and comparisons.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 A recording puts stand-ins into the program's objects, and undoes every change that it finds afterwards. With
 the other threads paused, none of them meets a stand-in, and every change is the recording thread's own.
+
+The pause ends before the trace is compiled. If the recording stands still, as in a loop that polls a flag,
+the others go on until it moves, and what they write meanwhile counts as the function's own.
 """
 
 import ctypes

@@ -50,6 +50,14 @@ class replace(Transform):
 
     The pattern is a torch function, or a function of tensors and numbers that returns one tensor.
     `matches` counts the places that have been replaced, in all recordings.
+
+    The pattern may not branch. It matches in any spelling: methods or functions, keywords or positions,
+    either order of a sum or product, and casts that do nothing. It does not regroup `(a * b) * c`, nor look
+    inside a torch function such as `F.multi_head_attention_forward`.
+
+    `when` gets fake tensors, and what it asks of a size that varies is guarded. The replacement must give the
+    same shape and dtype. It may use `detach` and `autograd.Function`s, but not change an argument in place. A
+    tensor that it closes over is a constant, which cannot be trained.
     """
 
     def __init__(

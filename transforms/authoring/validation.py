@@ -1,4 +1,8 @@
-"""Checks what a user's transform returns: beyond `verify.check`, its types and its decompositions."""
+"""Checks what a user's transform returns: beyond `verify.check`, its types and its decompositions.
+
+It must keep the inputs and the shapes of the outputs, state true types, and hold no op whose children belong
+to another op, as they do after `dataclasses.replace(op, symbol=...)`.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any

@@ -3,6 +3,10 @@
 cuDNN caches that backward's plan without those strides. A call with other strides than an earlier one, eager
 or compiled, reads its cotangent wrongly. Our rules choose their own layouts, so eager's are found by
 following torch's formulas.
+
+The gradient of a half-precision input of four dims that has a history gets them too, as attention may have
+made that input. They are a guess where the cotangent passes through an `autograd.Function` on its way from
+the nearest product, or arrives with gaps while sizes vary.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

@@ -3,6 +3,9 @@
 `x[2][rows] = v` is recorded as a view, a `put`, and an `overlay` that takes the result back to `x`. This pass
 follows the views by their strides, and sees one write to the memory of `x`. A `write` is still pure: the
 executors make it in place where they find that the old tensor is not read again.
+
+The whole tensor is copied if its old values are needed later, by backward too, or if it is an input of a
+dtype that only torch can write through an index tensor.
 """
 
 from __future__ import annotations

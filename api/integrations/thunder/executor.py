@@ -1,4 +1,9 @@
-"""Thunder picks the regions. Each becomes the torch calls that Thunder would make, under `jit`."""
+"""Thunder picks the regions. Each becomes the torch calls that Thunder would make, under `jit`.
+
+A region is a run of pointwise ops, reductions, views, gathers and scatters. Products, convolutions,
+attention, writes, random numbers, collectives, DTensors and opaque ops go to the executors later in the list.
+Thunder's rematerialization computes cheap values again in backward, unless the program writes in place.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator

@@ -1,4 +1,8 @@
-"""What Thunder 0.2.6 needs of torch and transformers, which later releases have changed."""
+"""What Thunder 0.2.6 needs of torch and transformers, which later releases have changed.
+
+Thunder cannot replay two globals that Hugging Face models set in `forward`, so those are skipped. Dynamo's
+`use_lazy_graph_module` is turned off, since `thunderfx` cannot trace it.
+"""
 
 import sys
 from collections.abc import Callable, Iterator

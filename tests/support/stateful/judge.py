@@ -18,7 +18,7 @@ from tracefuse.runtime.fallback import Split
 
 _CALLERS = ("x0", "y0", "x", "y", "out", "got")
 _UNCOMPARED = ("frozen", "handles", "handlers", "inner")
-# For the differences that docs/differences.md lists.
+# For the differences that docs/differences.md and api/runtime/__init__.py list.
 _ONLY_EAGER_RAISES = re.compile("When use_reentrant=True|of CheckpointFunction is a view")
 _ONLY_WE_RAISE = re.compile("with create_graph=True, one of the variables")
 _UNTRACKED_WRITE = re.compile(r".*(no_grad\(\):|\.data\.|\.detach\(\)\.|buffer\.add_)")
