@@ -12,6 +12,10 @@ from .layout import Shape, dense_strides, replaced, same_layout, view_strides
 from .trace import OPERATORS, Operand, Scalar, Symbol, Value, builder
 
 HALVES = (torch.float16, torch.bfloat16)
+FLOAT8 = (
+    *(torch.float8_e4m3fn, torch.float8_e5m2),
+    *(torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu),
+)
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -15,7 +15,7 @@ from tracefuse.runtime.entry import Entry
 from tracefuse.subjects import without_graphs
 from tracefuse.tracer import prims, torch_calls
 from tracefuse.tracer.analysis import producers, viewed
-from tracefuse.tracer.decompositions.table import FUSIBLE_DTYPES
+from tracefuse.tracer.decompositions.table import COMPUTED_DTYPES
 from tracefuse.tracer.errors import SourceLine
 from tracefuse.tracer.expr import Variable
 from tracefuse.tracer.printing import type_text
@@ -153,7 +153,7 @@ def why(op: Op, executors: Sequence[Executor]) -> str:
         return f"{reason}: none of the chosen executors makes kernels for {tensors[0].device.type} tensors"
     if fusing and all(executor.missing() for executor in fusing):
         return f"{reason}: {fusing[0].missing()}"
-    if dtype := next((x.dtype for x in tensors if x.dtype not in FUSIBLE_DTYPES), None):
+    if dtype := next((x.dtype for x in tensors if x.dtype not in COMPUTED_DTYPES), None):
         return f"{reason}: kernels do not compute in {dtype}"
     if any(executor.claims(op) for executor in fusing):
         return "its kernel failed to compile"

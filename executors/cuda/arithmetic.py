@@ -62,7 +62,9 @@ _APPROXIMATIONS: dict[Symbol, Callable[..., Value]] = {
 
 
 def _is_step(op: Op) -> bool:
-    return op.symbol in _STEPS or (op.symbol is prims.convert and not op.result.dtype.is_floating_point)
+    if op.symbol is prims.convert:
+        return op.result.dtype in ops.FLOAT8 or not op.result.dtype.is_floating_point
+    return op.symbol in _STEPS
 
 
 def _needed_in_full(trace: Trace, claimed: Container[Op]) -> set[Value]:

@@ -8,7 +8,7 @@ import torch
 
 from tracefuse.executors.base import Executor, Options
 from tracefuse.tracer import expr, prims
-from tracefuse.tracer.decompositions.table import FUSIBLE_DTYPES
+from tracefuse.tracer.decompositions.table import FUSIBLE_DTYPES, has_encoded
 from tracefuse.tracer.expr import Expr
 from tracefuse.tracer.printing import define
 from tracefuse.tracer.tensors import READ_ONLY_POINTER
@@ -90,6 +90,8 @@ class FusionExecutor(Executor, Generic[_Rendered]):
             return False
         if symbol is prims.cat and len(op.inputs) > _MAX_CAT_PARTS:
             return False
+        if has_encoded(op) and not _only_moves(op):
+            return False
         tensors = (*op.inputs, *op.outputs)
         is_fusible = all(x.dtype in FUSIBLE_DTYPES and 0 not in x.shape for x in tensors)
         return is_fusible and self.runs_on(tensors[0].device)
@@ -142,6 +144,17 @@ class FusionExecutor(Executor, Generic[_Rendered]):
         args = (*inputs, *(s if isinstance(s, Float) else s.expr for s in scalars))
         result = tuple(region.outputs) if len(region.outputs) > 1 else region.outputs[0]
         return Op(symbol, args, {}, result, region.ops[-1].line, tuple(region.ops))
+
+
+def _only_moves(op: Op) -> bool:
+    """Whether the primitive `op` does no more to its elements than to move and cast them."""
+    if op.symbol.kind is Kind.SCATTER:
+        return "set" in op.args
+    return op.symbol.kind in (Kind.VIEW, Kind.MOVEMENT) or op.symbol in (
+        prims.convert,
+        prims.copy,
+        prims.where,
+    )
 
 
 def _memory_for(x: Value, donor: Value | None, names: dict[object, str]) -> str:

@@ -2,6 +2,7 @@
 
 Equal expressions are one `Node`. A node knows the axes that it varies with, which is all that a
 renderer needs to place it in the right loop. Half types exist only in memory: nodes hold float32.
+A float8 node holds the bits, and is only moved, or converted from and to float32.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ import torch
 from tracefuse.tracer import expr, philox, prims, reference
 from tracefuse.tracer.expr import Expr, Size
 from tracefuse.tracer.layout import Shape, dense_strides, inverse, replaced
-from tracefuse.tracer.ops import HALVES, compute_dtype
+from tracefuse.tracer.ops import FLOAT8, HALVES, compute_dtype
 from tracefuse.tracer.trace import Float, Op, Operand, Symbol, Value
 
 from .loops import FALSE, TRUE, Node, as_index, both, const, holds, load, make, size
@@ -90,6 +90,10 @@ def _checked(node: Node, ok: Node, mask: Node) -> Node:
 
 def converted(node: Node, dtype: torch.dtype) -> Node:
     if node.dtype != compute_dtype(dtype):
+        if torch.float32 not in (node.dtype, compute_dtype(dtype)) and (
+            node.dtype in FLOAT8 or dtype in FLOAT8
+        ):
+            node = make("convert", torch.float32, (node,))  # as eager does, even from float64
         node = make("convert", compute_dtype(dtype), (node,))
     return make("to_half", torch.float32, (node,), attr=dtype) if dtype in HALVES else node
 

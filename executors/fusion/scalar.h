@@ -10,7 +10,7 @@
 #define TF_BUILTIN(name) __builtin_##name
 #endif
 
-typedef unsigned char u8;    // also stores bool
+typedef unsigned char u8;    // also stores bool and float8
 typedef unsigned short u16;  // stores bf16 and f16, which are computed as f32
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -158,5 +158,48 @@ template <class T, class F> TF_FN T to_int(F x) {
 #endif
   }
 }
+
+// Float8 with M bits of mantissa. Rounding is to nearest, ties to even, and what is too large gets the code TOP:
+// the largest number (0x7E), infinity (0x7C), or the only NaN (0x80), which takes the place of -0.
+template <int M, int BIAS, int TOP> struct Float8 {
+  static constexpr int SHIFT = 23 - M, REBIAS = (127 - BIAS) << 23, LEAST_NORMAL = REBIAS + (1 << 23);
+
+  TF_FN f32 decode(u8 x) {
+    const i32 code = x & 0x7F, bits = code << SHIFT;
+    const f32 subnormal = bit_cast<f32>(bits + LEAST_NORMAL) - bit_cast<f32>(LEAST_NORMAL);
+    i32 magnitude = select(bits < 1 << 23, bit_cast<i32>(subnormal), bits + REBIAS);
+    if constexpr (TOP == 0x7E) magnitude |= select(bits > TOP << SHIFT, 0x7F800000, 0);
+    if constexpr (TOP == 0x7C) magnitude |= select(bits >= TOP << SHIFT, 0x7F800000, 0);
+    const u32 all = magnitude | (u32(x) << 24 & 0x80000000u);
+    return bit_cast<f32>(TOP == 0x80 ? select(all == 0x80000000u, 0x7FC00000u, all) : all);
+  }
+
+  TF_FN u8 encode(f32 x) {
+    const i32 magnitude = bit_cast<i32>(x) & 0x7FFFFFFF, sign = bit_cast<u32>(x) >> 24 & 0x80;
+    const i32 bounded = minimum(magnitude, (TOP << SHIFT) + REBIAS);
+    // Adding this power of two rounds: its last place in f32 is that of `bounded` in float8.
+    const i32 exponent = maximum(bounded & 0x7F800000, LEAST_NORMAL), rounder = exponent + (SHIFT << 23);
+    const i32 steps = bit_cast<i32>(bit_cast<f32>(bounded) + bit_cast<f32>(rounder)) - rounder;
+    const i32 code = steps + ((exponent - LEAST_NORMAL) >> SHIFT);
+    if constexpr (TOP == 0x80) return u8(select(code == 0, 0, code | sign));
+    else return u8(select(magnitude > 0x7F800000, 0x7F, code) | sign);
+  }
+};
+typedef Float8<3, 7, 0x7E> E4M3FN;
+typedef Float8<2, 15, 0x7C> E5M2;
+typedef Float8<3, 8, 0x80> E4M3FNUZ;
+typedef Float8<2, 16, 0x80> E5M2FNUZ;
+
+// Only an exponent: from 2^-127 to 2^127, and NaN. Ties round up, except from 2^-127.
+struct E8M0FNU {
+  TF_FN f32 decode(u8 x) {
+    const i32 bits = i32(x) << 23;
+    return bit_cast<f32>(bits | select((bits == 0) | (bits == 0x7F800000), 0x400000, 0));
+  }
+  TF_FN u8 encode(f32 x) {
+    const i32 bounded = minimum(bit_cast<i32>(x) & 0x7FFFFFFF, 0x7F800000);
+    return u8(select(bounded == 0x400000, 0, (bounded + 0x400000) >> 23));
+  }
+};
 
 }  // namespace tf

@@ -13,6 +13,7 @@ import torch
 
 from tracefuse.tracer import expr
 from tracefuse.tracer.expr import Atom, Quotient, Size, hint
+from tracefuse.tracer.ops import FLOAT8
 from tracefuse.tracer.trace import Float, Value
 
 from .loops import Axis, Gathered, Kernel, Node, Store, axes_of, count, ordered
@@ -27,6 +28,7 @@ C_TYPES = {
     torch.int64: "i64",
     torch.float32: "f32",
     torch.float64: "f64",
+    **dict.fromkeys(FLOAT8, "u8"),
 }
 _HALVES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}
@@ -69,6 +71,8 @@ def literal(number: float, dtype: torch.dtype) -> str:
     type = C_TYPES[dtype]
     if dtype == torch.bool:
         return "true" if number else "false"
+    if dtype in FLOAT8:
+        return f"tf::{_format(dtype)}::encode({literal(number, torch.float32)})"
     if not dtype.is_floating_point:
         return f"{type}({int(number)}{'ULL' if number == -(2**63) else ''})"
     if math.isnan(number):
@@ -237,8 +241,17 @@ def grouped(text: str) -> str:
     return f"({text})" if " " in text else text
 
 
+def _format(float8: torch.dtype) -> str:
+    """Its class in scalar.h."""
+    return str(float8).removeprefix("torch.float8_").upper()
+
+
 def _conversion(text: str, source: Node, dtype: torch.dtype) -> str:
     type = C_TYPES[dtype]
+    if source.dtype in FLOAT8:
+        return f"tf::{_format(source.dtype)}::decode({text})"
+    if dtype in FLOAT8:
+        return f"tf::{_format(dtype)}::encode({text})"
     if source.dtype == torch.bool:
         return f"tf::select<{type}>({text}, 1, 0)"
     if source.dtype.is_floating_point and not dtype.is_floating_point:

@@ -34,7 +34,7 @@ from tracefuse.tracer.trace import (
 from tracefuse.tracer.traits import has_empty, has_gradient
 
 from .constants import made_on
-from .table import FUSIBLE_DTYPES, Decomposition, rule_for
+from .table import FUSIBLE_DTYPES, MOVES, Decomposition, has_encoded, rule_for
 from .trial import eager_refuses
 
 _recording: ContextVar[tuple[Any, ...]] = ContextVar("recording", default=())
@@ -127,6 +127,8 @@ def _built(op: Op, decomposition: Decomposition) -> Any:
 def _has_kernels(op: Op) -> bool:
     tensors = (*op.inputs, *op.outputs)
     if any(True for _ in leaves((op.args, op.kwargs), complex | torch.Generator)):
+        return False
+    if has_encoded(op) and getattr(op.symbol.run, "overloadpacket", None) not in MOVES:
         return False
     return all(x.dtype in FUSIBLE_DTYPES and x.device == tensors[0].device for x in tensors)
 

@@ -12,7 +12,7 @@ from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.trace import Operand, Scalar, TensorType, Value
 
 from .arithmetic import fits, promoted
-from .table import decomposes
+from .table import ENCODED_DTYPES, decomposes
 
 
 def _long(index: Value) -> Value:
@@ -94,7 +94,7 @@ def index_put(
         return NotImplemented
     if not accumulate:
         return indexing.copy_with_setitem(x, tuple(slice(None) if i is None else i for i in indices), values)
-    if any(map(indexing.is_mask, indices)):
+    if any(map(indexing.is_mask, indices)) or x.dtype in ENCODED_DTYPES:
         return NotImplemented
     return indexing.Advanced.of(x, tuple(indices)).put(x, values, "sum")
 

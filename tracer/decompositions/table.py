@@ -6,13 +6,28 @@ from typing import Any
 
 import torch
 
+from tracefuse.tracer.ops import FLOAT8
+from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.torch_private import OpOverloadPacket
-from tracefuse.tracer.trace import Symbol
+from tracefuse.tracer.trace import Kind, Op, Symbol
+from tracefuse.tracer.traits import has_empty
 
-FUSIBLE_DTYPES = frozenset(
+COMPUTED_DTYPES = frozenset(
     [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
      torch.float16, torch.bfloat16, torch.float32, torch.float64]
 )  # fmt: skip
+ENCODED_DTYPES = frozenset(FLOAT8)  # kernels move and cast these, and do no arithmetic in them
+FUSIBLE_DTYPES = COMPUTED_DTYPES | ENCODED_DTYPES
+
+# The operators whose rules only move and cast elements, and so are right for the encoded dtypes too.
+_MOVES = """clone _to_copy copy zero fill stack constant_pad_nd flip roll repeat tril triu where masked_fill
+    slice_scatter select_scatter slice_backward select_backward
+    embedding index index_select gather index_put"""
+MOVES = frozenset(getattr(aten, name) for name in _MOVES.split())
+
+
+def has_encoded(op: Op) -> bool:
+    return any(x.dtype in ENCODED_DTYPES for x in (*op.inputs, *op.outputs))
 
 
 @dataclass(frozen=True)
@@ -54,6 +69,16 @@ def rule_for(symbol: Symbol) -> Decomposition | None:
         return _table.get(("on copies", operator))
     packet = getattr(operator, "overloadpacket", None)
     return _table.get(operator) or (_table.get(packet) if isinstance(packet, OpOverloadPacket) else None)
+
+
+def takes_torch_gradient(op: Op) -> bool:
+    """Whether `op` has a rule, and is still differentiated by torch's formula and not through its parts."""
+    decomposition = rule_for(op.symbol)
+    if decomposition is None:
+        return False
+    return decomposition.torch_gradient or (
+        op.symbol.kind is not Kind.VIEW and (has_empty(op) or has_encoded(op))
+    )
 
 
 def on_copies(operator: Any) -> tuple[str, Any]:

@@ -7,13 +7,12 @@ import torch
 
 from tracefuse.tracer import ops, prims
 from tracefuse.tracer.analysis import dependents, descendants, selected
-from tracefuse.tracer.decompositions import rule_for
+from tracefuse.tracer.decompositions.table import takes_torch_gradient
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.layout import Shape
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.trace import (
     Builder,
-    Kind,
     Op,
     Trace,
     Value,
@@ -166,9 +165,4 @@ def _tied(gradients: Any, arriving: list[Value | None], added: list[Op]) -> Any:
 
 
 def is_differentiated_whole(op: Op) -> bool:
-    if op.symbol in RULES:
-        return True
-    decomposition = rule_for(op.symbol)
-    return decomposition is not None and (
-        decomposition.torch_gradient or (has_empty(op) and op.symbol.kind is not Kind.VIEW)
-    )
+    return op.symbol in RULES or takes_torch_gradient(op)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer import composites, ops, prims
-from tracefuse.tracer.decompositions import rule_for
+from tracefuse.tracer.decompositions.table import takes_torch_gradient
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.expr import Size
 from tracefuse.tracer.layout import Shape, dense_strides, replaced, span
@@ -36,7 +36,7 @@ from tracefuse.tracer.trace import (
     leaves,
     map_leaves,
 )
-from tracefuse.tracer.traits import draws, has_empty
+from tracefuse.tracer.traits import draws
 
 from .jvp import POINTWISE_COMPOSITES
 from .torch_formula import differentiable, recorded, require_logical
@@ -106,9 +106,7 @@ def _is_batched_whole(op: Op) -> bool:
         return True
     if op.symbol.run is aten.index_fill.int_Tensor:  # torch's rule loops, and writes to an expanded tensor
         return False
-    decomposition = rule_for(op.symbol)
-    is_special = decomposition is not None and (decomposition.torch_gradient or has_empty(op))
-    return is_special and op.symbol.kind is not Kind.VIEW and not op.symbol.random
+    return takes_torch_gradient(op) and op.symbol.kind is not Kind.VIEW and not op.symbol.random
 
 
 def _shifted(dims: Any) -> Any:

@@ -22,6 +22,8 @@ def source(parameters, body):
 @archs
 def test_the_whole_prelude_compiles(arch):
     lines = ["h[0] = tf::to_bf16(tf::round_f16(tf::from_bf16(h[1]))) + tf::to_f16(tf::round_bf16(f[0]));"]
+    for name in "E4M3FN E5M2 E4M3FNUZ E5M2FNUZ E8M0FNU".split():
+        lines.append(f"h[2] += tf::{name}::encode(tf::{name}::decode(h[3]) * f[0]);")
     for p in "fd":
         lines += [f"{p}[{i}] = tf::{name}({p}[{i}]);" for i, name in enumerate(UNARY.split())]
         lines += [f"{p}[{i}] = tf::{name}({p}[{i}], {p}[9]);" for i, name in enumerate(BINARY.split())]
