@@ -190,9 +190,16 @@ def _fits_half(node: Node, half: torch.dtype, depth: int = 4) -> bool:
     """Whether rounding `node` to `half` would change nothing."""
     if node.op == "const":
         return node.attr in (0, 1, -1, math.inf, -math.inf)
+    terms = node.args if node.op == "sub" else (node,)
+    if any(all(_is_cast(x, byte) for x in terms) for byte in (torch.int8, torch.uint8)):
+        return True  # a whole number between -255 and 255
     if node.op in ("neg", "abs", "where", "maximum", "minimum"):
         return depth > 0 and all(_fits_half(arg, half, depth - 1) for arg in node.args[node.op == "where" :])
     return (node.op == "load" and node.attr.dtype == half) or (node.op == "to_half" and node.attr == half)
+
+
+def _is_cast(node: Node, source: torch.dtype) -> bool:
+    return node.op == "convert" and node.args[0].dtype == source
 
 
 def _on_indices(build: Callable[[Size, Size], Node | None]) -> Callable[..., Node | None]:

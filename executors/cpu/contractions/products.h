@@ -11,6 +11,7 @@ struct Factor {
   i64 batch_stride, stride;  // the latter from one run to the next
   Stage stage;  // null if `data` is float32
   Stage scales;  // for int8 `data`: what each line is multiplied by
+  int group_bits;  // for `Grouped` data, whose `scales` has a scale and a zero point for every 2^group_bits depths
 };
 
 // A matrix that the epilogue reads or writes, with strides in bytes. It is fetched while its sums are made.
@@ -258,9 +259,12 @@ TF_ONCE int multiply_tiles(const Product& p, i64 threads) {
 // Few rows. The right side is streamed from memory once, in the type in which it is stored.
 
 constexpr i64 FEW_ROWS = 8, STREAM_DEPTH = 4096, STREAM_WIDTH = 1024;
+constexpr i64 GROUP_STEP = 32, MOST_GROUPS = STREAM_DEPTH / GROUP_STEP;
 
 struct Bf16 { u16 bits; };
 struct F16 { u16 bits; };
+// Runs along the depth, which is a multiple of GROUP_STEP. Once dequantised, it is rounded to `Weight`.
+template <class Weight> struct Grouped { i8 bits; };
 
 TF_FN f32 widen(f32 x) { return x; }
 TF_FN f32 widen(Bf16 x) { return from_bf16(x.bits); }
@@ -286,7 +290,14 @@ template <class T> TF_FN Vec load(const T* from) {
 }
 #endif
 
-template <class T> constexpr bool is_scaled = sizeof(T) == 1;
+template <class T> constexpr bool is_scaled = __is_same(T, i8);
+template <class T> constexpr bool is_grouped = sizeof(T) == 1 && !is_scaled<T>;
+
+TF_FN Vec rounded(Vec x, Grouped<f32>) { return x; }
+TF_FN Vec rounded(Vec x, Grouped<Bf16>) {  // as `round_short_bf16`
+  const auto bits = bit_cast<Lanes<u32, LANES>::Type>(x);
+  return bit_cast<Vec>((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
+}
 
 // sums[r][c] = x[r] . lines[c], for four lines.
 template <class T, int rows>
@@ -315,6 +326,33 @@ TF_HOT void dot_four(const f32* x, i64 x_stride, const T* const* lines, const f3
   for (; k < depth; ++k)
     for (int r = 0; r < rows; ++r)
       for (int c = 0; c < 4; ++c) sums[r][c] += x[r * x_stride + k] * (widen(w[c][k]) * (is_scaled<T> ? scales[c] : 1));
+}
+
+// The same for lines with groups. `tables` has, for each line, the scales of its groups and then their zero points.
+template <class T, int rows>
+TF_HOT void dot_four_grouped(const f32* x, i64 x_stride, const T* const* lines, const f32* tables,
+                             int group_bits, i64 depth, f32 (*sums)[4]) {
+  Vec totals[2][4] = {};
+  const i8* w[4] = {&lines[0]->bits, &lines[1]->bits, &lines[2]->bits, &lines[3]->bits};
+  for (i64 k = 0; k < depth; k += GROUP_STEP) {
+    const f32* const group = tables + (k >> group_bits);
+    TF_UNROLL for (int c = 0; c < 4; ++c) {
+      __builtin_prefetch(w[c] + k + 512);
+      const Vec scale = splat(group[2 * c * MOST_GROUPS]), zero = splat(group[(2 * c + 1) * MOST_GROUPS]);
+      const f32* at = x + k;
+      __asm__ volatile("" : "+r"(at));  // read `x` again for each line: there are no registers to keep it in
+      TF_UNROLL for (int n = 0; n < GROUP_STEP / LANES; ++n) {
+        const Vec weight = rounded((load(w[c] + k + n * LANES) - zero) * scale, T{});
+        TF_UNROLL for (int r = 0; r < rows; ++r) {
+          Vec& total = totals[rows == 1 ? n % 2 : r][c];
+          total = multiply_add(load(at + r * x_stride + n * LANES), weight, total);
+        }
+      }
+    }
+  }
+  TF_UNROLL for (int r = 0; r < rows; ++r) {
+    TF_UNROLL for (int c = 0; c < 4; ++c) sums[r][c] = sum_lanes(rows == 1 ? totals[0][c] + totals[1][c] : totals[r][c]);
+  }
 }
 
 // sums[r][j] += the sum over four k of x[r][k] * w[k][j], or over fewer at the end.
@@ -367,11 +405,20 @@ TF_FN int stream_block(const Product& p, const Factor& w, Runs x, i64 batch, i64
         lines[c] = is_stored ? data + (left + column) * w.stride + k
                              : (const T*)read_runs(p, w, batch, left + column, 1, k, depth, buffer + c * depth, fault).data;
         if constexpr (is_scaled<T>) factors[c] = scales[column];
+        if constexpr (is_grouped<T>)
+          fault |= w.scales(p.slots, {batch, left + column, left + column + 1, k >> w.group_bits,
+                                      (k + depth) >> w.group_bits, buffer + 2 * c * MOST_GROUPS, 0, MOST_GROUPS});
       }
-      i64 r = 0;
-      for (; r + 2 <= p.rows; r += 2) dot_four<T, 2>(x.data + r * x.stride, x.stride, lines, factors, depth, found + r);
-      if (r < p.rows) dot_four<T, 1>(x.data + r * x.stride, x.stride, lines, factors, depth, found + r);
-      for (r = 0; r < p.rows; ++r)
+      for (i64 r = 0; r < p.rows; r += 2) {
+        const f32* const row = x.data + r * x.stride;
+        const bool is_last = r + 1 == p.rows;
+        if constexpr (is_grouped<T>)
+          (is_last ? dot_four_grouped<T, 1> : dot_four_grouped<T, 2>)(row, x.stride, lines, buffer, w.group_bits, depth,
+                                                                      found + r);
+        else
+          (is_last ? dot_four<T, 1> : dot_four<T, 2>)(row, x.stride, lines, factors, depth, found + r);
+      }
+      for (i64 r = 0; r < p.rows; ++r)
         for (i64 c = 0, column = at; column < width; ++c, column += quarter) sums[r * STREAM_WIDTH + column] += found[r][c];
     }
   } else {

@@ -7,25 +7,29 @@ import torch
 
 from tracefuse.executors.fusion import loops
 from tracefuse.executors.fusion.anchors import AnchoredKernel, Operand
-from tracefuse.executors.fusion.loops import Node, axes_of, const, ordered
+from tracefuse.executors.fusion.loops import Node, axes_of, ordered
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.tracer import expr, ops, prims
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.rewrite import rewrite
-from tracefuse.tracer.trace import Op, Trace, Value
+from tracefuse.tracer.trace import Op, Trace, Value, leaves
 from tracefuse.tracer.traits import arguments_by_name, has_empty, is_matmul
 
+from .quantized import quantized
 from .stages import StageWriter
 
 FEW_ROWS, _MOST_TOUCHED = 8, 4  # as in products.h
 _BEYOND_CACHE = 1 << 17  # bytes
 _TILED = "tf::multiply_tiles"
-_STORED = {torch.float32: "f32", torch.bfloat16: "tf::Bf16", torch.float16: "tf::F16", torch.int8: "i8"}
+_FLOATS = {torch.float32: "f32", torch.bfloat16: "tf::Bf16", torch.float16: "tf::F16"}
 _NARROWEST = 8  # columns; with fewer, an epilogue cannot fill a vector
 _FEWEST_SUMS = 1 << 10  # a weight's gradient with fewer has too few tasks; the library splits its long depth
 _LONG = 1 << 12
 _DEPTH_FOR_A_ROW = 48  # a shorter dot product spends its time on adding up its lanes
 _LARGE = 1 << 10  # if all three sides are, the library is a few per cent faster, and an epilogue saves less
+
+_INT_MM = torch.ops.aten._int_mm.default
+_EXACT_IN_FLOAT32, _FITS_INT32 = 1 << 10, 1 << 16  # depths of a sum of products of int8
 
 
 @cache
@@ -33,6 +37,8 @@ def has_matrix_unit(dtype: torch.dtype) -> bool:
     """Whether the library multiplies this type with instructions that float32 vectors cannot match."""
     if dtype == torch.float32:
         return platform.system() == "Darwin"
+    if dtype == torch.int8:
+        return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_vnni"))
     check = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
     return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, check)()
 
@@ -56,7 +62,33 @@ def _gains(op: Op) -> bool:
 
 def generate_products(trace: Trace) -> Trace:
     """Turn the products that our main loops win into `prims.product`, with their bias as ordinary ops."""
-    return rewrite(trace, "products", _as_primitives)
+    return rewrite(_integers_as_floats(trace), "products", _as_primitives)
+
+
+def _integers_as_floats(trace: Trace) -> Trace:
+    """Multiply int8 matrices in float32, which is exact while the sums stay below 2**24.
+
+    Longer ones are rounded, so that is done only if nothing but conversions to float32 reads them.
+    """
+    exact = set(leaves(trace.outputs, Value))
+    exact.update(x for op in trace.ops if not _is_to_float32(op) for x in op.inputs)
+    rounded = {op.result for op in trace.ops if op.symbol.run is _INT_MM and op.result not in exact}
+
+    def as_floats(op: Op) -> Value | None:
+        if op.symbol.run is not _INT_MM or has_empty(op) or op.result.device.type != "cpu":
+            return None
+        a, b = op.inputs
+        longest = _FITS_INT32 if op.result in rounded else _EXACT_IN_FLOAT32
+        fits = a.dtype == b.dtype == torch.int8 and expr.is_nonnegative(longest - a.shape[-1])
+        if not fits or has_matrix_unit(torch.int8):
+            return None
+        return ops.convert(prims.product(*(ops.convert(x, torch.float32) for x in (a, b))), torch.int32)
+
+    return rewrite(trace, "products", as_floats)
+
+
+def _is_to_float32(op: Op) -> bool:
+    return op.symbol is prims.convert and op.result.dtype == torch.float32
 
 
 def _as_primitives(op: Op) -> Value | None:
@@ -88,14 +120,14 @@ def render_product(kernel: AnchoredKernel) -> Rendered:
     types = {_stored_type(right) for right in rights}
     streams = hint(rows) <= FEW_ROWS and (not any(along) or hint(depth) >= _DEPTH_FOR_A_ROW * hint(rows))
     # Streaming needs one kind of right side. Stages can make any side that kind.
-    along_depth, stored = max(along), types.pop() if len(types) == len(along) == 1 else torch.float32
+    along_depth, stored = max(along), types.pop() if len(types) == len(along) == 1 else "f32"
     factors = [_factor(writer, left, -1, streams or _runs_along(left, -1))]
     for right in rights:
         is_along = along_depth if streams else _runs_along(right, -2)
-        factors.append(_factor(writer, right, -2, is_along, stored if streams else torch.float32))
+        factors.append(_factor(writer, right, -2, is_along, stored if streams else "f32"))
     sizes = ", ".join(map(writer.index, (*(batch or [1]), rows, rights[0].value.shape[-1], depth)))
     head = f"slots, {sizes}, {writer.epilogue(len(batch))}, {factors[0]}, {len(rights)}"
-    streaming = f"tf::multiply_streaming<{_STORED[stored]}, {str(along_depth).lower()}>"
+    streaming = f"tf::multiply_streaming<{stored}, {str(along_depth).lower()}>"
     streaming, tiled = (f"TF_MAIN_LOOP({loop})(product, threads)" for loop in (streaming, _TILED))
     call = streaming if streams else tiled
     if streams and not isinstance(rows, int):
@@ -136,29 +168,17 @@ def _runs_along(operand: Operand, dim: int) -> bool:
     return steps[0] <= steps[1]
 
 
-def _stored_type(operand: Operand) -> torch.dtype:
+def _stored_type(operand: Operand) -> str:
     """The type in which a streaming loop can read a right side by itself; float32 if it needs a stage."""
-    load, _ = _scaled_load(operand)
+    weight = quantized(operand)
+    load = weight.load if weight else operand.node
     along = -2 if _runs_along(operand, -2) else -1
     strides = operand.strides_of(load)
-    is_run = strides is not None and (strides[along] == 1 or operand.axes[along].extent == 1)
-    return load.attr.dtype if is_run and load.attr.dtype in _STORED else torch.float32
-
-
-def _scaled_load(operand: Operand) -> tuple[Node, Node]:
-    """For int8 times a scale for each column, the two. The product then is not rounded to a half type."""
-    node, one = operand.node, const(1.0, torch.float32)
-    inner = _unrounded(node)
-    for x, scale in (inner.args, inner.args[::-1]) if inner.op == "mul" else ((inner, one),):
-        x = _unrounded(x)
-        is_int8 = x.op == "convert" and x.args[0].op == "load" and x.args[0].dtype == torch.int8
-        if is_int8 and operand.axes[-2] not in scale.axes:
-            return x.args[0], scale
-    return node, one
-
-
-def _unrounded(node: Node) -> Node:
-    return node.args[0] if node.op == "to_half" else node
+    if strides is None or (strides[along] != 1 and operand.axes[along].extent != 1):
+        return "f32"
+    if weight and weight.groups:
+        return f"tf::Grouped<{_FLOATS[weight.rounding]}>" if along == -2 else "f32"
+    return "i8" if weight else _FLOATS.get(load.attr.dtype, "f32")
 
 
 def _factor(
@@ -166,21 +186,26 @@ def _factor(
     operand: Operand,
     depth_dim: int,
     along_depth: bool,
-    stored: torch.dtype = torch.float32,
+    stored: str = "f32",
 ) -> str:
     """A `tf::Factor`, whose data are there if they are runs of the `stored` type."""
     fast = depth_dim if along_depth else -3 - depth_dim
     slow, batch = -3 - fast, operand.axes[:-2]
-    load, scale = _scaled_load(operand) if stored == torch.int8 else (operand.node, None)
+    weight = None if stored in _FLOATS.values() else quantized(operand)
+    load = weight.load if weight else operand.node
     strides = operand.strides_of(load)
     is_run = strides is not None and (strides[fast] == 1 or operand.axes[fast].extent == 1)
     fields = [str(along_depth).lower(), "nullptr", "0", "0"]
-    if strides is not None and is_run and load.attr.dtype == stored:
+    if strides is not None and is_run and (weight or _FLOATS.get(load.attr.dtype) == stored):
         data = _address(writer, operand, load)
         fields[1:] = data, writer.index(strides[0] if batch else 0), writer.index(strides[slow])
-    if fields[1] == "nullptr" or stored != torch.float32:
+    if fields[1] == "nullptr" or stored != "f32":
         rows, column = [operand.axes[slow]], operand.axes[fast]
         fields.append(writer.stage("prologue", batch, rows, column, results=[operand.node]))
-    if scale is not None:
-        fields.append(writer.stage("scales", batch, [], operand.axes[-1], results=[scale]))
+    if weight and weight.groups:
+        results = [weight.scale, weight.zero]
+        fields.append(writer.stage("scales", batch, operand.axes[-1:], weight.groups, results=results))
+        fields.append(str(weight.length.bit_length() - 1))
+    elif weight:
+        fields.append(writer.stage("scales", batch, [], operand.axes[-1], results=[weight.scale]))
     return f"{{{', '.join(fields)}}}"

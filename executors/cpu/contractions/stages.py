@@ -1,13 +1,27 @@
 """Writes a contraction's kernel: its stages, and the call of a main loop that runs them block by block."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tracefuse.executors.cpu.codegen.lanes import SmallIntegers
 from tracefuse.executors.cpu.codegen.strips import StripWriter
 from tracefuse.executors.fusion.anchors import AnchoredKernel, flattening
-from tracefuse.executors.fusion.loops import Axis, Kernel, Node, Rewriter, Store, count
+from tracefuse.executors.fusion.loops import Axis, Kernel, Node, Rewriter, Store, count, linear, ordered
 from tracefuse.executors.fusion.writer import NAME, Rendered, assignments, bytes_moved
+from tracefuse.tracer import expr
+
+_SHORTEST_RUN = 8  # columns
+
+
+def run_length(roots: Sequence[Node], column: Axis) -> int | None:
+    """The length of the runs of columns that share what is read at `column // n`, such as a group's scale."""
+    atoms = (atom for node in ordered(roots) for atom in expr.atoms(node.index))
+    divisors = [a.divisor for a in atoms if isinstance(a, expr.Quotient) and a.dividend == column.expr]
+    if not divisors or not all(isinstance(size, int) for size in (*divisors, column.extent)):
+        return None
+    length = math.gcd(column.extent, *divisors)
+    return length if length >= _SHORTEST_RUN else None
 
 
 class StageWriter(StripWriter):
@@ -39,7 +53,10 @@ class StageWriter(StripWriter):
         the planes, again from the first on. The block's tables hold the nodes in `tables`, by column.
         """
         group, row = Axis(count(batch)), Axis(count(rows))
-        flat = Rewriter(flattening(batch, group) | flattening(rows, row))
+        length = run_length(results, column)
+        run, lane = (Axis(column.extent // length), Axis(length)) if length else (None, column)
+        in_runs = {column: linear([run, lane])} if run else {}
+        flat = Rewriter(flattening(batch, group) | flattening(rows, row) | in_runs)
         narrow = SmallIntegers()
         given, results, tables = (
             [narrow.node(flat.node(n)) for n in each] for each in (given, results, tables)
@@ -47,18 +64,21 @@ class StageWriter(StripWriter):
         stores = [narrow.store(flat.store(store)) for store in stores]
         name, start = self.fresh(stem), len(self.lines)
         with self.block(f"auto {name} = [](const u64* slots, const tf::Block& block) -> int"):
-            self.names.update({group: "batch", row: "row", column: "column"})
-            self.vector = column
+            self.names.update({group: "batch", row: "row", lane: "lane" if run else "column"})
+            self.vector = lane
+            at = f"run * {length} + lane" if run else "column"
             self.line("const i64 batch = block.batch, left = block.left, right = block.right;")
             self.line("int fault = 0;")
             kept = {node: self.fresh("table") for node in tables}
             for number, table in enumerate(kept.values()):
                 self.line(f"const f32* const {table} = block.tables + {self.index(number * column.extent)};")
-            kept = {node: f"{table}[column]" for node, table in kept.items()}
+            kept = {node: f"{table}[{at}]" for node, table in kept.items()}
             with self.block("for (i64 row = block.top; row < block.bottom; ++row)"):
-                places = [self._plane(number) for number in range(max(len(given), len(results)))]
+                planes = range(max(len(given), len(results)))
+                places = [f"{self._plane(number)}[{at} - left]" for number in planes]
                 filled = [each for pair in zip(results, places) for each in assignments(dict([pair]))]
-                self.simd("left", "right", stores, filled, kept | dict(zip(given, places)))
+                for first, end in self._runs(run, length) if run else [("left", "right")]:
+                    self.simd(first, end, stores, filled, kept | dict(zip(given, places)))
             self.line("return fault;")
             self._unpack(start + 1)
         self.lines[-1] += ";"
@@ -68,7 +88,17 @@ class StageWriter(StripWriter):
         name = self.fresh("plane")
         within = "(row - block.top) * block.stride" + (f" + {number} * block.plane" if number else "")
         self.line(f"f32* const {name} = block.data + {within};")
-        return f"{name}[column - left]"
+        return name
+
+    def _runs(self, run: Axis, length: int) -> Iterator[tuple[str, str]]:
+        """Open a loop over the block's runs. Yields the bounds of a whole run, then of one at an edge."""
+        with self.block(f"for (i64 run = left / {length}; run * {length} < right; ++run)"):
+            self.names[run] = "run"
+            self.line(f"const i64 first = left - run * {length}, end = right - run * {length};")
+            with self.block(f"if (first <= 0 && end >= {length})"):
+                yield "0", str(length)
+            with self.block("else"):
+                yield "tf::maximum<i64>(first, 0)", f"tf::minimum<i64>(end, {length})"
 
     def _unpack(self, position: int) -> None:
         """Declare, at this line, the parameters that the lines from there on use."""

@@ -122,6 +122,51 @@ def test_int8_weights_are_dequantised_as_they_are_read(cpu, rows, dtype, transpo
     assert tracefuse.explain(compiled).kernels[0].bytes < 2 * weight.nbytes + 2 * x.nbytes + rows * 800
 
 
+def dequantized(weight, scale, zero):
+    groups = weight.view(*scale.shape, -1).to(scale.dtype)
+    return ((groups - zero[..., None].to(scale.dtype)) * scale[..., None]).view(weight.shape)
+
+
+def quantized(lines, depth, group, dtype=torch.float32):
+    weight, zero = (torch.randint(-128, 128, (lines, n), dtype=torch.int8) for n in (depth, depth // group))
+    return weight, (torch.rand(zero.shape) / 100).to(dtype), zero
+
+
+def sources(compiled):
+    return [kernel.source for kernel in tracefuse.explain(compiled).kernels]
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("rows", [1, 3, 40])
+def test_groups_with_a_scale_and_a_zero_point_are_dequantised_as_they_are_read(cpu, rows, dtype):
+    # Depth and group: in registers, also over two steps and with one group; then too short, and uneven.
+    sizes = (192, 32), (4416, 192), (256, 256), (208, 16), (600, 100)
+    layers = [(matrix(rows, k, dtype=dtype), *quantized(37, k, group, dtype)) for k, group in sizes]
+    compiled = cpu.check(lambda layers: [F.linear(x, dequantized(*w)) for x, *w in layers], layers)
+    assert families(compiled) == ["product"] * len(sizes)
+    assert sum("tf::Grouped" in source for source in sources(compiled)) == (3 if rows < 8 else 0)
+
+
+@pytest.mark.parametrize("rows", [2, 30])
+def test_products_with_different_groups_share_a_kernel_and_have_gradients(cpu, rows):
+    def fn(x, gate, up):
+        return F.silu(F.linear(x, dequantized(*gate))) * F.linear(x, dequantized(*up))
+
+    x = matrix(rows, 128).div(9).requires_grad_()
+    compiled = cpu.check(fn, x, quantized(50, 128, 32), quantized(50, 128, 64))
+    assert families(compiled)[0] == "product"
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_products_of_integers_stay_exact(cpu, rows):
+    for depth, is_generated in (1024, True), (1100, False):
+        a, b = (torch.randint(-128, -124, (n, depth), dtype=torch.int8) for n in (rows, 24))
+        compiled = cpu.jit(lambda a, b: torch._int_mm(a, b.T))
+        assert torch.equal(compiled(a, b), a.int() @ b.int().T)
+        assert bool(sources(compiled)) == is_generated
+    assert families(cpu.check(lambda a, b: torch._int_mm(a, b.T).float() / 7, a, b)) == ["product"]
+
+
 @pytest.mark.parametrize("rows", [1, 20])
 def test_packed_weights_with_a_scale_for_each_group(cpu, rows):
     def fn(x, packed, scales):
