@@ -18,10 +18,8 @@ def run_length(roots: Sequence[Node], column: Axis) -> int | None:
     """The length of the runs of columns that share what is read at `column // n`, such as a group's scale."""
     atoms = (atom for node in ordered(roots) for atom in expr.atoms(node.index))
     divisors = [a.divisor for a in atoms if isinstance(a, expr.Quotient) and a.dividend == column.expr]
-    if not divisors or not all(isinstance(size, int) for size in (*divisors, column.extent)):
-        return None
-    length = math.gcd(column.extent, *divisors)
-    return length if length >= _SHORTEST_RUN else None
+    length = math.gcd(*(size if isinstance(size, int) else 1 for size in (column.extent, *divisors)))
+    return length if divisors and length >= _SHORTEST_RUN else None
 
 
 class StageWriter(StripWriter):
@@ -77,7 +75,7 @@ class StageWriter(StripWriter):
                 planes = range(max(len(given), len(results)))
                 places = [f"{self._plane(number)}[{at} - left]" for number in planes]
                 filled = [each for pair in zip(results, places) for each in assignments(dict([pair]))]
-                for first, end in self._runs(run, length) if run else [("left", "right")]:
+                for first, end in self._runs(run, lane.extent) if run else [("left", "right")]:
                     self.simd(first, end, stores, filled, kept | dict(zip(given, places)))
             self.line("return fault;")
             self._unpack(start + 1)
@@ -90,7 +88,7 @@ class StageWriter(StripWriter):
         self.line(f"f32* const {name} = block.data + {within};")
         return name
 
-    def _runs(self, run: Axis, length: int) -> Iterator[tuple[str, str]]:
+    def _runs(self, run: Axis, length: expr.Size) -> Iterator[tuple[str, str]]:
         """Open a loop over the block's runs. Yields the bounds of a whole run, then of one at an edge."""
         with self.block(f"for (i64 run = left / {length}; run * {length} < right; ++run)"):
             self.names[run] = "run"
