@@ -30,6 +30,7 @@ from .codegen import render
 from .contractions.attention import attention_loop, call_of_torch, render_attention
 from .contractions.attention_rules import generate_attention, has_main_loop, takes_over
 from .contractions.convolutions import convolution_loop, render_convolution
+from .contractions.integers import generate_integer_products
 from .contractions.products import generate_products, product_loop, render_product
 from .masks import vectorize_masks
 from .memory import allocate_large
@@ -102,6 +103,7 @@ class CpuExecutor(FusionExecutor[Rendered]):
             vectorize_masks,
             channels_last,
             split_short_runs,
+            generate_integer_products,
             generate_products,
             products_on_huge_pages,
         ):

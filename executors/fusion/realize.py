@@ -14,7 +14,8 @@ COSTLY = frozenset(
     """exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
     erf erfc lgamma pow atan2 hypot approx_exp approx_tanh keeps""".split()
 )
-_DEQUANTIZING = {prims.convert, prims.mul, prims.sub, prims.bitwise_and, prims.shift_right, prims.cat}
+_UNPACKING = {prims.bitwise_and, prims.shift_right, prims.cat, prims.copy}
+_DEQUANTIZING = {*_UNPACKING, prims.convert, prims.mul, prims.add, prims.sub}
 _MAX_PROLOGUE_OPS = 24
 _MAX_OPS = 120  # in one expression: bounds recursion, and the work that is repeated
 _MAX_SHARED_OPS = 40  # in an expression that several loop nests each compute

@@ -12,7 +12,7 @@ from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.tracer import expr, ops, prims
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.rewrite import rewrite
-from tracefuse.tracer.trace import Op, Trace, Value, leaves
+from tracefuse.tracer.trace import Op, Trace, Value
 from tracefuse.tracer.traits import arguments_by_name, has_empty, is_matmul
 
 from .quantized import quantized
@@ -27,9 +27,6 @@ _FEWEST_SUMS = 1 << 10  # a weight's gradient with fewer has too few tasks; the 
 _LONG = 1 << 12
 _DEPTH_FOR_A_ROW = 48  # a shorter dot product spends its time on adding up its lanes
 _LARGE = 1 << 10  # if all three sides are, the library is a few per cent faster, and an epilogue saves less
-
-_INT_MM = torch.ops.aten._int_mm.default
-_EXACT_IN_FLOAT32, _FITS_INT32 = 1 << 10, 1 << 16  # depths of a sum of products of int8
 
 
 @cache
@@ -62,33 +59,7 @@ def _gains(op: Op) -> bool:
 
 def generate_products(trace: Trace) -> Trace:
     """Turn the products that our main loops win into `prims.product`, with their bias as ordinary ops."""
-    return rewrite(_integers_as_floats(trace), "products", _as_primitives)
-
-
-def _integers_as_floats(trace: Trace) -> Trace:
-    """Multiply int8 matrices in float32, which is exact while the sums stay below 2**24.
-
-    Longer ones are rounded, so that is done only if nothing but conversions to float32 reads them.
-    """
-    exact = set(leaves(trace.outputs, Value))
-    exact.update(x for op in trace.ops if not _is_to_float32(op) for x in op.inputs)
-    rounded = {op.result for op in trace.ops if op.symbol.run is _INT_MM and op.result not in exact}
-
-    def as_floats(op: Op) -> Value | None:
-        if op.symbol.run is not _INT_MM or has_empty(op) or op.result.device.type != "cpu":
-            return None
-        a, b = op.inputs
-        longest = _FITS_INT32 if op.result in rounded else _EXACT_IN_FLOAT32
-        fits = a.dtype == b.dtype == torch.int8 and expr.is_nonnegative(longest - a.shape[-1])
-        if not fits or has_matrix_unit(torch.int8):
-            return None
-        return ops.convert(prims.product(*(ops.convert(x, torch.float32) for x in (a, b))), torch.int32)
-
-    return rewrite(trace, "products", as_floats)
-
-
-def _is_to_float32(op: Op) -> bool:
-    return op.symbol is prims.convert and op.result.dtype == torch.float32
+    return rewrite(trace, "products", _as_primitives)
 
 
 def _as_primitives(op: Op) -> Value | None:

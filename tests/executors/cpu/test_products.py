@@ -167,6 +167,20 @@ def test_products_of_integers_stay_exact(cpu, rows):
     assert families(cpu.check(lambda a, b: torch._int_mm(a, b.T).float() / 7, a, b)) == ["product"]
 
 
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [(1, DTYPES[0]), (11, DTYPES[0]), (60, DTYPES[1]), (3, DTYPES[2])]
+)
+@pytest.mark.parametrize("columns", [320, 48])
+def test_torchs_packed_int4_is_unpacked_as_it_is_read(cpu, rows, dtype, columns):
+    levels = torch.randint(16, (columns, 640), dtype=torch.int32)
+    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(levels, 1)
+    fn = lambda x, w, scales: torch.ops.aten._weight_int4pack_mm_for_cpu(x, w, 64, scales)  # noqa: E731
+    args = matrix(rows, 640, dtype=dtype), packed, torch.randn(10, columns, 2).div(50).to(dtype)
+    compiled = cpu.check(fn, *args, fused=False)
+    is_known = columns == 320 and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    assert len(sources(compiled)) == is_known
+
+
 @pytest.mark.parametrize("rows", [1, 20])
 def test_packed_weights_with_a_scale_for_each_group(cpu, rows):
     def fn(x, packed, scales):
