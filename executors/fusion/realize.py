@@ -141,7 +141,7 @@ def _is_prologue(value: Value, producer: dict[Value, Op]) -> bool:
             found.add(op)
             pending += op.inputs
     is_cast = all(op.symbol is prims.convert or op.symbol.kind is Kind.VIEW for op in found)
-    is_packed = any(not x.dtype.is_floating_point for x in sources)
+    is_packed = any(x.dtype.itemsize == 1 or not x.dtype.is_floating_point for x in sources)
     return not pending and (
         is_cast or (is_packed and sum(x.type.nbytes for x in sources) < value.type.nbytes)
     )

@@ -1,7 +1,19 @@
 """ATen operators in terms of primitives. An operator that has no rule here is left to torch."""
 
 # These fill the table.
-from . import arithmetic, borrowed, dropout, gathers, layers, reductions, searches, shapes, special, windows  # noqa: F401
+from . import (  # noqa: F401
+    arithmetic,
+    borrowed,
+    dropout,
+    gathers,
+    jagged,
+    layers,
+    reductions,
+    searches,
+    shapes,
+    special,
+    windows,
+)
 from .driver import decompose, record_call
 from .table import Decomposition, decomposes, rule_for
 

@@ -22,7 +22,7 @@ _MAX_FOR_LAYOUT = 2**22  # the same, where the layout is wanted of an operator t
 _MAX_SIZE = 4  # of a dim that a miniature leaves as it is
 _SIZES = (5, 7, 11, 13, 17, 19, 23, 29)  # primes, so that no shift or step divides one by chance
 # These trust their integer operands, or the sizes that they are told, so stand-ins could crash them.
-_TRUSTING = re.compile(r"lu_|ldl_|embedding_bag|segment|ctc|grouped|sparse|nested|rnn")
+_TRUSTING = re.compile(r"lu_|ldl_|embedding_bag|segment|ctc|grouped|sparse|nested|jagged|rnn")
 # A miniature would take another path through these, or not fit the sizes that they are told.
 _SIZE_DEPENDENT = re.compile(r"convolution|_fft_|backward")
 _COSTLY = re.compile(r"convolution|mm\.|attention|linalg|cdist|backward|_to_copy")

@@ -181,6 +181,12 @@ def test_torchs_packed_int4_is_unpacked_as_it_is_read(cpu, rows, dtype, columns)
     assert len(sources(compiled)) == is_known
 
 
+def test_float8_weights_are_scaled_as_they_are_read(cpu):
+    weight = matrix(40, 70).to(torch.float8_e4m3fn)
+    compiled = cpu.check(lambda x, w, s: x @ (w.T.float() * s), matrix(2, 70), weight, torch.rand(40))
+    assert families(compiled) == ["product"]
+
+
 @pytest.mark.parametrize("rows", [1, 20])
 def test_packed_weights_with_a_scale_for_each_group(cpu, rows):
     def fn(x, packed, scales):
