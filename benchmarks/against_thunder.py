@@ -1,4 +1,4 @@
-"""Times Thunder with and without our kernels, and writes the table into docs/thunder.md.
+"""Times Thunder with and without our kernels, and writes the table into docs/performance.md.
 
     python benchmarks/against_thunder.py [--device cuda] [--size tiny] [--print] [workload ...]
 
@@ -20,7 +20,7 @@ import workloads
 
 import tracefuse
 
-PAGE = Path(__file__).parents[1] / "docs" / "thunder.md"
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
 NAMES = ["loss_phi3", "rope_backward", "setitem_backward", "layer_norm_backward_large", "rms_norm", "swiglu"]
 

@@ -11,6 +11,7 @@ import tracefuse
 
 ROOT = Path(__file__).resolve().parents[2]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FOLDERS = ("api", "tracer", "transforms", "executors", "tests", "benchmarks", "examples", "notebooks")
 
 
 def examples(page):
@@ -27,7 +28,7 @@ def test_the_examples_of_a_page_run_as_one_script(cpu, page, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     Path("page.py").write_text("\n".join(examples(page)))
     runpy.run_path(str(tmp_path / "page.py"), run_name="__main__")
-    if page.name in ("README.md", "api.md"):
+    if page.name in ("README.md", "troubleshooting.md"):
         assert "backward" in capsys.readouterr().out
 
 
@@ -48,7 +49,8 @@ def links(page):
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    found = [(page, *link) for page in (*MANUAL, *ROOT.glob("notebooks/*.ipynb")) for link in links(page)]
+    pages = *MANUAL, ROOT / "CHANGELOG.md", *ROOT.glob("notebooks/*.ipynb")
+    found = [(page, *link) for page in pages for link in links(page)]
     broken = [
         f"{page.name}: {file.name}#{anchor}"
         for page, file, anchor in found
@@ -59,11 +61,18 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 
 def test_every_source_file_that_a_page_names_exists():
-    folders = ("api", "tracer", "transforms", "executors", "tests", "benchmarks", "examples", "notebooks")
-    files = [file.as_posix() for folder in folders for file in (ROOT / folder).rglob("*.py")]
+    files = [file.as_posix() for folder in FOLDERS for file in (ROOT / folder).rglob("*.py")]
     named = {name for page in MANUAL for name in re.findall(r"[` ]([\w/]+\.py)\b", page.read_text())}
     missing = {name for name in named if not any(file.endswith(f"/{name}") for file in files)}
     assert missing <= {"repro.py"} < named  # that one is written by an example
+
+
+def test_every_page_that_the_code_names_exists():
+    files = [
+        file for folder in FOLDERS for file in (ROOT / folder).rglob("*") if file.suffix in (".py", ".h")
+    ]
+    named = {name for file in files for name in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    assert named and not {name for name in named if not (ROOT / name).exists()}
 
 
 def test_the_reference_has_every_public_name():
