@@ -28,7 +28,7 @@ from tracefuse.tracer.trace import (
     flatten,
 )
 
-SMALLEST_LOGITS = 2**26  # bytes; below this the memory does not matter
+SMALLEST_LOGITS = 2**25  # bytes; from here on, glibc maps a buffer afresh in every step
 _MOST_CHUNKS = 16
 _FEWEST_ROWS = 32
 _EFFICIENT_ROWS = 256  # with fewer, adding to the weight's gradient costs more than a chunk's products
@@ -104,12 +104,12 @@ def _match(loss: Op, producer: Mapping[Value, Op], uses: Counter[Value], active:
         return None
     if hidden.dtype in ops.HALVES and weight in active and tokens <= 2 * hint(hidden.shape[1]):
         return None  # the float32 total of the weight's gradient would be larger than the logits
-    rows = max(rows, tokens * smallest // (4 * op.result.type.nbytes))  # no chunk need be smaller
+    rows = max(rows, tokens * smallest // (2 * op.result.type.nbytes))  # no chunk need be smaller
     return _Match(hidden, weight, bias[0] if bias else None, scores.dtype, rows)
 
 
 def _smallest_logits(device: torch.device) -> int:
-    """On a GPU, a 32nd of its memory: small chunks leave it idle. Free memory would make runs differ."""
+    """On a GPU, a 64th of its memory: small chunks leave it idle. Free memory would make runs differ."""
     if device.type != "cuda" or not torch.cuda.is_available():
         return SMALLEST_LOGITS
     return SMALLEST_LOGITS * max(1, torch.cuda.get_device_properties(device).total_memory >> 31)
@@ -145,12 +145,13 @@ def _chunked(
         # A tensor of its own, so that all chunks share one kernel. The last chunk is added up by now.
         label = ops.after(label, by_weight) if by_weight and wanted[1] else ops.after(label)
         counts = ops.ne(label, ignored)
-        scores = composites.log_softmax(ops.widen(_product(rows, weight, bias)), 1)
+        logits = ops.widen(_product(rows, weight, bias))
+        scores, chances = composites.log_softmax(logits, 1), composites.softmax(logits, 1, False)
         label = ops.where(counts, label, 0)
         losses.append(ops.after(ops.where(counts, -composites.pick(scores, 1, label), 0)))
         share = ops.where(counts, 1.0 / count, 0)
         hit = ops.eq(ops.positions(scores.shape, 1, scores.device), label)
-        gradient = ops.convert(prims.exp(scores) * share - ops.where(hit, share, 0), hidden.dtype)
+        gradient = ops.convert(chances * share - ops.where(hit, share, 0), hidden.dtype)
         by_hidden.append(_product(gradient, ops.transpose(weight)))
         if hidden.dtype == wide:
             by_weight = _product(ops.transpose(gradient), rows, by_weight)

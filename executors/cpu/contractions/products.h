@@ -118,8 +118,8 @@ TF_ONCE void pack_strips(const Product& p, const Factor& x, i64 batch, i64 line,
 }
 
 // sums[line][lane] (+)= a strip of lines times the panels. Each tile asks for its share of the lines `ahead`.
-TF_ONCE void multiply_strip(Runs strip, i64 step, i64 lines, i64 depth, const f32* panels, i64 lanes, f32* sums,
-                            i64 stride, bool adds, Ahead ahead, const Touched* touched, int touches) {
+TF_HOT void multiply_strip(Runs strip, i64 step, i64 lines, i64 depth, const f32* panels, i64 lanes, f32* sums,
+                           i64 stride, bool adds, Ahead ahead, const Touched* touched, int touches) {
   const f32* rows[TILE_ROWS];
   TF_UNROLL for (int r = 0; r < TILE_ROWS; ++r) rows[r] = strip.data + minimum<i64>(r, lines - 1) * strip.stride;
   i64 unasked = ahead.runs;
@@ -130,7 +130,7 @@ TF_ONCE void multiply_strip(Runs strip, i64 step, i64 lines, i64 depth, const f3
         for (i64 at = 0; at < TILE_WIDTH * x->size; at += 64)
           __builtin_prefetch((const char*)x->data + r * x->stride + j * x->size + at, 1);
     ahead.runs = minimum(share, unasked);
-    tile_of_width(lanes - j)(rows, step, panels + j * depth, TILE_WIDTH, depth, sums + j, stride, adds, ahead);
+    narrowest_tile(lanes - j, rows, step, panels + j * depth, TILE_WIDTH, depth, sums + j, stride, adds, ahead);
     unasked -= ahead.runs, ahead.data += ahead.runs * ahead.stride;
   }
 }

@@ -108,8 +108,8 @@ struct Ahead {
 // out[r][j] (+)= the sum over k < depth of rows[r][k * step] * panel[k * panel_stride + j], in the order of k,
 // for all TILE_ROWS rows and `vectors` vectors of columns.
 template <int vectors>
-TF_HOT void register_tile(const f32* const* rows, i64 step, const f32* panel, i64 panel_stride, i64 depth,
-                          f32* out, i64 out_stride, bool adds, Ahead ahead) {
+TF_FN void register_tile(const f32* const* rows, i64 step, const f32* panel, i64 panel_stride, i64 depth,
+                         f32* out, i64 out_stride, bool adds, const Ahead& ahead) {
   Vec sums[TILE_ROWS][vectors];
   const f32* row[TILE_ROWS];
   TF_UNROLL for (int r = 0; r < TILE_ROWS; ++r) {
@@ -126,8 +126,8 @@ TF_HOT void register_tile(const f32* const* rows, i64 step, const f32* panel, i6
     }
     at += step, panel += panel_stride;
   };
-  for (; depth >= 16; depth -= 16, ahead.data += 16) {
-    for (i64 run = 0; run < ahead.runs; ++run) __builtin_prefetch(ahead.data + run * ahead.stride);
+  for (const f32* asked = ahead.data; depth >= 16; depth -= 16, asked += 16) {
+    for (i64 run = 0; run < ahead.runs; ++run) __builtin_prefetch(asked + run * ahead.stride);
 #pragma GCC unroll 4
     for (int k = 0; k < 16; ++k) take();
   }
@@ -141,10 +141,10 @@ TF_HOT void register_tile(const f32* const* rows, i64 step, const f32* panel, i6
 }
 
 // The narrowest register tile that has `width` columns, which are at most TILE_WIDTH.
-TF_FN auto tile_of_width(i64 width) {
-  if constexpr (TILE_VECTORS > 2)
-    if (width > 2 * LANES) return &register_tile<TILE_VECTORS>;
-  return width > LANES ? &register_tile<2> : &register_tile<1>;
+template <class... Arguments> TF_FN void narrowest_tile(i64 width, Arguments... arguments) {
+  if (TILE_VECTORS > 2 && width > 2 * LANES) register_tile<TILE_VECTORS>(arguments...);
+  else if (width > LANES) register_tile<2>(arguments...);
+  else register_tile<1>(arguments...);
 }
 
 // Stages: the generated parts of a kernel. A stage reads or fills a block of float32, and returns the fault flag.
