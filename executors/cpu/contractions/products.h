@@ -117,21 +117,20 @@ TF_ONCE void pack_strips(const Product& p, const Factor& x, i64 batch, i64 line,
   }
 }
 
-// sums[line][lane] (+)= a strip of lines times the panels. Each tile asks for its share of the lines `ahead`.
+// sums[line][lane] (+)= a strip of lines times the panels. Each tile asks for its share of what comes next.
 TF_HOT void multiply_strip(Runs strip, i64 step, i64 lines, i64 depth, const f32* panels, i64 lanes, f32* sums,
-                           i64 stride, bool adds, Ahead ahead, const Touched* touched, int touches) {
+                           i64 stride, bool adds, Ahead for_strips, Ahead for_panels, const Touched* touched,
+                           int touches) {
   const f32* rows[TILE_ROWS];
   TF_UNROLL for (int r = 0; r < TILE_ROWS; ++r) rows[r] = strip.data + minimum<i64>(r, lines - 1) * strip.stride;
-  i64 unasked = ahead.runs;
-  const i64 share = ceil_div(unasked, ceil_div(lanes, TILE_WIDTH));
+  const i64 share = ceil_div(for_strips.runs, ceil_div(lanes, TILE_WIDTH));
   for (i64 j = 0; j < lanes; j += TILE_WIDTH) {
     for (const Touched* x = touched; x < touched + touches; ++x)
       for (i64 r = 0; r < lines; ++r)
         for (i64 at = 0; at < TILE_WIDTH * x->size; at += 64)
           __builtin_prefetch((const char*)x->data + r * x->stride + j * x->size + at, 1);
-    ahead.runs = minimum(share, unasked);
-    narrowest_tile(lanes - j, rows, step, panels + j * depth, TILE_WIDTH, depth, sums + j, stride, adds, ahead);
-    unasked -= ahead.runs, ahead.data += ahead.runs * ahead.stride;
+    narrowest_tile(lanes - j, rows, step, panels + j * depth, TILE_WIDTH, depth, sums + j, stride, adds,
+                   for_strips.take(share), for_panels.take(1));
   }
 }
 
@@ -145,7 +144,31 @@ struct Scratch {
 // Where a task is: the first of its lanes and how many, and the same for its step through the depth.
 struct Step {
   i64 batch, left, lanes, k, depth;
+  i64 top, bottom;  // the lines that pass over its panels, in this task and those that follow
 };
+
+// While a strip is multiplied, it asks for its share of what the next ones need. Where they lie across the runs, that
+// is one of the next group's four cache lines, in half of the runs.
+TF_FN Ahead next_strips(const Step& s, const Factor& x, i64 line, i64 strip) {
+  if (x.stage) return {};
+  const f32* data = (const f32*)x.data + s.batch * x.batch_stride;
+  const i64 step = x.along_depth ? (strip + 1) * TILE_ROWS : GROUP;
+  const bool ends = line + step >= s.bottom;
+  const i64 next = ends ? s.top : line + step, k = ends ? s.k + s.depth : s.k;
+  if (x.along_depth) return {data + next * x.stride + k, x.stride, TILE_ROWS, 16};
+  return {data + (k + strip / 4 * 8) * x.stride + next + strip % 4 * 16, x.stride, 8, 16 * x.stride};
+}
+
+// The last strips of a step also ask for what the next step packs into panels: each tile for one run.
+TF_FN Ahead next_panels(const Blocking& b, const Step& s, const Factor& x, i64 line) {
+  const bool ends = s.k + s.depth == b.p.depth;
+  const i64 k = ends ? 0 : s.k + s.depth, left = ends ? s.left + s.lanes : s.left;
+  const i64 runs = x.along_depth ? s.lanes : s.depth, length = x.along_depth ? s.depth : s.lanes;
+  const i64 first = (s.bottom - line - 1) / TILE_ROWS * ceil_div(s.lanes, TILE_WIDTH);
+  if (x.stage || left >= b.lanes || first >= runs) return {};
+  const i64 start = x.along_depth ? (left + first) * x.stride + k : (k + first) * x.stride + left;
+  return {(const f32*)x.data + s.batch * x.batch_stride + start, x.stride, runs - first, 16 * length / s.depth};
+}
 
 // Passes a group of lines over the panels, and after the last step hands its sums to the epilogue.
 TF_ONCE int multiply_group(const Blocking& b, const Step& s, i64 line, i64 lines, f32* sums, Scratch& scratch) {
@@ -160,7 +183,7 @@ TF_ONCE int multiply_group(const Blocking& b, const Step& s, i64 line, i64 lines
       const i64 count = minimum<i64>(TILE_ROWS, lines - i), top = line + i;
       const Runs strip = x.along_depth ? read_runs(p, x, s.batch, top, count, s.k, s.depth, scratch.buffer, fault)
                                        : Runs{scratch.buffer + i * s.depth, 1};
-      Ahead ahead = {strip.data + TILE_ROWS * strip.stride, strip.stride, x.along_depth && !x.stage ? TILE_ROWS : 0};
+      Ahead ahead = next_strips(s, x, line, i / TILE_ROWS);
       Touched touched[MOST_TOUCHED];
       int touches = 0;
       for (; ends_strips && touches < MOST_TOUCHED && p.touched[touches].data; ++touches) {
@@ -170,7 +193,8 @@ TF_ONCE int multiply_group(const Blocking& b, const Step& s, i64 line, i64 lines
       f32* const own = ends_strips && s.k == 0 ? sums : sums + i * stride;
       for (int n = 0; n < (b.turned ? 1 : p.count); ++n, ahead.runs = touches = 0)
         multiply_strip(strip, x.along_depth ? 1 : TILE_ROWS, count, s.depth, scratch.panels + n * stride * b.depth,
-                       s.lanes, own + (side + n) * plane, stride, s.k > 0, ahead, touched, touches);
+                       s.lanes, own + (side + n) * plane, stride, s.k > 0, ahead,
+                       next_panels(b, s, b.turned ? p.left : p.right[n], top), touched, touches);
       if (ends_strips)
         fault |= p.epilogue(p.slots, {s.batch, top, top + count, s.left, s.left + s.lanes, own, stride, plane});
     }
@@ -195,6 +219,7 @@ TF_ONCE int multiply_blocks(const Blocking& b, Tasks& tickets) {
       const i64 top = task % down * b.height, bottom = minimum(top + b.height, b.lines);
       Step s = {task / down / across, task / down % across * b.width};
       s.lanes = minimum(b.width, b.lanes - s.left);
+      s.top = b.is_one_step() ? 0 : top, s.bottom = b.is_one_step() ? b.lines : bottom;
       for (; s.k < p.depth; s.k += b.depth) {
         s.depth = minimum(b.depth, p.depth - s.k);
         for (int n = 0; n < (b.turned ? 1 : p.count) && !(b.is_one_step() && packed == task / down); ++n)

@@ -99,17 +99,28 @@ TF_HOT void transpose_block(const f32* from, i64 stride, i64 lines, i64 count, f
 
 // Register tiles.
 
-// Memory for a tile to ask for as it goes: runs that are as long as the tile is deep.
+// Memory for a tile to ask for as it goes: in every 16 steps a cache line of each run, `pace` after the one before.
 struct Ahead {
   const f32* data;
-  i64 stride, runs;
+  i64 stride, runs, pace;
+
+  __attribute__((always_inline)) void ask() {
+    for (i64 run = 0; run < runs; ++run) __builtin_prefetch(data + run * stride);
+    data += pace;
+  }
+  // Gives away up to `most` of the runs.
+  __attribute__((always_inline)) Ahead take(i64 most) {
+    const Ahead part = {data, stride, minimum(most, runs), pace};
+    runs -= part.runs, data += part.runs * stride;
+    return part;
+  }
 };
 
 // out[r][j] (+)= the sum over k < depth of rows[r][k * step] * panel[k * panel_stride + j], in the order of k,
 // for all TILE_ROWS rows and `vectors` vectors of columns.
 template <int vectors>
 TF_FN void register_tile(const f32* const* rows, i64 step, const f32* panel, i64 panel_stride, i64 depth,
-                         f32* out, i64 out_stride, bool adds, const Ahead& ahead) {
+                         f32* out, i64 out_stride, bool adds, Ahead for_rows, Ahead for_panels) {
   Vec sums[TILE_ROWS][vectors];
   const f32* row[TILE_ROWS];
   TF_UNROLL for (int r = 0; r < TILE_ROWS; ++r) {
@@ -126,8 +137,8 @@ TF_FN void register_tile(const f32* const* rows, i64 step, const f32* panel, i64
     }
     at += step, panel += panel_stride;
   };
-  for (const f32* asked = ahead.data; depth >= 16; depth -= 16, asked += 16) {
-    for (i64 run = 0; run < ahead.runs; ++run) __builtin_prefetch(asked + run * ahead.stride);
+  for (; depth >= 16; depth -= 16) {
+    for_rows.ask(), for_panels.ask();
 #pragma GCC unroll 4
     for (int k = 0; k < 16; ++k) take();
   }
