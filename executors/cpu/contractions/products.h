@@ -85,15 +85,16 @@ TF_ONCE void pack_panels(const Product& p, const Factor& x, i64 batch, i64 line,
   for (i64 top = 0; top < depth; top += 8) {
     const i64 count = minimum<i64>(8, depth - top);
     const Runs runs = read_runs(p, x, batch, line, lines, k + top, count, buffer, fault);
-    for (i64 n = 0; n < count; ++n) {
-      const f32* from = runs.data + n * runs.stride;
-      f32* to = panels + (top + n) * TILE_WIDTH;
-      i64 j = 0;
-      for (; j + TILE_WIDTH <= lines; j += TILE_WIDTH, to += TILE_WIDTH * depth) {
-        __builtin_prefetch(from + 8 * runs.stride + j);
-        TF_UNROLL for (int v = 0; v < TILE_VECTORS; ++v) store(to + v * LANES, load(from + j + v * LANES));
+    for (i64 j = 0; j < lines; j += TILE_WIDTH) {
+      const f32* from = runs.data + j;
+      f32* to = panels + j * depth + top * TILE_WIDTH;
+      for (i64 n = 0; n < count; ++n, from += runs.stride, to += TILE_WIDTH) {
+        if (j + TILE_WIDTH <= lines) {
+          TF_UNROLL for (int v = 0; v < TILE_VECTORS; ++v) store(to + v * LANES, load(from + v * LANES));
+        } else {
+          for (i64 rest = 0; j + rest < lines; ++rest) to[rest] = from[rest];
+        }
       }
-      for (i64 rest = 0; j + rest < lines; ++rest) to[rest] = from[j + rest];
     }
   }
 }
