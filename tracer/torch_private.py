@@ -23,10 +23,10 @@ from torch._C import (
     _len_torch_function_stack, _pop_torch_function_stack, _push_on_torch_function_stack, _set_grad_enabled,
     _set_sdp_use_cudnn, _set_sdp_use_flash, _set_sdp_use_math,
     _set_sdp_use_mem_efficient, _storage_Use_Count, _swap_tensor_impl, _will_engine_execute_node,
-    _set_throw_on_mutable_data_ptr,
+    _set_throw_on_mutable_data_ptr, _disabled_torch_dispatch_impl, _disabled_torch_function_impl,
 )
 from torch._C._autograd import (
-    CreationMeta, _get_creation_meta, _set_creation_meta,
+    CreationMeta, _get_creation_meta, _set_creation_meta, _get_sequence_nr,
     _get_current_graph_task_keep_graph, _pop_saved_tensors_default_hooks, _push_saved_tensors_default_hooks,
     _top_saved_tensors_default_hooks as saved_tensor_hooks, _unsafe_set_version_counter,
 )
@@ -76,6 +76,20 @@ def python_dispatch_enabled() -> Any:
 def finished_work() -> Any:
     """What a collective operator returns for work that needs no waiting."""
     return torch._C._distributed_c10d.FakeWork().boxed()
+
+
+def native_apply(function: type) -> Callable[..., Any]:
+    """`apply` of an `autograd.Function`, without support for torch.func and without any patch."""
+    return vars(_FunctionBase)["apply"].__get__(None, function)
+
+
+def dtensor_settings(cls: Any) -> tuple[Any, ...]:
+    """What `implicit_replication()` and `loss_parallel()` change."""
+    return cls._op_dispatcher._allow_implicit_replication, len(cls._op_dispatcher._custom_op_handlers)
+
+
+def sharding_propagator(cls: Any) -> type:
+    return type(cls._op_dispatcher.sharding_propagator)
 
 
 def hide_from_dynamo(code: CodeType) -> None:

@@ -14,6 +14,8 @@ from tracefuse.tracer import expr, philox, prims, reference, torch_private
 from tracefuse.tracer.analysis import union
 from tracefuse.tracer.errors import TracefuseError
 from tracefuse.tracer.layout import Shape, dense_strides, memory_order
+from tracefuse.tracer.record.subclass_gradients import is_subclass_node
+from tracefuse.tracer.subclasses import awaited
 from tracefuse.tracer.tensors import is_wrapped, versions_of
 from tracefuse.tracer.trace import TensorType, Trace, flatten
 from tracefuse.tracer.traits import communicates
@@ -63,6 +65,7 @@ def sizes(call: Call, shape: Shape) -> tuple[int, ...]:
 def run_backward(ctx: Any, cotangents: Gradients) -> Gradients:
     state: NodeState = ctx.state
     node = state.node
+    cotangents = [g if type(g) is Tensor else awaited(g) for g in cotangents]
     present = tuple([g is not None for g in cotangents])
     if not (node.inputs and any(present)):
         return [None] * len(node.inputs)
@@ -204,6 +207,11 @@ def _first_order(
 def _differentiable(state: NodeState, cotangents: Gradients, wanted: tuple[bool, ...] | None) -> Gradients:
     """Gradients that have a graph, for `create_graph=True`. They are computed again from the inputs."""
     call, node = state.call, state.node
+    if any(map(is_subclass_node, node.segment.ops)):
+        raise TracefuseError(
+            f"create_graph=True is not supported through the tensor subclasses in {call.program.trace.name}: "
+            "call it without jit"
+        )
     outputs = [output() for output in call.outputs]
     linked = tuple(y is not None and _is_output_of(y, call) for y in outputs)
     tracked = tuple(g.requires_grad for g in cotangents if g is not None)

@@ -31,12 +31,14 @@ from tracefuse.tracer import prims
 from tracefuse.tracer.analysis import ancestors, descendants
 from tracefuse.tracer.errors import Unsupported, UnsupportedContext
 from tracefuse.tracer.state.stores import Fields
+from tracefuse.tracer.subclasses import is_wrapper
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.torch_private import DelayedError, DisableTorchFunction, _disable_current_modes
 from tracefuse.tracer.trace import Kind, Op, Symbol, Value, flatten
 from tracefuse.tracer.traits import is_shape_only
 
 from .dispatch_mode import OperatorRecorder
+from .flows import Flow, total
 from .functionalize import Alias, ViewStep
 from .saved import Saved
 
@@ -195,6 +197,8 @@ class Autograd:
     def set_requires_grad(self, fake: Tensor, wanted: bool) -> None:
         """An input may be frozen for a while, as one of two adversaries is."""
         self._require_no_transform("requires_grad_")
+        if is_wrapper(fake):
+            raise UnsupportedContext(f"the program sets `requires_grad` of a {type(fake).__name__}")
         given = self.operators.inputs.get(id(fake))
         if given is not None and not (given in self.operators.active and self.is_leaf(fake)):
             raise Unsupported("the program sets `requires_grad` of an input")
@@ -249,7 +253,7 @@ class Autograd:
 
     def has_grad(self, fake: Tensor) -> bool:
         """Whether the run has given a `.grad` to a tensor that it made."""
-        return self._grads.get(id(fake)) is not None and id(fake) not in self.operators.inputs
+        return self._grads.get(id(fake)) is not None and id(fake) not in self.recorder.paths
 
     # The engine's two entries
 
@@ -263,18 +267,24 @@ class Autograd:
         gradient: Any = None,  # as the method calls `grad_tensors`
     ) -> None:
         self._require_no_transform("backward")
-        roots, cotangents = self._roots(tensors, grad_tensors if gradient is None else gradient, create_graph)
+        keep = create_graph if retain_graph is None else retain_graph
+        given = grad_tensors if gradient is None else gradient
+        roots, cotangents = self._roots(tensors, given, create_graph, keep)
         reached = ancestors(self.builder.ops, roots)
-        leaves = {**self.operators.inputs, **self.operators.leaves}
+        leaves = {
+            id(i.fake): i.fake for i in self.recorder.inputs.values() if id(i.fake) in self.recorder.paths
+        }
+        leaves |= {key: self.operators.aliases[key][0] for key in self.operators.leaves}
         if inputs is None:
-            fakes = [self.operators.aliases[key][0] for key, value in leaves.items() if value in reached]
-            fakes = [fake for fake in fakes if fake.requires_grad]
+            fakes = [fake for fake in leaves.values() if isinstance(fake, Tensor) and fake.requires_grad]
         else:
             fakes = list({id(fake): fake for fake in _tensors(inputs)}.values())
             if not fakes or any(id(fake) not in leaves or not fake.requires_grad for fake in fakes):
                 raise Unsupported("the `inputs` of backward are not leaves that require a gradient")
             self._require_no_way_round(fakes, reached)
-            fakes = [fake for fake in fakes if leaves[id(fake)] in reached]
+        own = {**self.operators.inputs, **self.operators.leaves}
+        flows = {id(fake): self._flows(fake, own.get(id(fake)), reached) for fake in fakes}
+        fakes = [fake for fake in fakes if flows[id(fake)]]
         for fake in fakes:
             if not self._field(fake, "is_leaf", True):
                 raise Unsupported(
@@ -286,13 +296,15 @@ class Autograd:
             if self._field(fake, "accumulator_has_hooks", access=_ACCUMULATOR):
                 raise Unsupported(f"{self._path(fake)} has a hook on its gradient's accumulator")
         olds = [self.grad_of(fake) for fake in fakes]
-        sources = [leaves[id(fake)] for fake in fakes]
-        keep = create_graph if retain_graph is None else retain_graph
-        found = self._gradients(roots, sources, cotangents, [old is None for old in olds], reached, keep)
+        required = {x: old is None for fake, old in zip(fakes, olds) for x in _carriers(flows[id(fake)])}
+        found = self._gradients(roots, [*required], cotangents, [*required.values()], reached, keep)
+        gradients = dict(zip(required, self.results(found, create_graph)))
         with torch.set_grad_enabled(create_graph):
-            for fake, old, new in zip(fakes, olds, self.results(found, create_graph)):
+            for fake, old in zip(fakes, olds):
+                new = total(flows[id(fake)], gradients)
                 if old is None:
-                    self.set_grad(fake, new if self.operators.alias(fake).type.is_dense else new.contiguous())
+                    is_dense = is_wrapper(fake) or self.operators.alias(fake).type.is_dense
+                    self.set_grad(fake, new if is_dense else new.contiguous())
                 elif create_graph:
                     self.set_grad(fake, old + new)
                 else:
@@ -313,39 +325,52 @@ class Autograd:
         self._require_no_transform("autograd.grad")
         if is_grads_batched or not only_inputs or (materialize_grads and create_graph):
             raise Unsupported("autograd.grad is given an option that only torch's engine has")
-        roots, cotangents = self._roots(outputs, grad_outputs, create_graph)
+        keep = create_graph if retain_graph is None else retain_graph
+        roots, cotangents = self._roots(outputs, grad_outputs, create_graph, keep)
         fakes = _tensors(inputs)
         sources = [self._source(fake) for fake in fakes]
         reached = ancestors(self.builder.ops, roots)
         self._require_no_way_round(fakes, reached)
-        wanted = [value for value in sources if value in reached or materialize_grads]
-        if not sources or (len(wanted) < len(sources) and not allow_unused):
+        flows = [self._flows(fake, value, reached) for fake, value in zip(fakes, sources)]
+        if materialize_grads:
+            flows = [own or [Flow(None, [self.operators.read(x)])] for own, x in zip(flows, fakes)]
+        if not sources or not (all(flows) or allow_unused):
             raise RuntimeError("one of the differentiated tensors has not been used in the graph")
-        keep = create_graph if retain_graph is None else retain_graph
+        wanted = [x for own in flows for x in _carriers(own)]
         found = self._gradients(
             roots, wanted, cotangents, [not materialize_grads] * len(wanted), reached, keep
         )
         gradients = dict(zip(wanted, self.results(found, create_graph)))
-        return tuple(gradients.get(value) for value in sources)
+        return tuple(total(own, gradients) if own else None for own in flows)
 
-    def _roots(self, outputs: Any, given: Any, create_graph: bool) -> tuple[list[Value], list[Value]]:
+    def _flows(self, fake: Tensor, value: Value | None, reached: set[Value]) -> list[Flow]:
+        """The gradients that come to `fake`: that of its own `value`, and any that are subclasses."""
+        flows = [] if value is None else [Flow(None, [value])]
+        flows += self.recorder.subclasses.gradients.arrived.get(id(fake), ())
+        return [flow for flow in flows if not reached.isdisjoint(flow.carriers)]
+
+    def _roots(
+        self, outputs: Any, given: Any, create_graph: bool, keep_graph: bool
+    ) -> tuple[list[Value], list[Value]]:
         """The outputs and their cotangents. For a mistake, eager is run next and raises its own error."""
         outputs = _tensors(outputs)
         given = [None] * len(outputs) if given is None else [given] if isinstance(given, Tensor) else given
-        roots, cotangents = [], []
+        pairs = []
         for y, g in zip(outputs, given, strict=True):
             fits = y.numel() == 1 and y.is_floating_point() if g is None else g.shape == y.shape
             if not (y.requires_grad and fits and (g is None or g.is_complex() == y.is_complex())):
                 raise RuntimeError("an output requires no gradient, or its gradient does not fit it")
-            roots.append(self.operators.read(y))
-            cotangents.append(self.operators.read(torch.ones_like(y) if g is None else g.to(y), create_graph))
-        return roots, cotangents
+            pairs.append((y, torch.ones_like(y) if g is None else g.to(y.device, y.dtype)))
+        return self.recorder.subclasses.gradients.of_roots(pairs, create_graph, keep_graph)
 
-    def _source(self, fake: Tensor) -> Value:
+    def _source(self, fake: Tensor) -> Value | None:
         """The value whose gradient is that of `fake`."""
         if not fake.requires_grad:
             raise RuntimeError("one of the differentiated tensors does not require a gradient")
         self._require_no_hooks(fake, "_backward_hooks", "retains_grad")
+        self.recorder.subclasses.gradients.require_own_value(fake)
+        if is_wrapper(fake):
+            return None
         alias = self.operators.alias(fake)
         leaf = self.operators.leaves.get(id(fake)) or self.operators.inputs.get(id(fake))
         if leaf is not None and not alias.storage.tracked:
@@ -405,18 +430,21 @@ class Autograd:
 
     def _require_no_way_round(self, wanted: Iterable[Tensor], reached: set[Value]) -> None:
         """The graph behind one input may lead to another."""
-        inputs = {id(fake) for fake in wanted if id(fake) in self.operators.inputs}
-        for key, value in self.operators.inputs.items():
-            fake = self.operators.aliases[key][0]
+        inputs = {id(fake) for fake in wanted if id(fake) in self.recorder.paths}
+        for fake in (self.recorder.inputs[path].fake for path in list(self.recorder.paths.values())):
             if (
-                value in reached
+                self._flows(fake, self.operators.inputs.get(id(fake)), reached)
                 and fake.requires_grad
-                and inputs - {key}
+                and inputs - {id(fake)}
                 and not self._field(fake, "is_leaf")
             ):
                 raise Unsupported(
                     f"a gradient may go on through {self._path(fake)}, whose graph is outside the call"
                 )
+
+
+def _carriers(flows: list[Flow]) -> list[Value]:
+    return [carrier for flow in flows for carrier in flow.carriers]
 
 
 def _tensors(given: Any) -> list[Tensor]:

@@ -19,9 +19,9 @@ from tracefuse.tracer.layout import may_overlap
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.state import Epilogue, Prologue, Retry, StandIns, Watcher, other_threads_paused
 from tracefuse.tracer.state.limits import TooLarge
+from tracefuse.tracer.subclasses import has_wrapper
 from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.torch_private import (
-    FakeTensor,
     _foreach_copy_,
     is_one_of_several_views,
     mark_one_of_several_views,
@@ -33,9 +33,9 @@ from . import patches
 from .autograd import with_freed_graph
 from .function_mode import Input, NeedsSymbols, Recorder
 from .functionalize import Alias, Storage
-from .numbers import SYMBOLIC
 from .readings import Reading
 from .saved import Saver, savers_of
+from .subclasses import Result
 from .symbolic import Symbols, Varying
 
 _MOST_RETRIES = 8  # with fewer stand-ins each time
@@ -123,15 +123,22 @@ def _capture(fn: Any, args: Any, kwargs: Any, recorder: Recorder, stand_ins: Sta
             watcher.expect_symbols()
         on_top = patches.READINGS if recorder.readings.has_floats else []
         numbers = patches.patched(patches.NUMBERS + on_top if symbols.env else [], symbols)
-        functions = patches.patched(patches.FUNCTIONS + patches.TRANSFORMS + patches.FLEX_ATTENTION, recorder)
+        for_calls = patches.FUNCTIONS + patches.TRANSFORMS + patches.FLEX_ATTENTION + patches.for_dtensor()
+        functions, subclasses = patches.patched(for_calls, recorder), recorder.subclasses
         try:
             with numbers, functions, contextlib.ExitStack() as later, recorder.listening(), watcher:
                 disguise = patches.patched(patches.FAKE_CLASS)
                 watcher.before_class_reads(functools.cache(lambda: later.enter_context(disguise)))
                 result = fn(*watcher.args, **watcher.kwargs)
             symbols.pins_attention = watcher.libraries.pins_attention
-            results, epilogue = watcher.finish(result, lambda leaf: isinstance(leaf, (FakeTensor, *SYMBOLIC)))
-            return _Ending(recorder).capture(getattr(fn, "__name__", type(fn).__name__), results, epilogue)
+            results, epilogue = watcher.finish(result, recorder.is_traced, subclasses.written_inputs())
+            wrappers = {}
+            if subclasses.are_met or has_wrapper(results):
+                with patches.patched(for_calls, recorder), recorder.listening(to_calls=False):
+                    wrappers = subclasses.results(results)
+            return _Ending(recorder, wrappers).capture(
+                getattr(fn, "__name__", type(fn).__name__), results, epilogue
+            )
         finally:
             watcher.release()
             # The fakes' autograd nodes hold the recorder, in a cycle that the collector cannot see.
@@ -170,8 +177,8 @@ with_gaps = Symbol("with_gaps", Kind.OPAQUE, _with_gaps)
 class _Ending:
     """Decides what the trace returns, and how the caller's tensors are made from that."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.operators = recorder, recorder.operators
+    def __init__(self, recorder: Recorder, wrappers: dict[int, Result]) -> None:
+        self.recorder, self.operators, self.wrappers = recorder, recorder.operators, wrappers
         self.effects = Builder()
         self.outputs: list[tuple[Value, Value, bool, Storage]] = []  # in the trace, in the effects, ...
         self.real: dict[Alias, Value] = {}
@@ -226,6 +233,18 @@ class _Ending:
             if self._is_spent(fake)
             else value
         )
+
+    def _wrapper(self, result: Result, siblings: dict[Storage, list[Tensor]]) -> Value:
+        parts = [self._result(x, siblings[self.operators.alias(x).storage]) for x in result.parts]
+        carriers = [self._output(value, True, Storage(value)) for value in result.carriers]
+        return self.effects.add(result.wrap, (parts, result.sizes, carriers), {}, Value(parts[0].type))
+
+    def _returned(self, leaf: Any, siblings: dict[Storage, list[Tensor]]) -> Any:
+        if id(leaf) in self.wrappers:
+            return self._wrapper(self.wrappers[id(leaf)], siblings)
+        if isinstance(leaf, Tensor):
+            return self._result(leaf, siblings[self.operators.alias(leaf).storage])
+        return self._number(leaf)
 
     def _number(self, number: Any) -> Any:
         if type(number) is not Reading:
@@ -295,7 +314,9 @@ class _Ending:
         if recorder.assumption is not None and communicates(Trace(name, (), tuple(recorder.builder.ops), ())):
             raise recorder.assumption  # if it failed, one rank alone could not run the call again
         tensors = {
-            operators.inputs[id(i.fake)]: i for i in recorder.inputs.values() if isinstance(i.fake, Tensor)
+            operators.inputs[id(i.fake)]: i
+            for i in recorder.inputs.values()
+            if id(i.fake) in operators.inputs
         }
         storages = {value: operators.alias(item.fake).storage for value, item in tensors.items()}
         saved = {item.storage for item in recorder.saved}
@@ -306,15 +327,13 @@ class _Ending:
             self.real[operators.alias(item.fake)] = value
         self._write_back([item for value, item in tensors.items() if storages[value].version])
         siblings: dict[Storage, list[Tensor]] = {}
-        for fake in leaves(results, Tensor):
+        plain = [
+            *leaves([self.wrappers[id(x)].parts if id(x) in self.wrappers else x for x in results], Tensor)
+        ]
+        for fake in plain:
             siblings.setdefault(operators.alias(fake).storage, []).append(fake)
-        returned = tuple(
-            self._result(leaf, siblings[operators.alias(leaf).storage])
-            if isinstance(leaf, Tensor)
-            else self._number(leaf)
-            for leaf in results
-        )
-        intermediates = self._intermediates(list(leaves(results, Tensor)))
+        returned = tuple(self._returned(leaf, siblings) for leaf in results)
+        intermediates = self._intermediates(plain)
         outputs, received, differentiable, stored = zip(*self.outputs) if self.outputs else ((), (), (), ())
         recorder.autograd.require_saved_intact(y for y, flag in zip(outputs, differentiable) if flag)
         recorder.autograd.require_checkpoints_apart()
@@ -333,10 +352,11 @@ class _Ending:
         trace = Trace(name, inputs, tuple(ops), outputs, scalars)
         requires_grad = tuple(value in operators.active for value in inputs)
         reachable = [*(storages[value] for value in inputs), *stored]
+        carriers = recorder.subclasses.gradients.fetchers(is_tracked=any(differentiable))
         return Capture(
             trace=trace,
             effects=Trace("effects", (*inputs, *received), tuple(self.effects.ops), returned, scalars),
-            prologue=recorder.watcher.prologue([item.path for item in taken], dynamic),
+            prologue=recorder.watcher.prologue([item.path for item in taken], dynamic, carriers),
             epilogue=epilogue,
             symbols=recorder.symbols,
             inputs=taken,

@@ -1,8 +1,10 @@
 """`torch.autograd.Function`: neither recorder sees `apply`, so we intercept it and record its backward."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,12 +15,15 @@ from tracefuse.tracer import prims
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.state.values import is_library
+from tracefuse.tracer.subclasses import has_wrapper, is_wrapper, plain_parts
 from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
 from tracefuse.tracer.traits import draws
 
-from .function_mode import Recorder
 from .functionalize import Alias, ViewStep
 from .late_state import late_state, operator_formula
+
+if TYPE_CHECKING:
+    from .function_mode import Recorder
 
 _NO_RULE = torch.autograd.Function.vmap
 _ONCE = torch.autograd.function.once_differentiable(print).__code__
@@ -41,23 +46,32 @@ def recorded_apply(recorder: Recorder, native: Any) -> Any:
             tracking = torch.is_grad_enabled()
             if tracking and recorder.operators.creates_graph:
                 args = tuple(_requiring_grad(recorder, x) if isinstance(x, Tensor) else x for x in args)
-            inputs = {
-                position: recorder.operators.read(arg)
-                for position, arg in enumerate(args)
-                if isinstance(arg, Tensor) and arg.requires_grad and tracking
+            tracked = {
+                i: x for i, x in enumerate(args) if isinstance(x, Tensor) and x.requires_grad and tracking
             }
-        if cls is CheckpointFunction and inputs:
+            inputs = {i: recorder.operators.read(x) for i, x in tracked.items() if not is_wrapper(x)}
+            gradients = recorder.subclasses.gradients
+            gradients.note_arguments([*tracked.values()])
+        if cls is CheckpointFunction and tracked:
             return _checkpointed(recorder, args[0], args[2:], inputs.values())
         packed = len(recorder.saved)
         recorder.functions_running += 1
         try:
-            with _saving_plainly(recorder):
+            with saving_plainly(recorder):
                 result = native.__get__(None, cls)(*args, **kwargs)
         finally:
             recorder.functions_running -= 1
         # In torch 2.11 a checkpoint saves its arguments through a Function whose backward never runs.
-        if inputs and cls.__name__ != "_NoopSaveInputs":
-            _attach_backward(recorder, inputs, result if isinstance(result, tuple) else (result,), packed)
+        if not tracked or cls.__name__ == "_NoopSaveInputs":
+            return result
+        results = result if isinstance(result, tuple) else (result,)
+        if len(inputs) == len(tracked) and not has_wrapper(results):
+            _attach_backward(recorder, inputs, results, packed)
+            return result
+        with recorder.quietly():
+            recorder.subclasses.require_main_line()
+            gradients.note_results([x for x in results if isinstance(x, Tensor) and x.requires_grad], args)
+            gradients.settle()
         return result
 
     return classmethod(apply)
@@ -75,7 +89,7 @@ def _checkpointed(recorder: Recorder, function: Any, args: tuple[Any, ...], give
 
 
 @contextmanager
-def _saving_plainly(recorder: Recorder) -> Iterator[None]:
+def saving_plainly(recorder: Recorder) -> Iterator[None]:
     """Keep what a Function saves from a checkpoint, whose code would run again when backward is recorded."""
     hooks, outer, packed = private.saved_tensor_hooks(True), recorder.checkpoint, len(recorder.saved)
     if hooks is None or getattr(hooks[0], "__module__", None) != CheckpointFunction.__module__:
@@ -83,7 +97,7 @@ def _saving_plainly(recorder: Recorder) -> Iterator[None]:
         return
     recorder.checkpoint = outer or hooks[0]
     try:
-        with torch.autograd.graph.saved_tensors_hooks(recorder.pack, lambda fake: fake):
+        with torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack):
             yield
     finally:
         recorder.checkpoint = outer
@@ -104,16 +118,16 @@ def _attach_backward(
             raise Unsupported("an autograd.Function changes a view in place")
         if len(outputs) > 1 and recorder.watcher.has_named("materialize_grads"):
             raise Unsupported("an autograd.Function asks which of its outputs get a gradient")
-        _require_fixed_backward(recorder, node)
+        require_fixed_backward(recorder, node)
         raw = tuple(operators.read(fake, with_gradient=False) for fake in outputs)
         linked = tuple(Value(value.type) for value in raw)
         for fake, value in zip(outputs, linked):
-            _rebind(recorder, fake, value)
+            rebind(recorder, fake, value)
         recorder.autograd.note_saved(linked, recorder.saved[packed:])
         cotangents = [Value(value.type.dense(), "cotangent") for value in raw]
 
     def backward(create_graph: bool) -> tuple[list[Op], tuple[Value | None, ...]]:
-        with builder.nested() as body, _ahead_of_time(recorder, create_graph):
+        with builder.nested() as body, ahead_of_time(recorder, create_graph):
             with recorder.quietly():
                 given = iter(cotangents)
                 fakes = [torch.zeros_like(x) if isinstance(x, Tensor) else None for x in results]
@@ -138,7 +152,7 @@ def _attach_backward(
     builder.add(prims.custom_gradient, (raw, tuple(inputs.values()), residuals, trace), {}, linked)
 
 
-def _require_fixed_backward(recorder: Recorder, ctx: Any) -> None:
+def require_fixed_backward(recorder: Recorder, ctx: Any) -> None:
     def is_fresh(x: Tensor) -> bool:
         return id(x) in recorder.operators.aliases and not recorder.operators.alias(x).storage.is_input
 
@@ -214,14 +228,15 @@ class _Backward(TorchFunctionMode):
         )
 
     def _stopped(self, detached: Tensor) -> Tensor:
-        alias = self.recorder.operators.alias(detached)
-        alias.step, alias.version = ViewStep(prims.stop_gradient, (), False), -1
+        for alias in map(self.recorder.operators.alias, plain_parts(detached)):
+            if alias.parent is not None:  # a subclass may leave some parts as they are
+                alias.step, alias.version = ViewStep(prims.stop_gradient, (), False), -1
         return detached
 
 
 def _requiring_grad(recorder: Recorder, fake: Tensor) -> Tensor:
     """The same tensor, for a Function that a backward calls: it must make a node, whose backward we want."""
-    if not (fake.is_floating_point() or fake.is_complex()):
+    if is_wrapper(fake) or not (fake.is_floating_point() or fake.is_complex()):
         return fake
     alias = recorder.operators.alias(fake)
     twin = recorder.autograd.tensor(Value(alias.type), requires_grad=True)
@@ -229,7 +244,7 @@ def _requiring_grad(recorder: Recorder, fake: Tensor) -> Tensor:
     return twin
 
 
-def _rebind(recorder: Recorder, fake: Tensor, value: Value) -> None:
+def rebind(recorder: Recorder, fake: Tensor, value: Value) -> None:
     alias = recorder.operators.alias(fake)
     if alias.parent is None:
         alias.storage.value = value
@@ -244,7 +259,7 @@ def _rebind(recorder: Recorder, fake: Tensor, value: Value) -> None:
 
 
 @contextmanager
-def _ahead_of_time(recorder: Recorder, create_graph: bool) -> Iterator[None]:
+def ahead_of_time(recorder: Recorder, create_graph: bool) -> Iterator[None]:
     """Record code that eager runs later, and only perhaps: it may change nothing that exists now."""
     operators = recorder.operators
     aliases = [alias for _, alias in operators.aliases.values()]

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from tracefuse.tracer import indexing, prims, torch_calls
 from tracefuse.tracer import torch_private as private
-from tracefuse.tracer.errors import ReadsValue, Unsupported
+from tracefuse.tracer.errors import ReadsValue, Unsupported, UnsupportedContext
 from tracefuse.tracer.expr import Size, same
 from tracefuse.tracer.layout import may_overlap, span
+from tracefuse.tracer.subclasses import is_wrapper, is_wrapper_class
 from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.torch_private import (
     DataDependentOutputException,
@@ -56,6 +57,7 @@ class OperatorRecorder(TorchDispatchMode):
         self._borrowed: list[tuple[Tensor, Tensor]] = []  # constants from `from_numpy`, and their copies
         self.on_op: Callable[[Op], None] = lambda op: None
         self.failure: Unsupported | None = None
+        self.subclasses: Any = None  # runs the operators that are given tensor subclasses
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -96,6 +98,8 @@ class OperatorRecorder(TorchDispatchMode):
 
     def alias(self, fake: Tensor) -> Alias:
         if id(fake) not in self.aliases:
+            if is_wrapper(fake):
+                raise UnsupportedContext(f"this use of a {type(fake).__name__} cannot be recorded")
             raise Unsupported("a tensor comes from a place that the recorder cannot see")
         return self.aliases[id(fake)][1]
 
@@ -176,6 +180,10 @@ class OperatorRecorder(TorchDispatchMode):
         if self.muted or func in _UNRECORDED:
             return func(*args, **kwargs)
         try:
+            if self.subclasses is not None:
+                self.subclasses.gradients.settle(is_final=False)
+                if any(map(is_wrapper_class, types)):
+                    return self.subclasses.dispatch(func, args, kwargs)
             return self._dispatch(func, args, kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
             refusal = ReadsValue if func in _READ_ONE_VALUE else Unsupported

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -15,23 +15,28 @@ from torch.overrides import TorchFunctionMode
 from tracefuse.tracer import prims, recurrence, torch_calls
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import Unsupported, user_line
+from tracefuse.tracer.expr import hint
 from tracefuse.tracer.printing import is_printable
 from tracefuse.tracer.state import Watcher, libraries
 from tracefuse.tracer.state.bytecode import passing_answer
 from tracefuse.tracer.state.limits import CallCount
 from tracefuse.tracer.state.proxies import real_type
+from tracefuse.tracer.state.stores import Fields
+from tracefuse.tracer.subclasses import has_wrapper, is_wrapper, plain_parts
 from tracefuse.tracer.torch_private import HigherOrderOperator, pytree
 from tracefuse.tracer.trace import Op, Value, leaves, map_leaves, substituted
 from tracefuse.tracer.traits import is_fused_attention, may_read_settings
 
 from . import collectives, functionalize, on_device, recurrent
 from .autograd import Autograd, DifferentiatingRecorder
-from .numbers import Number, plain
+from .custom_functions import saving_plainly
+from .numbers import SYMBOLIC, Number, plain
 from .optimizers import counters
 from .optimizers.factors import multiplied_out
 from .optimizers.fused import unfused
 from .readings import READERS, Readings
 from .saved import Saved, saved_unseen
+from .subclasses import Subclasses, overrides_functions
 from .symbolic import Symbols, Varying
 
 _REFUSED = {
@@ -55,6 +60,16 @@ _RAISES_AS_EAGER = re.compile(
 # The fake of an input cannot answer these as the real tensor would, and no guard covers them.
 _UNGUARDED = {"is_leaf", "_base", "_is_view", "_version", "storage_offset", "retains_grad"}
 _UNGUARDED |= {"is_shared", "is_pinned", "output_nr", "_cdata"}
+
+
+class _Offset(Fields):
+    """A tensor subclass asks for that of the tensor that it wraps."""
+
+    def read(self, owner: Any) -> dict[str, int]:
+        return {"storage_offset": owner.storage_offset()}
+
+
+_OFFSET = _Offset("storage_offset")
 
 
 @dataclass
@@ -88,8 +103,10 @@ class Recorder(TorchFunctionMode):
         self.paths: dict[int, str] = {}  # of the inputs, by the ids of their fakes
         self.autograd = Autograd(self)
         self.readings = Readings(self)
+        self.subclasses = self.operators.subclasses = Subclasses(self)
         self.saved: list[Saved] = []  # what eager would keep for backward
         self.functions_running = 0  # calls of an `autograd.Function`
+        self._packed: dict[int, list[Saved]] = {}  # the same, by the id of what `pack` returned
         self._calls = CallCount()
         self._swaps: dict[int, Tensor] = {}  # by the id of the real tensor
         self.checkpoints: list[Any] = []  # something that stands for each checkpointed call
@@ -109,7 +126,19 @@ class Recorder(TorchFunctionMode):
             self.inputs[path] = Input(path, fake, shape, is_leaf, self.symbols.formulas(fake), is_argument)
             self.inputs[path].is_inference = isinstance(real, Tensor) and real.is_inference()
             self.paths[id(fake)] = path
+            if isinstance(real, Tensor):
+                self._swaps[id(real)] = fake
+                self.subclasses.gradients.add_input(fake)
         return fake
+
+    def add_carrier(self, owner: Tensor, value: Value) -> str:
+        """An input for a part of the gradient of the input `owner`. Returns its path."""
+        path = f"{self.paths[id(owner)]}.grad#{len(self.inputs)}"
+        value.name = f"{self.paths[id(owner)].removeprefix('self.')}.carrier"
+        fake = self.autograd.tensor(value, requires_grad=True)
+        self.operators.add_input(fake, value)
+        self.inputs[path] = Input(path, fake, tuple(map(hint, value.shape)), False, [], is_argument=False)
+        return path
 
     def _fake(self, real: Tensor, path: str, is_argument: bool) -> Tensor:
         if real.is_conj() or real.is_neg():
@@ -118,31 +147,43 @@ class Recorder(TorchFunctionMode):
         geometry = self.symbols.geometry(
             real, range(real.ndim) if everywhere else self.varying.dims.get(path, ())
         )
-        no_gpu = real.is_cuda and self.meta_device.type != "meta" and not torch.cuda.is_available()
-        device = self.meta_device if real.is_meta or no_gpu else real.device
-        fake = self.symbols.fake_input(*geometry, real.dtype, device, real.requires_grad, real.is_leaf)
+        if is_wrapper(real):
+            fake = self.subclasses.stand_in(real, path, geometry)
+            if not is_argument:
+                self.watcher.add_stand_in(path, fake)
+        else:
+            no_gpu = real.is_cuda and self.meta_device.type != "meta" and not torch.cuda.is_available()
+            device = self.meta_device if real.is_meta or no_gpu else real.device
+            fake = self.symbols.fake_input(*geometry, real.dtype, device, real.requires_grad, real.is_leaf)
+            self.operators.add_input(fake, Value(self.symbols.type_of(fake), path.removeprefix("self.")))
         if isinstance(real, torch.nn.Parameter):
             fake._is_param = True  # type: ignore[attr-defined]
-        self.operators.add_input(fake, Value(self.symbols.type_of(fake), path.removeprefix("self.")))
         return fake
+
+    def is_traced(self, leaf: Any) -> bool:
+        """Whether the trace is to give this leaf of the result. An older wrapper is returned itself."""
+        if is_wrapper(leaf):
+            return not self.watcher.can_reach(leaf)
+        return isinstance(leaf, (private.FakeTensor, *SYMBOLIC))
 
     def swapped(self, tree: Any) -> Any:
         def swap(tensor: Tensor) -> Tensor:
             if id(tensor) in self.operators.aliases:
                 return tensor
-            fake = self._swaps[id(tensor)] = self.stand_in(
-                tensor, self.watcher.path_of(tensor), is_argument=False
-            )
-            return fake
+            if id(tensor) in self._swaps:
+                return self._swaps[id(tensor)]
+            if is_wrapper(tensor) and not self.watcher.can_reach(tensor):
+                return tensor if self.subclasses.is_traced(tensor) else self.subclasses.twin(tensor)
+            return self.stand_in(tensor, self.watcher.path_of(tensor), is_argument=False)
 
         if all(id(tensor) in self.operators.aliases for tensor in leaves(tree, Tensor)):
             return tree
         return pytree.tree_map_only(Tensor, swap, tree)
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
-        hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, lambda fake: fake)
-        with self.operators.listening(), hooks, self:
+    def listening(self, to_calls: bool = True) -> Iterator[None]:
+        hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack)
+        with self.operators.listening(), hooks, self if to_calls else nullcontext():
             self._depth = private._len_torch_dispatch_stack()
             self._began_in_a_function = is_inside_a_function()
             yield
@@ -169,17 +210,28 @@ class Recorder(TorchFunctionMode):
                 self.watcher.setting(setting.name, setting.get)
 
     def pack(self, fake: Tensor) -> Tensor:
-        if id(fake) not in self.operators.aliases:
+        if id(fake) not in self.operators.aliases and not is_wrapper(fake):
             self.saved.append(Saved(fake))
             return fake
-        storage = self.operators.alias(fake).storage
         with private.DisableTorchFunction():
-            self.saved.append(Saved(fake, storage, fake._version, storage.unnoticed))
-            return fake.detach()
+            storages = [self.operators.alias(part).storage for part in plain_parts(fake)]
+            saved = [Saved(fake, storage, fake._version, storage.unnoticed) for storage in storages]
+            packed = fake.detach()
+        self.saved += saved
+        self._packed[id(packed)] = saved
+        return packed
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        self.subclasses.gradients.note_unpacked(self._packed.get(id(packed), []))
+        return packed
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if private._len_torch_dispatch_stack() < self._depth:  # the operator recorder itself is calling
             return func(*args, **(kwargs or {}))
+        if self.subclasses.depth:
+            return func(*args, **(kwargs or {}))
+        if any(map(overrides_functions, types)):
+            return NotImplemented  # the subclass goes first, and we hear of the calls that it makes
         self.watcher.pause()
         try:
             recorded = len(self.builder.ops)
@@ -187,7 +239,7 @@ class Recorder(TorchFunctionMode):
             if len(self.builder.ops) > recorded:
                 self._calls.add(sys._getframe(1))
             # As in `self.weight.contiguous() is self.weight`. A Function must not be handed a real tensor.
-            is_swapped = args and type(args[0]) in (Tensor, torch.nn.Parameter) and not self.functions_running
+            is_swapped = args and not self.functions_running
             return args[0] if is_swapped and result is self._swaps.get(id(args[0]), self) else result
         except Unsupported as failure:
             self.operators.failure = failure
@@ -235,14 +287,18 @@ class Recorder(TorchFunctionMode):
             # Hooks may be put on it, unseen. A checkpoint in torch 2.11 asks for that of an empty token.
             if attribute == "grad_fn" and args[0].shape != (0,) and not self.autograd.is_leaf(args[0]):
                 raise Unsupported("the program uses the `grad_fn` of a tensor")
-            if attribute in _UNGUARDED and self.operators.alias(args[0]).storage.is_input:
+            if attribute == "storage_offset" and id(args[0]) in self.operators.inputs:
+                return self.watcher.field_of(self.paths[id(args[0])], attribute, _OFFSET)
+            if attribute in _UNGUARDED and any(alias.storage.is_input for alias in self._aliases(args[0])):
                 raise Unsupported(f"the program reads `{attribute}` of an input")
         if name == "detach_" and (args[0].requires_grad or args[0]._is_view() or id(args[0]) in self.paths):
             raise Unsupported("detach_ changes what autograd does")
         if name == "is_inference":
-            root = self.operators.alias(args[0]).root
-            given = (i for i in self.inputs.values() if isinstance(i.fake, Tensor))
+            root = self._aliases(args[0])[0].root
+            given = (i for i in self.inputs.values() if id(i.fake) in self.operators.inputs)
             return next((i.is_inference for i in given if self.operators.alias(i.fake) is root), func(*args))
+        if name != "detach" and has_wrapper((args, kwargs)):
+            return self._on_wrappers(unfused(func), *multiplied_out(name, args, kwargs))
         if name == "detach":
             return self._detached(args[0], func)
         if name in READERS and (value := self._read(name, args, kwargs, sys._getframe(2))) is not None:
@@ -275,6 +331,19 @@ class Recorder(TorchFunctionMode):
         # A checkpoint makes an empty token in this way.
         if kwargs.get("requires_grad") is True and isinstance(result, Tensor) and result.shape != (0,):
             self.autograd.add_leaf(result)
+        return result
+
+    def _aliases(self, x: Tensor) -> list[functionalize.Alias]:
+        return [self.operators.alias(part) for part in plain_parts(x)]
+
+    def _on_wrappers(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """No op stands for such a call, as its arguments are not in the trace."""
+        storages = [alias.storage for x in leaves(args, Tensor) for alias in self._aliases(x)]
+        versions = [(storage, storage.version) for storage in storages]
+        with self._noting_errors(func), saving_plainly(self):
+            result = func(*args, **kwargs)
+        self.subclasses.gradients.settle()
+        self._check_call(versions, has_ops=True)
         return result
 
     def _read(self, name: str, args: Any, kwargs: Any, caller: FrameType) -> Any:
@@ -337,11 +406,14 @@ class Recorder(TorchFunctionMode):
         if self.operators.transforms_running > 1 and fake.requires_grad:
             raise Unsupported("`data` stops only the innermost derivative; use `detach()`")
         data = self._detached(fake, getter)
-        self.operators.alias(data).is_data = True
+        for alias in self._aliases(data):
+            alias.is_data |= alias.parent is not None
         return data
 
     def _detached(self, fake: Tensor, func: Any) -> Tensor:
         """A custom backward is recorded without autograd, but a second derivative must stop here."""
+        if is_wrapper(fake):
+            return func(fake)
         result = self._grouped(func, (fake,), {})
         if not self.operators.follows_autograd:
             alias = self.operators.alias(result)
@@ -349,9 +421,11 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _is_data_of(self, fake: Tensor, data: Tensor) -> bool:
-        alias = self.operators.alias(data)
-        is_detached = alias.step is not None and alias.step.symbol.run is torch_calls.aten.detach.default
-        return data is fake or (is_detached and alias.parent is self.operators.alias(fake))
+        def is_same(new: functionalize.Alias, old: functionalize.Alias) -> bool:
+            is_detached = new.step is not None and new.step.symbol.run is torch_calls.aten.detach.default
+            return new is old or (is_detached and new.parent is old)
+
+        return type(data) is type(fake) and all(map(is_same, self._aliases(data), self._aliases(fake)))
 
     def _checkpoint_number(self) -> int | None:
         """Which checkpointed call is running, if any."""
@@ -394,23 +468,17 @@ class Recorder(TorchFunctionMode):
         children: list[Any] = []
         packed = len(self.saved)
         try:
-            with self.builder.nested() as children:
+            with self._noting_errors(func), self.builder.nested() as children:
                 result = func(*args, **kwargs)
                 with self.builder:
-                    values = map_leaves(result, Tensor, current)
-        except Exception:  # the user's code may catch this and go on
+                    values = map_leaves(result, Tensor, lambda x: None if is_wrapper(x) else current(x))
+        except Exception:
             self.builder.ops += children
-            if not _RAISES_AS_EAGER.fullmatch(getattr(func, "__name__", "")):
-                self.doubtful_error = Unsupported("the program catches an error that a fake tensor raised")
-                self.watcher.insist(self.doubtful_error)
             raise
         saved = self.saved[packed:] or (saved_unseen(result) if children else [])
         self.autograd.note_saved(leaves(values, Value), saved)
-        if self.builder.checkpoint is not None and any(s.is_input and s.version != v for s, v in versions):
-            raise Unsupported("a checkpointed call changes state, which eager's backward does a second time")
-        if children and collectives.would_catch_an_error():
-            self.assumption = Unsupported("the program communicates, and catches the errors of torch calls")
-        symbol = torch_calls.function(func) if children else None
+        self._check_call(versions, bool(children))
+        symbol = torch_calls.function(func) if children and not has_wrapper(result) else None
         pure = all(storage.version == version for storage, version in versions) and "out" not in kwargs
         if symbol and pure and private._is_any_autocast_enabled():
             operands, options, pure = self._after_autocast(operands, options, values, children)
@@ -419,6 +487,24 @@ class Recorder(TorchFunctionMode):
         else:
             self.builder.ops += children
         return result
+
+    @contextmanager
+    def _noting_errors(self, func: Any) -> Iterator[None]:
+        """The user's code may catch one and go on."""
+        try:
+            yield
+        except Exception:
+            if not _RAISES_AS_EAGER.fullmatch(getattr(func, "__name__", "")):
+                self.doubtful_error = Unsupported("the program catches an error that a fake tensor raised")
+                self.watcher.insist(self.doubtful_error)
+            raise
+
+    def _check_call(self, versions: list[tuple[functionalize.Storage, int]], has_ops: bool) -> None:
+        """`versions` are those of the arguments before it."""
+        if self.builder.checkpoint is not None and any(s.is_input and s.version != v for s, v in versions):
+            raise Unsupported("a checkpointed call changes state, which eager's backward does a second time")
+        if has_ops and collectives.would_catch_an_error():
+            self.assumption = Unsupported("the program communicates, and catches the errors of torch calls")
 
     def _after_autocast(self, operands: Any, options: Any, values: Any, children: list[Any]) -> Any:
         """Take the casts of the arguments out of a call, and say whether it then needs no autocast."""

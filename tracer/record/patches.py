@@ -21,7 +21,7 @@ from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.state.stores import namespace
 from tracefuse.tracer.state.values import Patched
 
-from . import custom_functions, flex_attention, function_transforms, numbers, readings
+from . import custom_functions, dtensor, flex_attention, function_transforms, numbers, readings
 
 
 class Patch(NamedTuple):
@@ -82,6 +82,17 @@ FLEX_ATTENTION = [
     Patch(torch, "compile", _around(flex_attention.compile_unless_inline)),
     Patch(private.dynamo, "is_dynamo_supported", lambda *_: lambda: True),
 ]
+
+
+def for_dtensor() -> list[Patch]:
+    """For a `Recorder` too, once the program has imported it."""
+    if dtensor.loaded() is None:
+        return []
+    owner = private.sharding_propagator(dtensor.loaded().DTensor)
+    names = ("propagate_op_sharding_non_cached", "_propagate_tensor_meta_non_cached")
+    return [Patch(owner, name, dtensor.unrecorded) for name in names]
+
+
 # For `Symbols`: symbolic numbers compute, and answer `isinstance`, `math` and NumPy, as plain ones do.
 NUMBERS = [
     Patch(builtins, "len", numbers.generic_length),

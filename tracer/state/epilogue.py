@@ -68,11 +68,14 @@ class EpilogueWriter:
         self._creations: list[str] = []
         self._unfilled: collections.deque[Any] = collections.deque()
 
-    def write(self, result: Any) -> Epilogue:
+    def write(self, result: Any, counted: Sequence[Node] = ()) -> Epilogue:
         try:
             returned = self._expression(result)
             written = [store for store in self._graph.stores if store.written]
             writes = [line + comment(store.owner.path) for store in written for line in self._replay(store)]
+            if counted:
+                count = self._constant(torch.autograd.graph.increment_version, "increment_version")
+                writes.append(f"{count}([{', '.join(map(self._existing, counted))}])")
             fills = self._fills()
         except RecursionError:
             raise Unsupported("tuples are nested too deeply to be rebuilt") from None

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 
 from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.subclasses import Structure, is_wrapper
+from tracefuse.tracer.torch_private import DisableTorchFunction, _disable_current_modes
 
 from . import library_data, proxies
 from .caches import SYS_MODULES, Caches
@@ -38,7 +40,7 @@ from .stores import (
     make_tuple,
     namespace,
 )
-from .torch_state import require_plain_tensor
+from .torch_state import require_traceable
 from .values import (
     MISSING,
     NUMBERS,
@@ -207,8 +209,10 @@ class Graph:
             self._expand_tuple(node)
         else:
             self._todo.append(node)
+        if sort is Sort.TENSOR and is_wrapper(value):
+            self._expand_wrapper(node)
         if sort is Sort.TENSOR and id(value) in self._argument_data:
-            require_plain_tensor(value, node.path)
+            require_traceable(value, node.path)
             node.stand_in = self.stand_ins.fake(value, node.path)
         if node.stand_in is not MISSING:
             self.nodes[id(node.stand_in)] = node
@@ -245,6 +249,15 @@ class Graph:
             node.stand_in = make_tuple(type(node.value), node.stores[0].baseline().values())
             if ATTRIBUTES in accesses(type(node.value)):
                 object.__setattr__(node.stand_in, "__dict__", namespace(node.value))
+
+    def _expand_wrapper(self, node: Node) -> None:
+        """At once, since its stand-in is made of those of its parts."""
+        with DisableTorchFunction(), _disable_current_modes():
+            node.structure = Structure.of(node.value)
+            parts = Fields(*node.structure.parts)
+            if id(node.value) in self._argument_data:
+                self._argument_data.update(map(id, parts.read(node.value).values()))
+            self._add_store(node, parts, swap=False)
 
     def _expand(self, node: Node) -> None:
         value, cls = node.value, type(node.value)
@@ -376,8 +389,10 @@ class Graph:
             self._texts.add(value)
             if self.reflects:
                 self.name_texts(())
+        is_mirrored = swap and store.owner.sort is Sort.TENSOR and store.owner.stand_in is not MISSING
+        swap = swap and store.owner.structure is None  # a wrapper keeps its real parts
         child = self._child(store, key, is_global, swap)
-        if store.owner.sort is Sort.TENSOR and store.owner.stand_in is not MISSING and swap:
+        if is_mirrored:
             is_plain = child is None or child.stand_in is MISSING
             vars(store.owner.stand_in).setdefault(key, value if is_plain else child.stand_in)  # type: ignore[union-attr]
         if child is None:

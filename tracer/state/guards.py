@@ -3,12 +3,13 @@
 import threading
 import types
 from collections import deque
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from tracefuse.tracer.subclasses import Structure
 from tracefuse.tracer.torch_private import FakeTensor, GlobalStateGuard, TensorGuards
 
 from .bulk import FETCHED, Bulk, Expected, has_plain_lookup
@@ -31,6 +32,8 @@ from .stores import (
 from .torch_state import Setting, metadata
 from .values import MISSING, Sort, is_python_class, same, same_elements, sort_of
 
+# Inputs that the prologue makes: the path of a tensor, their own paths, and the function that it is given to.
+Derived = tuple[str, Sequence[str], Callable[..., Any]]
 _MANY = 100  # guarded objects
 _FEW = 16  # the atoms of a longer sequence are compared in one loop
 
@@ -113,11 +116,12 @@ class PrologueWriter:
 
     def finish(
         self,
-        inputs: Sequence[Node],
+        inputs: Sequence[str],
         context: Sequence[Node],
         used: Container[Node],
         dynamic: Container[str],
         epilogue_scope: dict[str, Any] | None,
+        derived: Sequence[Derived] = (),
     ) -> Prologue:
         tensors = [node for node in self._graph.paths.values() if node.sort is Sort.TENSOR]
         tensors = [node for node in tensors if node.pinned or node in self._variables]
@@ -132,7 +136,15 @@ class PrologueWriter:
         for node in self.replaced_arguments:
             code = f"{self.constant(self.last_given, 'last_given')}[{self.constant(self._variables[node])}]"
             self.lines.append(Line(f"Ref({self._variables[node]})", f"the last {node.path}", target=code))
-        values = ", ".join(map(self._variable, inputs))
+        made: dict[str, str] = {}
+        for source, paths, make in derived:
+            variable, code = (
+                f"m{len(made)}",
+                f"{self.constant(make)}({self._variable(self._graph.paths[source])})",
+            )
+            self.lines.append(Line(code, f"carriers for the gradient of {source}", target=variable))
+            made |= {path: f"{variable}[{position}]" for position, path in enumerate(paths)}
+        values = ", ".join(made.get(path) or self._variable(self._graph.paths[path]) for path in inputs)
         objects = "".join(f"{self._variable(node)}, " for node in context)
         if self.refs and epilogue_scope is not None:
             objects += f"{self.constant(Lease(epilogue_scope))}, "
@@ -144,6 +156,10 @@ class PrologueWriter:
         for node in nodes:
             facts = metadata(node.value)
             self.tensors.append(TensorFacts(self._variable(node), node.path, facts, node.path in dynamic))
+            if node.structure is not None:
+                code = f"{self.constant(node.structure, node.path)}.fits({self._variable(node)})"
+                actual = f"{self.constant(Structure)}.of({self._variable(node)})"
+                self.lines.append(Line(code, f"the context of {node.path}", "", actual, node.structure))
         self.lines.append(
             Line(self._tensors_match(nodes, dynamic), "the metadata and aliasing of the tensors")
         )

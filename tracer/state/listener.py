@@ -1,18 +1,20 @@
 """The profile function: it tells the graph what each function about to run can name, and stops effects."""
 
+import contextlib
 import gc
 import inspect
 import logging
 import re
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
 from tracefuse.tracer.errors import FirstUse, Unsupported, UnsupportedContext, user_line
+from tracefuse.tracer.subclasses import is_wrapper, plain_parts
 from tracefuse.tracer.torch_private import DisableTorchFunction
 
 from . import effects, reflection
@@ -245,6 +247,15 @@ class Listener:
     def _ignore(self, frame: Frame) -> None:
         self._ignored = frame
 
+    @contextlib.contextmanager
+    def attentive(self) -> Iterator[None]:
+        """Listen, although a frame further out is ignored."""
+        ignored, self._ignored = self._ignored, None
+        try:
+            yield
+        finally:
+            self._ignored = ignored
+
     def _stop_ignoring(self, result: Any) -> None:
         after, self._ignored, self._after_ignored = self._after_ignored, None, None
         if after is not None:
@@ -378,4 +389,6 @@ def _refuse_skipped_padding(frame: Frame) -> None:
 
 
 def holds_traced(value: Any) -> bool:
-    return any(issubclass(type(item), TRACED) for item in reachable([value]))
+    with DisableTorchFunction():
+        held = [x for item in reachable([value]) for x in (plain_parts(item) if is_wrapper(item) else [item])]
+    return any(issubclass(type(item), TRACED) for item in held)

@@ -259,6 +259,7 @@ class Node:
     replaced: bool = False  # calls bring other objects in its place
     holds_tensors: bool = False  # or modules or optimizers, if it is data or a closure
     depth: int = 0  # how many holders lie between it and the arguments, a module's globals or a class
+    structure: Any = None  # of a tensor subclass that wraps others
     stores: list["Store"] = field(default_factory=list)
 
     def needs_placing(self) -> bool:

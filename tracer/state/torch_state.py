@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import UnsupportedContext
+from tracefuse.tracer.subclasses import is_wrapper
 from tracefuse.tracer.torch_private import FakeTensor
 
 
@@ -94,9 +95,12 @@ def require_no_modes() -> None:
         raise UnsupportedContext("a torch.func transform or forward-mode AD is active")
 
 
-def require_plain_tensor(tensor: torch.Tensor, path: str) -> None:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter, FakeTensor):
-        raise UnsupportedContext(f"{path} is a {type(tensor).__name__}, a subclass of Tensor")
+def require_traceable(tensor: torch.Tensor, path: str) -> None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter, FakeTensor) and not is_wrapper(tensor):
+        raise UnsupportedContext(
+            f"{path} is a {type(tensor).__name__}, a subclass of Tensor without `__tensor_flatten__` "
+            "or `__torch_dispatch__`"
+        )
     with private.DisableTorchFunction():
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise UnsupportedContext(f"{path} is a sparse, nested or quantized tensor")

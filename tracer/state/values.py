@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from tracefuse.tracer.errors import is_stdlib_file, is_user_file
+from tracefuse.tracer.subclasses import Structure
 
 from .unread import StandIn
 
@@ -135,6 +136,11 @@ def _shows_its_state(cls: type) -> bool:
 def _sort_of_type(cls: type) -> Sort:
     if cls in _ATOMS or issubclass(cls, np.number | np.bool_):
         return Sort.ATOM
+    if any(
+        base.__name__ in ("Placement", "DTensorSpec") and package_of(base.__module__) == "torch"
+        for base in cls.__mro__
+    ):
+        return Sort.ATOM
     if issubclass(cls, torch.Tensor):
         return Sort.TENSOR
     if issubclass(cls, StandIn):
@@ -200,4 +206,4 @@ def describe(value: object) -> str:
         return f"({', '.join(map(describe, value))})"
     if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
         return value.__qualname__
-    return f"a {type(value).__name__}"
+    return repr(value)[:200] if type(value) is Structure else f"a {type(value).__name__}"

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from tracefuse.tracer.errors import Unsupported, UnsupportedContext, user_line
+from tracefuse.tracer.subclasses import is_wrapper
 from tracefuse.tracer.torch_private import DisableTorchFunction, _is_any_autocast_enabled
 
 from . import torch_state
 from .bytecode import writes_nonlocal
 from .epilogue import Epilogue, EpilogueWriter
-from .guards import PrologueWriter
+from .guards import Derived, PrologueWriter
 from .lifetime import settle
 from .listener import Listener, holds_traced
 from .prologue import Prologue
@@ -156,9 +157,34 @@ class Watcher:
                 "a tensor is used that cannot be reached through the arguments or guarded state"
             )
         with self._paused():
-            torch_state.require_plain_tensor(node.value, node.path)
+            torch_state.require_traceable(node.value, node.path)
         self._used.add(node)
         return node.path
+
+    def can_reach(self, value: Any) -> bool:
+        """Whether this object was there before the run, or stands in for one that was."""
+        return id(value) in self._graph.nodes
+
+    def add_stand_in(self, path: str, stand_in: Any) -> None:
+        """Where the run keeps or returns `stand_in`, the caller gets the object at `path`."""
+        self._graph.nodes[id(stand_in)] = self._graph.paths[path]
+
+    @contextlib.contextmanager
+    def hearing(self, is_wanted: bool) -> Iterator[None]:
+        """For the user's code that runs inside a torch call, such as a `__torch_dispatch__`."""
+        if not is_wanted or self._pauses > sys.maxsize // 2:
+            yield
+            return
+        pauses, profiler = self._pauses, sys.getprofile()
+        with self._listener.attentive():
+            self._pauses = 0
+            sys.setprofile(self._listener)
+            try:
+                yield
+            finally:
+                sys.setprofile(None)
+                self._pauses = pauses
+        sys.setprofile(profiler)
 
     def has_named(self, attribute: str) -> bool:
         """Whether code that has run so far uses an attribute of this name."""
@@ -242,10 +268,18 @@ class Watcher:
                 if not identical(access.read(value), contents):
                     raise self._refuse(f"a backward or hook writes to a {type(value).__name__}")
 
-    def finish(self, result: Any, is_traced: Callable[[Any], bool]) -> tuple[list[Any], Epilogue]:
-        """The traced leaves in the result and in the written state, and the code that puts them there."""
+    def finish(
+        self, result: Any, is_traced: Callable[[Any], bool], written: Sequence[str] = ()
+    ) -> tuple[list[Any], Epilogue]:
+        """The traced leaves in the result and in the written state, and the code that puts them there.
+
+        `written` are the paths of tensors whose versions the epilogue is to count up.
+        """
+        for node in self._graph.paths.values():
+            if node.structure and any(key != "grad" for store in node.stores for key, _ in store.written):
+                raise UnsupportedContext(f"the function changes what {node.path} is made of")
         writer = EpilogueWriter(self._graph, is_traced, self._listener.inner)
-        epilogue = writer.write(result)
+        epilogue = writer.write(result, [self._graph.paths[path] for path in written])
         self._context, self._epilogue_scope = writer.context, epilogue.scope
         stand_ins = [node.stand_in for node in self._graph.paths.values()]
         for tensor in (*writer.leaves, *stand_ins):
@@ -253,7 +287,9 @@ class Watcher:
                 self._require_no_new_attributes(tensor)
         return writer.leaves, epilogue
 
-    def prologue(self, inputs: Sequence[str], dynamic: Container[str] = ()) -> Prologue:
+    def prologue(
+        self, inputs: Sequence[str], dynamic: Container[str] = (), derived: Sequence[Derived] = ()
+    ) -> Prologue:
         """The guard. `inputs` are the paths of what the trace takes; `dynamic` tensors may have any sizes."""
         settings = [*torch_state.MODES, *torch_state.OTHER, *self._listener.ambient.probes.values()]
         if _is_any_autocast_enabled() or not self._graph.names.isdisjoint(_AUTOCAST_GETTERS):
@@ -267,12 +303,14 @@ class Watcher:
             if store.library:  # The recorder patches torch for the length of a run.
                 patched = store.access.changes(store.before, store.current())
                 store.unguarded = {*store.unguarded, *(key for key, _ in patched)}
-        nodes = [self._graph.paths[path] for path in inputs]
+        nodes = [self._graph.paths[path] for path in inputs if path in self._graph.paths]
         writer = PrologueWriter(self._graph, self._listener.leaks.identical_atoms())
         writer.settings(settings)
         writer.arguments(self._root, self._count, self._keywords)
         writer.state()
-        return writer.finish(nodes, self._context, self._used.union(nodes), dynamic, self._epilogue_scope)
+        return writer.finish(
+            inputs, self._context, self._used.union(nodes), dynamic, self._epilogue_scope, derived
+        )
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
@@ -291,7 +329,7 @@ class Watcher:
         node = self._graph.nodes.get(id(fake))
         old = vars(node.value) if node else {}
         for name in (self._listener.stored & vars(fake).keys()) - _FAKE_TENSOR_ATTRIBUTES:
-            if vars(fake)[name] is not old.get(name, MISSING):
+            if vars(fake)[name] is not old.get(name, MISSING) and not is_wrapper(fake):
                 raise Unsupported(f"setting the attribute {name!r} on a traced tensor cannot be replayed")
 
     def _undo(self) -> None:

@@ -1,0 +1,288 @@
+"""Tensor subclasses that wrap other tensors. DTensor is in `tests/support/ranks_dtensor.py`."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+import tracefuse
+from tests.support.harness import assert_same, computed_by_torch
+from tracefuse.tracer.subclasses import Structure, is_wrapper, plain_parts
+
+
+class Scaled(Tensor):
+    """Integers and a scale. Products round their other operand too, which autograd does not see."""
+
+    @staticmethod
+    def __new__(cls, codes, scale, step=0.25):
+        return Tensor._make_wrapper_subclass(
+            cls, codes.shape, strides=codes.stride(), dtype=scale.dtype, device=scale.device
+        )
+
+    def __init__(self, codes, scale, step=0.25):
+        self.codes, self.scale, self.step = codes, scale, step
+
+    def __repr__(self):
+        return f"Scaled({self.codes}, {self.scale})"
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], [self.step]
+
+    @classmethod
+    def __tensor_unflatten__(cls, parts, context, shape, strides):
+        return cls(parts["codes"], parts["scale"], *context)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs=None):
+        if func in (torch.ops.aten.t.default, torch.ops.aten.detach.default):
+            return cls(func(args[0].codes), args[0].scale, args[0].step)
+        if func is torch.ops.aten.mm.default and type(args[0]) is not cls:
+            args = (args[0] / args[1].step).round() * args[1].step, args[1]
+        return func(*tree_map_only(cls, lambda x: x.codes * x.scale * FACTOR[0], args), **(kwargs or {}))
+
+
+FACTOR = [1.0]
+
+
+class Linearly(Scaled):
+    """As torchao's weights, it takes `F.linear` before autograd does."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is F.linear:
+            return (args[0] @ args[1].codes.t().to(args[0].dtype)) * args[1].scale + args[1].step
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+def two(*shape, device="cpu", grad=True):
+    return TwoTensor(torch.randn(shape).to(device), torch.randn(shape).to(device)).requires_grad_(grad)
+
+
+def scaled(cls, *shape, device="cpu"):
+    return cls(torch.randint(-8, 8, shape, dtype=torch.int8).to(device), torch.rand(()).to(device))
+
+
+def opened(tree):
+    """Wrappers as their structures and plain parts, so that they can be compared."""
+    return tree_map(lambda x: (repr(Structure.of(x)), plain_parts(x)) if is_wrapper(x) else x, tree)
+
+
+def observe(fn, make):
+    torch.manual_seed(0)
+    args = make()
+    results = fn(*args)
+    tensors = [x for x in tree_leaves(results) if isinstance(x, Tensor)]
+    facts = [(x.requires_grad, x.shape, x.stride()) for x in tensors]
+    if outputs := [x for x in tensors if x.requires_grad]:
+        torch.autograd.backward([x.sin().sum() for x in outputs])
+    held = [x for arg in args for x in (arg.parameters() if isinstance(arg, nn.Module) else [arg])]
+    return facts, opened((results, held, [x.grad for x in held if x.is_leaf])), [x._version > 0 for x in held]
+
+
+def agree(executor, fn, make, **options):
+    compiled = executor.jit(fn, **options)
+    for _ in range(2):
+        assert_same(observe(compiled, make), observe(fn, make))
+    assert tracefuse.cache_misses(compiled) == 1
+    assert not executor.fuses or computed_by_torch(compiled) == []
+    return compiled
+
+
+def in_place(x, y):
+    z = x * y
+    z[1:].mul_(2).add_(y[1:])
+    return z.relu_()
+
+
+def without_grad(x, y):
+    with torch.no_grad():
+        x.mul_(2).add_(y)
+    return x * 3
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, factor, x):
+        ctx.save_for_backward(x)
+        return x.sin() * factor
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, grad * ctx.saved_tensors[0] * 2
+
+
+PROGRAMS = {
+    "pointwise": lambda x, y: (x * y).tanh() + x,
+    "product": lambda x, y: F.gelu(x @ y.t()).softmax(-1),
+    "broadcast": lambda x, y: (x + y[0].double()).mean(0),
+    "two_results": lambda x, y: {"a": x.exp(), "b": [y.cos(), x.detach() * 2]},
+    "split": lambda x, y: x.split(2)[1] * y.chunk(2)[0],
+    "unused": lambda x, y: ((y * 2).sum(), x.sin())[1],
+    "itself": lambda x, y: (x, y * 2),
+    "view": lambda x, y: (x * y).t()[1:],
+    "in_place": in_place,
+    "without_grad": without_grad,
+    "function": lambda x, y: Doubled.apply(3.0, x * y).cos(),
+    "checkpoint": lambda x, y: checkpoint(lambda z: (z * y).sin(), x.exp(), use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs_on_wrappers(executor, name):
+    agree(executor, PROGRAMS[name], lambda: [two(4, 6, device=executor.device) for _ in range(2)])
+
+
+@pytest.mark.parametrize("name", ["pointwise", "in_place", "without_grad", "view"])
+def test_without_gradients(cpu, name):
+    agree(cpu, PROGRAMS[name], lambda: [two(4, 6, grad=False) for _ in range(2)])
+
+
+def test_wrappers_in_wrappers(cpu):
+    def make():
+        return [TwoTensor(two(4, 6, grad=False), two(4, 6, grad=False)).requires_grad_() for _ in range(2)]
+
+    agree(cpu, PROGRAMS["product"], make)
+
+
+def test_a_plain_tensor_gets_a_gradient_that_is_a_wrapper(cpu):
+    def make():
+        return two(4, 6), torch.randn(4, 6, requires_grad=True)
+
+    agree(cpu, lambda x, y: (x * y.sin().exp() + y, (y * y).cos()), make)
+
+
+def test_inputs_with_a_history(cpu):
+    compiled = cpu.jit(f := PROGRAMS["pointwise"])
+    got, want = (
+        observe(lambda x, y, g=g: g(x.sin(), g(x, y)), lambda: (two(3), two(3))) for g in (compiled, f)
+    )
+    assert_same(got, want)
+
+
+@pytest.mark.parametrize("cls", [Scaled, Linearly])
+def test_frozen_weights_pass_gradients_as_in_eager(executor, cls):
+    def f(x, w, b):
+        return F.linear(F.linear(x.tanh(), w).relu() + b, w).sin() + x
+
+    def make():
+        x, b = (torch.randn(n, 8).to(executor.device).requires_grad_() for n in (5, 1))
+        return x, scaled(cls, 8, 8, device=executor.device), b
+
+    agree(executor, f, make)
+
+
+def test_wrappers_made_inside(cpu):
+    state = nn.ParameterList([torch.randn(3), torch.randn(3)]).requires_grad_(False)
+
+    def f(x, y):
+        made = TwoTensor(x.sin(), y) * TwoTensor(*state)
+        return made, made.a + made.b
+
+    agree(cpu, f, lambda: (torch.randn(3), torch.randn(3)))
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(two(6, 6)), nn.Parameter(two(6))
+        self.register_buffer("seen", two(6, grad=False))
+
+    def forward(self, x):
+        y = F.layer_norm(F.linear(x, self.weight, self.bias), (6,))
+        self.seen += y.detach().mean(0)
+        return y * GLOBAL
+
+
+GLOBAL = two(6, grad=False)
+
+
+def test_parameters_buffers_and_globals(executor):
+    if executor.device != "cpu":
+        pytest.skip("the global is on the CPU")
+    model = Net()
+    twin, compiled, x = copy.deepcopy(model), executor.jit(model), two(4, 6, grad=False)
+    for net in (compiled, twin, compiled, twin):
+        net(x).sin().sum().backward()
+    assert_same(*(opened([*net.state_dict().values(), net.weight.grad]) for net in (model, twin)))
+    assert tracefuse.cache_misses(compiled) == 1
+    for again in (copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))):
+        assert_same(opened(again(x)), opened(twin(x)))
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW])
+def test_a_whole_training_step(cpu, optimizer):
+    def train(jit):
+        torch.manual_seed(0)
+        model = Net()
+        steps = optimizer(model.parameters(), lr=0.1)
+
+        @jit
+        def step(x):
+            steps.zero_grad()
+            (loss := model(x).sin().sum()).backward()
+            steps.step()
+            return loss
+
+        losses = [step(two(4, 6, grad=False)) for _ in range(4)]
+        return opened([losses, [*model.parameters()], model.bias.grad]), losses[0].requires_grad
+
+    assert_same(train(cpu.jit), train(lambda f: f))
+
+
+def test_autograd_grad_inside(cpu):
+    def f(x, y):
+        return torch.autograd.grad((x * y.sin()).exp().sum(), (x, y))
+
+    agree(cpu, f, lambda: (two(3), torch.randn(3, requires_grad=True)))
+
+
+def test_guards(cpu):
+    def f(x, w):
+        return x @ w
+
+    compiled, x, w = cpu.jit(f), torch.randn(3, 4), scaled(Scaled, 4, 4)
+
+    def compilations(weight):
+        assert_same(compiled(x, weight), f(x, weight))
+        return tracefuse.cache_misses(compiled)
+
+    assert [compilations(w), compilations(scaled(Scaled, 4, 4))] == [1, 1]
+    w.step = 2.0
+    assert compilations(w) == 2
+    w.codes = w.codes.to(torch.int16)
+    assert compilations(w) == 3
+    assert compilations(torch.randn(4, 4)) == 4
+    FACTOR[0] = 2.0  # which `__torch_dispatch__` reads
+    try:
+        assert compilations(w) == 5
+    finally:
+        FACTOR[0] = 1.0
+
+
+def test_generic_sizes(cpu):
+    compiled = cpu.jit(f := PROGRAMS["product"])
+    for rows in (3, 4, 5, 9):
+
+        def make(rows=rows):
+            return two(rows, 6), two(7, 6)
+
+        assert_same(observe(compiled, make), observe(f, make))
+    assert tracefuse.cache_misses(compiled) == 2
+
+
+def test_a_plain_gradient_for_a_wrapper(cpu):
+    x, g = two(3), torch.randn(3)
+    got, want = (torch.autograd.grad(f(x), x, g) for f in (cpu.jit(torch.sin), torch.sin))
+    assert_same(opened(got), opened(want))
+
+
+def test_a_second_derivative_is_refused(cpu):
+    with pytest.raises(tracefuse.TracefuseError, match="create_graph=True is not supported"):
+        torch.autograd.grad(cpu.jit(lambda x: x.sin().sum())(x := two(3)), x, create_graph=True)

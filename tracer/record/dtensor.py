@@ -1,0 +1,38 @@
+"""What `DTensor` needs beyond the mechanism for all tensor subclasses."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from tracefuse.tracer import torch_private as private
+from tracefuse.tracer.state import Watcher
+
+
+def loaded() -> Any:
+    """`torch.distributed.tensor`, if the program has imported it. That takes too long to do for all."""
+    return sys.modules.get("torch.distributed.tensor")
+
+
+def unrecorded(recorder: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+    """To choose placements, DTensor tries operators out on tensors of the global shapes."""
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        with recorder.operators.muting():
+            return original(*args, **kwargs)
+
+    return method
+
+
+def guard_settings(cls: type, watcher: Watcher) -> None:
+    if loaded() is not None and issubclass(cls, loaded().DTensor):
+        watcher.setting("DTensor's implicit replication and loss parallelism", _settings)
+
+
+def _settings() -> tuple[Any, ...]:
+    return private.dtensor_settings(loaded().DTensor)
+
+
+def opened(constants: Iterable[Any]) -> Iterator[Any]:
+    """Until it is reduced, the result of a row-wise embedding has a mask in its placement."""
+    for item in constants:
+        yield from (item, getattr(getattr(item, "mask_buffer", None), "data", None))

@@ -1,0 +1,229 @@
+"""Records through tensor subclasses, so that a trace holds only the plain tensors inside them.
+
+The run sees wrappers of the real classes around fakes. Their own `__torch_function__` and
+`__torch_dispatch__` run as in eager, and the operators that these call on the fakes are recorded.
+`subclass_gradients.py` adds the gradients.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from tracefuse.tracer import torch_private as private
+from tracefuse.tracer.errors import UnsupportedContext
+from tracefuse.tracer.state.stores import reachable
+from tracefuse.tracer.state.values import is_library
+from tracefuse.tracer.subclasses import (
+    GradientForm,
+    Structure,
+    Wrap,
+    geometries,
+    is_wrapper,
+    is_wrapper_class,
+    plain_parts,
+    rebuilt,
+    take_apart,
+)
+from tracefuse.tracer.trace import Kind, Symbol, leaves
+
+from . import dtensor
+from .autograd import with_freed_graph
+from .numbers import SYMBOLIC
+from .subclass_gradients import Gradients
+
+if TYPE_CHECKING:
+    from .function_mode import Recorder
+
+
+def overrides_functions(cls: type) -> bool:
+    return is_wrapper_class(cls) and cls.__torch_function__ is not private._disabled_torch_function_impl  # type: ignore[attr-defined]
+
+
+class _WithHistory(torch.autograd.Function):
+    """For the stand-in of an input that is no leaf."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, box: list[Tensor]) -> Tensor:
+        return box[0]
+
+
+@dataclass(frozen=True)
+class _Given:
+    """The stand-in of an input, and how it was before the run."""
+
+    fake: Tensor
+    path: str
+    structure: Structure
+    parts: list[Tensor]
+
+
+@dataclass
+class Result:
+    """A wrapper that outlives the call. `wrap` makes it from its parts, geometries and carriers."""
+
+    fake: Tensor
+    parts: list[Tensor]
+    sizes: Any
+    is_spent: bool = False
+    form: GradientForm | None = None
+    carriers: tuple[Any, ...] = ()
+
+    @functools.cached_property
+    def wrap(self) -> Symbol:
+        run = functools.partial(_wrap, _structure(self.fake, "a result"), self.form, self.is_spent)
+        return Symbol(f"wrap_{type(self.fake).__name__}", Kind.OPAQUE, run)
+
+
+def _wrap(structure: Structure, form: Any, is_spent: bool, parts: Any, sizes: Any, carriers: Any) -> Tensor:
+    wrapper = rebuilt(structure, parts, sizes, False)
+    if form is not None:
+        return Wrap.apply([wrapper], form, *carriers)
+    return with_freed_graph(wrapper) if is_spent else wrapper
+
+
+class Subclasses:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.operators = recorder, recorder.operators
+        self.gradients = Gradients(recorder)
+        self.given: dict[int, _Given] = {}  # by the id of the stand-in
+        self.classes: set[type] = set()  # whose operators have run
+        self.depth = 0  # of the calls of a `__torch_dispatch__` that are running
+        self._passes_on = False  # the operator that comes next has been seen, and is for the subclass
+        self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @property
+    def are_met(self) -> bool:
+        return bool(self.given or self.classes or self.gradients.has_exits)
+
+    # Inputs
+
+    def stand_in(self, real: Tensor, path: str, geometry: Any) -> Tensor:
+        tensors, others, context = take_apart(real)
+        parts = {name: self.recorder.swapped(part) for name, part in tensors.items()}
+        with self.operators.muting(), torch.no_grad():
+            fake = type(real).__tensor_unflatten__(  # type: ignore[attr-defined]
+                parts | others, context, torch.Size(geometry[0]), tuple(geometry[1])
+            )
+        if type(fake) is not type(real) or not self.is_traced(fake):
+            raise UnsupportedContext(
+                f"{path} is a {type(real).__name__}, which cannot be rebuilt from its parts"
+            )
+        fake.requires_grad_(real.requires_grad and real.is_leaf)
+        if real.requires_grad and not real.is_leaf:
+            with torch.enable_grad():
+                fake = private.native_apply(_WithHistory)(torch.empty(0, requires_grad=True), [fake])
+        self.given[id(fake)] = _Given(fake, path, _structure(fake, path), plain_parts(fake))
+        return fake
+
+    def is_traced(self, x: Any) -> bool:
+        """Whether `x` is a wrapper around fakes."""
+        if id(x) in self.given:
+            return True
+        with private.DisableTorchFunction():
+            parts = plain_parts(x) if is_wrapper(x) else []
+        return bool(parts) and all(isinstance(part, private.FakeTensor) for part in parts)
+
+    def twin(self, x: Tensor) -> Tensor:
+        """For a wrapper that the run has made around real tensors, such as weights."""
+        if id(x) not in self._twins:
+            with private.DisableTorchFunction():
+                if x.requires_grad:
+                    raise UnsupportedContext(f"the function makes a {type(x).__name__} that is a new leaf")
+                parts = self.recorder.swapped(plain_parts(x))
+                self._twins[id(x)] = x, rebuilt(_structure(x, "a tensor"), parts, geometries(x), False)
+        return self._twins[id(x)][1]
+
+    def written_inputs(self) -> list[str]:
+        """The paths of those that are written in place. Their parts are updated like other inputs."""
+        for item in self.given.values():
+            now = plain_parts(item.fake)
+            if not item.structure.fits(item.fake) or any(a is not b for a, b in zip(now, item.parts)):
+                raise UnsupportedContext(f"the function changes what {item.path} is made of")
+        written = [
+            item for item in self.given.values() if not item.fake.is_inference() and item.fake._version
+        ]
+        for item in written:
+            if item.fake.requires_grad and not self.gradients.has_own_history(item.fake):
+                raise UnsupportedContext(f"{item.path} is a tensor subclass, and gets a history in place")
+        return [item.path for item in written]
+
+    # Operators
+
+    def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Let the subclass run an operator. Autograd is above it, and sees nothing of what it does."""
+        if self._passes_on:
+            self._passes_on = False
+            return NotImplemented
+        wrappers = [x for x in leaves((args, kwargs), Tensor) if is_wrapper(x)]
+        if not all(map(self.is_traced, wrappers)):
+            raise UnsupportedContext("a tensor subclass comes from a place that the recorder cannot see")
+        self.require_main_line()
+        for cls in set(map(type, wrappers)) - self.classes:
+            self.classes.add(cls)
+            dtensor.guard_settings(cls, self.recorder.watcher)
+        is_tracked = not self.depth and self.gradients.note_arguments((args, kwargs))
+        is_users = not all(is_library(type(x).__module__) for x in wrappers)
+        with self._inside(is_users):
+            self._passes_on = True
+            result = func(*args, **kwargs)
+        if is_tracked:
+            self.gradients.note_results(leaves(result, Tensor), (args, kwargs))
+        return result
+
+    def require_main_line(self) -> None:
+        if self.operators.transforms_running:
+            raise UnsupportedContext("a function transform meets a tensor subclass")
+
+    @contextmanager
+    def _inside(self, is_users: bool) -> Iterator[None]:
+        self.depth += 1
+        try:
+            with torch.no_grad(), self.operators, self.recorder.watcher.hearing(is_users):
+                yield
+        finally:
+            self.depth -= 1
+            self._passes_on = False
+
+    # Results
+
+    def results(self, fakes: list[Any]) -> dict[int, Result]:
+        """Take apart the wrappers among `fakes`, by their ids, and record the gradients of all of them."""
+        found: dict[int, Result] = {}
+        tensors = self.recorder.swapped([*leaves(fakes, Tensor)])
+        bases = [x._base if x._is_view() else x for x in tensors]
+        for made, x, base in zip(leaves(fakes, Tensor), tensors, bases):
+            if not is_wrapper(x):
+                continue
+            if self.recorder.autograd.has_grad(x):
+                raise UnsupportedContext("a tensor that the function made outlives it with a `grad`")
+            is_shared = sum(other is base for other in bases) > 1 or (
+                id(base) in self.given and not base.is_leaf
+            )
+            if x.requires_grad and is_shared:  # a later write to one would have to reach the other's history
+                raise UnsupportedContext("a tensor subclass that requires a gradient is returned as a view")
+            parts = [p.detach() if p.requires_grad and x.requires_grad else p for p in plain_parts(x)]
+            sizes = self.recorder.symbols.for_trace(geometries(x))
+            found[id(made)] = Result(x, parts, sizes, self.gradients.is_spent(x))
+        ends = [x for x in tensors if x.requires_grad and not self.gradients.is_spent(x)]
+        for x, form, carriers in self.gradients.of_results(ends):
+            found[id(x)].form, found[id(x)].carriers = form, carriers
+        return found
+
+
+def _structure(wrapper: Tensor, subject: str) -> Structure:
+    """Contexts are constants of the compiled code."""
+    structure = Structure.of(wrapper)
+    assert structure is not None
+    held = reachable(dtensor.opened(structure.constants()))
+    if any(isinstance(item, (private.FakeTensor, *SYMBOLIC)) for item in held):
+        raise UnsupportedContext(
+            f"{subject} is a {type(wrapper).__name__} whose context holds a traced value"
+        )
+    return structure
