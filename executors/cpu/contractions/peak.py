@@ -10,15 +10,14 @@ from tracefuse.executors.cpu import build
 
 # Each thread runs a register tile again and again on operands in its first-level cache.
 _SOURCE = """extern "C" i64 tf_peak(i64 threads) {
-  constexpr i64 DEPTH = 128, REPEATS = 4096;
+  constexpr i64 DEPTH = 256, REPEATS = 2048;
   #pragma omp parallel for num_threads(threads)
   for (i64 thread = 0; thread < threads; ++thread) {
     alignas(64) f32 panel[DEPTH * tf::TILE_WIDTH] = {}, sums[tf::TILE_ROWS * tf::TILE_WIDTH];
-    const f32* rows[tf::TILE_ROWS];
-    for (int r = 0; r < tf::TILE_ROWS; ++r) rows[r] = panel + r * DEPTH;
-    const auto tile = tf::opaque(tf::tile_of_width(tf::TILE_WIDTH));
+    const auto multiply = tf::opaque(&tf::multiply_strip);
     for (i64 n = 0; n < REPEATS; ++n)
-      tile(rows, 1, panel, tf::TILE_WIDTH, DEPTH, sums, tf::TILE_WIDTH, 0, {});
+      multiply({panel, DEPTH}, 1, tf::TILE_ROWS, DEPTH, panel, tf::TILE_WIDTH, sums, tf::TILE_WIDTH, false,
+               {}, {}, nullptr, 0);
   }
   return threads * REPEATS * DEPTH * tf::TILE_ROWS * tf::TILE_WIDTH;
 }
