@@ -18,10 +18,12 @@ from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.layout import Shape
 from tracefuse.tracer.record.capture import Capture
-from tracefuse.tracer.rewrite import inline_escaping
+from tracefuse.tracer.rewrite import in_bodies, inline_escaping
 from tracefuse.tracer.torch_private import _is_any_autocast_enabled
 from tracefuse.tracer.trace import Trace, Value, flatten
+from tracefuse.tracer.traits import has_gradient
 from tracefuse.transforms.autodiff.backward import gradient_trace, second_order_inputs, specialize
+from tracefuse.transforms.autodiff.control_flow import keep_for_backward
 from tracefuse.transforms.autodiff.eager_layouts import with_eager_layouts
 from tracefuse.transforms.autodiff.expand import expand_markers, has_markers, with_watched_sources
 from tracefuse.transforms.autodiff.min_cut import Signature, saving_policy, split
@@ -29,6 +31,7 @@ from tracefuse.transforms.autodiff.segments import Segment, cut, joint_trace, un
 from tracefuse.transforms.autodiff.vjp import is_differentiated_whole
 from tracefuse.transforms.interface import apply_executed, apply_split, checked, having, inexact, name_of
 from tracefuse.transforms.passes.attention import fold_attention, fuse_attention
+from tracefuse.transforms.passes.bodies import compile_bodies
 from tracefuse.transforms.passes.bounds_checks import keep_checks
 from tracefuse.transforms.passes.chunked_loss import chunk_linear_cross_entropy
 from tracefuse.transforms.passes.outputs import exact_strides, own_outputs
@@ -115,6 +118,7 @@ def _expand(marked: Trace, capture: Capture, compiler: Compiler, optimize: bool)
         adopting &= symbols.isdisjoint((prims.push_forward, prims.stack_examples))
         is_plain = symbols.isdisjoint((prims.watch, prims.example))
         _before_autodiff(passes, capture.requires_grad, compiler, adopting, optimize and is_plain)
+        passes.run(keep_for_backward, capture.requires_grad)
         passes.run(expand_markers)
         return passes.trace
 
@@ -140,6 +144,14 @@ def _before_autodiff(
         passes.run(fold_attention, trains)
         passes.run(chunk_linear_cross_entropy, requires_grad)
 
+    def prepared(body: Trace) -> Trace:
+        inner, flags = Passes(body), [trains and has_gradient(x) for x in body.inputs]
+        _before_autodiff(inner, flags, compiler, adopting, optimize, trains)
+        inner.run(keep_checks)
+        return inner.trace
+
+    passes.run(in_bodies, "bodies", prepared)
+
 
 def compile_program(
     trace: Trace,
@@ -154,6 +166,8 @@ def compile_program(
         _before_autodiff(passes, signature.requires_grad, compiler, trains=trains)
         passes.run(redraw_masks, compiler.executors)
         passes.run(keep_checks)
+        if trains:
+            passes.run(keep_for_backward, signature.requires_grad)
         trace = passes.trace = with_distinct_outputs(passes.trace, signature.differentiable)
         if trains:
             divide = uncut if standalone else cut
@@ -233,7 +247,19 @@ def _written_in_place(forward: Trace, mutated: Sequence[int]) -> dict[Value, Val
     return {value: forward.inputs[p] for value, p in zip(forward.outputs, mutated) if bases[value] == 1}
 
 
+def _compiled_body(body: Trace, returned: int, compiler: Compiler, phase: str) -> Trace:
+    """The first `returned` outputs get memory of their own."""
+    passes = Passes(body)
+    passes.run(claim, compiler.executors)
+    passes.run(simplify)
+    passes.run(find_writes, {}, compiler.generates)
+    passes.run(own_outputs, [at if at < returned else None for at in range(len(body.outputs))], body.inputs)
+    _execute(passes, compiler, phase)
+    return passes.trace
+
+
 def _execute(passes: Passes, compiler: Compiler, phase: str, **options: Any) -> None:
+    passes.run(compile_bodies, lambda body, returned: _compiled_body(body, returned, compiler, phase))
     options["joins_launches"] = not having("executed", compiler.transforms)
     stages = execute(passes.trace, compiler.executors, replace(compiler.options, **options))
     passes.stages += [*stages, *apply_executed(compiler.transforms, stages[-1], phase)]

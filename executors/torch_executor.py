@@ -1,6 +1,7 @@
 """The last resort: torch runs whatever is left, library calls such as matrix products among it."""
 
 from tracefuse.tracer import philox, prims, torch_calls
+from tracefuse.tracer.control_flow import placeholders
 from tracefuse.tracer.rewrite import rewrite
 from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, builder, leaves
 from tracefuse.tracer.traits import is_torch_call
@@ -42,12 +43,13 @@ def _conforming(trace: Trace) -> Trace:
         is_view = op.symbol.kind is Kind.VIEW
         passes_strides_on = is_view and (op.symbol.infer is None or not counted_on.isdisjoint(op.outputs))
         # A solver factors the transpose of a contiguous matrix, and its recorded gradient knows which.
-        if is_region(op) or passes_strides_on or op.symbol.name.startswith("aten._linalg_"):
+        if is_region(op) or op.bodies or passes_strides_on or op.symbol.name.startswith("aten._linalg_"):
             counted_on.update(op.inputs)
 
     def rule(op: Op) -> list[Value] | None:
         is_primitive_view = op.symbol.kind is Kind.VIEW and op.symbol.infer is not None
-        if is_region(op) or is_primitive_view or op.symbol.run in (*_AS_ANNOUNCED, philox.draw_seed):
+        is_as_announced = op.symbol.run in (*_AS_ANNOUNCED, philox.draw_seed) or op.symbol is placeholders
+        if is_region(op) or op.bodies or is_primitive_view or is_as_announced:
             return None
         builder().append(op)
         return [

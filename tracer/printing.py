@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from .expr import Expr
-from .trace import Float, Op, Symbol, TensorType, Trace, Value
+from .trace import Body, Float, Op, Symbol, TensorType, Trace, Value
 
 _IMPORTS = {
     "torch": "import torch",
@@ -21,7 +21,7 @@ _IMPORTS = {
     "bounds_checks": "from tracefuse.transforms.passes import bounds_checks",
     **{
         name: f"from tracefuse.tracer import {name}"
-        for name in ("composites", "indexing", "prims", "recurrence", "torch_calls")
+        for name in ("composites", "control_flow", "indexing", "prims", "recurrence", "torch_calls")
     },
 }
 _printed: WeakValueDictionary[int, Trace] = WeakValueDictionary()
@@ -89,7 +89,7 @@ class Printer:
 
     def text(self, item: Any) -> str:
         kind = type(item)
-        if kind is Value:
+        if kind in (Value, Body):
             return self._name(item, item.name)
         if kind is Float:
             return item.name
@@ -139,6 +139,8 @@ class Printer:
         if op.symbol.name == "del":
             yield f"del {', '.join(map(self.text, op.args))}"
             return
+        for body in op.bodies:
+            yield from self._function(body, depth)
         call = self._call(op)
         notes = [type_text(value.type) for value in op.outputs] + ([str(op.line)] if op.line else [])
         comment = "  # " + ascii(", ".join(notes))[1:-1] if notes else ""
@@ -154,13 +156,16 @@ class Printer:
 
     def definition(self, depth: int = 0) -> list[str]:
         """The lines of the function, without the imports that it needs."""
-        trace = self.trace
+        return self._function(self.trace, depth)
+
+    def _function(self, trace: Trace, depth: int) -> list[str]:
         name = self._name(trace, trace.name)
         parameters = [f'{self.text(value)}: "{type_text(value.type)}"' for value in trace.inputs]
         body = []
         if trace.boxed:
             parameters, body = ["inputs: list"], [f"{self._target(trace.inputs)} = inputs", "inputs.clear()"]
-        parameters += [f"{s.name}: {'float' if isinstance(s, Float) else 'int'}" for s in trace.scalars]
+        if trace is self.trace:  # a body reads them from the function around it
+            parameters += [f"{s.name}: {'float' if isinstance(s, Float) else 'int'}" for s in trace.scalars]
         signature = ", ".join(parameters)
         if len(signature) > 90:
             signature = "".join(f"\n    {parameter}," for parameter in parameters) + "\n"

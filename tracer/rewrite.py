@@ -1,11 +1,12 @@
 """The driver of passes that replace ops one by one, and the clean-ups that such passes share."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from . import prims
 from .layout import same_layout
-from .trace import Builder, Op, Trace, Value, flatten, leaves, substituted
+from .trace import Body, Builder, Op, Trace, Value, flatten, leaves, substituted
 from .traits import has_effect
 
 
@@ -59,6 +60,22 @@ def rewrite(
     outputs = substituted(trace.outputs, values)
     kept = inline_escaping(target.ops, outputs) if descend else target.ops
     return trace.after(stage, needed_ops(kept, outputs) if prune else kept, outputs=outputs)
+
+
+def in_bodies(trace: Trace, stage: str, change: Callable[[Body], Trace]) -> Trace:
+    """Apply a pass to the bodies of the ops of `trace`. If none changes, `trace` itself is returned."""
+
+    def changed(op: Op) -> Op:
+        args = tuple(change(arg) if type(arg) is Body else arg for arg in op.args)
+        return op if all(new is old for new, old in zip(args, op.args)) else replace(op, args=args)
+
+    ops = tuple(changed(op) if op.bodies else op for op in trace.ops)
+    return trace if ops == trace.ops else trace.after(stage, ops)
+
+
+def everywhere(change: Callable[[Trace], Trace], trace: Trace) -> Trace:
+    """Apply a pass to each body in `trace`, the innermost first, and then to `trace`."""
+    return change(in_bodies(trace, trace.stage, lambda body: everywhere(change, body)))
 
 
 def _laid_out(new: Value, old: Value) -> Value:

@@ -42,6 +42,7 @@ from torch._dynamo.eval_frame import set_code_exec_strategy, skip_code
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch import eager_transforms, vmap as functorch_vmap
+from torch._higher_order_ops import utils as higher_order_utils
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException, DynamicOutputShapeException, FakeTensor, FakeTensorMode,

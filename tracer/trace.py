@@ -226,6 +226,10 @@ class Op:
     def outputs(self) -> tuple[Value, ...]:
         return tuple(leaves(self.result, Value))
 
+    @cached_property
+    def bodies(self) -> tuple[Body, ...]:
+        return tuple(arg for arg in self.args if type(arg) is Body)
+
     def reading(self, values: Mapping[Value, Value]) -> Op:
         """This op with some of its inputs replaced by others of the same type."""
         if not any(value in values for value in self.inputs):
@@ -270,6 +274,10 @@ class Trace:
 
     def __repr__(self) -> str:
         return self.python()
+
+
+class Body(Trace):
+    """A trace that an op of another runs, as a branch or a step of a loop. It shares that one's scalars."""
 
 
 @dataclass
@@ -353,6 +361,14 @@ def flatten(ops: Iterable[Op], keep: Callable[[Op], bool] = lambda op: False) ->
             yield from flatten(op.children, keep)
         else:
             yield op
+
+
+def with_inner(ops: Iterable[Op], opened: Callable[[Iterable[Op]], Iterable[Op]] = iter) -> Iterator[Op]:
+    """Each op, and after it those of its bodies. Every list of ops is first `opened`, as by `flatten`."""
+    for op in opened(ops):
+        yield op
+        for body in op.bodies:
+            yield from with_inner(body.ops, opened)
 
 
 def inline(trace: Trace, inputs: Sequence[Value]) -> tuple[Any, ...]:

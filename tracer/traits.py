@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from . import prims
 from .expr import Size
 from .torch_private import OpOverload
-from .trace import Kind, Op, Trace, Value, flatten
+from .trace import Kind, Op, Trace, Value, flatten, with_inner
 
 aten = torch.ops.aten
 
@@ -51,9 +52,13 @@ def is_torch_call(op: Op) -> bool:
     return op.symbol.name.startswith("torch.") and not isinstance(op.symbol.run, OpOverload)
 
 
+def _in_bodies(holds: Callable[[Op], bool], op: Op) -> bool:
+    return any(holds(part) for body in op.bodies for part in flatten(body.ops))
+
+
 def is_custom(op: Op) -> bool:
     """Whether `op` runs code from outside ATen, which may keep its arguments and results."""
-    return getattr(operator_behind(op), "namespace", "aten") != "aten"
+    return getattr(operator_behind(op), "namespace", "aten") != "aten" or _in_bodies(is_custom, op)
 
 
 def is_matmul(op: Op) -> bool:
@@ -112,7 +117,7 @@ def has_empty(op: Op) -> bool:
 def draws(op: Op) -> bool:
     """Whether `op` takes random numbers. Torch tags attention as random even where it has no dropout."""
     if not op.symbol.random:
-        return False
+        return _in_bodies(draws, op)
     given = arguments_by_name(op)
     return all(given.get(name) != 0 for name in ("dropout_p", "train", "training"))
 
@@ -131,4 +136,7 @@ def communicates(trace: Trace) -> bool:
 
 def has_effect(op: Op) -> bool:
     """Whether `op` draws random numbers, communicates, or runs only to raise."""
-    return any(draws(leaf) or not leaf.outputs or is_collective(leaf) for leaf in flatten([op]))
+    parts = with_inner([op], flatten)
+    return any(
+        not leaf.outputs or is_collective(leaf) or (leaf.symbol.random and draws(leaf)) for leaf in parts
+    )

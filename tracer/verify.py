@@ -39,5 +39,7 @@ def _check_ops(
             raise broken(op, "defines a value that is defined already")
         if nested and op.children and not _check_ops(op.children, op.inputs, True, op).issuperset(op.outputs):
             raise broken(op, "has a stale decomposition, which does not define its result")
+        for body in op.bodies:
+            check(body, nested and body.stage != "torch")  # a region's children are only a record
         defined.update(op.outputs)
     return defined

@@ -11,7 +11,7 @@ from torch import Tensor
 from tracefuse.tracer import prims
 from tracefuse.tracer.errors import NonFiniteError, located
 from tracefuse.tracer.printing import type_text
-from tracefuse.tracer.rewrite import rewrite
+from tracefuse.tracer.rewrite import everywhere, rewrite
 from tracefuse.tracer.torch_private import _profiler_enabled
 from tracefuse.tracer.trace import (
     Kind,
@@ -45,6 +45,9 @@ class find_nans(Transform):
         self.inf = inf
 
     def __call__(self, trace: Trace) -> Trace:
+        return everywhere(self._watched, trace)
+
+    def _watched(self, trace: Trace) -> Trace:
         unset: set[Value] = set()
         returned, given = set(trace.outputs), set(trace.inputs)
         # An infinity that only becomes an integer or a condition, as in T5's position buckets, is harmless.

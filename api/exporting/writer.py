@@ -16,8 +16,9 @@ from tracefuse.runtime.entry import Entry
 from tracefuse.runtime.program import Program
 from tracefuse.subjects import without_graphs
 from tracefuse.tracer.expr import Expr
+from tracefuse.tracer.rewrite import everywhere
 from tracefuse.tracer.torch_private import _DisableAutocast
-from tracefuse.tracer.trace import Trace
+from tracefuse.tracer.trace import Trace, with_inner
 
 from . import standalone
 from .arguments import Arguments
@@ -34,14 +35,18 @@ def _final_traces(program: Program) -> dict[str, Trace]:
         if len(node.cotangents) > 1:  # mostly a loss, beside results that get no gradient
             first = (node.cotangents[0].strides, *[None] * (len(node.cotangents) - 1))
             traces["backward_of_first"] = compile_backward(program, node, first, is_last=False).stages[-1]
-    return {name: trace.after(trace.stage, without_graphs(trace.ops)) for name, trace in traces.items()}
+    return {name: everywhere(_opened, trace) for name, trace in traces.items()}
+
+
+def _opened(trace: Trace) -> Trace:
+    return trace.after(trace.stage, without_graphs(trace.ops))
 
 
 class Writer:
     def __init__(self, entry: Entry, weights: bool) -> None:
         self.entry, self.capture, self.compiled = entry, entry.capture, entry.program
         self.traces = _final_traces(entry.program)
-        self.ops = [op for trace in self.traces.values() for op in trace.ops]
+        self.ops = [op for trace in self.traces.values() for op in with_inner(trace.ops)]
         scalars = (*entry.capture.trace.scalars, *self.traces["forward"].scalars)
         self.bundle = Bundle(*_RESERVED.split(), *(scalar.name for scalar in scalars))
         self.kernels = Kernels(self.ops, self.bundle)

@@ -13,14 +13,14 @@ from tracefuse.executors.torch_executor import free
 from tracefuse.pipeline import backward_stages
 from tracefuse.runtime.entry import Entry
 from tracefuse.subjects import without_graphs
-from tracefuse.tracer import prims, torch_calls
+from tracefuse.tracer import control_flow, prims, torch_calls
 from tracefuse.tracer.analysis import producers, viewed
 from tracefuse.tracer.decompositions.table import COMPUTED_DTYPES
 from tracefuse.tracer.errors import SourceLine
 from tracefuse.tracer.expr import Variable
 from tracefuse.tracer.printing import type_text
 from tracefuse.tracer.record.capture import update_together
-from tracefuse.tracer.trace import Kind, Op, Trace, Value, flatten, leaves
+from tracefuse.tracer.trace import Kind, Op, Trace, Value, flatten, leaves, with_inner
 from tracefuse.tracer.traits import draws, is_collective, is_library_call
 
 from .findings import Fallback, KernelReport, Report, Saved
@@ -35,11 +35,15 @@ def add_entry(report: Report, entry: Entry, executors: Sequence[Executor], watch
     if program.trains:
         report.saved += _saved(entry)
     for phase, trace in [("forward", forward), *(("backward", stages[-1]) for stages in backwards)]:
-        for op in steps(trace):
-            if isinstance(op.symbol, Fusion):
+        for op in with_inner(trace.ops, without_graphs):
+            if op.bodies:
+                report.notes.append("What a branch or a loop runs is counted once, however often it runs.")
+            elif isinstance(op.symbol, Fusion):
                 report.kernels += _kernels(op, op.symbol, phase, watch)
             elif op.symbol.kind is not Kind.VIEW and op.symbol not in (
                 allocation,
+                free,
+                control_flow.placeholders,
                 torch_calls.constant,
                 note_for_undo,
             ):
@@ -129,6 +133,8 @@ def _updates(entry: Entry) -> Iterator[Fallback]:
 def why(op: Op, executors: Sequence[Executor]) -> str:
     """Why no kernel does the work of `op`."""
     tensors = (*op.inputs, *op.outputs)
+    if op.bodies:
+        return "a branch or a loop, whose bodies have kernels of their own"
     if is_library_call(op):
         return "a library call"
     if any(isinstance(e, FusionExecutor) and (e.declines(op) or e.declines_alone(op)) for e in executors):

@@ -14,7 +14,7 @@ from tracefuse.settings import Settings
 from tracefuse.subjects import as_standalone, without_graphs
 from tracefuse.tracer.errors import SourceLine
 from tracefuse.tracer.torch_private import _DisableAutocast
-from tracefuse.tracer.trace import flatten
+from tracefuse.tracer.trace import flatten, with_inner
 from tracefuse.tracer.traits import draws
 
 from .case import Case, copied
@@ -27,7 +27,7 @@ def kernels_of(compiled: JitFunction, lines: Sequence[SourceLine]) -> list[str]:
     for entry in last_entries(compiled) if compiled._last is not None else ():
         backwards = filter(None, (node.last_backward for node in entry.program.tape.nodes))
         for stages in (entry.stages, *(backward.stages for backward in backwards)):
-            regions = (op for op in without_graphs(stages[-1].ops) if is_region(op))
+            regions = (op for op in with_inner(stages[-1].ops, without_graphs) if is_region(op))
             names += [op.symbol.name for op in regions if any(child.line in lines for child in op.children)]
     return list(dict.fromkeys(names))
 
@@ -58,7 +58,7 @@ def _first_bad(entry: Entry, inputs: list[Tensor], scalars: Sequence[Any], setti
     want += torch.autograd.grad(ends, sources, cotangents, materialize_grads=True) if ends else ()
     fused = [e.name for e in settings.executors[:-1] if any(stage.stage == e.name for stage in stages)]
     for stage in stages[1:]:
-        if stage.stage in (*fused, "torch"):
+        if stage.stage in (*fused, "compile bodies", "torch"):
             break
         given = [*map(copied, inputs), *cotangents][: len(stage.inputs)]
         got = stage.after("parts", flatten(stage.ops)).python_callable()(*given, *scalars)

@@ -21,7 +21,7 @@ from tracefuse.tracer.errors import TracefuseError
 from tracefuse.tracer.printing import Printer, identifier
 from tracefuse.tracer.state.values import is_library, package_of
 from tracefuse.tracer.torch_private import OpOverload, OpOverloadPacket
-from tracefuse.tracer.trace import Symbol, Trace
+from tracefuse.tracer.trace import Symbol, Trace, with_inner
 
 _ATOMS = (bool, int, float, complex, str, type(None), type(...), slice)
 _TORCH_ATOMS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -218,7 +218,7 @@ class BundledPrinter(Printer):
     def __init__(self, trace: Trace, bundle: Bundle, kept: tuple[str, ...] = ("torch", "aten")) -> None:
         super().__init__(trace)
         self.bundle, self.kept = bundle, kept
-        for op in trace.ops:  # before any value takes a name that a helper needs
+        for op in with_inner(trace.ops):  # before any value takes a name that a helper needs
             self._callee(op.symbol)
         self._taken |= bundle.taken | {*map(package_of, bundle.imports)}
         self._names[trace] = trace.name

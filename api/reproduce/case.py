@@ -13,7 +13,7 @@ from tracefuse.executors import resolve
 from tracefuse.executors.build.samples import example
 from tracefuse.function import JitFunction
 from tracefuse.settings import Settings
-from tracefuse.tracer import expr, prims
+from tracefuse.tracer import control_flow, expr, prims
 from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.errors import CompileError, Unsupported
 from tracefuse.tracer.expr import Expr, Variable, hint
@@ -22,7 +22,19 @@ from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.record.numbers import Number
 from tracefuse.tracer.reference import memory_of
 from tracefuse.tracer.torch_private import _DisableAutocast, pytree
-from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
+from tracefuse.tracer.trace import (
+    Body,
+    Float,
+    Kind,
+    Op,
+    Symbol,
+    Trace,
+    Value,
+    flatten,
+    leaves,
+    map_leaves,
+    with_inner,
+)
 from tracefuse.transforms.autodiff.expand import expand_markers, has_markers, with_watched_sources
 
 from .bundle import Bundle, BundledPrinter
@@ -61,6 +73,22 @@ def _write_untracked(target: Tensor, value: Tensor) -> None:
         target.copy_(value)
 
 
+def _cond(pred: Tensor, true: Any, false: Any, captured: Any) -> Any:
+    return torch.ops.higher_order.cond(pred, true, false, captured)
+
+
+def _while_loop(test: Any, body: Any, carries: Any, captured: Any) -> Any:
+    """Torch's operator does not count the iterations, which only our own backward asks for."""
+    return *torch.ops.higher_order.while_loop(lambda *args: test(*args)[0], body, carries, captured), None
+
+
+def _scan(body: Any, carries: Any, xs: Any, captured: Any, reverse: bool) -> Any:
+    assert not reverse, "torch flips the sequences itself"
+    if not carries:
+        return torch.ops.higher_order.map_impl(body, list(xs), list(captured))
+    return torch.ops.higher_order.scan(body, list(carries), list(xs), captured)
+
+
 def _torch_method(name: str) -> Symbol:
     return Symbol(f"torch.Tensor.{name}", Kind.OPAQUE, getattr(Tensor, name))
 
@@ -74,6 +102,12 @@ _UNDER_AUTOGRAD = {
     prims.stop_gradient: _torch_method("detach"),
     prims.keep_gradient: Symbol("keep_gradient", Kind.OPAQUE, _keep_gradient),
     prims.custom_gradient: Symbol("custom_gradient", Kind.OPAQUE, _custom_gradient),
+}
+# Branches and loops as the user wrote them, so that they are recorded again.
+_HIGHER_ORDER = {
+    control_flow.cond: Symbol("cond", Kind.OPAQUE, _cond),
+    control_flow.while_loop: Symbol("while_loop", Kind.OPAQUE, _while_loop),
+    control_flow.scan: Symbol("scan", Kind.OPAQUE, _scan),
 }
 
 
@@ -127,6 +161,11 @@ class Case:
     @property
     def is_generic(self) -> bool:
         return any(isinstance(size, Expr) for value in self.inputs for size in value.shape)
+
+    @property
+    def may_not_end(self) -> bool:
+        """Whether it might run for ever on other numbers than its own."""
+        return any(op.symbol is control_flow.while_loop for op in with_inner(self.ops))
 
     def part(self, ops: Sequence[Op]) -> "Case":
         """These ops alone. What they read from the others is an input, what they give them an output."""
@@ -253,6 +292,12 @@ def _opened(ops: Sequence[Op]) -> Iterator[Op]:
     return flatten(ops, keep=is_kept)
 
 
+def _is_as_written(trace: Trace) -> bool:
+    """Whether its loops are the user's. Those that a derivative has been taken of are beyond torch's."""
+    bodies = (body for op in with_inner(trace.ops) for body in op.bodies)
+    return all(body.stage == "record" for body in bodies)
+
+
 def _printed(trace: Trace, bundle: Bundle, backward: Callable[[Trace], Trace]) -> str:
     """A size that varies is read from an input that has it. Other numbers are fixed as they were recorded."""
     places = {
@@ -264,13 +309,17 @@ def _printed(trace: Trace, bundle: Bundle, backward: Callable[[Trace], Trace]) -
             return expr.evaluate(item, lambda v: v.expr if v.expr in places else v.hint)
         if isinstance(item, Float):
             return number_of(item.symfloat)
+        if isinstance(item, Body):
+            return replace(item, ops=tuple(map(plain, _opened(item.ops))))
         return backward(item) if isinstance(item, Trace) else None  # torch's generator takes the user's place
 
-    ops = []
-    for op in trace.ops:
+    def plain(op: Op) -> Op:
         args, kwargs = map_leaves((op.args, op.kwargs), Expr | Float | Trace | torch.Generator, settled)
-        ops.append(Op(_UNDER_AUTOGRAD.get(op.symbol, op.symbol), args, kwargs, op.result, op.line))
-    sizes = leaves([(op.args, op.kwargs) for op in ops], Expr)
+        return Op(symbols.get(op.symbol, op.symbol), args, kwargs, op.result, op.line)
+
+    symbols = _UNDER_AUTOGRAD | (_HIGHER_ORDER if _is_as_written(trace) else {})
+    ops = list(map(plain, trace.ops))
+    sizes = leaves([(op.args, op.kwargs) for op in with_inner(ops)], Expr)
     used: list[Variable] = list(dict.fromkeys(v for size in sizes for v in expr.variables(size)))
     bundle.taken |= {variable.name for variable in used}
     printer = BundledPrinter(replace(trace, ops=tuple(ops), scalars=()), bundle, ("torch", "aten", *MODULES))

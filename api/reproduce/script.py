@@ -23,7 +23,7 @@ from tracefuse.settings import Settings
 from tracefuse.subjects import as_last_run, passes_arguments_on
 from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.reference import memory_of
-from tracefuse.tracer.trace import Op
+from tracefuse.tracer.trace import Op, with_inner
 from tracefuse.transforms.interface import having, name_of
 from tracefuse.version import __version__
 
@@ -178,7 +178,9 @@ def _text(
     }
     chosen = "".join(f", {key}={value}" for key, value in options.items() if value is not None)
     body = "\n\n\n".join([*blocks, *bundle.definitions])
-    notes += custom_operator_notes(op for case in cases for op in case.ops)
+    notes += custom_operator_notes(op for case in cases for op in with_inner(case.ops))
+    if not data and any(case.may_not_end for case in cases):
+        notes.append("A while loop may not end on made-up numbers. If so, save this again with_data=True.")
     devices = {str(value.device) for case in cases for value in case.inputs}
     header = [f"Written with {versions(devices)}.", *([""] if notes else []), *notes, ""]
     header += _USAGE.format(name=name).splitlines()

@@ -95,6 +95,8 @@ class Shrinker:
 
     def made_up(self, case: Case) -> Case | None:
         """The case with made-up numbers on which it fails too, if there are such."""
+        if case.may_not_end:
+            return None
         plain, odd = ({x: fill_like(case.data[x], special) for x in case.inputs} for special in (False, True))
         floats = ({x: fill for x, fill in like.items() if x.dtype.is_floating_point} for like in (plain, odd))
         others = (replace(case, chosen=chosen) for chosen in ({}, *floats, odd))
@@ -102,7 +104,9 @@ class Shrinker:
 
     def smallest_sizes(self, case: Case, made_up: bool) -> tuple[Case, dict[int, int]]:
         """The case with sizes as small as still show the fault, and the new size for each old one."""
-        cuts = {}
+        cuts: dict[int, int] = {}
+        if case.may_not_end:
+            return case, cuts
         for old in sorted({size for x in case.inputs for size in case.data[x].shape}, reverse=True):
             for new in (size for size in _SIZES if 2 * size <= old and self.tries < MOST_TRIES):
                 with _unless_rejected():

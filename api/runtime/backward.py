@@ -17,7 +17,7 @@ from tracefuse.tracer.layout import Shape, dense_strides, memory_order
 from tracefuse.tracer.record.subclass_gradients import is_subclass_node
 from tracefuse.tracer.subclasses import awaited
 from tracefuse.tracer.tensors import is_wrapped, versions_of
-from tracefuse.tracer.trace import TensorType, Trace, flatten
+from tracefuse.tracer.trace import TensorType, Trace, flatten, with_inner
 from tracefuse.tracer.traits import communicates
 
 from .keeping import Packed
@@ -250,7 +250,9 @@ def _is_output_of(y: Tensor, call: Call) -> bool:
 
 def _by_torch(trace: Trace) -> Callable[..., Any]:
     """`trace` as torch calls, which torch's autograd follows. It would not follow a gradient marker."""
-    if any(op.symbol in (prims.custom_gradient, prims.keep_gradient) for op in flatten(trace.ops)):
+    if any(
+        op.symbol in (prims.custom_gradient, prims.keep_gradient) for op in with_inner(trace.ops, flatten)
+    ):
         raise TracefuseError(
             "with create_graph=True, a compiled function that has a custom gradient takes no batched or "
             "subclassed gradient"

@@ -12,7 +12,7 @@ from torch import Tensor
 from tracefuse.tracer.layout import span
 from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.tensors import READ_ONLY_POINTER
-from tracefuse.tracer.trace import Trace, flatten
+from tracefuse.tracer.trace import Trace, flatten, with_inner
 from tracefuse.tracer.traits import arguments_by_name, draws
 
 from .program import Program
@@ -95,7 +95,9 @@ def _bytes_spanned(shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dt
 
 def generators_of(trace: Trace) -> list[torch.Generator]:
     found: dict[torch.Generator, None] = {}
-    for op in filter(draws, flatten(trace.ops, keep=draws)):
+    for op in with_inner(trace.ops, lambda ops: flatten(ops, keep=draws)):
+        if op.bodies or not draws(op):
+            continue
         device, given = op.outputs[0].device, arguments_by_name(op).get("generator")
         if given is not None or device.type == "cpu":
             found[given or torch.default_generator] = None

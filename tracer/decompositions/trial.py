@@ -26,5 +26,7 @@ def eager_refuses(op: Op) -> bool:
 
 def may_raise(op: Op) -> bool:
     """Whether an operator that torch runs could raise, so that it must run even if nothing reads it."""
+    if op.bodies:
+        return True
     call = _call(op)
     return not op.symbol.random and (checks_values(call) or refuses(call))

@@ -32,6 +32,7 @@ _UNHEARD = {"to_dlpack", "_to_dlpack", "DisableTorchFunction"}
 _OPERATOR_MODULES = ("_nn", "_linalg", "_special", "_fft", "_C", "torch")
 _VALUES = (type, torch.Tensor, torch.Size, torch.dtype, torch.device)
 _SHARDING = tuple(os.path.join("torch", "distributed", folder, "") for folder in ("fsdp", "_composable"))
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "map", "switch")  # they start `torch.compile` themselves
 _HARMLESS_CONTEXTS = ("no_grad.", "enable_grad.", "set_grad_enabled.", "record_function.")
 
 
@@ -71,6 +72,8 @@ def code_facts(code: types.CodeType) -> Code | None:
         return None if facts == Code() else facts
     if origin in (Origin.STDLIB, Origin.OURS):
         return Code(enters=True) if enters and origin is Origin.STDLIB else None
+    if name in _CONTROL_FLOW and code.co_filename.endswith(os.path.join("_higher_order_ops", f"{name}.py")):
+        return Code(Role.SEALED)
     if name in _TORCH_ROLES:
         return Code(_TORCH_ROLES[name])
     if code.co_name.endswith(("pre_forward", "post_forward")) and any(

@@ -123,7 +123,7 @@ def _capture(fn: Any, args: Any, kwargs: Any, recorder: Recorder, stand_ins: Sta
             watcher.expect_symbols()
         on_top = patches.READINGS if recorder.readings.has_floats else []
         numbers = patches.patched(patches.NUMBERS + on_top if symbols.env else [], symbols)
-        for_calls = patches.FUNCTIONS + patches.TRANSFORMS + patches.FLEX_ATTENTION + patches.for_dtensor()
+        for_calls = patches.RECORDING + patches.for_dtensor()
         functions, subclasses = patches.patched(for_calls, recorder), recorder.subclasses
         try:
             with numbers, functions, contextlib.ExitStack() as later, recorder.listening(), watcher:

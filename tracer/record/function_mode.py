@@ -259,7 +259,7 @@ class Recorder(TorchFunctionMode):
         if name in _REFUSED_CALLS or isinstance(func, HigherOrderOperator):
             raise Unsupported(f"{name} {_REFUSED_CALLS.get(name, 'is a higher-order operator')}")
         args, kwargs = self.swapped((args, kwargs))
-        self.builder.line, self.builder.checkpoint = user_line(), self._checkpoint_number()
+        self.builder.line, self.builder.checkpoint = user_line(), self.checkpoint_number()
         if func in _RECURRENT:
             if recurrent.has_rule(self, name, args, kwargs):
                 return self._grouped(recurrent.layers, (self, name, *args), {})
@@ -427,7 +427,7 @@ class Recorder(TorchFunctionMode):
 
         return type(data) is type(fake) and all(map(is_same, self._aliases(data), self._aliases(fake)))
 
-    def _checkpoint_number(self) -> int | None:
+    def checkpoint_number(self) -> int | None:
         """Which checkpointed call is running, if any."""
         checkpoint = self.checkpoint
         hooks = private.saved_tensor_hooks(True)

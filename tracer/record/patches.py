@@ -21,7 +21,7 @@ from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.state.stores import namespace
 from tracefuse.tracer.state.values import Patched
 
-from . import custom_functions, dtensor, flex_attention, function_transforms, numbers, readings
+from . import control_flow, custom_functions, dtensor, flex_attention, function_transforms, numbers, readings
 
 
 class Patch(NamedTuple):
@@ -32,6 +32,11 @@ class Patch(NamedTuple):
 
 def _instead(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
     return lambda subject, original: functools.partial(function, subject)
+
+
+def _method(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    """`_instead` for a method, whose instance `function` does not need."""
+    return lambda subject, original: staticmethod(functools.partial(function, subject))
 
 
 def _around(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
@@ -82,6 +87,15 @@ FLEX_ATTENTION = [
     Patch(torch, "compile", _around(flex_attention.compile_unless_inline)),
     Patch(private.dynamo, "is_dynamo_supported", lambda *_: lambda: True),
 ]
+# So would `torch.cond` and its kin.
+CONTROL_FLOW = [
+    Patch(private.higher_order_utils, "_hop_compile_and_call", lambda *_: control_flow.call_uncompiled),
+    *(
+        Patch(type(getattr(torch.ops.higher_order, name)), "__call__", _method(record))
+        for name, record in control_flow.RECORDERS.items()
+    ),
+]
+RECORDING = [*FUNCTIONS, *TRANSFORMS, *FLEX_ATTENTION, *CONTROL_FLOW]
 
 
 def for_dtensor() -> list[Patch]:
@@ -116,9 +130,7 @@ NAMED_TENSORS = [
     if not hasattr(torch.Tensor, name)
 ]
 PATCHES = [
-    *FUNCTIONS,
-    *TRANSFORMS,
-    *FLEX_ATTENTION,
+    *RECORDING,
     *NUMBERS,
     *READINGS,
     *FAKE_CLASS,

@@ -195,12 +195,14 @@ def _accesses(cls: type) -> tuple[Access, ...]:
     return (*found, Slots(*slots)) if slots else tuple(found)
 
 
-def reachable(roots: Iterable[Any], stop: Container[int] = ()) -> Iterator[Any]:
-    """Everything but atoms that `roots` hold through tuples and data, leaving out the ids in `stop`."""
+def reachable(roots: Iterable[Any], stop: Container[int] = (), skip: tuple[type, ...] = ()) -> Iterator[Any]:
+    """Everything but atoms that `roots` hold through tuples and data, leaving out the ids in `stop` and
+    the instances of `skip`."""
     seen, todo = set(), list(roots)
     while todo:
         value = todo.pop()
-        if id(value) not in seen and id(value) not in stop and sort_of(value) is not Sort.ATOM:
+        is_left_out = id(value) in stop or issubclass(type(value), skip)
+        if id(value) not in seen and not is_left_out and sort_of(value) is not Sort.ATOM:
             seen.add(id(value))
             yield value
             todo += held_by(value)

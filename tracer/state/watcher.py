@@ -21,6 +21,7 @@ from .guards import Derived, PrologueWriter
 from .lifetime import settle
 from .listener import Listener, holds_traced
 from .prologue import Prologue
+from .proxies import TRACED
 from .reach import Reach
 from .stand_ins import StandIns
 from .stores import Access, Contents, Fields, Node, Store, accesses, identical, reachable
@@ -230,7 +231,7 @@ class Watcher:
         return self._fields[path, name]
 
     @contextlib.contextmanager
-    def sealed(self) -> Iterator[None]:
+    def sealed(self, what: str = "a backward or hook") -> Iterator[None]:
         """Refuse any write to existing Python state by code that is recorded ahead of its time."""
         with self._paused():
             known = {store: store.current() for store in self._graph.stores if not store.library}
@@ -247,8 +248,8 @@ class Watcher:
                 return
             entry = frame
             if writes_nonlocal(frame.f_code):
-                raise Unsupported("a backward or hook assigns to a nonlocal variable", user_line(frame))
-            for value in reachable(list(frame.f_locals.values()), stop=self._graph.nodes):
+                raise Unsupported(f"{what} assigns to a nonlocal variable", user_line(frame))
+            for value in reachable(list(frame.f_locals.values()), self._graph.nodes, skip=TRACED):
                 if sort_of(value) is Sort.DATA:
                     unwatched.extend((value, access, access.read(value)) for access in accesses(type(value)))
 
@@ -259,14 +260,14 @@ class Watcher:
         finally:
             self._listener.on_user_call = outer
         if self.libraries.accesses != accesses_before:  # by the time that it runs, they may be others
-            raise self._refuse("a backward or hook uses the settings of torch's libraries")
+            raise self._refuse(f"{what} uses the settings of torch's libraries")
         with self._paused():
             for store in self._graph.stores:
                 if not store.library and not _holds(store, known.get(store, store.before)):
-                    raise self._refuse(f"a backward or hook writes to {store.owner.path}")
+                    raise self._refuse(f"{what} writes to {store.owner.path}")
             for value, access, contents in unwatched:
                 if not identical(access.read(value), contents):
-                    raise self._refuse(f"a backward or hook writes to a {type(value).__name__}")
+                    raise self._refuse(f"{what} writes to a {type(value).__name__}")
 
     def finish(
         self, result: Any, is_traced: Callable[[Any], bool], written: Sequence[str] = ()

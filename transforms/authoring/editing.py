@@ -7,7 +7,7 @@ from typing import Any
 from tracefuse.tracer import prims
 from tracefuse.tracer.errors import deliberate, located
 from tracefuse.tracer.printing import identifier, type_text
-from tracefuse.tracer.rewrite import rewrite
+from tracefuse.tracer.rewrite import everywhere, rewrite
 from tracefuse.tracer.trace import Builder, Kind, Op, Symbol, Trace, Value, builder, leaves
 from tracefuse.transforms.interface import name_of
 
@@ -18,12 +18,13 @@ from .validation import is_like
 def edit(rule: Callable[[Op], Any]) -> Callable[[Trace], Trace]:
     """The transform that asks `rule(op)` for a new result of each op, which it builds with `call`.
 
-    If the rule returns None the op stays, and the rule is asked about its children.
+    If the rule returns None the op stays, and the rule is asked about its children. It is also asked about
+    the ops in the bodies of branches and loops.
     """
 
     @functools.wraps(rule)
     def transform(trace: Trace) -> Trace:
-        return rewrite(trace, "edit", lambda op: _offer(op, rule), descend=True)
+        return everywhere(lambda t: rewrite(t, "edit", lambda op: _offer(op, rule), descend=True), trace)
 
     transform.exact = False  # type: ignore[attr-defined]
     return transform

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from tracefuse.tracer import prims
 from tracefuse.tracer.analysis import producers
 from tracefuse.tracer.record.symbolic import active_symbols
-from tracefuse.tracer.rewrite import needed_ops, rewrite
+from tracefuse.tracer.rewrite import everywhere, needed_ops, rewrite
 from tracefuse.tracer.trace import (
     Op,
     Trace,
@@ -76,7 +76,7 @@ class replace(Transform):
             _outline(pattern)
 
     def __call__(self, trace: Trace) -> Trace:
-        return self._replace_groups(trace) if self.spans_calls else self._replace_calls(trace)
+        return everywhere(self._replace_groups if self.spans_calls else self._replace_calls, trace)
 
     def _replace_calls(self, trace: Trace) -> Trace:
         outermost = {(op.symbol, op.outputs) for op in trace.ops}

@@ -22,7 +22,7 @@ from tracefuse.tracer.verify import InvalidTrace, broken, check
 def _walk(ops: Iterable[Op]) -> Iterator[Op]:
     for op in ops:
         yield op
-        yield from _walk(op.children)
+        yield from _walk([*op.children, *(inner for body in op.bodies for inner in body.ops)])
 
 
 def _call(op: Op) -> Any:

@@ -23,6 +23,7 @@ _PIECEWISE_LINEAR = re.compile(
 )
 # Torch's random operators whose results have a gradient, so that their draws cannot be held apart.
 _DIFFERENTIABLE_DRAWS = (
+    "control_flow.",
     "aten.native_dropout",
     "aten.rrelu",
     "rrelu",

@@ -104,7 +104,9 @@ class _AddingToZero(TorchDispatchMode):
 
 
 def require_logical(op: Op) -> None:
-    """Refuse ops that depend on strides, since tangents and batches are laid out unlike torch's."""
+    """Refuse control flow, and ops that depend on strides: tangents and batches have others than torch's."""
+    if op.bodies:
+        raise Unsupported("jvp or vmap meets a branch or a loop", op.line)
     if "as_strided" in op.symbol.name:
         raise Unsupported(f"jvp or vmap meets {op.symbol}, which reads memory as it lies", op.line)
 

@@ -26,6 +26,7 @@ from tracefuse.tracer.trace import (
 from tracefuse.tracer.traits import draws, has_effect, has_empty
 from tracefuse.transforms.passes.overlap import held_back
 
+from . import control_flow
 from .eager_layouts import attention_cotangents, laid_out
 from .torch_formula import torch_formula
 from .vjp_rules import RULES
@@ -137,6 +138,8 @@ def _pulled_back(
     op: Op, arriving: list[Value | None], active: set[Value], create_graph: bool
 ) -> tuple[Any, Any]:
     """The arguments of `op` and their gradients, by a rule of ours or else by torch's formula."""
+    if op.bodies:
+        return control_flow.pulled_back(op, arriving, active, create_graph)
     if op.symbol in RULES:
         cotangents = substituted(op.result, dict(zip(op.outputs, arriving)))
         if (found := RULES[op.symbol](cotangents, op.result, *op.args)) is not NotImplemented:
