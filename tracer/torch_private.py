@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import _dynamo as dynamo, _foreach_copy_
 from torch._C import (
-    DisableTorchFunction, DisableTorchFunctionSubclass, ScriptFunction, ScriptMethod,
+    DisableTorchFunction, ScriptFunction, ScriptMethod,
     _are_functorch_transforms_active, _current_graph_task_id, _DisableAutocast,
     _dispatch_has_kernel_for_dispatch_key, _FunctionBase, _get_cudnn_sdp_enabled, _get_flash_sdp_enabled,
     _get_deterministic_algorithms, _get_function_stack_at, _get_math_sdp_enabled, _has_storage, _is_tracing,
@@ -24,6 +24,7 @@ from torch._C import (
     _set_sdp_use_cudnn, _set_sdp_use_flash, _set_sdp_use_math,
     _set_sdp_use_mem_efficient, _storage_Use_Count, _swap_tensor_impl, _will_engine_execute_node,
     _set_throw_on_mutable_data_ptr, _disabled_torch_dispatch_impl, _disabled_torch_function_impl,
+    _is_torch_function_enabled, DisableTorchFunctionSubclass,
 )
 from torch._C._autograd import (
     CreationMeta, _get_creation_meta, _set_creation_meta, _get_sequence_nr,

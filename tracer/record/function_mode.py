@@ -230,7 +230,7 @@ class Recorder(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if self.subclasses.depth:
             return func(*args, **(kwargs or {}))
-        if any(map(overrides_functions, types)):
+        if any(map(overrides_functions, types)) and private._is_torch_function_enabled():
             return NotImplemented  # the subclass goes first, and we hear of the calls that it makes
         self.watcher.pause()
         try:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from tracefuse.tracer.torch_private import DisableTorchFunctionSubclass
+
 from .stores import builtin_base
 from .values import HEAP_TYPE, LOCKS, PLAIN_MODULES, Origin, file_origin, is_python_class, package_of
 
@@ -73,7 +75,7 @@ _KNOWN_NATIVES = re.compile(
     r"|_has_torch_function\w*|_is_torch_function_\w+|_log_api_usage_once|_get_privateuse1_backend_name"
     r"|_\w+_(getDeviceCount|isInBadFork|isCurrentStreamCapturing|getCompiledVersion|getArchFlags)"
     r"|_get_device_properties|_accelerator_getAccelerator|_get_accelerator|_mps_is_available|_has_\w+"
-    r"|is_functorch_wrapped_tensor|_is_alias_of|_set_sdp_\w+|_get_sdp_priority_order"
+    r"|is_functorch_wrapped_tensor|_is_alias_of|_get_cpu_capability|_set_sdp_\w+|_get_sdp_priority_order"
     r"|_(cuda|accelerator)_([gs]et|exchange|maybeExchange)Device(Index)?|_cuda_canDeviceAccessPeer"
     r"|_cuda_set_cudnn_benchmark_limit"
     r"|_accelerator_getStream|is_capturing"  # optimizers ask, for a check
@@ -169,6 +171,8 @@ def is_operator(function: Any) -> bool:
 def is_known_to_torch(function: Any) -> bool:
     if (function.__module__ or "").endswith("_distributed_c10d"):
         return function.__name__ in _GROUP_METHODS
+    if type(function.__self__) is DisableTorchFunctionSubclass:  # how a subclass passes a call on
+        return True
     return is_operator(function) or _KNOWN_NATIVES.fullmatch(function.__name__) is not None
 
 

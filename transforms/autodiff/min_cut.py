@@ -11,6 +11,7 @@ from tracefuse.tracer import prims
 from tracefuse.tracer.analysis import dependents, producers, viewed
 from tracefuse.tracer.expr import hint
 from tracefuse.tracer.layout import span
+from tracefuse.tracer.ops import FLOAT8
 from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.record.saved import Saver
 from tracefuse.tracer.rewrite import needed_ops
@@ -172,9 +173,9 @@ def _checkpointed(forward: list[Op], results: Any) -> tuple[set[Value], set[Valu
 
 
 def _dequantized(forward: list[Op], inputs: Iterable[Value]) -> set[Value]:
-    """The values made cheaply from int8 inputs. They are not saved, which would undo the quantisation."""
+    """The values made cheaply from int8 or float8 inputs. Saving them would undo the quantisation."""
     cheap = set(inputs)
-    found = {value for value in cheap if value.dtype == torch.int8}
+    found = {value for value in cheap if value.dtype in (torch.int8, *FLOAT8)}
     for op in forward if found else ():
         if cheap.issuperset(op.inputs) and all(x.symbol.kind in _RECOMPUTABLE for x in flatten([op])):
             cheap.update(op.outputs)
