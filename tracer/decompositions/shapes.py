@@ -18,6 +18,7 @@ from .table import FUSIBLE_DTYPES, decomposes, decomposes_in_torch
 
 
 @decomposes(
+    aten.alias,
     aten.view.default,
     aten._unsafe_view,
     aten._reshape_alias,

@@ -234,13 +234,15 @@ TF_ONCE void furnish_few(const Problem& p, Worker& w, Arena& arena) {
   w.state = {arena.take(rows), arena.take(rows * LANES), arena.take(rows * width)};
 }
 
-TF_FN Strided chunk(Worker& w, const Matrix& x, i64 offset, i64 rows, i64 columns) {
-  if (x.type == F32 && x.column == 1 && columns % WIDTH == 0) {
-    f32* first = (f32*)x.data + offset;
-    for (i64 j = CHUNK; x.row > columns && j < 2 * CHUNK; ++j) prefetch(first + j * x.row, columns * sizeof(f32));
+// The chunk that starts at key `j`. Read where it lies, a row's last panel runs on into the rows after it.
+TF_FN Strided chunk(Worker& w, const Matrix& x, i64 offset, i64 j, i64 keys, i64 columns) {
+  const i64 rows = least(CHUNK, keys - j);
+  if (x.type == F32 && x.column == 1 && padded(columns) - columns <= (keys - j - rows) * x.row) {
+    f32* first = (f32*)x.data + offset + j * x.row;
+    for (i64 n = CHUNK; x.row > columns && n < 2 * CHUNK; ++n) prefetch(first + n * x.row, columns * sizeof(f32));
     return {first, x.row, WIDTH};
   }
-  read(w.spare, x, offset, rows, columns);
+  read(w.spare, x, offset + j * x.row, rows, columns);
   return {w.spare, padded(columns), WIDTH};
 }
 
@@ -258,8 +260,8 @@ TF_ONCE void forward_few(Job& job, Worker& w, i64 unit, i64 item, bool is_split)
   }
   for (i64 j = 0; j < keys; j += CHUNK) {
     const i64 count = least(CHUNK, keys - j);
-    const Strided some = chunk(w, p.at[K], offsets[K] + j * p.at[K].row, count, p.depth);
-    for (i64 i = 0; i < rows; ++i) dots(w.scores + i * pitch + j, w.queries + i * depth, some, count, depth);
+    const Strided some = chunk(w, p.at[K], offsets[K], j, keys, p.depth);
+    for (i64 i = 0; i < rows; ++i) dots(w.scores + i * pitch + j, w.queries + i * depth, some, count, p.depth);
   }
   auto apply = [&](Stage stage) {
     for (i64 m = 0; stage && m < members; ++m)
@@ -271,9 +273,10 @@ TF_ONCE void forward_few(Job& job, Worker& w, i64 unit, i64 item, bool is_split)
   apply(p.factor);
   for (i64 j = 0; j < keys; j += CHUNK) {
     const i64 count = least(CHUNK, keys - j);
-    const Strided some = chunk(w, p.at[V], offsets[V] + j * p.at[V].row, count, p.width);
+    const Strided some = chunk(w, p.at[V], offsets[V], j, keys, p.width);
     multiply(w.state.sums, width, {w.scores + j, pitch, 1}, some, rows, width, count, true);
   }
+  for (i64 i = 0; i < rows; ++i) clear(w.state.sums + i * width + p.width, width - p.width);
   for (i64 m = 0; m < members; ++m) {
     p.locate(p.slots, first + m, offsets);
     w.fault |= finish(p, offsets, w.state, m * p.queries, 0, p.queries);

@@ -117,14 +117,20 @@ TF_HOT void multiply(f32* c, i64 c_row, const Strided& a, const Strided& b, i64 
   }
 }
 
-// The dot products of one query with `count` keys, and up to three more that mean nothing.
+// The dot products of one query with `count` keys, and up to three more that mean nothing. What a key's last vector
+// has beyond `depth` is ignored.
 TF_ONCE void dots(f32* to, const f32* query, const Strided& keys, i64 count, i64 depth) {
+  const i64 end = (depth - 1) / LANES * LANES;
+  Words mask;
+  TF_UNROLL for (int k = 0; k < LANES; ++k) mask[k] = end + k < depth ? -1 : 0;
+  auto masked = [&](const f32* key) { return bit_cast<Vec>(bit_cast<Words>(load(key + end)) & mask); };
   for (i64 j = 0; j < count; j += 4) {
     const i64 last = count - 1 - j;
     const f32 *k0 = keys.data + j * keys.row, *k1 = k0 + least(1, last) * keys.row;
     const f32 *k2 = k0 + least(2, last) * keys.row, *k3 = k0 + least(3, last) * keys.row;
-    Vec s0 = {}, s1 = {}, s2 = {}, s3 = {};
-    for (i64 d = 0; d < depth; d += LANES) {
+    const Vec tail = vector(query + end);
+    Vec s0 = tail * masked(k0), s1 = tail * masked(k1), s2 = tail * masked(k2), s3 = tail * masked(k3);
+    for (i64 d = 0; d < end; d += LANES) {
       const Vec q = vector(query + d);
       s0 = mul_add(q, load(k0 + d), s0), s1 = mul_add(q, load(k1 + d), s1);
       s2 = mul_add(q, load(k2 + d), s2), s3 = mul_add(q, load(k3 + d), s3);

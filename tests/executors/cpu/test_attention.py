@@ -184,6 +184,17 @@ def test_few_queries_read_the_cache_as_it_lies(cpu):
     assert len(found) == 4 and all("few_queries" in k.body for k in found)
 
 
+def test_few_queries_ignore_what_lies_between_the_rows_of_a_cache(cpu):
+    def decode(q, cache, mask):
+        k, v = cache[..., :5], cache[..., 8:13]
+        return ((q @ k.mT + mask).softmax(-1) @ v, sdpa(q, k, v))
+
+    cache, mask = torch.full((1, 2, 100, 16), NAN), torch.zeros(100)
+    cache[..., :5], cache[..., 8:13] = torch.randn(2, 1, 2, 100, 5)
+    found, _ = kernels(cpu.check(decode, torch.randn(1, 2, 1, 5), cache, mask))
+    assert found and all("few_queries" in k.body for k in found)
+
+
 def test_torchs_operator(cpu):
     cases = {
         "causal": (grouped, *heads(1, 6, 300, groups=2)),
