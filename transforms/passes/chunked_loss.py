@@ -109,10 +109,19 @@ def _match(loss: Op, producer: Mapping[Value, Op], uses: Counter[Value], active:
 
 
 def _smallest_logits(device: torch.device) -> int:
-    """On a GPU, a 64th of its memory: small chunks leave it idle. Free memory would make runs differ."""
+    """On a GPU, where small chunks leave it idle: a 64th of its memory, halved as free memory halves.
+
+    The steps are coarse, so that runs agree: all are alike while half of the card is free.
+    """
     if device.type != "cuda" or not torch.cuda.is_available():
         return SMALLEST_LOGITS
-    return SMALLEST_LOGITS * max(1, torch.cuda.get_device_properties(device).total_memory >> 31)
+    total = torch.cuda.get_device_properties(device).total_memory
+    if not torch.are_deterministic_algorithms_enabled():
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + cached
+        while total > 2 * free:
+            total //= 2
+    return SMALLEST_LOGITS * max(1, total >> 31)
 
 
 def _product(a: Value, b: Value, plus: Value | None = None) -> Value:

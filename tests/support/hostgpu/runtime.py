@@ -92,7 +92,8 @@ def _current_stream(index):
 def _install_memory():
     """No allocator keeps statistics, and a CPU build cannot allocate a CUDA storage but through a tensor."""
     cuda, storage = torch.cuda, torch.UntypedStorage
-    cuda.memory_allocated = cuda.max_memory_allocated = lambda device=None: 0
+    cuda.memory_allocated = cuda.max_memory_allocated = cuda.memory_reserved = lambda device=None: 0
+    cuda.mem_get_info = lambda device=None: (CARD.total_memory, CARD.total_memory)
     cuda.reset_peak_memory_stats = lambda device=None: None
     torch._C._cuda_emptyCache = lambda: None
     storage.clone = lambda self: _bytes_of(self).clone().untyped_storage()

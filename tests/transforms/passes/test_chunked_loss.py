@@ -94,3 +94,17 @@ def test_one_float32_total_serves_all_chunks(cpu, small_logits_too):
     )
     stores = [store for kernel in kernels for store in kernel.stores if store.buffer.shape == weight.shape]
     assert sum(store.reuses is not None and store.value.op == "add" for store in stores) == 512 // 32 - 2
+
+
+def test_chunks_follow_a_gpus_free_memory_in_coarse_steps(cuda, monkeypatch):
+    device, total = torch.device("cuda"), torch.cuda.get_device_properties(0).total_memory
+    monkeypatch.setattr(torch.cuda, "memory_allocated", torch.cuda.memory_reserved)
+
+    def smallest(free):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (int(free * total), total))
+        return chunked_loss._smallest_logits(device)
+
+    assert smallest(1) == smallest(0.55) > smallest(0.45) == smallest(0.3) >= smallest(0.1)
+    assert smallest(0) == chunked_loss.SMALLEST_LOGITS
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert smallest(0.1) == smallest(1)
