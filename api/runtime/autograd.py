@@ -43,8 +43,10 @@ def run(
         results = program.forward(*given, *scalars)
     if program.maybe_views:
         # Autograd restricts writes to a view made out of its sight; to the caller these are fresh tensors.
-        outputs = [x.detach() if x._is_view() else x for x in results[: program.outputs]]
-        results = (*outputs, *results[program.outputs :])
+        fresh = list(results)
+        for at in program.maybe_views:
+            fresh[at] = fresh[at].detach() if fresh[at]._is_view() else fresh[at]
+        results = tuple(fresh)
     return _connect(program, inputs, results, scalars, effects) if program.trains else results
 
 

@@ -1,9 +1,12 @@
 """One recording of a function, compiled."""
 
 import contextlib
+import operator
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress, count, pairwise
 from typing import Any
 
 import torch
@@ -51,23 +54,30 @@ class Entry:
         # Tensors over one NumPy array each have a storage of their own, so only addresses tell.
         tensors = inputs[: len(self._is_written)]
         starts = list(map(_address, tensors))
-        if starts == self._apart[0]:
+        known, written = self._apart[0]
+        if starts == known:
             return False
-        reach = written_reach = 0
         lengths = self._lengths or [_bytes_spanned(x.shape, x.stride(), x.dtype) for x in tensors]
-        for start, length, is_written in sorted(zip(starts, lengths, self._is_written)):
-            if length:
-                if start < (reach if is_written else written_reach):
-                    return True
-                reach = max(reach, start + length)
-                written_reach = start + length if is_written else written_reach
-        self._apart[0] = starts if self._lengths else None
+        moved: Sequence[int] = [*compress(count(), map(operator.ne, starts, known))]
+        if not known or any(self._is_written[at] for at in moved):
+            moved = range(len(starts))
+            written = sorted(
+                (starts[at], starts[at] + lengths[at]) for at in self.capture.mutated if lengths[at]
+            )
+            if any(start < end for (_, end), (start, _) in pairwise(written)):
+                return True
+        for at in moved:
+            before = bisect_left(written, (starts[at] + lengths[at],))
+            if before and written[before - 1][1] > starts[at] and lengths[at] and not self._is_written[at]:
+                return True
+        if self._lengths:
+            self._apart[0] = starts, written
         return False
 
     @cached_property
-    def _apart(self) -> list[list[int] | None]:
-        """Holds the last addresses at which the inputs, if their sizes are fixed, did not overlap."""
-        return [None]
+    def _apart(self) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        """Holds the last addresses at which inputs of fixed sizes did not overlap, and the written ranges."""
+        return [([], [])]
 
     @cached_property
     def _is_written(self) -> list[bool]:

@@ -24,6 +24,7 @@ _IMMUTABLE = (
     *(types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType),
 )
 _FEW = 8
+_own_dict = operator.attrgetter("__dict__")  # quicker than `vars`
 FETCHED: Any = object()  # an entry that the prologue fetches and guards by itself
 
 
@@ -131,7 +132,7 @@ class WeakInstances:
         if [*map(type, objects)] != self._types:
             return False
         dicts = [
-            *map(vars, objects[: self._plain]),
+            *map(_own_dict, objects[: self._plain]),
             *map(namespace, objects[self._plain : self._with_attributes]),
         ]
         dicts += [dicts[position]["_modules"] for position in self._with_tables]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -151,9 +152,11 @@ class Prologue:
         return self._source + "".join(comment(note).lstrip() + "\n" for note in notes)
 
 
-def _expire(guard: weakref.ref[Prologue], path: str, dead: object) -> None:
+def _expire(
+    guard: weakref.ref[Prologue], path: str, dead: object, is_ending: Any = sys.is_finalizing
+) -> None:
     prologue = guard()
-    if prologue is not None and Bulk is not None:  # not while Python shuts down
+    if prologue is not None and not is_ending():  # by then the globals of modules may be gone
         prologue.expire(path)
 
 

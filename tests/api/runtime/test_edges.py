@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import weakref
 
 import numpy
@@ -397,3 +398,20 @@ def test_an_output_keeps_the_history_that_an_input_had_before_it_was_changed(cpu
     leaf = torch.tensor(-0.5, requires_grad=True)
     outputs = cpu.jit(f)(leaf * 1)
     assert [torch.autograd.grad(y, leaf, retain_graph=True)[0].item() for y in outputs] == [2, -0.5]
+
+
+@pytest.mark.filterwarnings("ignore:.*overlaps another")
+def test_overlap_is_noticed_whichever_input_moves(cpu):
+    def step(a, b, c):
+        a.add_(1)
+        b.mul_(2)
+        return a + b + c
+
+    compiled, ours, eagers = cpu.jit(step, fullgraph=False), torch.arange(40.0), torch.arange(40.0)
+    apart = 8, 20, 0
+    for starts in [(8, 20, 4), (8, 20, 5), (8, 20, 11), (8, 20, 12), (8, 20, 23), (8, 11, 0), (3, 20, 0)]:
+        for places in (apart, starts):
+            got, want = (f(*(x[at : at + 4] for at in places)) for f, x in ((compiled, ours), (step, eagers)))
+            assert_same((got, ours), (want, eagers))
+            overlaps = any(abs(p - q) < 4 for p, q in itertools.combinations(places, 2))
+            assert tracefuse.explain(compiled).graphs == (not overlaps)
