@@ -31,7 +31,7 @@ from torch._C._autograd import (
     _get_current_graph_task_keep_graph, _pop_saved_tensors_default_hooks, _push_saved_tensors_default_hooks,
     _top_saved_tensors_default_hooks as saved_tensor_hooks, _unsafe_set_version_counter,
 )
-from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards, dict_version
+from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards, _empty_strided_cpu, dict_version
 from torch._C._functorch import (
     _add_batch_dim, _is_vmap_fallback_enabled, _remove_batch_dim, _set_vmap_fallback_enabled,
     is_functorch_wrapped_tensor, is_legacy_batchedtensor,

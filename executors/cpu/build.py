@@ -16,8 +16,8 @@ def _text(package: str, *headers: str) -> str:
 
 
 COMMON = (
-    _text("fusion", "scalar.h")
-    + _text("cpu", "openmp.h", "functions.h", "doubles.h", "quick.h", "prelude.h", "launch.h")
+    _text("fusion", "scalar.h", "launch.h")
+    + _text("cpu", "openmp.h", "functions.h", "doubles.h", "quick.h", "prelude.h")
     + _text("cpu.contractions", "tiles.h")
 )
 # Each family of main loops, after a name that all who use it mention.

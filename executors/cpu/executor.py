@@ -15,6 +15,7 @@ from tracefuse.executors.fusion.anchors import AnchoredKernel
 from tracefuse.executors.fusion.attention import AttentionKernel
 from tracefuse.executors.fusion.executor import FusionExecutor, Launcher, pointers
 from tracefuse.executors.fusion.loops import Kernel
+from tracefuse.executors.fusion.runs import join_runs
 from tracefuse.executors.fusion.structure import structure
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.tracer import prims
@@ -36,7 +37,7 @@ from .masks import vectorize_masks
 from .memory import allocate_large
 from .passes import products_on_huge_pages
 from .recurrence import compile_recurrences
-from .runs import fault, join_runs
+from .runs import CpuRun, fault
 from .short_runs import split_short_runs
 
 # Our kernels take these element by element, and torch's loops for them are two to four times as fast.
@@ -112,7 +113,7 @@ class CpuExecutor(FusionExecutor[Rendered]):
 
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
         fused = super().compile(trace, claimed, options)
-        return join_runs(fused, self) if options.load and options.joins_launches else fused
+        return join_runs(fused, self, CpuRun) if options.load and options.joins_launches else fused
 
     def render(self, kernel: Kernel) -> Rendered:
         if isinstance(kernel, AttentionKernel):

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
+from tracefuse.executors.base import Options
 from tracefuse.executors.fusion.executor import FusionExecutor, Launcher, pointers
 from tracefuse.executors.fusion.loops import Kernel
 from tracefuse.executors.fusion.partition import Region
+from tracefuse.executors.fusion.runs import join_runs
 from tracefuse.tracer import prims
 from tracefuse.tracer.expr import hint
-from tracefuse.tracer.reference import memory_of
 from tracefuse.tracer.trace import Op, Trace, Value
 
 from . import launch, nvrtc
@@ -21,21 +21,11 @@ from .codegen.render import CudaKernel, render
 from .dropout import masks_from_seeds
 from .packing import pack
 from .passes import compact_scatters, sum_rows_first
+from .runs import CudaRun
 
 _LONGEST_THREAD_SCAN = 64  # of few columns, which take one thread each
 _LONGEST_BLOCK_SCAN = 2**15  # of few rows, which take one block each
 _STATIC_SHARED_BYTES = 3 * 1024  # left for the reductions of a kernel that holds its rows in shared memory
-
-
-def copied(tensor: Tensor) -> Tensor:
-    """A copy with the same strides, even overlapping ones, that starts where an allocation does."""
-    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    memory_of(copy).copy_(memory_of(tensor))
-    return copy
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    return copied(tensor) if tensor.data_ptr() % 16 else tensor
 
 
 def _scans_in_parallel(x: Value, dim: int) -> bool:
@@ -56,6 +46,7 @@ class CudaExecutor(FusionExecutor[CudaKernel]):
     machine = MACHINE
     choices = Choices()
     prelude = nvrtc.PRELUDE
+    has_driver = True
 
     def runs_on(self, device: torch.device) -> bool:
         return device.type == "cuda"
@@ -80,6 +71,11 @@ class CudaExecutor(FusionExecutor[CudaKernel]):
     def prepare(self, trace: Trace) -> Trace:
         trace = compact_scatters(trace, self.claims, self.choices.least_split_bytes)
         return sum_rows_first(trace, self.claims)
+
+    def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
+        fused = super().compile(trace, claimed, options)
+        joins = self.has_driver and options.load and options.joins_launches
+        return join_runs(fused, self, CudaRun) if joins else fused
 
     def arrange(self, steps: list[Op | Region], trace: Trace) -> list[Op | Region]:
         return pack(steps, trace, self.choices)
@@ -116,4 +112,4 @@ class CudaExecutor(FusionExecutor[CudaKernel]):
         return ""
 
     def namespace(self) -> dict[str, object]:
-        return super().namespace() | {"aligned": _aligned, "reuse": _aligned}
+        return super().namespace() | {"aligned": launch.aligned, "reuse": launch.aligned}

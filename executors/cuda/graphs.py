@@ -40,7 +40,7 @@ class GraphedCudaExecutor(CudaExecutor):
         if not options.load or (writes_input and not options.targets) or not self._can_record(trace, claimed):
             return super().compile(trace, claimed, options)
         # It stores over no input but by a `write`, so it can as well read the others from copies.
-        fused = super().compile(trace, claimed, replace(options, spent=(), targets={}))
+        fused = super().compile(trace, claimed, replace(options, spent=(), targets={}, joins_launches=False))
         makers, outputs = producers(fused.ops), list(leaves(fused.outputs, Value))
         results = tuple(base for base in dict.fromkeys(viewed(v, makers) for v in outputs) if base in makers)
         kernels = tuple(kernel for op in fused.ops for kernel in getattr(op.symbol, "kernels", ()))

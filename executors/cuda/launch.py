@@ -6,10 +6,13 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from tracefuse.tracer.errors import TracefuseError
+from tracefuse.tracer.reference import memory_of
 from tracefuse.tracer.torch_private import native_function
 
 from . import nvrtc
@@ -35,13 +38,56 @@ def missing() -> str | None:
 
 def load(kernels: Sequence[tuple[str, str]], device: int) -> list[Launch]:
     """Compile (name, body) pairs for the GPU numbered `device`, and load them there."""
-    major, minor = torch.cuda.get_device_capability(device)
-    cubins = nvrtc.compile_all([nvrtc.PRELUDE + body for _, body in kernels], f"sm_{major}{minor}")
+    cubins = _compiled(kernels, device)
     with torch.cuda.device(device):
         return [
             _launcher(name, _layout(name, body), cubin, device)
             for (name, body), cubin in zip(kernels, cubins)
         ]
+
+
+def functions(kernels: Sequence[tuple[str, str]], device: int) -> tuple[int, list[Any]]:
+    """`load` for native code: the driver's context, and objects that keep a `CUfunction` alive as `ptr`."""
+    import cupy
+
+    cubins = _compiled(kernels, device)
+    with torch.cuda.device(device):
+        loaded = [_loaded(name, cubin).kernel for (name, _), cubin in zip(kernels, cubins)]
+        if not cupy.cuda.driver.ctxGetCurrent():  # the modules were loaded by another thread
+            cupy.cuda.runtime.free(0)  # gives this one the device's context
+        return cupy.cuda.driver.ctxGetCurrent(), loaded
+
+
+def driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def driver_error(status: int) -> Exception:
+    import cupy
+
+    return cupy.cuda.driver.CUDADriverError(status)
+
+
+def _compiled(kernels: Sequence[tuple[str, str]], device: int) -> list[nvrtc.Cubin]:
+    major, minor = torch.cuda.get_device_capability(device)
+    return nvrtc.compile_all([nvrtc.PRELUDE + body for _, body in kernels], f"sm_{major}{minor}")
+
+
+def _loaded(name: str, cubin: nvrtc.Cubin) -> Any:
+    import cupy
+
+    return cupy.RawModule(path=str(cubin.path)).get_function(name)
+
+
+def copied(tensor: Tensor) -> Tensor:
+    """A copy with the same strides, even overlapping ones, that starts where an allocation does."""
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    memory_of(copy).copy_(memory_of(tensor))
+    return copy
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    return copied(tensor) if tensor.data_ptr() % 16 else tensor
 
 
 def ordinal(device: torch.device) -> int:
@@ -51,6 +97,11 @@ def ordinal(device: torch.device) -> int:
 def stream_of(device: int) -> SimpleNamespace:
     """Torch's current stream, as CuPy takes it."""
     return SimpleNamespace(ptr=_public_stream(device))
+
+
+def stream_getter() -> Callable[[int], int]:
+    """The quickest function from a device's number to the handle of torch's current stream there."""
+    return native_function("_cuda_getCurrentRawStream") or _public_stream
 
 
 def shared_limit(device: int) -> int:
@@ -72,12 +123,12 @@ def _layout(name: str, body: str) -> struct.Struct:
 def _launcher(name: str, layout: struct.Struct, cubin: nvrtc.Cubin, device: int) -> Launch:
     import cupy
 
-    kernel = cupy.RawModule(path=str(cubin.path)).get_function(name)
+    kernel = _loaded(name, cubin)
     function, enqueue, pack_into = kernel.kernel.ptr, cupy.cuda.driver.launchKernel, layout.pack_into
     max_shared = shared_limit(device) - cubin.shared_bytes
     shared_without_asking = 48 * 1024 - cubin.shared_bytes
     current_device = cupy.cuda.runtime.getDevice
-    current_stream = native_function("_cuda_getCurrentRawStream") or _public_stream
+    current_stream = stream_getter()
     own = threading.local()  # the driver reads the argument slots while other threads run
 
     def launch(blocks: int, threads: int, shared_bytes: int, args: tuple[int | float, ...]) -> None:

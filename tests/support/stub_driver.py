@@ -31,7 +31,7 @@ struct Request {
   long granted;
 };
 static int (*on_launch)(Request*);
-static int device;
+static int device, pushed_over;
 static long modules, functions;
 static Request table[1 << 14], loaded[1 << 14];
 extern "C" {
@@ -45,6 +45,10 @@ int cuModuleLoad(Request** module, const char* path) {
   return 0;
 }
 int cuModuleLoadData(Request** module, const void*) { return cuModuleLoad(module, ""); }
+// The context of a device is its number plus one.
+int cuCtxGetCurrent(long* context) { *context = device + 1; return 0; }
+int cuCtxPushCurrent_v2(long context) { pushed_over = device, device = context - 1; return 0; }
+int cuCtxPopCurrent_v2(long* context) { *context = device + 1, device = pushed_over; return 0; }
 int cuModuleUnload(void*) { return 0; }
 int cuModuleGetFunction(Request** function, Request* module, const char* name) {
   *(*function = table + functions++) = {module->path, strdup(name), module->device};

@@ -20,6 +20,7 @@ class SimulatedCudaExecutor(CudaExecutor):
     """`traffic`, while it is a list, gets each launch's kernel and what the simulator counted."""
 
     name = "cuda-sim"
+    has_driver = False
     traffic: list[tuple[CudaKernel, Traffic]] | None = None
 
     def runs_on(self, device: torch.device) -> bool:

@@ -15,6 +15,7 @@ from tracefuse.executors.cuda.executor import CudaExecutor
 from tracefuse.executors.cuda.graphs import GraphedCudaExecutor
 from tracefuse.executors.cuda.simulator.executor import SimulatedCudaExecutor
 from tracefuse.executors.cuda.tuning import TunedCudaExecutor
+from tracefuse.executors.fusion.executor import is_region
 
 pytestmark = pytest.mark.skipif(SimulatedCudaExecutor().missing() is not None, reason="needs a C++ compiler")
 
@@ -66,6 +67,23 @@ def generated_kernels(driver):
     rows = torch.randn(2, 20000, requires_grad=True)
     assert_same(run(jit(softmax, OnHost()), (rows,), "cpu"), run(softmax, (rows,), "cpu"))
     assert driver.launches[0].shared_bytes == 80000
+
+    def chain(x, scale):
+        for _ in range(3):
+            x = (x * scale).softmax(0).softmax(1)
+        return x
+
+    compiled = jit(chain, OnHost(), dynamic=True)
+    for rows, device in ((40, 1), (700, 0), (9, 0)):
+        x = torch.randn(rows, 64)
+        driver.launches.clear()
+        with driver.device(device):
+            assert_same(compiled(x, rows / 9), chain(x, rows / 9))
+            assert driver.current_device == device
+        (joined,) = [op for op in tracefuse.last_traces(compiled)[-1].ops if is_region(op)]
+        sent = [(each.name, each.device, each.stream) for each in driver.launches]
+        assert joined.symbol.name == "kernels"
+        assert sent == [(kernel.name, 1, driver.streams[1]) for kernel in joined.symbol.kernels]
 
 
 @pytest.mark.slow

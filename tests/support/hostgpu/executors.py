@@ -1,13 +1,14 @@
 """Has tracefuse's CUDA executors launch in the simulator, and models the capture of a CUDA graph."""
 
 import threading
+from functools import partial
 
 from tracefuse.executors import BUILT_IN
 from tracefuse.executors.cuda import launch
 from tracefuse.executors.cuda.executor import CudaExecutor
 from tracefuse.executors.cuda.graphs import GraphedCudaExecutor
 
-from . import probes
+from . import driver, probes
 
 _SHARED_BYTES = 227 * 1024  # for each block of an H100
 _thread = threading.local()
@@ -20,6 +21,7 @@ def install():
     CudaExecutor._more_arguments = type(simulated)._more_arguments  # each launch is also given its tensors
     CudaExecutor.load = _load
     GraphedCudaExecutor.record = _record
+    driver.install(partial(_load, None))
 
 
 def _load(executor, kernels, device):
