@@ -98,6 +98,21 @@ def convert(x: Value, dtype: torch.dtype) -> TensorType:
     return x.type.dense(dtype=dtype)
 
 
+@primitive(Kind.ELEMENTWISE, lambda z: z.real.clone())
+def real(z: Value) -> TensorType:
+    return z.type.dense(dtype=z.dtype.to_real())
+
+
+@primitive(Kind.ELEMENTWISE, lambda z: z.imag.clone())
+def imag(z: Value) -> TensorType:
+    return z.type.dense(dtype=z.dtype.to_real())
+
+
+@primitive(Kind.ELEMENTWISE, torch.complex)
+def complex(real: Value, imag: Value) -> TensorType:
+    return _like((real, imag), _common_dtype((real, imag)).to_complex())
+
+
 @primitive(Kind.ELEMENTWISE, reference.copy)
 def copy(x: Value, strides: Shape) -> TensorType:
     return replace(x.type, strides=strides)

@@ -15,7 +15,10 @@ def full(shape: Sequence[int], fill: Any, dtype: torch.dtype, device: torch.devi
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device=device)
     # Through a cast, so that a number out of the dtype's range wraps or overflows as in arithmetic.
-    wide = torch.tensor(fill, dtype=torch.float64 if isinstance(fill, float) else None, device="cpu")
+    exact = (
+        torch.complex128 if isinstance(fill, complex) else torch.float64 if isinstance(fill, float) else None
+    )
+    wide = torch.tensor(fill, dtype=exact, device="cpu")
     return torch.full(shape, wide.to(dtype).item(), dtype=dtype, device=device)
 
 

@@ -23,3 +23,8 @@ def is_wrapped(x: Tensor | None) -> bool:
         or is_functorch_wrapped_tensor(x)
         or is_legacy_batchedtensor(x)
     )
+
+
+def has_lazy_sign(x: Tensor) -> bool:
+    """Whether `x` is the conjugate or the negative of what its memory holds."""
+    return x.is_conj() or x.is_neg()

@@ -28,6 +28,9 @@ BATCH_NORMS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default, at
 # A tensor that the program spelled out, as in `torch.tensor([1, 2])`. It is never written or handed out.
 constant = Symbol("torch_calls.constant", Kind.OPAQUE, lambda tensor: tensor)
 
+# A plain copy of an input that is lazily conjugated or negated. Kernels would read its memory as it lies.
+resolve = Symbol("torch_calls.resolve", Kind.OPAQUE, torch.clone)
+
 
 def _update(target: Tensor, value: Tensor, tracked: bool, counted: bool) -> None:
     if not tracked and value.data_ptr() == target.data_ptr():  # a kernel has written there already

@@ -25,6 +25,7 @@ from torch._C import (
     _set_sdp_use_mem_efficient, _storage_Use_Count, _swap_tensor_impl, _will_engine_execute_node,
     _set_throw_on_mutable_data_ptr, _disabled_torch_dispatch_impl, _disabled_torch_function_impl,
     _is_torch_function_enabled, DisableTorchFunctionSubclass,
+    _set_conj, _set_neg,
 )
 from torch._C._autograd import (
     CreationMeta, _get_creation_meta, _set_creation_meta, _get_sequence_nr,

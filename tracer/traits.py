@@ -34,6 +34,10 @@ def has_gradient(value: object) -> bool:
     return isinstance(value, Value) and (value.dtype.is_floating_point or value.dtype.is_complex)
 
 
+def has_complex(op: Op) -> bool:
+    return any(x.dtype.is_complex for x in (*op.inputs, *op.outputs))
+
+
 def operator_behind(op: Op) -> Any:
     """What `op` runs, and for the pure form of a mutating operator, that operator."""
     return getattr(op.symbol.run, "operator", op.symbol.run)

@@ -75,7 +75,7 @@ class CpuExecutor(FusionExecutor[Rendered]):
 
     def declines(self, op: Op) -> bool:
         is_faster = op.symbol.run in _FASTER_IN_TORCH or _pools_unevenly(op)
-        return is_faster and op.outputs[0].type.nbytes >= _WORTH_A_CALL
+        return (is_faster and op.outputs[0].type.nbytes >= _WORTH_A_CALL) or super().declines(op)
 
     def declines_alone(self, op: Op) -> bool:
         return alone.is_faster_in_torch(op)
@@ -101,6 +101,7 @@ class CpuExecutor(FusionExecutor[Rendered]):
 
     def prepare(self, trace: Trace) -> Trace:
         for rewrite in (
+            super().prepare,
             vectorize_masks,
             channels_last,
             split_short_runs,

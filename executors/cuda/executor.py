@@ -69,7 +69,7 @@ class CudaExecutor(FusionExecutor[CudaKernel]):
         return cheaper_arithmetic(trace, claimed)
 
     def prepare(self, trace: Trace) -> Trace:
-        trace = compact_scatters(trace, self.claims, self.choices.least_split_bytes)
+        trace = compact_scatters(super().prepare(trace), self.claims, self.choices.least_split_bytes)
         return sum_rows_first(trace, self.claims)
 
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:

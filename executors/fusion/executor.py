@@ -7,13 +7,15 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from tracefuse.executors.base import Executor, Options
-from tracefuse.tracer import expr, prims
+from tracefuse.tracer import expr, indexing, prims
 from tracefuse.tracer.decompositions.table import FUSIBLE_DTYPES, has_encoded
 from tracefuse.tracer.expr import Expr
 from tracefuse.tracer.printing import define
 from tracefuse.tracer.tensors import READ_ONLY_POINTER
 from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, leaves
+from tracefuse.tracer.traits import has_complex
 
+from . import pairs
 from .in_place import assign_in_place
 from .loops import Kernel
 from .machine import Machine
@@ -90,11 +92,19 @@ class FusionExecutor(Executor, Generic[_Rendered]):
             return False
         if symbol is prims.cat and len(op.inputs) > _MAX_CAT_PARTS:
             return False
-        if has_encoded(op) and not _only_moves(op):
+        if has_encoded(op) and not (pairs.has_rule(op) if has_complex(op) else _only_moves(op)):
             return False
         tensors = (*op.inputs, *op.outputs)
         is_fusible = all(x.dtype in FUSIBLE_DTYPES and 0 not in x.shape for x in tensors)
         return is_fusible and self.runs_on(tensors[0].device)
+
+    def declines(self, op: Op) -> bool:
+        """No kernel scatters complex numbers, and torch does that best from the index as it was written."""
+        is_assignment = op.symbol is indexing.copy_with_setitem and op.result.dtype.is_complex
+        return is_assignment and any(leaves(op.args[1], Value))
+
+    def prepare(self, trace: Trace) -> Trace:
+        return pairs.as_pairs(trace, self.claims)
 
     def fuses(self, op: Op) -> bool:
         return op.symbol.kind is not Kind.CONTRACTION

@@ -57,6 +57,7 @@ def run(fn, args, device):
     sources = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor) and x.requires_grad]
     generator = torch.Generator().manual_seed(1)
     cotangents = [(torch.rand(x.shape, generator=generator) + 0.5).to(x) for x in outputs]
+    cotangents = [g * (0.5 - 1j) if g.is_complex() else g for g in cotangents]
     gradients = torch.autograd.grad(outputs, sources, cotangents, allow_unused=True) if outputs else ()
     strides = [[s for s, size in zip(x.stride(), x.shape) if size > 1] for x in tensors if x.numel()]
     flags = [x.requires_grad for x in tensors]

@@ -4,6 +4,7 @@
 from . import (  # noqa: F401
     arithmetic,
     borrowed,
+    complex_numbers,
     dropout,
     gathers,
     jagged,

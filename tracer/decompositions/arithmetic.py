@@ -299,6 +299,9 @@ def masked_fill(out: TensorType, x: Value, mask: Value, fill: Operand) -> Any:
 
 def fits(fill: Operand, dtype: torch.dtype) -> bool:
     """False where eager may refuse to store this number in `dtype`."""
+    if isinstance(fill, complex):
+        return dtype.is_complex and fits(fill.real, dtype) and fits(fill.imag, dtype)
+    dtype = dtype.to_real()
     if not isinstance(fill, int | float) or dtype == torch.bool:
         return True
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)

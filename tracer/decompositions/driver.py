@@ -31,10 +31,10 @@ from tracefuse.tracer.trace import (
     signature,
     substituted,
 )
-from tracefuse.tracer.traits import has_empty, has_gradient
+from tracefuse.tracer.traits import has_complex, has_empty, has_gradient
 
 from .constants import made_on
-from .table import FUSIBLE_DTYPES, MOVES, Decomposition, has_encoded, rule_for
+from .table import FUSIBLE_DTYPES, MOVES, Decomposition, complex_rule_for, has_encoded, rule_for
 from .trial import eager_refuses
 
 _recording: ContextVar[tuple[Any, ...]] = ContextVar("recording", default=())
@@ -92,7 +92,7 @@ def _expand(op: Op, values: dict[Value, Value]) -> None:
 
 
 def _apply_rule(op: Op) -> Any:
-    target, decomposition = builder(), rule_for(op.symbol)
+    target, decomposition = builder(), complex_rule_for(op) or rule_for(op.symbol)
     with target.nested() as children:
         result = NotImplemented if decomposition is None else _built(op, decomposition)
         if result is not NotImplemented:
@@ -126,10 +126,14 @@ def _built(op: Op, decomposition: Decomposition) -> Any:
 
 def _has_kernels(op: Op) -> bool:
     tensors = (*op.inputs, *op.outputs)
-    if any(True for _ in leaves((op.args, op.kwargs), complex | torch.Generator)):
+    if any(True for _ in leaves((op.args, op.kwargs), torch.Generator)):
         return False
-    if has_encoded(op) and getattr(op.symbol.run, "overloadpacket", None) not in MOVES:
-        return False
+    if not complex_rule_for(op):
+        is_complex = has_complex(op) or any(True for _ in leaves((op.args, op.kwargs), complex))
+        if is_complex and not all(y.dtype.is_complex for y in op.outputs):  # torch warns, or raises
+            return False
+        if has_encoded(op) and getattr(op.symbol.run, "overloadpacket", None) not in MOVES:
+            return False
     return all(x.dtype in FUSIBLE_DTYPES and x.device == tensors[0].device for x in tensors)
 
 

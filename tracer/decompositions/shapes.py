@@ -33,6 +33,7 @@ def reshape(out: TensorType, x: Value, *_: Any) -> Value:
 
 decomposes(aten.expand, any_tensor=True)(lambda out, x, *_: ops.expand(x, out.shape))
 decomposes(aten.permute, any_tensor=True)(lambda out, x, dims: ops.permute(x, [dim % x.rank for dim in dims]))
+decomposes(aten._neg_view, any_tensor=True)(lambda out, x: -x)
 decomposes(aten.t, any_tensor=True)(lambda out, x: ops.permute(x, range(x.rank)[::-1]))
 
 
@@ -124,7 +125,7 @@ def fill(out: TensorType, x: Value, value: Operand) -> Any:
 def _constant(position: int | None, default: Scalar = 0) -> Any:
     def rule(out: TensorType, *args: Any, **options: Any) -> Any:
         value = default if position is None else args[position]
-        if options.get("pin_memory") or out.dtype not in FUSIBLE_DTYPES or isinstance(value, complex):
+        if options.get("pin_memory") or out.dtype not in FUSIBLE_DTYPES:
             return NotImplemented
         return (
             ops.full(out.shape, value, out.dtype, out.device)

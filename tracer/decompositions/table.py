@@ -10,13 +10,14 @@ from tracefuse.tracer.ops import FLOAT8
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.torch_private import OpOverloadPacket
 from tracefuse.tracer.trace import Kind, Op, Symbol
-from tracefuse.tracer.traits import has_empty
+from tracefuse.tracer.traits import has_complex, has_empty
 
 COMPUTED_DTYPES = frozenset(
     [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
      torch.float16, torch.bfloat16, torch.float32, torch.float64]
 )  # fmt: skip
-ENCODED_DTYPES = frozenset(FLOAT8)  # kernels move and cast these, and do no arithmetic in them
+# Kernels move and cast these. Arithmetic is in other dtypes: for complex numbers, in that of their parts.
+ENCODED_DTYPES = frozenset([*FLOAT8, torch.complex64, torch.complex128])
 FUSIBLE_DTYPES = COMPUTED_DTYPES | ENCODED_DTYPES
 
 # The operators whose rules only move and cast elements, and so are right for the encoded dtypes too.
@@ -71,9 +72,15 @@ def rule_for(symbol: Symbol) -> Decomposition | None:
     return _table.get(operator) or (_table.get(packet) if isinstance(packet, OpOverloadPacket) else None)
 
 
+def complex_rule_for(op: Op) -> Decomposition | None:
+    """The rule that takes the place of the usual one, if `op` has complex tensors."""
+    keys = map(on_complex, (op.symbol.run, getattr(op.symbol.run, "overloadpacket", None)))
+    return next((_table[key] for key in keys if key in _table), None) if has_complex(op) else None
+
+
 def takes_torch_gradient(op: Op) -> bool:
     """Whether `op` has a rule, and is still differentiated by torch's formula and not through its parts."""
-    decomposition = rule_for(op.symbol)
+    decomposition = complex_rule_for(op) or rule_for(op.symbol)
     if decomposition is None:
         return False
     return decomposition.torch_gradient or (
@@ -84,3 +91,8 @@ def takes_torch_gradient(op: Op) -> bool:
 def on_copies(operator: Any) -> tuple[str, Any]:
     """The key for a mutating operator's rule, which returns what `torch_calls.on_copies` does."""
     return "on copies", operator
+
+
+def on_complex(operator: Any) -> tuple[str, Any]:
+    """The key for the rule of an operator that reads or makes complex tensors."""
+    return "on complex", operator

@@ -13,6 +13,7 @@ from tracefuse.tracer.errors import ReadsValue, Unsupported, UnsupportedContext
 from tracefuse.tracer.expr import Size, same
 from tracefuse.tracer.layout import may_overlap, span
 from tracefuse.tracer.subclasses import is_wrapper, is_wrapper_class
+from tracefuse.tracer.tensors import has_lazy_sign
 from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.torch_private import (
     DataDependentOutputException,
@@ -50,7 +51,7 @@ class OperatorRecorder(TorchDispatchMode):
         self.aliases: dict[int, tuple[Tensor, Alias]] = {}
         self.inputs: dict[int, Value] = {}
         self.active: set[Value] = set()  # values that a gradient can flow through
-        self.resolved: set[int] = set()  # conjugates that torch copied below autograd, unknown to it
+        self.resolved: set[int] = set()  # copies that resolve a lazy sign below autograd, unknown to it
         self.unlinked: set[Value] = set()  # made in the forward of an `autograd.Function`
         self.follows_autograd = True  # mark where autograd stops gradients
         self.muted = False
@@ -91,6 +92,11 @@ class OperatorRecorder(TorchDispatchMode):
         self.bind(fake, Alias.fresh(value, is_input=True))
         if fake.requires_grad:
             self.active.add(value)
+        if has_lazy_sign(fake):
+            storage, resolved = self.alias(fake).storage, Value(value.type.dense())
+            storage.value = self.builder.add(torch_calls.resolve, (value,), {}, resolved)
+            storage.sealed = "an input that is lazily conjugated or negated is written"
+            self.propagate(value, resolved)
         return value
 
     def bind(self, fake: Tensor, alias: Alias) -> None:
@@ -165,8 +171,8 @@ class OperatorRecorder(TorchDispatchMode):
         return result
 
     def _value_like(self, fake: Tensor) -> Value:
-        if fake.layout != torch.strided or fake.is_nested or fake.is_quantized or fake.is_neg():
-            raise Unsupported("sparse, nested, quantized and lazily negated tensors are not recorded")
+        if fake.layout != torch.strided or fake.is_nested or fake.is_quantized:
+            raise Unsupported("sparse, nested and quantized tensors are not recorded")
         return Value(self.symbols.type_of(fake))
 
     def _bind_fresh(self, fakes: Any, values: Any) -> None:
@@ -225,7 +231,7 @@ class OperatorRecorder(TorchDispatchMode):
         if slots := torch_calls.written_slots(func, args, kwargs):
             return self._mutation(func, args, kwargs, slots, operands, options)
         result = real_layouts.fake_result(func, args, kwargs)
-        if func is aten.clone.default and args[0].is_conj() and operands[0] in self.active:
+        if func is aten.clone.default and has_lazy_sign(args[0]) and operands[0] in self.active:
             self.resolved.add(id(result))
         if result is None or any(True for _ in leaves(result, Tensor)):
             if any(id(fake) in self.aliases for fake in leaves(result, Tensor)):
@@ -395,7 +401,7 @@ def _positional(func: OpOverload, args: Any, kwargs: Any) -> tuple[Any, ...]:
 
 
 def _geometry(fake: Tensor) -> tuple[Any, ...]:
-    return tuple(fake.shape), fake.stride(), fake.storage_offset(), fake.dtype, fake.is_conj()
+    return tuple(fake.shape), fake.stride(), fake.storage_offset(), fake.dtype, fake.is_conj(), fake.is_neg()
 
 
 def _clash(a: Any, b: Any) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tracefuse.tracer.tensors import has_lazy_sign
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.torch_private import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 
@@ -35,7 +36,7 @@ class FakeMode(FakeTensorMode):
     def _is_plain(self, x: Any) -> bool:
         if type(x) is not FakeTensor or x.fake_mode is not self or x.constant is not None:
             return False
-        return x.layout is torch.strided and not (x.is_conj() or x.is_neg())
+        return x.layout is torch.strided and not has_lazy_sign(x)
 
 
 def _grouped_shape(left: Tensor, right: Tensor, offsets: Any) -> tuple[Any, ...]:

@@ -141,7 +141,7 @@ class Recorder(TorchFunctionMode):
         return path
 
     def _fake(self, real: Tensor, path: str, is_argument: bool) -> Tensor:
-        if real.is_conj() or real.is_neg():
+        if is_wrapper(real) and (real.is_conj() or real.is_neg()):
             raise Unsupported(f"{path} is lazily conjugated or negated")
         everywhere = self.varying.all_arguments and is_argument and not isinstance(real, torch.nn.Parameter)
         geometry = self.symbols.geometry(
@@ -155,6 +155,8 @@ class Recorder(TorchFunctionMode):
             no_gpu = real.is_cuda and self.meta_device.type != "meta" and not torch.cuda.is_available()
             device = self.meta_device if real.is_meta or no_gpu else real.device
             fake = self.symbols.fake_input(*geometry, real.dtype, device, real.requires_grad, real.is_leaf)
+            private._set_conj(fake, real.is_conj())
+            private._set_neg(fake, real.is_neg())
             self.operators.add_input(fake, Value(self.symbols.type_of(fake), path.removeprefix("self.")))
         if isinstance(real, torch.nn.Parameter):
             fake._is_param = True  # type: ignore[attr-defined]

@@ -18,6 +18,8 @@ from tracefuse.tracer.layout import dense_strides, inverse
 from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.trace import Symbol, TensorType, Value, builder
 
+_SIGN_FLIPS = (aten._conj.default, aten._neg_view.default)  # views that conjugate or negate lazily
+
 
 @dataclass(eq=False)
 class Storage:
@@ -176,8 +178,8 @@ def _scatter_back(value: Value, links: list[tuple[Alias, ViewStep, Alias]]) -> V
     old = parent.replay()
     places = prims.copy(ops.numbered(old.shape, old.device), old.type.dense().strides)
     for view, way, _ in reversed(links):
-        if view.type.dtype != old.dtype or way.symbol.run is aten._conj.default:
-            raise Unsupported("an in-place op writes through a view that changes the dtype or conjugates")
+        if view.type.dtype != old.dtype or way.symbol.run in _SIGN_FLIPS:
+            raise Unsupported("an in-place op writes through a view that changes the dtype or a sign")
         places = way.apply(places, replace(view.type, dtype=torch.int64))
     flat = _call(
         aten.reshape.default, old, ((old.numel,),), replace(old.type, shape=(old.numel,), strides=(1,))
@@ -204,7 +206,7 @@ _WRITE_BACK: dict[Any, Callable[[Value, ViewStep, Alias], Value]] = {
     **dict.fromkeys((aten.slice.Tensor, aten.select.int), _slice_back),
     **{
         op: _undone_by(op, lambda step, type: step.args)
-        for op in (aten.t.default, aten.transpose.int, aten._conj.default)
+        for op in (aten.t.default, aten.transpose.int, *_SIGN_FLIPS)
     },
     **dict.fromkeys((prims.stop_tangent.run, prims.stop_gradient.run), _undetached),
     aten.permute.default: _undone_by(

@@ -55,6 +55,10 @@ def skip_lossless_cast(x: Value, dtype: torch.dtype) -> Value | None:
     )
 
 
+simplifies(prims.real)(lambda z: next(iter(made_by(prims.complex, z)), None))
+simplifies(prims.imag)(lambda z: next(reversed(made_by(prims.complex, z)), None))
+
+
 @simplifies(prims.mul, prims.div)
 def drop_unit_scale(x: Operand, scale: Operand) -> Operand | None:
     return x if scale == 1 else None

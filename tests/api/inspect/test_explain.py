@@ -102,7 +102,7 @@ def test_reasons_name_the_obstacle(cpu, monkeypatch):
         compiled(x)
         return tracefuse.explain(compiled).fallbacks[0].reason
 
-    assert "complex64" in reason(torch.ones(2, dtype=torch.complex64))
+    assert "uint16" in reason(torch.ones(2, dtype=torch.uint16))
     assert "makes kernels for cpu tensors" in reason(torch.ones(2), executors=["torch"])
     monkeypatch.setenv("CXX", "false")
     with pytest.warns(tracefuse.TracefuseWarning):

@@ -11,7 +11,7 @@ import tempfile
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 
-from .cases import DTYPES, OPERATORS
+from .cases import ALL_DTYPES, DTYPES, OPERATORS
 from .compare import Verdict, check
 from .modules import MODULE_MODES, MODULES, OPTIMIZER_MODES, OPTIMIZERS, check_module, check_optimizer
 
@@ -38,7 +38,7 @@ def _jobs(options):
         (name, dtype)
         for dtype in options.dtypes
         for name, info in OPERATORS.items()
-        if DTYPES[dtype] in info.supported_dtypes("cpu")
+        if ALL_DTYPES[dtype] in info.supported_dtypes("cpu")
     ]
     jobs = {
         "op": operators,
@@ -53,7 +53,7 @@ def _in_worker(name, variant, options):
     signal.alarm(300)  # ends a worker that hangs
     arguments = name, variant, options.executor, options.samples, options.seed
     try:
-        if variant in DTYPES:
+        if variant in ALL_DTYPES:
             return check(*arguments, options.only)
         return (check_module if name in MODULES else check_optimizer)(*arguments)
     except Exception as error:

@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 OPERATORS = {info.full_name: info for info in database.op_db}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int64": torch.int64, "bool": torch.bool}
+COMPLEX_DTYPES = {"c64": torch.complex64, "c128": torch.complex128}  # swept only on request
+ALL_DTYPES = DTYPES | COMPLEX_DTYPES
 _SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 100.0, -100.0, 1e-20]
 
 
@@ -52,9 +54,15 @@ def _case(label, call, sample, **options):
 
 def _refilled(case, label, fill, **options):
     def refill(x):
-        if not x.is_floating_point() or x.layout != torch.strided:
+        if not x.dtype.to_real().is_floating_point or x.layout != torch.strided:
             return x
-        return fill(x.detach()).to(x.dtype).requires_grad_(x.requires_grad)
+        old = x.detach().resolve_conj()
+        new = (
+            torch.complex(*(fill(part).double() for part in (old.real, old.imag)))
+            if x.is_complex()
+            else fill(old)
+        )
+        return new.to(x.dtype).requires_grad_(x.requires_grad)
 
     return case.mapped(refill, label=label, invented=True, **options)
 
@@ -99,10 +107,9 @@ def cases(info, dtype, count, seed=0):
     """`count` samples; then one with gaps, three permuted, one in place, and two at edge values."""
     chooser = random.Random(zlib.crc32(info.full_name.encode()) + seed)
     trains = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    is_inexact = dtype.to_real().is_floating_point
     torch.manual_seed(seed)
-    samples = list(
-        enumerate(info.sample_inputs("cpu", dtype, requires_grad=trains and dtype.is_floating_point))
-    )
+    samples = list(enumerate(info.sample_inputs("cpu", dtype, requires_grad=trains and is_inexact)))
     chooser.shuffle(samples)
     found = [_case(f"sample {number}", info.op, sample) for number, sample in samples[:count]]
     if not samples:
@@ -129,7 +136,7 @@ def cases(info, dtype, count, seed=0):
     number, sample = variant(lambda s: isinstance(s.input, torch.Tensor) and not s.broadcasts_input)
     if info.inplace_variant is not None and sample is not None:
         found.append(_case(f"sample {number}, in place", info.inplace_variant, sample, in_place=True))
-    if dtype.is_floating_point:
+    if is_inexact:
         torch.manual_seed(seed)
         for label, fill, gradients in (
             ("ties and zeros", _ties, True),

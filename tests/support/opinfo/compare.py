@@ -14,7 +14,7 @@ import tracefuse
 from tracefuse.reproduce.compare import distances
 from tracefuse.tracer.errors import GraphBreakError
 
-from .cases import DTYPES, OPERATORS, cases, error_cases
+from .cases import ALL_DTYPES, OPERATORS, cases, error_cases
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints two lines for each operator
 
@@ -95,7 +95,7 @@ def differentiable(result):
 
 def cotangent(x):
     noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(1)) + 0.5
-    return noise.bfloat16().to(x)
+    return noise.bfloat16().to(x) * (0.5 - 1j if x.is_complex() else 1)
 
 
 def _run(function, batch, device, dtype=None):
@@ -136,7 +136,7 @@ def difference(got, want, part, values, exact):
             return f"has {fact} {getattr(got, fact)}, not {getattr(want, fact)}"
     if part == "result" and want.layout == torch.strided and _strides(got) != _strides(want):
         return f"has strides {got.stride()}, not {want.stride()}"
-    got, want = (x.detach().to_dense().resolve_conj() for x in (got, want))
+    got, want = (x.detach().to_dense().resolve_conj().resolve_neg() for x in (got, want))
     if values == "none" or want.is_meta or want.dtype == torch.complex32:
         return None
     close = _close(got, want)
@@ -239,7 +239,7 @@ def check(name, dtype, executor="cpu", samples=3, seed=0, only=""):
         warnings.simplefilter("ignore")
         working = []
         errors = error_cases(run.info, None) if dtype == "fp32" and executor != "cuda" else []
-        for case in [*cases(run.info, DTYPES[dtype], samples, seed), *errors]:
+        for case in [*cases(run.info, ALL_DTYPES[dtype], samples, seed), *errors]:
             if (case.invented and _FRAGILE.match(name)) or not re.search(only, case.label):
                 continue
             expected = run.eager_error(case)

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import torch
 
-from .cases import DTYPES
+from .cases import ALL_DTYPES
 from .modules import MODULES
 
 _MARK = "<!-- Everything below is written by `python -m tests.support.opinfo --write`. -->"
@@ -40,7 +40,7 @@ def _grouped(verdicts, key):
 def headline(verdicts):
     rows = ["| dtype | Operators | Calls | Match eager | No computing torch op | Not one graph |"]
     rows.append("|---|---|---|---|---|---|")
-    for dtype, group in _grouped([v for v in verdicts if v.dtype in DTYPES], lambda v: v.dtype).items():
+    for dtype, group in _grouped([v for v in verdicts if v.dtype in ALL_DTYPES], lambda v: v.dtype).items():
         kinds = (
             [v for v in group if not v.faults],
             [*filter(_is_fused, group)],
@@ -53,7 +53,7 @@ def headline(verdicts):
         "| Database | Mode | Entries | Runs | Match eager | Not one graph |",
         "|---|---|---|---|---|---|",
     ]
-    others = [v for v in verdicts if v.dtype not in DTYPES]
+    others = [v for v in verdicts if v.dtype not in ALL_DTYPES]
     for (database, mode), group in _grouped(others, lambda v: (_database(v), v.dtype)).items():
         kinds = [v for v in group if not v.faults], [v for v in group if v.unrecorded]
         shares = " | ".join(_share(kind, group) for kind in kinds)

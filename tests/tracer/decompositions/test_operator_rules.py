@@ -102,7 +102,7 @@ def test_a_sparse_gradient_stays_sparse(cpu):
 
 def test_complex_gradients(cpu):
     a, b = (leaf(3, dtype=torch.complex64) for _ in range(2))
-    cpu.check(lambda a, b: (a.conj() * b).real + (a * b).abs() + b.imag, a, b, fused=False)
+    cpu.check(lambda a, b: (a.conj() * b).real + (a * b).abs() + b.imag, a, b)
 
 
 def test_an_unused_result_with_a_zero_gradient_gives_none(executor):
