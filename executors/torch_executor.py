@@ -10,7 +10,10 @@ from .base import Executor, Options
 from .fusion.executor import is_region
 
 aten = torch_calls.aten
-_AS_ANNOUNCED = {aten.mm.default, aten.addmm.default, aten.bmm.default}  # their results are always contiguous
+# The products' results are always contiguous, and the views' strides follow from those of their arguments.
+_AS_ANNOUNCED = {
+    op.default for op in (aten.mm, aten.addmm, aten.bmm, aten.view_as_real, aten.view_as_complex)
+}
 
 free = Symbol("del", Kind.OPAQUE, lambda *values: None)
 

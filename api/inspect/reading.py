@@ -6,7 +6,7 @@ from tracefuse.executors import Executor
 from tracefuse.executors.cpu.passes import allocation
 from tracefuse.executors.cuda.codegen.render import CudaKernel, Packed
 from tracefuse.executors.fusion.executor import Fusion, FusionExecutor, is_region, overwritten
-from tracefuse.executors.fusion.in_place import assign_in_place, note_for_undo
+from tracefuse.executors.fusion.in_place import IN_PLACE, note_for_undo
 from tracefuse.executors.fusion.loops import count
 from tracefuse.executors.fusion.writer import Rendered
 from tracefuse.executors.torch_executor import free
@@ -139,7 +139,7 @@ def why(op: Op, executors: Sequence[Executor]) -> str:
         return "a library call"
     if any(isinstance(e, FusionExecutor) and (e.declines(op) or e.declines_alone(op)) for e in executors):
         return "a library call: torch's own kernel is faster"
-    if op.symbol is assign_in_place:
+    if op.symbol in IN_PLACE.values():
         return "a library call that assigns in place"
     if is_collective(op):
         return "a library call that communicates"

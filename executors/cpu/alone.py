@@ -39,8 +39,14 @@ _RULES: dict[Any, Callable[[Op, Value], bool]] = {
     aten.scatter_add.default: lambda op, x: op.args[1] in (-1, x.rank - 1) and _row(x) > 0,
 }
 
+# Torch vectorises these for complex tensors too, and needs no real views of them.
+_COMPLEX = {getattr(aten, name) for name in "add sub mul neg sum mean clone _to_copy cat flip".split()}
+
 
 def is_faster_in_torch(op: Op) -> bool:
+    is_complex = all(x.dtype.is_complex for x in (*op.inputs, *op.outputs))
+    if is_complex and getattr(op.symbol.run, "overloadpacket", None) in _COMPLEX:
+        return op.result.type.nbytes < ALWAYS_FRESH
     rule = _RULES.get(op.symbol.run)
     if rule is None or any(x.device.type != "cpu" for x in (*op.inputs, *op.outputs)):
         return False

@@ -109,6 +109,15 @@ template <class T> TF_FN void write_uncached(T* to, const T* from, i64 n) {
 // The nearest i32. It compares with any smaller number as `x` does.
 TF_FN i32 saturate(i64 x) { return i32(maximum<i64>(minimum<i64>(x, 0x7FFFFFFF), -0x7FFFFFFF)); }
 
+// A product that stays rounded. GCC 12 fuses it into alternating sums and differences, whatever the flags say.
+template <class T> TF_FN T unfused(T product) {
+#if __GNUC__ == 12
+  return __builtin_assoc_barrier(product);
+#else
+  return product;
+#endif
+}
+
 // `x`, of which the compiler then knows nothing.
 template <class T> TF_FN T opaque(T x) {
   __asm__("" : "+r"(x));

@@ -16,7 +16,7 @@ from tracefuse.tracer.trace import Float, Kind, Op, Symbol, Trace, Value, leaves
 from tracefuse.tracer.traits import has_complex
 
 from . import pairs
-from .in_place import assign_in_place
+from .in_place import IN_PLACE
 from .loops import Kernel
 from .machine import Machine
 from .memory import order_library_calls, reuse_buffers
@@ -45,7 +45,7 @@ def overwritten(ops: Sequence[Op]) -> set[Value | None]:
     """The values whose memory `ops` store to."""
     kernels = (k for op in ops if isinstance(op.symbol, Fusion) for k in op.symbol.kernels)
     reused = {store.reuses for k in kernels if isinstance(k, Rendered) for store in k.kernel.stores}
-    return reused | {op.args[0] for op in ops if op.symbol is assign_in_place}
+    return reused | {op.args[0] for op in ops if op.symbol in IN_PLACE.values()}
 
 
 class FusionExecutor(Executor, Generic[_Rendered]):

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracefuse.tracer import indexing, prims
+from tracefuse.tracer import indexing, prims, reference
 from tracefuse.tracer.analysis import Producers, viewed
-from tracefuse.tracer.reference import memory_of
+from tracefuse.tracer.layout import same_layout
 from tracefuse.tracer.trace import Kind, Op, Symbol, Value, leaves
 
 from .loops import Kernel, Store, count, gathers, linear, load, size
@@ -51,7 +51,7 @@ def on_failure(undo: Callable[[], object]) -> None:
 
 
 def put_back(x: Tensor, places: Tensor, old: Tensor) -> None:
-    memory_of(x.data)[places] = old
+    reference.memory_of(x.data)[places] = old
 
 
 def _note(x: Tensor, places: Tensor, old: Tensor) -> None:
@@ -66,12 +66,26 @@ def _assign(x: Tensor, index: tuple[Any, ...], value: Any) -> Tensor:
     return x
 
 
-assign_in_place = Symbol("assign_in_place", Kind.OPAQUE, _assign)
+def _write_window(x: Tensor, strides: Any, window: Any, indices: Any, updates: Tensor, *rest: Any) -> Tensor:
+    if not same_layout(x.shape, x.stride(), strides):
+        return reference.write(x, strides, window, indices, updates, *rest)
+    shape, steps, offset = window
+    x.data.as_strided(shape, steps, x.storage_offset() + offset).copy_(updates)
+    return x
+
+
+_assign_in_place = Symbol("assign_in_place", Kind.OPAQUE, _assign)
+# The forms in which torch runs these ops on a tensor that is not read again.
+IN_PLACE = {
+    indexing.copy_with_setitem: _assign_in_place,
+    indexing.masked_assign: _assign_in_place,
+    prims.write: Symbol("write_in_place", Kind.OPAQUE, _write_window),
+}
 
 
 def assigned_by(op: Op) -> Value | None:
     """If torch runs `op` as a copy of a tensor and an assignment, that tensor."""
-    is_assignment = op.symbol in (indexing.copy_with_setitem, indexing.masked_assign)
+    is_assignment = op.symbol in IN_PLACE and not (op.symbol is prims.write and op.args[3])
     return op.args[0] if is_assignment and op.args[0].type == op.result.type else None
 
 

@@ -10,7 +10,7 @@ from tracefuse.tracer.trace import Kind, Op, Trace, Value, leaves
 from tracefuse.tracer.traits import has_effect, is_library_call
 
 from .in_place import (
-    assign_in_place,
+    IN_PLACE,
     assigned_by,
     fails_before_writing,
     into_inputs,
@@ -78,7 +78,7 @@ def reuse_buffers(steps: list[Op | Region], trace: Trace, options: Options) -> N
             if (base := assigned_by(step)) in alone and last_use[base] == position:
                 is_final = options.targets.get(step.result) is base and position >= last_risk
                 if base in owned or (is_final and fails_before_writing(step)):
-                    steps[position] = replace(step, symbol=assign_in_place, children=())
+                    steps[position] = replace(step, symbol=IN_PLACE[step.symbol], children=())
                     owned.update(step.outputs if base in owned else ())
             if step.symbol.kind is not Kind.VIEW and step.symbol.name.startswith(("aten.", "prims.")):
                 owned.update(step.outputs)

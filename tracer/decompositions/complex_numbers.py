@@ -141,11 +141,7 @@ def exp(z: Complex) -> Complex:
     return Complex(real, ops.where(ops.eq(z.imag, 0), z.imag, imag))
 
 
-@formula(aten.sum)
-def total(z: Complex, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Complex:
-    return z.each(lambda part: ops.sum(part, dims_of(part, dims)))
-
-
 @formula(aten.mean)
 def mean(z: Complex, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Complex:
-    return total(z, dims) / z.number(math.prod(z.real.shape[dim] for dim in dims_of(z.real, dims)))
+    dims = dims_of(z.real, dims)
+    return z.number(ops.sum(z.joined(), dims)) / z.number(math.prod(z.real.shape[dim] for dim in dims))

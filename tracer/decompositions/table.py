@@ -20,10 +20,10 @@ COMPUTED_DTYPES = frozenset(
 ENCODED_DTYPES = frozenset([*FLOAT8, torch.complex64, torch.complex128])
 FUSIBLE_DTYPES = COMPUTED_DTYPES | ENCODED_DTYPES
 
-# The operators whose rules only move and cast elements, and so are right for the encoded dtypes too.
+# The operators whose rules only move, cast and add up elements, and so are right for the encoded dtypes too.
 _MOVES = """clone _to_copy copy zero fill stack constant_pad_nd flip roll repeat tril triu where masked_fill
     slice_scatter select_scatter slice_backward select_backward
-    embedding index index_select gather index_put"""
+    embedding index index_select gather index_put sum"""
 MOVES = frozenset(getattr(aten, name) for name in _MOVES.split())
 
 

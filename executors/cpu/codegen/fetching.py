@@ -22,14 +22,16 @@ _LONGEST_PREFETCH = 1 << 18  # elements of a row
 
 
 def transposed(kernel: Kernel, among: Sequence[Axis]) -> tuple[Axis, list[Node]] | None:
-    """One of these axes along which some operands are contiguous, and their loads."""
+    """One of these axes along which some operands are contiguous, alone or in pairs, and their loads."""
     fast = kernel.inner[-1]
     if hint(fast.extent) < _LEAST_SIDE or kernel.is_scatter:
         return None
     loads = [n for n in kernel.nodes if n.op == "load" and n.dtype != torch.bool and not n.awaits]
     loads = [n for n in loads if step_along(n.index, fast) not in (0, 1)]
+    places = {(n.attr, n.index) for n in loads}
+    paired = {n for n in loads if not places.isdisjoint((n.attr, n.index + side) for side in (-1, 1))}
     for axis in reversed(among):
-        found = [n for n in loads if step_along(n.index, axis) == 1]
+        found = [n for n in loads if step_along(n.index, axis) in ((1, 2) if n in paired else (1,))]
         if found and hint(axis.extent) >= _LEAST_SIDE:
             return axis, found[:8]
     return None

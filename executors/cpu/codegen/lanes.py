@@ -14,6 +14,7 @@ from tracefuse.tracer import expr
 from tracefuse.tracer.expr import Quotient, Size, exact_quotient, hint
 
 WORTH_UNROLLING = 1 << 15  # elements; a smaller kernel would not earn back the time to compile its copies
+_WORTH_INTERLEAVING = 1 << 8  # the same, where the two copies are the branches of a cat
 _MOST_UNROLLED = 600  # nodes
 _LANES = 8
 _COMBINE = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
@@ -25,6 +26,8 @@ def for_vectors(kernel: Kernel) -> Kernel:
             kernel = better
         kernel = _four_rows_at_once(kernel) or kernel
         kernel = _in_pairs(kernel) or kernel
+    elif hint(count(kernel.axes)) >= _WORTH_INTERLEAVING and _interleaves(kernel):
+        kernel = _without_short_loop(kernel) or _without_division(kernel) or kernel
     if any(node.dtype == torch.int64 for node in kernel.nodes):
         kernel = replace(kernel, stores=SmallIntegers().stores(kernel))
     return kernel
@@ -52,6 +55,13 @@ def _free_axis(kernel: Kernel) -> Axis | None:
     """The innermost axis, if it may be cut up."""
     axis = kernel.inner[-1] if kernel.inner and not kernel.is_scatter else None
     return None if kernel.limit and kernel.limit[0] is axis else axis
+
+
+def _interleaves(kernel: Kernel) -> bool:
+    """Whether neighbours come from two sources in turn, like the parts of complex numbers."""
+    axis = _free_axis(kernel)
+    tests = [node.index for node in kernel.nodes if node.op == "holds" and axis in node.axes]
+    return axis is not None and any(axis.extent == 2 or 2 in _divisors(index, axis) for index in tests)
 
 
 def _without_short_loop(kernel: Kernel) -> Kernel | None:

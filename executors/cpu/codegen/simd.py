@@ -27,6 +27,7 @@ class SimdWriter(Writer):
         self.vector = kernel.inner[-1] if kernel.inner else None
         self.checks = " reduction(|:fault)" if any(node.op == "check" for node in kernel.nodes) else ""
         self._bfloats = {n for n in kernel.nodes if n.op == "to_half" and n.attr == torch.bfloat16}
+        self._unfused = _alternating_products(kernel)
         self._places: dict[Node | Store, str] = {}  # elements that the open loop reaches in a special way
         self._staged: dict[Store, str] = {}
         self._pairs: dict[Any, Any] = {}  # its loads and stores that share a word, and the first of each two
@@ -43,6 +44,8 @@ class SimdWriter(Writer):
         if node in self._pairs:
             first = self._pairs[node]
             return f"tf::{'first' if node is first else 'second'}_bf16({self.load(first)})"
+        if node in self._unfused:
+            return f"tf::unfused({super()._expression(node, args)})"
         if node.op in ("maximum", "minimum") and _is_number(node.args[1]):  # a NaN then fails the test
             (x, bound), beyond = args, "<" if node.op == "maximum" else ">"
             return f"tf::select({x} {beyond} {bound}, {bound}, {x})"
@@ -165,6 +168,14 @@ def _paired(axis: Axis, accesses: dict[tuple[Value, Any, Size], Any]) -> dict[An
         if fits and second is not None and first not in pairs and second not in pairs:
             pairs |= {first: first, second: first}
     return pairs
+
+
+def _alternating_products(kernel: Kernel) -> set[Node]:
+    """The products in sums and differences, if neighbouring stores may put these side by side in a vector."""
+    if len(kernel.stores) == len(kernel.writes):
+        return set()
+    sums = (node for node in kernel.nodes if node.op in ("add", "sub") and node.dtype.is_floating_point)
+    return {term for node in sums for term in node.args if term.op == "mul"}
 
 
 def _is_number(node: Node) -> bool:

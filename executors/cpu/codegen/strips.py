@@ -1,9 +1,10 @@
 """Cuts the innermost loop into strips, between which comes the work that no vector loop can hold."""
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import pairwise
+from typing import TypeVar
 
 import torch
 
@@ -17,6 +18,7 @@ from tracefuse.tracer.trace import Value
 from .lanes import WORTH_UNROLLING, step_along
 from .simd import SimdWriter
 
+_Access = TypeVar("_Access", Node, Store)
 STRIP = 64  # elements, as in prelude.h
 _UNCACHED = 64 << 20  # bytes of results, which would leave the cache before anything reads them
 _LINE = 64  # bytes
@@ -87,18 +89,19 @@ class StripWriter(SimdWriter):
         pending = ordered(roots_of(stores, others), {*self.names, *kept})
         read = {*(operand for node in pending for operand in node.operands), *(node for _, node in others)}
         is_long = hint(axis.extent) >= STRIP and hint(loops.count(self.kernel.axes)) >= WORTH_UNROLLING
-        apart = [
-            n for n in pending if _is_apart(n, axis) or (is_long and n in read and _rounds_to_float16(n))
-        ]
-        runs = [[s] for s in stores if not s.combine and _is_float16_run(s.buffer, s.offset, axis)]
+        apart = [n for n in pending if _is_apart(n) or (is_long and n in read and _rounds_to_float16(n))]
+        reads = _float16_runs(axis, {(n.attr, n.index): n for n in pending if n.op == "load" and not n.args})
+        runs = _float16_runs(axis, {(s.buffer, s.offset): s for s in stores if not s.combine})
         runs += _whole_lines(axis, [store for store in stores if store.buffer in self.uncached])
-        if not (apart or hints or runs):
+        if not (apart or hints or reads or runs):
             self.loop(axis, first, end, stores, others, kept)
             return
         with self.block(f"for (i64 strip = {first}; strip < {end}; strip += {STRIP})"):
             self.line(f"const i64 next = tf::minimum<i64>(strip + {STRIP}, {end});")
             for line in hints:
                 self.line(line)
+            for loads in reads:
+                kept |= self._widened(axis, loads)
             for node in apart:
                 kept |= self._before(axis, node, kept)
             staged: dict[Store, str] = {}
@@ -107,13 +110,20 @@ class StripWriter(SimdWriter):
             for line in writes:
                 self.line(line)
 
+    def _widened(self, axis: Axis, loads: list[Node]) -> Texts:
+        """Read a strip of interleaved float16 loads into an array. Returns their places."""
+        array, start = self._array("f32", len(loads)), self._address(loads[0].attr, loads[0].index, axis)
+        self.line(f"tf::read_f16({array}, {start}, (next - strip) * {len(loads)});")
+        return self._interleaved(axis, array, loads)
+
+    def _interleaved(self, axis: Axis, array: str, run: list[_Access]) -> dict[_Access, str]:
+        return {
+            item: f"{array}[({self.names[axis]} - strip) * {len(run)} + {k}]" for k, item in enumerate(run)
+        }
+
     def _before(self, axis: Axis, node: Node, kept: Texts) -> Texts:
         """Compute a strip of `node` into an array. Returns the places of what is then at hand."""
         at = f"[{self.names[axis]} - strip]"
-        if node.op == "load":
-            array = self._array(C_TYPES[node.dtype])
-            self.line(f"tf::read_f16({array}, {self._address(node.attr, node.index, axis)}, next - strip);")
-            return {node: array + at}
         if node.op == "to_half":
             array = self._array("f32")
             self.loop(axis, "strip", "next", (), assignments({node.args[0]: array + at}), kept)
@@ -137,7 +147,7 @@ class StripWriter(SimdWriter):
         buffer, count = run[0].buffer, len(run)
         is_float16 = buffer.dtype == torch.float16
         array = self._array("f32" if is_float16 else stored_type(buffer.dtype), count)
-        staged |= {s: f"{array}[({self.names[axis]} - strip) * {count} + {k}]" for k, s in enumerate(run)}
+        staged |= self._interleaved(axis, array, run)
         to = self._address(buffer, run[0].offset, axis)
         return f"tf::write_{'f16' if is_float16 else 'uncached'}({to}, {array}, (next - strip) * {count});"
 
@@ -152,10 +162,8 @@ class StripWriter(SimdWriter):
         return name
 
 
-def _is_apart(node: Node, axis: Axis) -> bool:
+def _is_apart(node: Node) -> bool:
     """Whether `node` gets a loop of its own, so that the rest is still vectorised."""
-    if node.op == "load":
-        return not node.args and _is_float16_run(node.attr, node.index, axis)
     is_call = node.op in (*_LIBRARY_CALLS.get(node.dtype, ()), *_WITH_SLOW_PATH.get(node.dtype, ()))
     return is_call and not any(fold.op == "scan" for fold in node.awaits)
 
@@ -166,24 +174,34 @@ def _rounds_to_float16(node: Node) -> bool:
     return is_rounding and not any(fold.op == "scan" for fold in node.awaits)
 
 
-def _is_float16_run(buffer: Value, index: Size, axis: Axis) -> bool:
+def _runs(axis: Axis, accesses: Mapping[tuple[Value, Size], _Access]) -> list[list[_Access]]:
+    """Groups of accesses, given by buffer and index, that reach consecutive elements as `axis` goes on."""
+    runs = []
+    for buffer, index in accesses:
+        step = step_along(index, axis)
+        if isinstance(step, int) and 0 < step <= 4 and not gathers(index):
+            keys = [(buffer, index + k) for k in range(step)]
+            if all(key in accesses for key in keys):
+                runs.append([accesses[key] for key in keys])
+    return runs
+
+
+def _float16_runs(axis: Axis, accesses: Mapping[tuple[Value, Size], _Access]) -> list[list[_Access]]:
     """The processor converts these in one instruction, which GCC does not use in a vector loop."""
-    is_run = buffer.dtype == torch.float16 and step_along(index, axis) == 1 and not gathers(index)
-    return is_run and hint(axis.extent) >= _SHORTEST_RUN
+    halves = {key: access for key, access in accesses.items() if key[0].dtype == torch.float16}
+    return [run for run in _runs(axis, halves) if hint(axis.extent) * len(run) >= _SHORTEST_RUN]
 
 
 def _whole_lines(axis: Axis, stores: Sequence[Store]) -> list[list[Store]]:
-    """Groups of stores that, as `axis` goes on, write consecutive elements from the start of a cache line."""
+    """The runs of stores that begin at the start of a cache line."""
+
+    def fills_lines(first: Store, step: int) -> bool:
+        starts = expr.terms(first.offset - step * axis.expr).values()
+        is_aligned = all(start * first.buffer.dtype.itemsize % _LINE == 0 for start in starts)
+        return is_aligned and not (first.combine or first.reuses)
+
     at = {(store.buffer, store.offset): store for store in stores if store.buffer.dtype != torch.float16}
-    runs = []
-    for (buffer, offset), first in at.items():
-        step = step_along(offset, axis)
-        if isinstance(step, int) and 0 < step <= 4 and not (first.combine or first.reuses or gathers(offset)):
-            starts = expr.terms(offset - step * axis.expr).values()
-            run = [at[buffer, offset + k] for k in range(step) if (buffer, offset + k) in at]
-            if len(run) == step and all(start * buffer.dtype.itemsize % _LINE == 0 for start in starts):
-                runs.append(run)
-    return runs
+    return [run for run in _runs(axis, at) if fills_lines(run[0], len(run))]
 
 
 def _best_uncached(kernel: Kernel) -> set[Value]:

@@ -70,6 +70,31 @@ def test_extreme_values_neither_overflow_nor_turn_into_nan(fusing):
         torch.testing.assert_close(got / size, want / size, rtol=0, atol=1e-5, equal_nan=True)
 
 
+@pytest.mark.parametrize("length", [200, 1 << 15])
+def test_products_are_rounded_before_they_are_added(cpu, length):
+    """Or a value that is recomputed would have other bits than one that was stored."""
+    z = torch.randn(length, dtype=C64)
+    assert not cpu.jit(lambda z, w: z * w.conj())(z, z.clone()).imag.any()
+    assert not cpu.jit(lambda z, w: -z * w)(z, torch.complex(z.imag, z.real)).real.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_large_transposed_and_half_pairs(fusing, dtype):
+    def fn(x, w):
+        z = torch.view_as_complex(x.float())
+        return torch.view_as_real(z * w).to(dtype), (z.t() * 2).contiguous()
+
+    fusing.check(fn, torch.randn(130, 201, 2, dtype=dtype), torch.randn(201, dtype=C64))
+
+
+def test_a_slice_of_a_large_input_is_written_in_place(fusing):
+    def step(state, z):
+        state[3, 1:] = z * z
+
+    compiled = fusing.check(step, torch.randn(64, 101, dtype=C64), torch.randn(100, dtype=C64))
+    assert "write_in_place(" in str(tracefuse.last_traces(compiled)[-1])
+
+
 def test_constants_keep_double_precision(fusing):
     z = torch.ones(3, dtype=C128, device=fusing.device)
     got = fusing.jit(lambda z: z * torch.tensor(0.1 + 0.7j, dtype=C128) + torch.full_like(z, 0.3j))(z)
