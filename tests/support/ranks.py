@@ -25,51 +25,12 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 import tracefuse
-from tests.support.harness import Executor, assert_same, computed_by_torch, run
+from tests.support import ranks_dtensor  # noqa: F401
+from tests.support.harness import Executor, assert_same, run
+from tests.support.rank_checks import CHECKS, Block, assert_fused, check, mine, started
 
 all_gather = getattr(collectives, "all_gather_single", collectives.all_gather_tensor)
 reduce_scatter = getattr(collectives, "reduce_scatter_single", collectives.reduce_scatter_tensor)
-CHECKS = {}
-
-
-def check(*variants, everywhere=True):
-    """Register a check, once for each variant. Unless it runs `everywhere`, the "cpu" executor runs it."""
-
-    def register(fn):
-        for variant in variants or [None]:
-            name = fn.__name__ if variant is None else f"{fn.__name__}-{variant}"
-            CHECKS[name] = fn, () if variant is None else (variant,), everywhere
-        return fn
-
-    return register
-
-
-def mine(x, dim=0):
-    return x.chunk(2, dim)[dist.get_rank()]
-
-
-def started():
-    """How many collectives this rank has begun."""
-    return dist.group.WORLD._get_sequence_number_for_group()
-
-
-def assert_fused(executor, compiled):
-    report = tracefuse.explain(compiled)
-    assert report.graphs == 1 and computed_by_torch(compiled) == [] if executor.fuses else report.graphs == 1
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.up, self.act, self.down = (
-            nn.LayerNorm(8),
-            nn.Linear(8, 16),
-            nn.GELU(),
-            nn.Linear(16, 8),
-        )
-
-    def forward(self, x):
-        return x + self.down(self.act(self.up(self.norm(x))))
 
 
 def train(model, batches, share=lambda x: x, no_sync=contextlib.nullcontext):
