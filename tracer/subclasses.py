@@ -167,6 +167,12 @@ def rebuilt(structure: Structure, plain: Iterable[Tensor], sizes: Iterable[Geome
     return wrapper if wrapper.requires_grad == grad else wrapper.requires_grad_(grad)
 
 
+def usual_gradient(x: Tensor) -> Tensor:
+    """A wrapper like the gradient that `x` is likely to get. That of a partial sum is replicated."""
+    like = x.detach().contiguous()
+    return like.__coerce_tangent_metadata__() if hasattr(like, "__coerce_tangent_metadata__") else like
+
+
 @dataclass(frozen=True, eq=False)
 class GradientForm:
     """What the gradient of an input or a result is made of. It is contiguous, and has that tensor's shape."""
@@ -205,35 +211,46 @@ def _carrier(x: Tensor, shape: Any, dtype: torch.dtype, device: torch.device) ->
     return torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=device)
 
 
+def _zeros(shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
 class Unwrap(torch.autograd.Function):
     """From an input to its carriers. Their gradients are put together into the input's."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, form: GradientForm, blanks: list[Blank]) -> tuple[Tensor, ...]:
         ctx.form, ctx.own, ctx.shape = form, form.own_parts(x), x.shape
-        ctx.set_materialize_grads(len(blanks) > 1)
-        return tuple([_carrier(x, *blank) for blank in blanks])
+        ctx.set_materialize_grads(False)
+        carriers = tuple([_carrier(x, *blank) for blank in blanks])
+        ctx.blanks = [(y.shape, y.dtype, y.device) for y in carriers]
+        return carriers
 
     @staticmethod
     def backward(ctx: Any, *carried: Any) -> tuple[Tensor | None, None, None]:
-        if carried[0] is None:
+        if all(part is None for part in carried):
             return None, None, None
         if has_wrapper(carried):
             raise TracefuseError(
                 "a plain result of a compiled function got a gradient that is a tensor subclass, "
                 "and the function has an input whose own gradient is one"
             )
-        return ctx.form.put_together(carried, ctx.own, ctx.shape), None, None
+        parts = [_zeros(*blank) if part is None else part for part, blank in zip(carried, ctx.blanks)]
+        return ctx.form.put_together(parts, ctx.own, ctx.shape), None, None
 
 
 _unwrap = native_apply(Unwrap)
 
 
 class Wrap(torch.autograd.Function):
-    """Gives a result the history of its carriers, which get the parts of its gradient."""
+    """Gives a result the history of its carriers, which get the parts of its gradient.
+
+    A write to a wrapper counts up only its own version. So if eager saves the result, it is saved here too.
+    """
 
     @staticmethod
-    def forward(ctx: Any, box: list[Tensor], form: GradientForm, *carriers: Tensor) -> Tensor:
+    def forward(ctx: Any, box: list[Tensor], form: GradientForm, is_saved: bool, *carriers: Tensor) -> Tensor:
+        ctx.save_for_backward(box[0] if is_saved else None)
         ctx.form, ctx.own = form, form.own_parts(box[0])
         ctx.blanks = [(x.shape, x.dtype, x.device) for x in carriers]
         ctx.set_materialize_grads(False)
@@ -242,9 +259,10 @@ class Wrap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
-            return (None,) * (2 + len(ctx.blanks))
+            return (None,) * (3 + len(ctx.blanks))
+        ctx.saved_tensors  # noqa: B018
         parts = _coerced(awaited(gradient), ctx)
-        return None, None, *(part for part, at in zip(parts, ctx.form.shared) if at is None)
+        return None, None, None, *(part for part, at in zip(parts, ctx.form.shared) if at is None)
 
 
 def _coerced(gradient: Any, ctx: Any) -> list[Tensor]:
@@ -255,7 +273,7 @@ def _coerced(gradient: Any, ctx: Any) -> list[Tensor]:
             other_class = None if type(gradient) is wanted.cls else wanted.cls
             gradient = gradient.__coerce_same_metadata_as_tangent__(wanted.context, other_class)
         else:
-            zeros = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.blanks]
+            zeros = [_zeros(*blank) for blank in ctx.blanks]
             gradient = ctx.form.put_together(zeros, ctx.own, gradient.shape) + gradient
     if not wanted.fits(gradient := _settled(gradient)):
         raise TracefuseError(

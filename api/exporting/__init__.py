@@ -64,6 +64,8 @@ def export(
     entries, last = last_entries(fn), function_of(fn)._last  # type: ignore[union-attr]
     if len(entries) != 1 or isinstance(last, Split):
         raise TracefuseError(f"only a call that is one graph can be exported, and this one is not: {last}")
+    if entries[0].capture.has_subclasses:
+        raise TracefuseError("cannot export a call that takes or returns a tensor subclass")
     entry, notes = entries[0], []
     ours = [e for e in settings.executors if isinstance(e, CpuExecutor | CudaExecutor | TorchExecutor)]
     ran = {stage.stage for stage in entry.stages}

@@ -16,6 +16,16 @@ from tracefuse.settings import Settings
 from tracefuse.tracer.state.stores import accesses
 from tracefuse.tracer.state.values import Sort, describe, sort_of
 from tracefuse.tracer.state.watcher import argument_paths
+from tracefuse.tracer.subclasses import (
+    Structure,
+    awaited,
+    can_have_gradient,
+    geometries,
+    is_wrapper,
+    plain_parts,
+    rebuilt,
+    usual_gradient,
+)
 from tracefuse.tracer.torch_private import pytree
 
 from .compare import Facts, Tolerance, by_magnitude, differences
@@ -124,7 +134,7 @@ class Trial:
                     self._backward = False
                     reason = str(error).partition(". ")[0]
                     self.notes.append(f"no backward is run after the call, as eager's raises: {reason}")
-            return facts
+            return _taken_apart(facts)
         finally:
             snapshot.restore()
 
@@ -204,9 +214,27 @@ class Trial:
 
 def cotangents_for(ends: Sequence[Tensor]) -> list[Tensor]:
     generator = torch.Generator().manual_seed(1)
-    return [
-        (torch.rand(x.shape, generator=generator, device="cpu") + 0.5).to(x.device, x.dtype) for x in ends
-    ]
+
+    def like(x: Tensor) -> Tensor:
+        if not is_wrapper(x):
+            return (torch.rand(x.shape, generator=generator, device="cpu") + 0.5).to(x.device, x.dtype)
+        x = usual_gradient(x)
+        parts = [like(part) if can_have_gradient(part) else part for part in plain_parts(x)]
+        return rebuilt(Structure.of(x), parts, geometries(x), False)  # type: ignore[arg-type]
+
+    return [*map(like, ends)]
+
+
+def _taken_apart(facts: Facts) -> Facts:
+    """Each tensor subclass as its structure and its plain tensors."""
+    found = {}
+    for name, value in facts.items():
+        if is_wrapper(value):
+            found[f"structure of {name}"] = repr(Structure.of(value))
+            found |= {f"{name}, part {at}": x for at, x in enumerate(plain_parts(value))}
+        else:
+            found[name] = value
+    return found
 
 
 def _settled(value: Any) -> Any:
@@ -214,7 +242,7 @@ def _settled(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     is_sparse = value.layout != torch.strided and not value.is_nested
-    return value.detach().to_dense() if is_sparse else value.detach().clone()
+    return value.detach().to_dense() if is_sparse else awaited(value.detach()).clone()
 
 
 def _layouts(results: dict[str, Tensor], snapshot: Snapshot) -> Facts:

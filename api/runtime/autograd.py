@@ -21,17 +21,26 @@ Effects = Mapping[int, Callable[..., Any]]  # the early ones of `split_effects`
 
 def compute(entry: Entry, inputs: list[Any], scalars: tuple[Any, ...]) -> tuple[Tensor, ...]:
     """The pure part of a call: if it raises, nothing has changed."""
-    tensors = inputs if entry.scalars is None else inputs[: len(entry.capture.trace.inputs)]
+    capture = entry.capture
+    tensors = inputs if entry.scalars is None and not capture.owners else inputs[: len(capture.trace.inputs)]
+    owners = {part: inputs[owner] for part, owner in capture.owners.items()} if capture.owners else None
     if not (entry.under_autocast or entry.needs_grad_mode or entry.program.is_journaled):
-        return run(entry.program, tensors, scalars, entry.early_effects)
+        return run(entry.program, tensors, scalars, entry.early_effects, owners)
     with torch_private._DisableAutocast(), torch.set_grad_enabled(entry.program.trains), undone_on_error():
-        return run(entry.program, tensors, scalars, entry.early_effects)
+        return run(entry.program, tensors, scalars, entry.early_effects, owners)
 
 
 def run(
-    program: Program, inputs: list[Tensor], scalars: tuple[Any, ...], effects: Effects | None = None
+    program: Program,
+    inputs: list[Tensor],
+    scalars: tuple[Any, ...],
+    effects: Effects | None = None,
+    owners: Mapping[int, Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
-    """Call it with autocast off, and for a program that trains with gradients on."""
+    """Call it with autocast off, and for a program that trains with gradients on.
+
+    `owners` are the tensor subclasses that some inputs are parts of. Only their versions show a write.
+    """
     given = _for_writing(program, inputs) if program.overwritten else inputs
     if torch.is_grad_enabled() and any(program.signature.requires_grad):
         torch_private._set_grad_enabled(False)
@@ -47,7 +56,7 @@ def run(
         for at in program.maybe_views:
             fresh[at] = fresh[at].detach() if fresh[at]._is_view() else fresh[at]
         results = tuple(fresh)
-    return _connect(program, inputs, results, scalars, effects) if program.trains else results
+    return _connect(program, inputs, results, scalars, effects, owners) if program.trains else results
 
 
 def _for_writing(program: Program, inputs: list[Tensor]) -> list[Tensor]:
@@ -65,6 +74,7 @@ def _connect(
     results: tuple[Tensor, ...],
     scalars: tuple[Any, ...],
     effects: Effects | None,
+    owners: Mapping[int, Tensor] | None,
 ) -> tuple[Tensor, ...]:
     tape, slots = program.tape, [*inputs, *results]
     slots += [copy(slots[slot]) for copy, slot in tape.copies]
@@ -79,7 +89,7 @@ def _connect(
         if is_hooked:
             state = NodeState(call, node, Packed(saved), second_order, None, [])
         else:
-            watched = [slots[slot] for slot in node.watched]
+            watched = [owners.get(slot, slots[slot]) if owners else slots[slot] for slot in node.watched]
             state = NodeState(call, node, saved, second_order, watched, versions_of(watched))
         for type in node.hidden:
             shape = sizes(call, type.shape)

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -66,7 +65,9 @@ def plan(name):
     between = Shard(1) if name.startswith("sequence") else Replicate()
     is_local = name != "sequence-dtensors"
     styles = {
-        "embed": RowwiseParallel(input_layouts=Replicate(), output_layouts=between, use_local_output=is_local),
+        "embed": RowwiseParallel(
+            input_layouts=Replicate(), output_layouts=between, use_local_output=is_local
+        ),
         **{f"attention.{layer}": ColwiseParallel() for layer in "qkv"},
         "attention.out": RowwiseParallel(output_layouts=between, use_local_output=is_local),
         "block.up": ColwiseParallel(input_layouts=between, use_local_output=is_local),

@@ -69,6 +69,9 @@ class Capture:
     savers: tuple[Saver, ...]
     # Outputs that others are computed from, and for which the caller gets this value of `effects`.
     intermediates: dict[int, Value]
+    # For the parts of a tensor subclass that eager saves, by position: where among `inputs` that tensor is.
+    owners: dict[int, int]
+    has_subclasses: bool
 
     def scalars_function(self) -> Callable[..., tuple[Any, ...] | None]:
         """From the inputs to the trace's scalars, or None if they break what was assumed of their sizes."""
@@ -344,15 +347,24 @@ class _Ending:
         }
         inputs = tuple(value for value in tensors if value in used)
         taken = [tensors[value] for value in inputs]
-        others = (item for item in recorder.inputs.values() if item.formulas or item.item_name)
+        subclasses = recorder.subclasses
+        owning = {key: given for key, given in subclasses.given.items() if subclasses.is_saved(given.fake)}
+        others = (i for i in recorder.inputs.values() if i.formulas or i.item_name or id(i.fake) in owning)
         known = set(map(id, taken))
         taken += [item for item in others if id(item) not in known]
+        place = {id(item.fake): position for position, item in enumerate(taken)}
+        owners = {
+            place[id(x)]: place[key]
+            for key, given in owning.items()
+            for x in given.parts
+            if place.get(id(x), len(inputs)) < len(inputs)
+        }
         dynamic = {item.path for item in taken if item.formulas}
         scalars = recorder.symbols.parameters
         trace = Trace(name, inputs, tuple(ops), outputs, scalars)
         requires_grad = tuple(value in operators.active for value in inputs)
         reachable = [*(storages[value] for value in inputs), *stored]
-        carriers = recorder.subclasses.gradients.fetchers(is_tracked=any(differentiable))
+        carriers = subclasses.gradients.fetchers(is_tracked=any(differentiable))
         return Capture(
             trace=trace,
             effects=Trace("effects", (*inputs, *received), tuple(self.effects.ops), returned, scalars),
@@ -364,5 +376,7 @@ class _Ending:
             requires_grad=requires_grad,
             mutated=tuple(position for position, value in enumerate(inputs) if storages[value].version),
             intermediates=intermediates,
+            owners=owners,
+            has_subclasses=bool(self.wrappers or carriers or subclasses.given),
             savers=savers_of(trace, requires_grad, differentiable, reachable, recorder.autograd.saving_calls),
         )

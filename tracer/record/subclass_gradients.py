@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -23,13 +23,13 @@ from tracefuse.tracer import ops, prims
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import SourceLine, UnsupportedContext, user_line
 from tracefuse.tracer.subclasses import (
-    GradientForm,
     Structure,
     can_have_gradient,
     carriers_for,
     geometries,
     is_wrapper,
     plain_parts,
+    usual_gradient,
 )
 from tracefuse.tracer.trace import Op, TensorType, Trace, Value, flatten, leaves
 from tracefuse.tracer.traits import draws, has_effect
@@ -157,18 +157,15 @@ class Gradients:
     def is_spent(self, x: Tensor) -> bool:
         return is_wrapper(x) and x.requires_grad and x.grad_fn in self._freed
 
-    def of_results(self, results: list[Tensor]) -> Iterator[tuple[Tensor, GradientForm, tuple[Value, ...]]]:
-        """For each wrapper among `results`, the gradient that it is taken to get, and its carriers."""
+    def of_results(self, results: list[Tensor]) -> dict[int, Flow]:
+        """The gradient that each wrapper among `results` is taken to get, by its id."""
         flows = {}
         for x in filter(is_wrapper, results):
             with self.builder.nested(), custom_functions.ahead_of_time(self.recorder, False):
-                like = x.detach().contiguous()
-                if hasattr(like, "__coerce_tangent_metadata__"):
-                    like = like.__coerce_tangent_metadata__()
+                like = usual_gradient(x)
                 flows[id(x)] = self._flow(like, {id(part) for part in plain_parts(x)}, expanded=True)[0]
         self.record([(x, flows.get(id(x))) for x in results], keep_graph=True, are_results=True)
-        for x in filter(is_wrapper, results):
-            yield x, flows[id(x)].form(x), tuple(flows[id(x)].carriers)
+        return flows
 
     def of_roots(
         self, roots: Sequence[tuple[Tensor, Tensor]], create_graph: bool, keep_graph: bool

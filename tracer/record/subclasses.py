@@ -8,7 +8,7 @@ The run sees wrappers of the real classes around fakes. Their own `__torch_funct
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -31,10 +31,11 @@ from tracefuse.tracer.subclasses import (
     rebuilt,
     take_apart,
 )
-from tracefuse.tracer.trace import Kind, Symbol, leaves
+from tracefuse.tracer.trace import Kind, Symbol, Value, leaves
 
 from . import dtensor
 from .autograd import with_freed_graph
+from .flows import Flow
 from .numbers import SYMBOLIC
 from .subclass_gradients import Gradients
 
@@ -62,30 +63,25 @@ class _Given:
     path: str
     structure: Structure
     parts: list[Tensor]
+    attributes: set[str]
 
 
 @dataclass
 class Result:
-    """A wrapper that outlives the call. `wrap` makes it from its parts, geometries and carriers."""
+    """A wrapper that outlives the call. The effect `wrap` makes it of its parts, sizes and carriers."""
 
-    fake: Tensor
+    wrap: Symbol
     parts: list[Tensor]
     sizes: Any
-    is_spent: bool = False
-    form: GradientForm | None = None
-    carriers: tuple[Any, ...] = ()
-
-    @functools.cached_property
-    def wrap(self) -> Symbol:
-        run = functools.partial(_wrap, _structure(self.fake, "a result"), self.form, self.is_spent)
-        return Symbol(f"wrap_{type(self.fake).__name__}", Kind.OPAQUE, run)
+    carriers: Sequence[Value]
 
 
-def _wrap(structure: Structure, form: Any, is_spent: bool, parts: Any, sizes: Any, carriers: Any) -> Tensor:
-    wrapper = rebuilt(structure, parts, sizes, False)
-    if form is not None:
-        return Wrap.apply([wrapper], form, *carriers)
-    return with_freed_graph(wrapper) if is_spent else wrapper
+def _wrap(structure: Structure, link: Callable[..., Tensor], parts: Any, sizes: Any, carriers: Any) -> Tensor:
+    return link(rebuilt(structure, parts, sizes, False), *carriers)
+
+
+def _linked(form: GradientForm, is_saved: bool, wrapper: Tensor, *carriers: Tensor) -> Tensor:
+    return Wrap.apply([wrapper], form, is_saved, *carriers)
 
 
 class Subclasses:
@@ -119,7 +115,7 @@ class Subclasses:
         if real.requires_grad and not real.is_leaf:
             with torch.enable_grad():
                 fake = private.native_apply(_WithHistory)(torch.empty(0, requires_grad=True), [fake])
-        self.given[id(fake)] = _Given(fake, path, _structure(fake, path), plain_parts(fake))
+        self.given[id(fake)] = _Given(fake, path, _structure(fake, path), plain_parts(fake), {*vars(fake)})
         return fake
 
     def is_traced(self, x: Any) -> bool:
@@ -144,7 +140,12 @@ class Subclasses:
         """The paths of those that are written in place. Their parts are updated like other inputs."""
         for item in self.given.values():
             now = plain_parts(item.fake)
-            if not item.structure.fits(item.fake) or any(a is not b for a, b in zip(now, item.parts)):
+            added = self.recorder.watcher.assigned(vars(item.fake).keys() - item.attributes)
+            if (
+                added
+                or not item.structure.fits(item.fake)
+                or any(a is not b for a, b in zip(now, item.parts))
+            ):
                 raise UnsupportedContext(f"the function changes what {item.path} is made of")
         written = [
             item for item in self.given.values() if not item.fake.is_inference() and item.fake._version
@@ -193,28 +194,52 @@ class Subclasses:
 
     # Results
 
-    def results(self, fakes: list[Any]) -> dict[int, Result]:
-        """Take apart the wrappers among `fakes`, by their ids, and record the gradients of all of them."""
-        found: dict[int, Result] = {}
-        tensors = self.recorder.swapped([*leaves(fakes, Tensor)])
-        bases = [x._base if x._is_view() else x for x in tensors]
-        for made, x, base in zip(leaves(fakes, Tensor), tensors, bases):
-            if not is_wrapper(x):
-                continue
-            if self.recorder.autograd.has_grad(x):
-                raise UnsupportedContext("a tensor that the function made outlives it with a `grad`")
-            is_shared = sum(other is base for other in bases) > 1 or (
-                id(base) in self.given and not base.is_leaf
-            )
-            if x.requires_grad and is_shared:  # a later write to one would have to reach the other's history
-                raise UnsupportedContext("a tensor subclass that requires a gradient is returned as a view")
-            parts = [p.detach() if p.requires_grad and x.requires_grad else p for p in plain_parts(x)]
-            sizes = self.recorder.symbols.for_trace(geometries(x))
-            found[id(made)] = Result(x, parts, sizes, self.gradients.is_spent(x))
-        ends = [x for x in tensors if x.requires_grad and not self.gradients.is_spent(x)]
-        for x, form, carriers in self.gradients.of_results(ends):
-            found[id(x)].form, found[id(x)].carriers = form, carriers
-        return found
+    def results(self, returned: list[Any]) -> dict[int, Result]:
+        """Take apart the wrappers among `returned`, by their ids, and record the gradients of all."""
+        made = [*leaves(returned, Tensor)]
+        tensors = self.recorder.swapped(made)
+        for x in filter(is_wrapper, tensors):
+            self._require_rebuildable(x, tensors)
+        flows = self.gradients.of_results(
+            [x for x in tensors if x.requires_grad and not self.gradients.is_spent(x)]
+        )
+        return {id(key): self._result(x, flows.get(id(x))) for key, x in zip(made, tensors) if is_wrapper(x)}
+
+    def _require_rebuildable(self, x: Tensor, results: list[Tensor]) -> None:
+        name, base = type(x).__name__, _base_of(x)
+        if self.recorder.autograd.has_grad(x):
+            raise UnsupportedContext("a tensor that the function made outlives it with a `grad`")
+        is_shared = sum(_base_of(y) is base for y in results) > 1 or (
+            id(base) in self.given and not base.is_leaf
+        )
+        if x.requires_grad and is_shared:  # a later write to one would have to reach the other's history
+            raise UnsupportedContext(f"a {name} that requires a gradient is returned as a view of another")
+        twin = rebuilt(_structure(x, "a result"), plain_parts(x), geometries(x), False)
+        if added := self.recorder.watcher.assigned(vars(x).keys() - vars(twin).keys()):
+            raise UnsupportedContext(f"the attribute {added[0]!r} of a {name} is not among its parts")
+
+    def _result(self, x: Tensor, flow: Flow | None) -> Result:
+        link: Callable[..., Tensor] = with_freed_graph if self.gradients.is_spent(x) else lambda y: y
+        if flow is not None:
+            link = functools.partial(_linked, flow.form(x), self.is_saved(x))
+        run = functools.partial(_wrap, _structure(x, "a result"), link)
+        parts = [part.detach() if part.requires_grad and x.requires_grad else part for part in plain_parts(x)]
+        sizes = self.recorder.symbols.for_trace(geometries(x))
+        return Result(
+            Symbol(f"wrap_{type(x).__name__}", Kind.OPAQUE, run), parts, sizes, flow.carriers if flow else ()
+        )
+
+    def is_saved(self, x: Tensor) -> bool:
+        """Whether eager's backward would keep this wrapper, or a view of it."""
+        return id(_base_of(x)) in self._saved
+
+    @functools.cached_property
+    def _saved(self) -> set[int]:
+        return {id(_base_of(item.fake)) for item in self.recorder.saved if is_wrapper(item.fake)}
+
+
+def _base_of(x: Tensor) -> Any:
+    return x._base if x._is_view() else x
 
 
 def _structure(wrapper: Tensor, subject: str) -> Structure:

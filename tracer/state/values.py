@@ -153,6 +153,8 @@ def _sort_of_type(cls: type) -> Sort:
         return Sort.LEAF
     if cls.__name__ in ("ProcessGroup", "RedOpType") and cls.__module__.startswith("torch."):
         return Sort.LEAF
+    if cls.__name__ == "_reduce_op":  # a deprecated object of torch's, which warns at each look
+        return Sort.FOREIGN
     if cls.__module__ in _LEAF_MODULES or package_of(cls.__module__) == "pathlib":
         return Sort.LEAF
     if issubclass(cls, str | int | float):

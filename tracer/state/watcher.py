@@ -5,7 +5,7 @@ import gc
 import inspect
 import sys
 import types
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -186,6 +186,10 @@ class Watcher:
                 sys.setprofile(None)
                 self._pauses = pauses
         sys.setprofile(profiler)
+
+    def assigned(self, names: Iterable[str]) -> list[str]:
+        """Those of these attributes that the user's code assigns."""
+        return sorted(self._listener.stored.intersection(names))
 
     def has_named(self, attribute: str) -> bool:
         """Whether code that has run so far uses an attribute of this name."""

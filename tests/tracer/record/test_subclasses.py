@@ -286,3 +286,104 @@ def test_a_plain_gradient_for_a_wrapper(cpu):
 def test_a_second_derivative_is_refused(cpu):
     with pytest.raises(tracefuse.TracefuseError, match="create_graph=True is not supported"):
         torch.autograd.grad(cpu.jit(lambda x: x.sin().sum())(x := two(3)), x, create_graph=True)
+
+
+@pytest.mark.parametrize("changed", ["input", "frozen", "result", "unsaved"])
+def test_a_write_before_backward(cpu, changed):
+    def outcome(fn):
+        torch.manual_seed(0)
+        x, frozen, unsaved = two(3), two(3, grad=False), two(3, grad=False)
+        y = fn(x, frozen, unsaved)
+        with torch.no_grad():
+            {"input": x, "frozen": frozen, "result": y, "unsaved": unsaved}[changed].mul_(2)
+        try:
+            return opened(torch.autograd.grad(y.sum(), x))
+        except RuntimeError as error:
+            return "modified by an inplace operation" in str(error)
+
+    def f(x, frozen, unsaved):
+        return (x.sin() * frozen + unsaved).exp()
+
+    assert_same(outcome(cpu.jit(f)), want := outcome(f))
+    assert (want is True) == (changed != "unsaved")
+
+
+def test_a_result_that_gets_no_gradient(cpu):
+    x, y = two(3), two(3)
+    first, second = cpu.jit(lambda x, y: (x.sin(), y.cos()))(x, y)
+    first.sum().backward()
+    assert y.grad is None
+    second.sum().backward()
+    assert_same(opened([x.grad, y.grad]), opened([x.detach().cos(), -y.detach().sin()]))
+
+
+class Tagged(Tensor):
+    pass
+
+
+def tagged(x, y):
+    (z := x * y).tag = 1
+    return z
+
+
+def replaced_part(x, y):
+    x.a = x.a * 2
+    return x * y
+
+
+def feeding_another(x, y):
+    return (z := x * y), z.sin()
+
+
+LEFT_TO_EAGER = {
+    "a subclass of Tensor without": (
+        lambda x, y: x * y,
+        lambda: (torch.randn(3).as_subclass(Tagged), torch.randn(3)),
+    ),
+    "'tag' of a TwoTensor": (tagged, lambda: (two(3), two(3))),
+    "changes what x is made of": (replaced_part, lambda: (two(3), two(3))),
+    "other results depend on it": (feeding_another, lambda: (two(3), two(3))),
+    "gets a history in place": (lambda x, y: x.mul_(y) + 1, lambda: (two(3, grad=False), two(3))),
+    "this use of a TwoTensor": (
+        lambda x, y: torch.func.vmap(torch.mul)(x, y),
+        lambda: (two(3, grad=False), two(3, grad=False)),
+    ),
+}
+
+
+@pytest.mark.parametrize("reason", LEFT_TO_EAGER)
+def test_what_is_not_supported_runs_eagerly_with_one_warning(cpu, reason):
+    fn, make = LEFT_TO_EAGER[reason]
+    compiled = cpu.jit(fn, fullgraph=False)
+    with pytest.warns(tracefuse.TracefuseWarning, match=reason) as caught:
+        for _ in range(3):
+            assert_same(observe(compiled, make), observe(fn, make))
+    assert len(caught) == 1
+
+
+def test_a_graph_break(cpu):
+    def f(x, w):
+        y = F.linear(x.sin(), w)
+        return F.linear(y.cos(), w) if y.sum() > 0 else y.exp()
+
+    def make():
+        return torch.randn(3, 4, requires_grad=True), scaled(Scaled, 4, 4)
+
+    assert_same(observe(cpu.jit(f, fullgraph=False), make), observe(f, make))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_modes(cpu, mode):
+    x, y, f = two(4, 6), two(4, 6), PROGRAMS["product"]
+    with mode():
+        assert_same(opened(cpu.jit(f)(x, y)), opened(f(x, y)))
+
+
+def test_tools(cpu, tmp_path):
+    compiled, x = cpu.jit(Net()), two(4, 6)
+    assert "gradient" not in str(tracefuse.check(compiled, x))
+    compiled(x).sum().backward()
+    assert tracefuse.explain(compiled).graphs == 1
+    assert "TwoTensor" not in str(tracefuse.last_traces(compiled)[-1])
+    with pytest.raises(tracefuse.TracefuseError, match="tensor subclass"):
+        tracefuse.export(compiled, tmp_path / "net.py", x)
