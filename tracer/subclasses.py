@@ -71,9 +71,13 @@ def can_have_gradient(x: Tensor) -> bool:
     return x.dtype.is_floating_point or x.dtype.is_complex
 
 
+def is_in_flight(x: Any) -> bool:
+    return type(x).__name__ == "AsyncCollectiveTensor"
+
+
 def awaited(x: Any) -> Any:
     """The result of one of eager's collectives as a plain tensor. Anything else as it is."""
-    return torch.ops._c10d_functional.wait_tensor(x) if type(x).__name__ == "AsyncCollectiveTensor" else x
+    return torch.ops._c10d_functional.wait_tensor(x) if is_in_flight(x) else x
 
 
 @dataclass(frozen=True, eq=False)

@@ -91,8 +91,12 @@ def dtensor_settings(cls: Any) -> tuple[Any, ...]:
     return cls._op_dispatcher._allow_implicit_replication, len(cls._op_dispatcher._custom_op_handlers)
 
 
-def sharding_propagator(cls: Any) -> type:
-    return type(cls._op_dispatcher.sharding_propagator)
+def dtensor_internals() -> tuple[type, type]:
+    """The classes that choose placements, and that hold the mask of a row-wise embedding."""
+    from torch.distributed.tensor._ops._mask_buffer import MaskBuffer
+    from torch.distributed.tensor._sharding_prop import ShardingPropagator
+
+    return ShardingPropagator, MaskBuffer
 
 
 def hide_from_dynamo(code: CodeType) -> None:

@@ -31,8 +31,9 @@ def started():
 
 
 def assert_fused(executor, compiled):
-    report = tracefuse.explain(compiled)
-    assert report.graphs == 1 and computed_by_torch(compiled) == [] if executor.fuses else report.graphs == 1
+    assert tracefuse.explain(compiled).graphs == 1
+    left = computed_by_torch(compiled) if executor.fuses else []
+    assert not left, left
 
 
 class Block(nn.Module):

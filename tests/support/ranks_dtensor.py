@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -186,6 +187,35 @@ def dtensors_as_arguments_and_results(executor):
                 results.append((local((y, z)), whole([x.grad for x in args])))
             assert_same(*results)
         assert tracefuse.cache_misses(compiled) == count
+
+
+@check(everywhere=False)
+def an_embedding_that_is_not_reduced(executor):
+    """Its placement holds a mask, which DTensor shares between calls."""
+    mesh, table, tokens = line(), torch.randn(10, 4), torch.randint(10, (5,))
+    given = distribute_tensor(tokens, mesh, [Replicate()]), distribute_tensor(table, mesh, [Shard(0)])
+    embed, reduce = (
+        executor.jit(fn, fullgraph=False) for fn in (lambda t, w: F.embedding(t, w), DTensor.full_tensor)
+    )
+    with pytest.warns(tracefuse.TracefuseWarning, match="has not been reduced") as caught:
+        for _ in range(2):
+            assert_same(reduce(embed(*given)) + 0, table[tokens])
+    assert len(caught) == 2
+
+
+@check(everywhere=False)
+def tensor_parallel_inside_fsdp(executor):
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("data", "tensor"))
+    block, x, results = Block(), torch.randn(4, WIDTH), []
+    for jit in (executor.jit, lambda model: model):
+        styles = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+        model = fully_shard(
+            jit(parallelize_module(copy.deepcopy(block), mesh["tensor"], styles)), mesh=mesh["data"]
+        )
+        for _ in range(2):
+            model(x).sin().sum().backward()
+        results.append(local([p.grad for p in model.parameters()]))
+    assert_same(*results)
 
 
 @check(everywhere=False)

@@ -143,6 +143,7 @@ def _capture(fn: Any, args: Any, kwargs: Any, recorder: Recorder, stand_ins: Sta
                 getattr(fn, "__name__", type(fn).__name__), results, epilogue
             )
         finally:
+            recorder.cleanups.close()
             watcher.release()
             # The fakes' autograd nodes hold the recorder, in a cycle that the collector cannot see.
             recorder.operators.aliases, recorder.operators.failure = {}, None

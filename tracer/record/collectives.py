@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tracefuse.tracer.errors import Unsupported, is_user_file
 from tracefuse.tracer.state.bytecode import catching
+from tracefuse.tracer.subclasses import is_in_flight
 from tracefuse.tracer.torch_private import OpOverload, finished_work, pytree
 from tracefuse.tracer.trace import leaves
 
@@ -46,10 +47,6 @@ def would_catch_an_error() -> bool:
 
 def awaited(arguments: Any) -> Any:
     """`arguments` with the results of eager's collectives as plain tensors; None if it has none."""
-
-    def is_in_flight(item: Any) -> bool:
-        return type(item).__name__ == "AsyncCollectiveTensor"
-
     try:
         if not any(map(is_in_flight, leaves(arguments, Tensor))):
             return None

@@ -51,7 +51,7 @@ def recorded_apply(recorder: Recorder, native: Any) -> Any:
             }
             inputs = {i: recorder.operators.read(x) for i, x in tracked.items() if not is_wrapper(x)}
             gradients = recorder.subclasses.gradients
-            gradients.note_arguments([*tracked.values()])
+            gradients.note_arguments([*tracked.values()], has_node=False)
         if cls is CheckpointFunction and tracked:
             return _checkpointed(recorder, args[0], args[2:], inputs.values())
         packed = len(recorder.saved)

@@ -1,7 +1,7 @@
 """What `DTensor` needs beyond the mechanism for all tensor subclasses."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from tracefuse.tracer import torch_private as private
@@ -32,7 +32,16 @@ def _settings() -> tuple[Any, ...]:
     return private.dtensor_settings(loaded().DTensor)
 
 
-def opened(constants: Iterable[Any]) -> Iterator[Any]:
-    """Until it is reduced, the result of a row-wise embedding has a mask in its placement."""
-    for item in constants:
-        yield from (item, getattr(getattr(item, "mask_buffer", None), "data", None))
+def has_mask(constant: Any) -> bool:
+    """Until it is reduced, the result of a row-wise embedding has a tensor in its placement."""
+    return hasattr(constant, "mask_buffer")
+
+
+def released_afterwards(recorder: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+    """DTensor caches such placements, and a fake that was left in one would spoil later eager calls."""
+
+    def materialize_mask(buffer: Any, mask: Any) -> None:
+        recorder.cleanups.callback(vars(buffer).update, dict(vars(buffer)))
+        original(buffer, mask)
+
+    return materialize_mask

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -107,6 +107,7 @@ class Recorder(TorchFunctionMode):
         self.saved: list[Saved] = []  # what eager would keep for backward
         self.functions_running = 0  # calls of an `autograd.Function`
         self._packed: dict[int, list[Saved]] = {}  # the same, by the id of what `pack` returned
+        self.cleanups = ExitStack()  # for when the recording ends, in whatever way
         self._calls = CallCount()
         self._swaps: dict[int, Tensor] = {}  # by the id of the real tensor
         self.checkpoints: list[Any] = []  # something that stands for each checkpointed call

@@ -102,9 +102,10 @@ def for_dtensor() -> list[Patch]:
     """For a `Recorder` too, once the program has imported it."""
     if dtensor.loaded() is None:
         return []
-    owner = private.sharding_propagator(dtensor.loaded().DTensor)
+    propagator, mask = private.dtensor_internals()
     names = ("propagate_op_sharding_non_cached", "_propagate_tensor_meta_non_cached")
-    return [Patch(owner, name, dtensor.unrecorded) for name in names]
+    muted = [Patch(propagator, name, dtensor.unrecorded) for name in names]
+    return [*muted, Patch(mask, "materialize_mask", dtensor.released_afterwards)]
 
 
 # For `Symbols`: symbolic numbers compute, and answer `isinstance`, `math` and NumPy, as plain ones do.

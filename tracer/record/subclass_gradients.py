@@ -11,6 +11,7 @@ results are known. Carriers (see `tracer/subclasses.py`) then join each node to 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -79,10 +80,6 @@ def _next_edges(node: Any) -> list[Edge | None]:
     ]
 
 
-def _blank(type: TensorType) -> Value:
-    return ops.expand(ops.full((), 0, type.dtype, type.device), type.shape)
-
-
 class Gradients:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.operators, self.builder = recorder, recorder.operators, recorder.builder
@@ -92,8 +89,9 @@ class Gradients:
         self._entries: dict[Edge, Value] = {}  # plain arguments, from which our own rules go on
         self._exits: defaultdict[Any, list[_Exit]] = defaultdict(list)
         self._unsettled: list[tuple[Tensor, Op]] = []  # results that autograd has yet to give a node
-        self._lines: dict[int, SourceLine | None] = {}  # by the number that autograd's next node had
+        self._lines: dict[int, SourceLine | None] = {}  # by the numbers of autograd's nodes
         self._bypassed: set[Edge] = set()  # a gradient came here that the plain value does not get
+        self._numbers = itertools.cycle(range(256))
         self._freed: set[Any] = set()
         self.has_nodes = False  # whether any has been recorded
 
@@ -106,8 +104,8 @@ class Gradients:
     def has_own_history(self, fake: Tensor) -> bool:
         return self._inputs.get(_edge(fake)) is fake
 
-    def note_arguments(self, arguments: Any) -> bool:
-        """Of a call on wrappers. Returns whether autograd follows it."""
+    def note_arguments(self, arguments: Any, has_node: bool) -> bool:
+        """Of a call on wrappers, for which autograd may have made a node. Returns whether it follows it."""
         if not (torch.is_grad_enabled() and self.operators.follows_autograd):
             return False
         with private.DisableTorchFunction():
@@ -115,7 +113,7 @@ class Gradients:
             for x in tracked:
                 if not is_wrapper(x) and (value := self.operators.read(x)) in self.operators.active:
                     self._entries[_edge(x)] = value
-        self._lines.setdefault(private._get_sequence_nr() - 1, user_line())
+        self._lines.setdefault(private._get_sequence_nr() - has_node, user_line())
         return bool(tracked)
 
     def note_results(self, results: Iterable[Tensor], arguments: Any) -> None:
@@ -255,11 +253,15 @@ class Gradients:
             raise UnsupportedContext("the backward of a tensor subclass draws random numbers")
         self.recorder.autograd.note_saved(outputs, saved)
         with self.builder.nested() as made, self.builder:
-            raw = (*(e.marker.args[0] for e in exits), *(_blank(y.type) for y in outputs[len(exits) :]))
+            raw = (*(e.marker.args[0] for e in exits), *(self._blank(y.type) for y in outputs[len(exits) :]))
             trace = Trace(_BACKWARD, (*cotangents, *outputs), tuple(flatten(body)), tuple(returned))
             self.builder.add(prims.custom_gradient, (raw, tuple(targets), (), trace), {}, outputs)
         self.operators.active.update(outputs)
         return _Recorded(order, made, [e.marker for e in exits])
+
+    def _blank(self, type: TensorType) -> Value:
+        """Each has a number of its own, or equal ones would be merged and then copied apart in full."""
+        return ops.expand(ops.full((), next(self._numbers), type.dtype, type.device), type.shape)
 
     def _run(self, node: Any, arriving: list[tuple[int, Flow]], fakes: dict[Value, Tensor]) -> list[Any]:
         """What the engine does for a node."""

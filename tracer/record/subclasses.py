@@ -169,7 +169,7 @@ class Subclasses:
         for cls in set(map(type, wrappers)) - self.classes:
             self.classes.add(cls)
             dtensor.guard_settings(cls, self.recorder.watcher)
-        is_tracked = not self.depth and self.gradients.note_arguments((args, kwargs))
+        is_tracked = not self.depth and self.gradients.note_arguments((args, kwargs), has_node=True)
         is_users = not all(is_library(type(x).__module__) for x in wrappers)
         with self._inside(is_users):
             self._passes_on = True
@@ -246,7 +246,9 @@ def _structure(wrapper: Tensor, subject: str) -> Structure:
     """Contexts are constants of the compiled code."""
     structure = Structure.of(wrapper)
     assert structure is not None
-    held = reachable(dtensor.opened(structure.constants()))
+    if any(map(dtensor.has_mask, structure.constants())):
+        raise UnsupportedContext(f"{subject} comes from a row-wise embedding that has not been reduced")
+    held = reachable(structure.constants())
     if any(isinstance(item, (private.FakeTensor, *SYMBOLIC)) for item in held):
         raise UnsupportedContext(
             f"{subject} is a {type(wrapper).__name__} whose context holds a traced value"

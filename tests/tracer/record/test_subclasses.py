@@ -374,7 +374,7 @@ def test_a_graph_break(cpu):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_modes(cpu, mode):
-    x, y, f = two(4, 6), two(4, 6), PROGRAMS["product"]
+    x, y, f = two(4, 6), two(6, 4), lambda x, y: F.gelu(x @ y).softmax(-1)
     with mode():
         assert_same(opened(cpu.jit(f)(x, y)), opened(f(x, y)))
 
