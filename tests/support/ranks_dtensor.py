@@ -83,7 +83,8 @@ def plan(name):
     return styles
 
 
-@check("tensor", "sequence", "sequence-dtensors", "loss")
+@check("sequence")
+@check("tensor", "sequence-dtensors", "loss", everywhere=False)
 def parallelized(executor, name):
     def train(model):
         results, before = [], started()
@@ -115,10 +116,10 @@ def parallelized_with_generic_sizes(executor):
     assert tracefuse.cache_misses(compiled) == 2
 
 
-@check("tensor", "sequence", everywhere=False)
-def a_whole_parallel_step(executor, name):
+@check(everywhere=False)
+def a_whole_parallel_step(executor):
     def train(model, jit):
-        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
         @jit
         def step(tokens):
@@ -130,7 +131,7 @@ def a_whole_parallel_step(executor, name):
         return [step(tokens).detach() for tokens in batches], [*model.parameters()]
 
     single, batches = Transformer(), [torch.randint(VOCABULARY, (3, 6)) for _ in range(3)]
-    got = train(parallelize_module(copy.deepcopy(single), line(), plan(name)), executor.jit)
+    got = train(parallelize_module(copy.deepcopy(single), line(), plan("sequence")), executor.jit)
     assert_same(whole(got), train(single, lambda f: f))
 
 

@@ -18,6 +18,7 @@ _NAMES = """
     softplus softplus_backward softshrink threshold threshold_backward sigmoid_backward tanh_backward
     gelu_backward silu_backward _softmax_backward_data _log_softmax_backward_data log_sigmoid_forward
     _prelu_kernel _prelu_kernel_backward logit logit_backward native_dropout_backward
+    native_layer_norm_backward _fused_rms_norm_backward
 
     mse_loss mse_loss_backward huber_loss huber_loss_backward smooth_l1_loss smooth_l1_loss_backward
     binary_cross_entropy_backward binary_cross_entropy_with_logits soft_margin_loss

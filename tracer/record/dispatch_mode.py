@@ -209,7 +209,8 @@ class OperatorRecorder(TorchDispatchMode):
             kwargs = kwargs | {"device": torch.device("cuda", torch.cuda.current_device())}
         if func.namespace in COLLECTIVE_NAMESPACES:
             return self._collective(func, args, kwargs)
-        if func.namespace == "prims" or torch.is_inference_mode_enabled():
+        is_below_autograd = torch.is_inference_mode_enabled() or (self.subclasses and self.subclasses.depth)
+        if func.namespace == "prims" or is_below_autograd:
             # Torch's reference primitives, and the composites that autograd would have taken apart.
             with self:
                 result = getattr(func, "impl_aten", func.decompose)(*args, **kwargs)
