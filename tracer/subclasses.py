@@ -17,7 +17,13 @@ from torch import Tensor
 
 from .errors import TracefuseError
 from .layout import dense_strides
-from .torch_private import _disabled_torch_dispatch_impl, native_apply, pytree
+from .torch_private import (
+    NestedTensor,
+    _disabled_torch_dispatch_impl,
+    get_tensor_symint,
+    native_apply,
+    pytree,
+)
 from .trace import leaves
 
 Geometry = tuple[Any, Any]  # a shape and its strides
@@ -34,6 +40,10 @@ def is_wrapper_class(cls: type) -> bool:
 
 def is_wrapper(x: object) -> bool:
     return is_wrapper_class(type(x))
+
+
+def is_jagged(x: object) -> bool:
+    return type(x) is NestedTensor
 
 
 def has_wrapper(tree: Any) -> bool:
@@ -63,8 +73,15 @@ def plain_parts(x: Tensor) -> list[Tensor]:
 
 
 def geometries(x: Tensor) -> list[Geometry]:
-    """Of each wrapper in `nested(x)`."""
-    return [(part.shape, part.stride()) for part in nested(x) if is_wrapper(part)]
+    """Of each wrapper in `nested(x)`. That of a jagged one follows from its parts."""
+    return [
+        ((), ()) if is_jagged(part) else (part.shape, part.stride()) for part in nested(x) if is_wrapper(part)
+    ]
+
+
+def ragged_geometry(parts: dict[str, Tensor], context: Any) -> Geometry:
+    """All that a jagged tensor's `__tensor_unflatten__` reads: the ragged size that its parts stand for."""
+    return [get_tensor_symint(parts.get("_lengths", parts["_offsets"]))] * (context["ragged_idx"] + 1), ()
 
 
 def can_have_gradient(x: Tensor) -> bool:
@@ -120,6 +137,8 @@ class Structure:
         shape, strides = next(sizes)
         parts = {name: part.build(plain, sizes) if part else next(plain) for name, part in self.parts.items()}
         context = _snapshot(self.context)
+        if self.cls is NestedTensor:
+            shape, strides = ragged_geometry(parts, context)
         return self.cls.__tensor_unflatten__(parts | self.others, context, torch.Size(shape), tuple(strides))
 
     def constants(self) -> Iterator[Any]:
@@ -191,7 +210,8 @@ class GradientForm:
         parts = [next(given) if at is None else own[at] for at in self.shared]
         if self.structure is None:
             return parts[0]
-        return rebuilt(self.structure, parts, [(shape, dense_strides(tuple(shape))), *self.inner], False)
+        strides = () if self.structure.cls is NestedTensor else dense_strides(tuple(shape))
+        return rebuilt(self.structure, parts, [(shape, strides), *self.inner], False)
 
     def own_parts(self, x: Tensor) -> dict[int, Tensor]:
         """Those that the gradient shares with `x`, such as the offsets of a jagged tensor."""

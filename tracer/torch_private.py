@@ -50,6 +50,11 @@ from torch._subclasses.fake_tensor import (
     DataDependentOutputException, DynamicOutputShapeException, FakeTensor, FakeTensorMode,
     UnsupportedOperatorException, in_kernel_invocation_manager,
 )
+from torch.nested._internal import nested_tensor, ops as jagged_ops
+from torch.nested._internal.nested_tensor import (
+    NestedTensor, get_tensor_symint, nested_view_from_values_offsets_lengths,
+)
+from torch.utils._sympy.singleton_int import SingletonInt
 from torch.autograd import _is_checkpoint_valid, _profiler_enabled, forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv

@@ -31,12 +31,12 @@ from tracefuse.tracer.traits import communicates
 
 from . import patches
 from .autograd import with_freed_graph
-from .function_mode import Input, NeedsSymbols, Recorder
+from .function_mode import Input, Recorder
 from .functionalize import Alias, Storage
 from .readings import Reading
 from .saved import Saver, savers_of
 from .subclasses import Result
-from .symbolic import Symbols, Varying
+from .symbolic import NeedsSymbols, Symbols, Varying
 
 _MOST_RETRIES = 8  # with fewer stand-ins each time
 # A recording changes the user's objects until it ends.

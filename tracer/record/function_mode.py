@@ -22,12 +22,12 @@ from tracefuse.tracer.state.bytecode import passing_answer
 from tracefuse.tracer.state.limits import CallCount
 from tracefuse.tracer.state.proxies import real_type
 from tracefuse.tracer.state.stores import Fields
-from tracefuse.tracer.subclasses import has_wrapper, is_wrapper, plain_parts
+from tracefuse.tracer.subclasses import has_wrapper, is_jagged, is_wrapper, plain_parts
 from tracefuse.tracer.torch_private import HigherOrderOperator, pytree
 from tracefuse.tracer.trace import Op, Value, leaves, map_leaves, substituted
 from tracefuse.tracer.traits import is_fused_attention, may_read_settings
 
-from . import collectives, functionalize, on_device, recurrent
+from . import collectives, functionalize, jagged, on_device, recurrent
 from .autograd import Autograd, DifferentiatingRecorder
 from .custom_functions import saving_plainly
 from .numbers import SYMBOLIC, Number, plain
@@ -37,7 +37,7 @@ from .optimizers.fused import unfused
 from .readings import READERS, Readings
 from .saved import Saved, saved_unseen
 from .subclasses import Subclasses, overrides_functions
-from .symbolic import Symbols, Varying
+from .symbolic import NeedsSymbols, Symbols, Varying
 
 _REFUSED = {
     reason: names.split()
@@ -84,10 +84,6 @@ class Input:
     item_name: str = ""  # what the symbols call its `item()`, if the program reads that
 
 
-class NeedsSymbols(Unsupported):
-    """A number varies, and the recording was begun without symbols."""
-
-
 class Recorder(TorchFunctionMode):
     """Hands out the fakes for a run's inputs, and groups operators under the call that ran them."""
 
@@ -123,7 +119,9 @@ class Recorder(TorchFunctionMode):
             fake = (
                 self._fake(real, path, is_argument) if isinstance(real, Tensor) else self.symbols.number(real)
             )
-            shape, is_leaf = (tuple(real.shape), real.is_leaf) if isinstance(real, Tensor) else ((), False)
+            # Asked for its shape, a jagged tensor would set an attribute of its own.
+            shape = tuple(real.shape) if isinstance(real, Tensor) and not is_jagged(real) else ()
+            is_leaf = isinstance(real, Tensor) and real.is_leaf
             self.inputs[path] = Input(path, fake, shape, is_leaf, self.symbols.formulas(fake), is_argument)
             self.inputs[path].is_inference = isinstance(real, Tensor) and real.is_inference()
             self.paths[id(fake)] = path
@@ -145,9 +143,11 @@ class Recorder(TorchFunctionMode):
         if is_wrapper(real) and (real.is_conj() or real.is_neg()):
             raise Unsupported(f"{path} is lazily conjugated or negated")
         everywhere = self.varying.all_arguments and is_argument and not isinstance(real, torch.nn.Parameter)
-        geometry = self.symbols.geometry(
-            real, range(real.ndim) if everywhere else self.varying.dims.get(path, ())
-        )
+        dims = range(real.ndim) if everywhere else self.varying.dims.get(path, ())
+        if is_jagged(real):
+            self._require_ragged_dims(real)
+        ragged = self.varying.ragged.get(path) if self.symbols.env else None
+        geometry: tuple[Any, Any] = ((), ()) if is_jagged(real) else self.symbols.geometry(real, dims, ragged)
         if is_wrapper(real):
             fake = self.subclasses.stand_in(real, path, geometry)
             if not is_argument:
@@ -162,6 +162,13 @@ class Recorder(TorchFunctionMode):
         if isinstance(real, torch.nn.Parameter):
             fake._is_param = True  # type: ignore[attr-defined]
         return fake
+
+    def _require_ragged_dims(self, real: Tensor) -> None:
+        """Record again unless the parts of this jagged tensor are generic in its lengths."""
+        ragged = {self.paths[id(self.swapped(part))]: dim for part, dim in jagged.ragged_dims(real)}
+        if self.symbols.env is None or not ragged.items() <= self.varying.ragged.items():
+            self.varying.ragged |= ragged
+            raise NeedsSymbols("a tensor is jagged")
 
     def is_traced(self, leaf: Any) -> bool:
         """Whether the trace is to give this leaf of the result. An older wrapper is returned itself."""

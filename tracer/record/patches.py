@@ -21,7 +21,16 @@ from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.state.stores import namespace
 from tracefuse.tracer.state.values import Patched
 
-from . import control_flow, custom_functions, dtensor, flex_attention, function_transforms, numbers, readings
+from . import (
+    control_flow,
+    custom_functions,
+    dtensor,
+    flex_attention,
+    function_transforms,
+    jagged,
+    numbers,
+    readings,
+)
 
 
 class Patch(NamedTuple):
@@ -95,7 +104,11 @@ CONTROL_FLOW = [
         for name, record in control_flow.RECORDERS.items()
     ),
 ]
-RECORDING = [*FUNCTIONS, *TRANSFORMS, *FLEX_ATTENTION, *CONTROL_FLOW]
+JAGGED = [
+    Patch(private.nested_tensor, "_nt_view_dummy", _instead(jagged.dummy)),
+    Patch(private.jagged_ops, "jagged_scaled_dot_product_attention", _around(jagged.attention)),
+]
+RECORDING = [*JAGGED, *FUNCTIONS, *TRANSFORMS, *FLEX_ATTENTION, *CONTROL_FLOW]
 
 
 def for_dtensor() -> list[Patch]:

@@ -283,7 +283,7 @@ class Gradients:
         for at, ((to, position), gradient) in enumerate(zip(node.next_functions, found)):
             if to is not None and gradient is not None:
                 wanted = to._input_metadata[position]
-                if not gradient.is_nested and tuple(gradient.shape) != tuple(wanted.shape):
+                if tuple(gradient.shape) != tuple(wanted.shape):
                     gradient = gradient.sum_to_size(tuple(wanted.shape))
                 found[at] = gradient if gradient.dtype == wanted.dtype else gradient.to(wanted.dtype)
         return found

@@ -25,15 +25,17 @@ from tracefuse.tracer.subclasses import (
     Structure,
     Wrap,
     geometries,
+    is_jagged,
     is_wrapper,
     is_wrapper_class,
     plain_parts,
+    ragged_geometry,
     rebuilt,
     take_apart,
 )
 from tracefuse.tracer.trace import Kind, Symbol, Value, leaves
 
-from . import dtensor
+from . import dtensor, jagged
 from .autograd import with_freed_graph
 from .flows import Flow
 from .numbers import SYMBOLIC
@@ -44,6 +46,9 @@ if TYPE_CHECKING:
 
 
 def overrides_functions(cls: type) -> bool:
+    """A jagged tensor does not count: it answers from its attributes, so it must be a stand-in by then."""
+    if cls is private.NestedTensor:
+        return False
     return is_wrapper_class(cls) and cls.__torch_function__ is not private._disabled_torch_function_impl  # type: ignore[attr-defined]
 
 
@@ -103,6 +108,9 @@ class Subclasses:
     def stand_in(self, real: Tensor, path: str, geometry: Any) -> Tensor:
         tensors, others, context = take_apart(real)
         parts = {name: self.recorder.swapped(part) for name, part in tensors.items()}
+        if is_jagged(real):
+            with self.recorder.symbols.mode:
+                geometry = ragged_geometry(parts, context)
         with self.operators.muting(), torch.no_grad():
             fake = type(real).__tensor_unflatten__(  # type: ignore[attr-defined]
                 parts | others, context, torch.Size(geometry[0]), tuple(geometry[1])
@@ -166,6 +174,7 @@ class Subclasses:
         if not all(map(self.is_traced, wrappers)):
             raise UnsupportedContext("a tensor subclass comes from a place that the recorder cannot see")
         self.require_main_line()
+        jagged.require_same_device(args, kwargs)
         for cls in set(map(type, wrappers)) - self.classes:
             self.classes.add(cls)
             dtensor.guard_settings(cls, self.recorder.watcher)

@@ -17,12 +17,14 @@ import torch
 from torch import SymBool, SymInt, Tensor
 
 from tracefuse.tracer import torch_private as private
+from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.expr import Expr, Size, Variable, to_symint
 from tracefuse.tracer.layout import memory_order
 from tracefuse.tracer.printing import define
 from tracefuse.tracer.state import History
 from tracefuse.tracer.state.limits import MOST_OPERATIONS, TooLarge
 from tracefuse.tracer.state.values import FLOATS
+from tracefuse.tracer.subclasses import is_jagged
 from tracefuse.tracer.torch_private import (
     ConstantSource,
     DelayedError,
@@ -32,6 +34,7 @@ from tracefuse.tracer.torch_private import (
     FloorDiv,
     PythonPrinter,
     ShapeEnv,
+    SingletonInt,
 )
 from tracefuse.tracer.trace import Float, TensorType, Trace, map_leaves
 
@@ -42,12 +45,17 @@ _MOST_TESTS = 64  # each new guard costs sympy time in proportion to those that 
 _LARGEST = 2**62  # of the ints that may vary: kernels take them in 64 bits
 
 
+class NeedsSymbols(Unsupported):
+    """Something varies, and the recording was begun without symbols."""
+
+
 @dataclass
 class Varying:
     """The inputs that a recording is to be generic in, by their paths."""
 
     dims: dict[str, set[int]] = field(default_factory=dict)
     numbers: set[str] = field(default_factory=set)
+    ragged: dict[str, int] = field(default_factory=dict)  # a dim of each part of a jagged tensor
     all_arguments: bool = False  # every dim of every tensor among the arguments
     history: History = field(default_factory=History)  # of the rest of the state
 
@@ -110,6 +118,16 @@ class Symbols:
             symbol = self.env.create_symbol(value, source, DimDynamic.DYNAMIC)
             known.append(self.env.create_symintnode(symbol, hint=value))
         return known[-1]
+
+    def ragged_size(self, real: Tensor, dim: int) -> Any:
+        """Equal ones are so by chance. An empty tensor's is only a length to pass on, and may be 0 or 1."""
+        assert self.env is not None
+        source, value = ConstantSource(f"size{len(self.env.var_to_range)}"), real.shape[dim]
+        is_length = real.shape[1:] == (0,)
+        symbol = self.env.create_symbol(
+            value, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=is_length
+        )
+        return self.env.create_symintnode(symbol, hint=value)
 
     def number(self, value: float) -> Any:
         symbolic = self._unspecified(value if isinstance(value, int) else float(value))
@@ -197,14 +215,18 @@ class Symbols:
         self._scope[name] = constant
         return name
 
-    def geometry(self, real: Tensor, varying: Collection[int]) -> tuple[list[Any], list[Any]]:
-        """Sizes and strides like those of `real`, with a symbol for each dim in `varying`."""
+    def geometry(
+        self, real: Tensor, varying: Collection[int], ragged: int | None = None
+    ) -> tuple[list[Any], list[Any]]:
+        """Sizes and strides like those of `real`, with symbols for `ragged` and the dims in `varying`."""
         shape = [
-            self.size(size, shared=real.shape.count(size) == 1) if dim in varying else size
+            self.size(size, shared=real.shape.count(size) == 1) if dim in varying and dim != ragged else size
             for dim, size in enumerate(real.shape)
         ]
         strides: list[Any] = list(real.stride())
-        if not varying:
+        if ragged is not None:
+            shape[ragged] = self.ragged_size(real, ragged)
+        elif not varying:
             return shape, strides
         packed, step = 1, 1  # the stride that would leave no gap: its value, and in symbols
         for dim in reversed(memory_order(tuple(real.shape), real.stride())):
@@ -239,7 +261,7 @@ class Symbols:
     def formulas(self, fake: Any) -> list[Any]:
         """A fake tensor's sizes and strides, or a number, in sympy; nothing if all are constant."""
         numbers = [*fake.shape, *fake.stride()] if isinstance(fake, Tensor) else [fake]
-        if all(isinstance(number, int) for number in numbers):
+        if all(isinstance(number, int) for number in numbers) or is_jagged(fake):
             return []
         return [sympy.Integer(n) if isinstance(n, int) else n.node._expr for n in numbers]
 
@@ -285,6 +307,8 @@ class Symbols:
             # Torch writes max(1, size) into strides. Choosing a side, under a guard, keeps them comparable.
             return (max if expression.func.__name__ == "Max" else min)(map(self._size, expression.args))
         if expression not in self.scalars:  # a symbol, or a formula that the prologue will work out
+            if not self._nested_ints().keys().isdisjoint(expression.free_symbols):
+                raise Unsupported("the ragged size of a jagged tensor is used as a number")
             value = int(expression.xreplace(self._values()))
             least = self.env.bound_sympy(expression).lower
             symint = self.env.create_symintnode(expression, hint=value)
@@ -294,6 +318,11 @@ class Symbols:
 
     def _values(self) -> dict[Any, Any]:
         return getattr(self.env, "backed_var_to_val", None) or self.env.var_to_val  # type: ignore[union-attr]
+
+    def _nested_ints(self) -> dict[Any, Any]:
+        """For each ragged size of a jagged tensor, a number that compares as it does: unlike any other."""
+        symbols = [symbol for symbol, value in self._values().items() if isinstance(value, SingletonInt)]
+        return {symbol: sympy.Integer(_LARGEST + at) for at, symbol in enumerate(symbols)}
 
     def settled(self, tree: Any) -> Any:
         """`tree` in view of the equalities between symbols that have been found since it was recorded."""
@@ -343,11 +372,13 @@ class Symbols:
         relations += [
             sympy.Eq(symbol, value, evaluate=False) for symbol, value in self.env.replacements.items()
         ]
+        if nested := self._nested_ints():
+            relations = [relation.xreplace(nested) for relation in relations]
         ranges = [
             f"{symbol} {relation} {bound}"
             for symbol, known in self.env.var_to_range.items()
             for relation, bound in ((">=", known.lower), ("<=", known.upper))
-            if isinstance(bound, sympy.Integer)
+            if isinstance(bound, sympy.Integer) and symbol not in nested
         ]
         return list(dict.fromkeys([*ranges, *map(python_text, relations)]))
 

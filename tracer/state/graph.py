@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from tracefuse.tracer.errors import Unsupported
-from tracefuse.tracer.subclasses import Structure, is_wrapper
+from tracefuse.tracer.subclasses import Structure, is_jagged, is_wrapper
 from tracefuse.tracer.torch_private import DisableTorchFunction, _disable_current_modes
 
 from . import library_data, proxies
@@ -368,6 +368,8 @@ class Graph:
 
     def _offer(self, store: Store, key: Any) -> None:
         """Follow an entry now if the run can get at it, or else when it is named."""
+        if is_jagged(store.owner.value) and key.startswith("_"):  # torch's own, which follow from the parts
+            return
         named = key in (self.names if store.global_names is None else store.global_names)
         is_argument = store.owner.sort is Sort.DATA and id(store.before[key]) in self._argument_data
         if store.whole or named or is_argument:

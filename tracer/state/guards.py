@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tracefuse.tracer.subclasses import Structure
+from tracefuse.tracer.subclasses import Structure, is_jagged
 from tracefuse.tracer.torch_private import FakeTensor, GlobalStateGuard, TensorGuards
 
 from .bulk import FETCHED, Bulk, Expected, has_plain_lookup
@@ -180,8 +180,9 @@ class PrologueWriter:
 
     def _tensors_match(self, nodes: list[Node], dynamic: Container[str]) -> str:
         values = [node.value for node in nodes]
-        sizes = [[None] * n.value.ndim if n.path in dynamic else list(n.value.shape) for n in nodes]
-        strides = [[None] * n.value.ndim if n.path in dynamic else list(n.value.stride()) for n in nodes]
+        free = [n.path in dynamic or is_jagged(n.value) for n in nodes]
+        sizes = [[None] * x.ndim if is_free else list(x.shape) for x, is_free in zip(values, free)]
+        strides = [[None] * x.ndim if is_free else list(x.stride()) for x, is_free in zip(values, free)]
         guards = TensorGuards(*values, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)  # type: ignore[arg-type]
         return f"{self.constant(guards.check, 'tensors_match')}({self._listed(nodes)})"
 

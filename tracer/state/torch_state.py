@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import UnsupportedContext
-from tracefuse.tracer.subclasses import is_wrapper
+from tracefuse.tracer.subclasses import is_jagged, is_wrapper
 from tracefuse.tracer.torch_private import FakeTensor
 
 
@@ -101,6 +101,8 @@ def require_traceable(tensor: torch.Tensor, path: str) -> None:
             f"{path} is a {type(tensor).__name__}, a subclass of Tensor without `__tensor_flatten__` "
             "or `__torch_dispatch__`"
         )
+    if is_jagged(tensor):
+        return
     with private.DisableTorchFunction():
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise UnsupportedContext(f"{path} is a sparse, nested or quantized tensor")

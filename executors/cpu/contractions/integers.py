@@ -30,7 +30,7 @@ def generate_integer_products(trace: Trace) -> Trace:
             return None
         if has_empty(op) or op.result.device.type != "cpu":
             return None
-        return _int8(*op.args, is_rounded=op.result in rounded) if is_int8 else _packed_int4(*op.args)
+        return _int8(op.args[0], op.args[1], op.result in rounded) if is_int8 else _packed_int4(*op.args)
 
     return rewrite(trace, "products", as_product)
 
