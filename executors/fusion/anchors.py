@@ -49,8 +49,13 @@ class Operand:
             return None
         start, origin = self.start_of(node), dict.fromkeys(self.axes, 0)
         strides = tuple(expr.substitute(node.index, origin | {axis: 1}) - start for axis in self.axes)
-        rebuilt = sum((_at(axis) * stride for axis, stride in zip(self.axes, strides)), start)
+        rebuilt = sum((position(axis) * stride for axis, stride in zip(self.axes, strides)), start)
         return strides if rebuilt == node.index else None
+
+    def runs_of(self, node: Node, dim: int) -> Shape | None:
+        """Those strides, if neighbours along `dim` are neighbours in memory."""
+        strides = self.strides_of(node)
+        return strides if strides and 1 in (strides[dim], self.axes[dim].extent) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +89,7 @@ class AnchoredKernel(Kernel):
         return [*Kernel.indices.func(self), *extents, *settings]  # type: ignore[attr-defined]
 
 
-def _at(axis: Axis) -> Size:
+def position(axis: Axis) -> Size:
     return 0 if axis.extent == 1 else axis.expr
 
 
@@ -140,7 +145,7 @@ class AnchoredNest(LoopNest):
 
     def _operand(self, x: Value) -> Operand:
         axes = tuple(map(Axis, x.shape))
-        point: Point = tuple(map(_at, axes))
+        point: Point = tuple(map(position, axes))
         lowering, base = Lowering(self.inlined, {}), x
         while base in self.inlined and self.inlined[base].symbol.kind is Kind.VIEW:
             base = self.inlined[base].args[0]

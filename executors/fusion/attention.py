@@ -20,6 +20,7 @@ from tracefuse.transforms.passes.attention.operators import (
     flash_attention_backward,
 )
 
+from .anchors import position
 from .intervals import number
 from .loops import TRUE, Axis, Fold, Kernel, Node, Store, axes_of, count, holds, linear, load, make
 from .lowering import Lowering, Point, converted, offset, scalar
@@ -85,10 +86,6 @@ class AttentionKernel(Kernel):
     def indices(self) -> list[Size]:
         strides = (size for x in self.matrices.values() for size in (x.start, x.row, x.column))
         return [*Kernel.indices.func(self), *strides]  # type: ignore[attr-defined]
-
-
-def position(axis: Axis) -> Size:
-    return 0 if axis.extent == 1 else axis.expr
 
 
 def _given(name: str, *args: Node) -> Node:

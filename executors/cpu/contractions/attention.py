@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 
 from tracefuse.executors.cpu.codegen.lanes import SmallIntegers, step_along
-from tracefuse.executors.fusion.anchors import flattening
-from tracefuse.executors.fusion.attention import AttentionKernel, position
+from tracefuse.executors.fusion.anchors import flattening, position
+from tracefuse.executors.fusion.attention import AttentionKernel
 from tracefuse.executors.fusion.intervals import Intervals, number
 from tracefuse.executors.fusion.loops import (
     Axis,

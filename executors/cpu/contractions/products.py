@@ -144,8 +144,7 @@ def _stored_type(operand: Operand) -> str:
     weight = quantized(operand)
     load = weight.load if weight else operand.node
     along = -2 if _runs_along(operand, -2) else -1
-    strides = operand.strides_of(load)
-    if strides is None or (strides[along] != 1 and operand.axes[along].extent != 1):
+    if not operand.runs_of(load, along):
         return "f32"
     if weight and weight.groups:
         return f"tf::Grouped<{_FLOATS[weight.rounding]}>" if along == -2 else "f32"
@@ -164,10 +163,9 @@ def _factor(
     slow, batch = -3 - fast, operand.axes[:-2]
     weight = None if stored in _FLOATS.values() else quantized(operand)
     load = weight.load if weight else operand.node
-    strides = operand.strides_of(load)
-    is_run = strides is not None and (strides[fast] == 1 or operand.axes[fast].extent == 1)
+    strides = operand.runs_of(load, fast)
     fields = [str(along_depth).lower(), "nullptr", "0", "0"]
-    if strides is not None and is_run and (weight or _FLOATS.get(load.attr.dtype) == stored):
+    if strides and (weight or _FLOATS.get(load.attr.dtype) == stored):
         data = _address(writer, operand, load)
         fields[1:] = data, writer.index(strides[0] if batch else 0), writer.index(strides[slow])
     if fields[1] == "nullptr" or stored != "f32":
