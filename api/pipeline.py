@@ -14,13 +14,14 @@ from tracefuse.executors.fusion.in_place import note_for_undo
 from tracefuse.executors.registry import usable
 from tracefuse.tracer import prims
 from tracefuse.tracer.analysis import descendants, producers, selected, use_counts, viewed
+from tracefuse.tracer.control_flow import carried
 from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.layout import Shape
 from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.rewrite import in_bodies, inline_escaping
 from tracefuse.tracer.torch_private import _is_any_autocast_enabled
-from tracefuse.tracer.trace import Trace, Value, flatten
+from tracefuse.tracer.trace import Body, Op, Trace, Value, flatten
 from tracefuse.tracer.traits import has_gradient
 from tracefuse.transforms.autodiff.backward import gradient_trace, second_order_inputs, specialize
 from tracefuse.transforms.autodiff.control_flow import keep_for_backward
@@ -31,7 +32,7 @@ from tracefuse.transforms.autodiff.segments import Segment, cut, joint_trace, un
 from tracefuse.transforms.autodiff.vjp import is_differentiated_whole
 from tracefuse.transforms.interface import apply_executed, apply_split, checked, having, inexact, name_of
 from tracefuse.transforms.passes.attention import fold_attention, fuse_attention
-from tracefuse.transforms.passes.bodies import compile_bodies
+from tracefuse.transforms.passes.bodies import compile_bodies, hoist_invariants, own_results, spent_carries
 from tracefuse.transforms.passes.bounds_checks import keep_checks
 from tracefuse.transforms.passes.chunked_loss import chunk_linear_cross_entropy
 from tracefuse.transforms.passes.outputs import exact_strides, own_outputs
@@ -174,6 +175,7 @@ def compile_program(
             segments = divide(trace, signature.requires_grad, signature.differentiable)
             tape, owners = _differentiate(passes, segments, signature, compiler)
         else:
+            passes.run(hoist_invariants)
             # A kernel that writes into an input saves a copy, even if it does nothing else.
             passes.run(claim, compiler.executors, () if signature.mutated else lone_operators(passes.trace))
             passes.run(simplify)
@@ -219,6 +221,7 @@ def _differentiate(
     held, draws = second_order_inputs(trace, joint)
     outputs = (*trace.outputs, *draws, *joint.outputs[len(trace.outputs) :])
     passes.trace = joint.after(joint.stage, inline_escaping(joint.ops, outputs), outputs=outputs)
+    passes.run(hoist_invariants)
     passes.run(claim, compiler.executors)
     passes.run(simplify)
     passes.run(optimize_claimed, compiler.executors)
@@ -247,19 +250,19 @@ def _written_in_place(forward: Trace, mutated: Sequence[int]) -> dict[Value, Val
     return {value: forward.inputs[p] for value, p in zip(forward.outputs, mutated) if bases[value] == 1}
 
 
-def _compiled_body(body: Trace, returned: int, compiler: Compiler, phase: str) -> Trace:
-    """The first `returned` outputs get memory of their own."""
-    passes = Passes(body)
+def _compiled_body(op: Op, body: Body, compiler: Compiler, phase: str) -> Trace:
+    passes, carries = Passes(body), carried(op, body)
     passes.run(claim, compiler.executors)
     passes.run(simplify)
-    passes.run(find_writes, {}, compiler.generates)
-    passes.run(own_outputs, [at if at < returned else None for at in range(len(body.outputs))], body.inputs)
-    _execute(passes, compiler, phase)
+    for rewrite in (fuse_sets, find_writes):
+        passes.run(rewrite, _new_values(passes.trace, range(carries)), compiler.generates)
+    passes.run(own_results, op, carries)
+    _execute(passes, compiler, phase, spent=spent_carries(passes.trace, op, carries))
     return passes.trace
 
 
 def _execute(passes: Passes, compiler: Compiler, phase: str, **options: Any) -> None:
-    passes.run(compile_bodies, lambda body, returned: _compiled_body(body, returned, compiler, phase))
+    passes.run(compile_bodies, lambda op, body: _compiled_body(op, body, compiler, phase))
     options["joins_launches"] = not having("executed", compiler.transforms)
     stages = execute(passes.trace, compiler.executors, replace(compiler.options, **options))
     passes.stages += [*stages, *apply_executed(compiler.transforms, stages[-1], phase)]

@@ -2,7 +2,8 @@
 
 A body reads only its inputs and the program's scalars. What the user's function closed over is `captured`,
 and comes last among the inputs. A loop's body begins its inputs and its outputs with the carries, which are
-dense. No result shares memory with an argument.
+dense. The loop starts from copies, so a compiled body may write over them. No result shares memory with an
+argument.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,12 +28,11 @@ def _cond(pred: Tensor, true: Function, false: Function, captured: Tensors) -> T
 
 
 def _while_loop(test: Function, body: Function, carries: Tensors, captured: Tensors) -> Tensors:
-    count = 0
+    count, carries = 0, [x.clone() for x in carries]
     while test(*carries, *captured)[0]:
         carries = body(*carries, *captured)
         count += 1
-    results = carries if count else [x.clone() for x in carries]
-    return *results, torch.full((), count, device=carries[0].device)
+    return *carries, torch.full((), count, device=carries[0].device)
 
 
 def _while_backward(
@@ -43,13 +43,11 @@ def _while_backward(
     carries: Tensors,
     captured: Tensors,
 ) -> Tensors:
-    steps = []
+    steps, carries, gradients = [], [x.clone() for x in carries], [x.clone() for x in gradients]
     for _ in range(int(count)):
         results = forward(*carries, *captured)
         carries = results[: len(carries)]
         steps.append(results[len(carries) :])
-    if not steps:
-        return tuple(x.clone() for x in gradients)
     while steps:
         gradients = backward(*gradients, *steps.pop(), *captured)
     return gradients
@@ -57,7 +55,7 @@ def _while_backward(
 
 def _scan(body: Function, carries: Tensors, xs: Tensors, captured: Tensors, reverse: bool) -> Tensors:
     order = slice(None, None, -1 if reverse else 1)
-    count, ys = len(carries), []
+    count, carries, ys = len(carries), [x.clone() for x in carries], []
     for row in zip(*[x.unbind()[order] for x in xs]):
         results = body(*carries, *row, *captured)
         carries = results[:count]
@@ -152,8 +150,10 @@ def parameters(op: Op) -> list[tuple[Value, Value]]:
     return list(zip(op.inputs[len(op.inputs) - len(own) :], own))
 
 
-def returned(op: Op, body: Body) -> int:
-    """How many of the first outputs of `body` become results of `op` as they are."""
-    if op.symbol is scan:
-        return len(op.args[1])
-    return len(body.outputs) if op.symbol is cond or body is op.bodies[1] else 0
+def carried(op: Op, body: Body) -> int:
+    """How many of the first outputs of `body` are its first inputs in the next step."""
+    if op.symbol is cond or (op.symbol is while_loop and body is op.bodies[0]):
+        return 0
+    if op.symbol is while_backward:
+        return len(op.args[4 if body is op.bodies[0] else 3])
+    return len(op.args[1 if op.symbol is scan else 2])

@@ -89,8 +89,10 @@ class Printer:
 
     def text(self, item: Any) -> str:
         kind = type(item)
-        if kind in (Value, Body):
+        if kind is Value:
             return self._name(item, item.name)
+        if kind is Body:  # it is defined just before its use, so the next may have the same name
+            return self._name((Body, item.name), item.name)
         if kind is Float:
             return item.name
         if kind in (tuple, list):
@@ -159,7 +161,7 @@ class Printer:
         return self._function(self.trace, depth)
 
     def _function(self, trace: Trace, depth: int) -> list[str]:
-        name = self._name(trace, trace.name)
+        name = self._name(trace, trace.name) if trace is self.trace else self.text(trace)
         parameters = [f'{self.text(value)}: "{type_text(value.type)}"' for value in trace.inputs]
         body = []
         if trace.boxed:

@@ -5,6 +5,7 @@ The names are torch's own. Those that only some builds have are looked up when t
 
 # ruff: noqa: F401, I001
 # mypy: disable-error-code="attr-defined"
+import importlib
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -66,6 +67,7 @@ from torch.utils.checkpoint import _StopRecomputationError
 # fmt: on
 
 EXTENSION_FILE = torch._C.__file__  # the shared library that loads all of torch's others
+associative_scans = importlib.import_module("torch._higher_order_ops.associative_scan")  # not the function
 DelayedError = torch._C._functions.DelayedError
 is_python_dispatch_off = partial(torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.Python)
 forward_ad_level = partial(getattr, forward_ad, "_current_level")

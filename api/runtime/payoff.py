@@ -37,6 +37,7 @@ _OUR_CALL = 3e-6  # of a kernel or a library, with its share of allocations and 
 PYTHON_IN_MODULES = 7e-6  # around each torch call, which a module's recording saves
 _BYTE = {"cpu": 1e-10, "cuda": 1.5e-12}  # written, and read again
 _WITH_BACKWARD = 2
+_CALLS_IN_CONTROL_FLOW = 100  # that take as long as eager's way into a branch or a loop
 
 MOST_LOSS = 15e-3  # that pieces may run up before the program's calls are no longer queued
 MOST_LOSS_IN_A_CALL = 0.1  # before the rest of that very call is not
@@ -71,6 +72,10 @@ def _eager_operators(recorded: Capture) -> list[Op]:
     return [*flatten(recorded.trace.ops, keep=lambda op: not is_torch_call(op))]
 
 
+def _eager_calls(recorded: Capture) -> int:
+    return sum(_CALLS_IN_CONTROL_FLOW if op.bodies else 1 for op in recorded.trace.ops)
+
+
 def _net(eager_calls: int, our_calls: int, in_memory: float, trains: bool, python: float) -> float:
     one_way = eager_calls * _EAGER_CALL - our_calls * _OUR_CALL + in_memory
     both_ways = one_way * _WITH_BACKWARD - _NODE if trains else one_way
@@ -90,7 +95,7 @@ def promise_of_recording(recorded: Capture) -> float:
     """The gain of a recording if a kernel between each two library calls does all its other work."""
     operators = _eager_operators(recorded)
     fusible = [op for op in operators if not is_library_call(op)]
-    calls, kernels = len(recorded.trace.ops), min(len(fusible), len(operators) - len(fusible) + 1)
+    calls, kernels = _eager_calls(recorded), min(len(fusible), len(operators) - len(fusible) + 1)
     in_memory = _seconds_in_memory(fusible) * (1 - kernels / max(len(fusible), 1))
     left = len(operators) - len(fusible) + kernels
     return _net(calls, min(calls, left), in_memory, any(recorded.differentiable), PYTHON_IN_MODULES)
@@ -109,7 +114,7 @@ def _counts(entry: Entry) -> tuple[int, int, float, int]:
     shapes = (
         item.shape for item in entry.capture.inputs if item.is_argument and isinstance(item.fake, Tensor)
     )
-    return len(entry.capture.trace.ops), len(ours), saved, sum(map(math.prod, shapes))
+    return _eager_calls(entry.capture), len(ours), saved, sum(map(math.prod, shapes))
 
 
 def gain(entry: Entry, arguments: Any, python: float = 0.0, calls: int | None = None) -> float:

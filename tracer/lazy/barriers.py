@@ -32,7 +32,14 @@ _UNHEARD = {"to_dlpack", "_to_dlpack", "DisableTorchFunction"}
 _OPERATOR_MODULES = ("_nn", "_linalg", "_special", "_fft", "_C", "torch")
 _VALUES = (type, torch.Tensor, torch.Size, torch.dtype, torch.device)
 _SHARDING = tuple(os.path.join("torch", "distributed", folder, "") for folder in ("fsdp", "_composable"))
-_CONTROL_FLOW = ("cond", "while_loop", "scan", "map", "switch")  # they start `torch.compile` themselves
+_CONTROL_FLOW = (
+    "cond",
+    "while_loop",
+    "scan",
+    "map",
+    "switch",
+    "associative_scan",
+)  # they start `torch.compile` themselves
 _HARMLESS_CONTEXTS = ("no_grad.", "enable_grad.", "set_grad_enabled.", "record_function.")
 
 

@@ -21,7 +21,7 @@ from tracefuse.tracer.layout import same_layout
 from tracefuse.tracer.printing import type_text
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.torch_calls import aten, operator
-from tracefuse.tracer.torch_private import pytree
+from tracefuse.tracer.torch_private import associative_scans, pytree
 from tracefuse.tracer.trace import Body, Op, Symbol, TensorType, Value, flatten, leaves
 from tracefuse.tracer.traits import has_gradient, is_collective
 
@@ -152,9 +152,9 @@ class _Call:
             given, wanted = (", ".join(type_text(x.type) for x in xs) for xs in (values, expected))
             raise self.refusal(f"has {what}: {given} and {wanted}")
 
-    def bodies(self, *functions: _Recorded, operands: Any = ()) -> tuple[list[Body], tuple[Value, ...]]:
-        """The functions as bodies, and what they capture. That includes the tensors among `operands`."""
-        read = list(self.read([x for x in pytree.tree_leaves(operands) if isinstance(x, Tensor)]))
+    def bodies(self, *functions: _Recorded) -> tuple[list[Body], tuple[Value, ...]]:
+        """The functions as bodies, and what they capture."""
+        read: list[Value] = []
         made = set(self.parameters)
         for function in functions:
             function.ops = inline_escaping(function.ops, function.outputs)
@@ -180,11 +180,6 @@ class _Call:
         return [self.recorder.autograd.tensor(y, has_history and has_gradient(y)) for y in values]
 
 
-def _name(function: Any, otherwise: str) -> str:
-    name = getattr(function, "__name__", "")
-    return name if isinstance(name, str) and name.isidentifier() else otherwise
-
-
 def _cond(recorder: Recorder, pred: Any, true_fn: Any, false_fn: Any, operands: Any) -> Any:
     if not isinstance(pred, Tensor):  # it depends on sizes, and is a bool in eager
         return (true_fn if pred else false_fn)(*operands)
@@ -192,18 +187,17 @@ def _cond(recorder: Recorder, pred: Any, true_fn: Any, false_fn: Any, operands: 
         call = _Call(recorder, "torch.cond")
     with call.building():
         flag = recorder.operators.read(recorder.swapped(pred), with_gradient=False)
-        names = _name(true_fn, "if_true"), _name(false_fn, "if_false")
         fakes = {id(x): x for x in recorder.swapped(pytree.tree_leaves(operands)) if isinstance(x, Tensor)}
         if call.tracking and len({recorder.operators.alias(x).storage for x in fakes.values()}) < len(fakes):
             raise call.refusal("is given operands that share memory")
-    true, false = call.record(names[0], true_fn, operands), call.record(names[1], false_fn, operands)
+    true, false = call.record("if_true", true_fn, operands), call.record("if_false", false_fn, operands)
     with call.building():
         if true.structure != false.structure:
             raise call.refusal("has branches whose results differ in structure")
         call.require_like("branches whose results differ", true.outputs, false.outputs)
         if not all(y.type.is_dense for y in true.outputs):
             raise call.refusal("has a result with gaps or repeated elements")
-        bodies, captured = call.bodies(true, false, operands=operands)
+        bodies, captured = call.bodies(true, false)
         return pytree.tree_unflatten(call.results(control_flow.cond, flag, *bodies, captured), true.structure)
 
 
@@ -229,7 +223,7 @@ def _while_loop(recorder: Recorder, cond_fn: Any, body_fn: Any, initial: Any, op
         if [(y.shape, y.dtype) for y in test.outputs] != [((), torch.bool)]:
             raise call.refusal("has a condition that is not one bool")
         call.require_like("a body that changes the carries' types", body.outputs, carries)
-        bodies, captured = call.bodies(test, body, operands=operands)
+        bodies, captured = call.bodies(test, body)
         results = call.results(control_flow.while_loop, *bodies, carries, captured)
         return pytree.tree_unflatten(results[:-1], body.structure)
 
@@ -250,7 +244,7 @@ def _scan(
         if expected is not None and body.structure.children()[:-1] != [expected]:
             raise call.refusal("is given a function that does not return a carry like `init`, and a result")
         call.require_like("a body that changes the carries' types", body.outputs[: len(carries)], carries)
-        bodies, captured = call.bodies(body, operands=additional_inputs)
+        bodies, captured = call.bodies(body)
         if stacks[0].shape[0] != 0:
             results = call.results(control_flow.scan, *bodies, carries, stacks, captured, False)
         else:
@@ -263,11 +257,31 @@ def _map(recorder: Recorder, function: Any, xs: Any, operands: Any) -> Any:
     return _scan(recorder, function, (), xs, operands, "map")
 
 
+def _associative_scan(recorder: Recorder, function: Any, xs: Any, additional_inputs: Any) -> Any:
+    """As in eager, it is a tree of plain calls. The function is pointwise, so it takes many rows at once."""
+    results = associative_scans.generic_associative_scan(function, xs, additional_inputs=additional_inputs)
+    return (
+        pytree.tree_unflatten(results, function.keywords["spec"])
+        if hasattr(function, "keywords")
+        else results
+    )
+
+
+def skipping_empty_rows(original: Any, function: Any, xs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch's `generic_associative_scan`, which may `vmap` over no rows, and then ignores the result."""
+
+    def combine(*rows: Tensor) -> Any:
+        return function(*rows) if rows[0].shape[0] else rows[: len(xs)]
+
+    return original(combine, xs, *args, **kwargs)
+
+
 RECORDERS: dict[str, Callable[..., Any]] = {
     "cond": _cond,
     "while_loop": _while_loop,
     "scan": _scan,
     "map_impl": _map,
+    "associative_scan": _associative_scan,
 }
 
 

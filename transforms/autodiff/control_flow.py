@@ -4,23 +4,40 @@ It is given the body's inputs and results, and computes again whatever else it r
 first adds to those results what is costly to compute again, or drawn at random.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
+
+import torch
 
 from tracefuse.tracer import control_flow, ops, prims
 from tracefuse.tracer.analysis import dependents, descendants, producers, reach, selected
 from tracefuse.tracer.control_flow import row_type
 from tracefuse.tracer.errors import TracefuseError, Unsupported, located
 from tracefuse.tracer.rewrite import inline_escaping, needed_ops, rewrite
-from tracefuse.tracer.trace import Body, Builder, Kind, Op, Symbol, Trace, Value, builder, flatten, leaves
+from tracefuse.tracer.torch_calls import aten
+from tracefuse.tracer.trace import (
+    Body,
+    Builder,
+    Kind,
+    Op,
+    Symbol,
+    Trace,
+    Value,
+    builder,
+    flatten,
+    leaves,
+    substituted,
+)
 from tracefuse.tracer.traits import draws
 
 from . import vjp
 from .min_cut import split
+from .torch_formula import recorded
 
 Gradients = Sequence[Value | None]
+_BY_COST = [Kind.VIEW, *(kind for kind in Kind if kind is not Kind.VIEW)]
 
 
 @dataclass(frozen=True)
@@ -123,12 +140,21 @@ def _keeping(body: Body, flow: _Flow, create_graph: bool = False) -> Body:
         changing = dependents(parts, [*body.inputs[: -flow.captured], *drawn])
         free.update(y for op in parts for y in op.outputs if y not in changing)
     joint = Trace(
-        body.name, (*body.inputs, *cotangents), (*parts, *flatten(added)), (*body.outputs, *gradients)
+        body.name,
+        (*body.inputs, *cotangents),
+        (*map(_as_fused, parts), *flatten(added)),
+        (*body.outputs, *gradients),
     )
     counts = len(body.inputs), len(body.outputs)
     forward, _ = split(joint, *counts, lambda op: op.symbol.kind is not Kind.OPAQUE, dict.fromkeys(free, 0))
     outputs = *body.outputs, *(x for x in forward.outputs[counts[1] :] if x not in free and x.type.is_dense)
     return replace(body, ops=tuple(inline_escaping(body.ops, outputs)), outputs=outputs)
+
+
+def _as_fused(op: Op) -> Op:
+    """For the cut, a composite that has a gradient of its own is as cheap as its dearest part."""
+    kind = max((part.symbol.kind for part in flatten([op])), key=_BY_COST.index)
+    return replace(op, symbol=replace(op.symbol, kind=kind))
 
 
 def _cond_keeping(op: Op, wanted: list[bool], arriving: list[bool]) -> Sequence[Value]:
@@ -179,13 +205,20 @@ def _read_by(bodies: Iterable[Body], given: Iterable[tuple[Value, Value]]) -> tu
 
 
 def _cond(op: Op, wanted: list[bool], arriving: Gradients, create_graph: bool) -> Gradients:
-    pred, true, _, captured = op.args
+    pred, true, false, captured = op.args
+    shared = dict(zip(false.inputs, true.inputs))
+    false = replace(
+        false,
+        inputs=true.inputs,
+        ops=tuple(x.reading(shared) for x in false.ops),
+        outputs=substituted(false.outputs, shared),
+    )
     flow, given = _Flow(wanted, [g is not None for g in arriving]), list(filter(None, arriving))
     stored, cotangents = (
         [Value(y.type, "kept") for y in op.outputs],
         [Value(g.type, "cotangent") for g in given],
     )
-    bodies = [_backward(body, flow, stored, cotangents, create_graph) for body in op.bodies]
+    bodies = [_backward(body, flow, stored, cotangents, create_graph) for body in (true, false)]
     inputs, arguments = _read_by(
         bodies, zip((*true.inputs, *stored, *cotangents), (*captured, *op.outputs, *given))
     )
@@ -205,9 +238,23 @@ def _step_back(
     first, last = len(by_carries), sum(flow.inputs[: len(body.inputs) - flow.captured])
     totals = [Value(g.type, "total") for g in step.outputs[last:]]
     with Builder(list(step.ops)) as target:
-        sums = [ops.with_strides(total + g, g.type.strides) for total, g in zip(totals, step.outputs[last:])]
+        target.line, producer = step.ops[-1].line if step.ops else None, producers(flatten(step.ops))
+        sums = [_added(total, g, producer) for total, g in zip(totals, step.outputs[last:])]
     outputs = *step.outputs[:first], *sums, *step.outputs[first:last]
-    return replace(step, inputs=(*by_carries, *totals), ops=tuple(target.ops), outputs=outputs)
+    needed = needed_ops(inline_escaping(target.ops, outputs), outputs)
+    return replace(step, inputs=(*by_carries, *totals), ops=tuple(needed), outputs=outputs)
+
+
+def _added(total: Value, g: Value, producer: Mapping[Value, Op]) -> Value:
+    """`total + g`. A weight's gradient is added by its product, which can then do that in place."""
+    op, is_transposed = producer.get(g), False
+    while op is not None and (op.symbol is prims.copy or (op.symbol is prims.permute and g.rank == 2)):
+        is_transposed ^= op.symbol is prims.permute and op.args[1] == (1, 0)
+        op = producer.get(op.args[0])
+    if op is None or op.symbol.run is not aten.mm.default:
+        return ops.with_strides(total + g, g.type.strides)
+    factors = [*map(ops.transpose, op.args[::-1])] if is_transposed else op.args
+    return ops.with_strides(recorded(torch.addmm, (total, *factors))[0], g.type.strides)
 
 
 def _first_gradients(step: Body, flow: _Flow, arriving: Gradients) -> tuple[Value, ...]:

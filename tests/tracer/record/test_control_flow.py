@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._higher_order_ops import associative_scan
 from torch._higher_order_ops import map as torch_map
 from torch._higher_order_ops import scan as torch_scan
 from torch.utils._pytree import tree_leaves, tree_map
@@ -19,7 +20,8 @@ from torch.utils.checkpoint import checkpoint
 import tracefuse
 from tests.support.harness import Executor, assert_same, computed_by_torch, run
 from tracefuse import transforms
-from tracefuse.tracer.trace import with_inner
+from tracefuse.executors.fusion.executor import overwritten
+from tracefuse.tracer.trace import flatten, with_inner
 
 
 def python_while(test, body, carries):
@@ -128,6 +130,11 @@ def test_a_while_loop_runs_any_number_of_times(executor):
 
 def test_nesting(executor):
     compare(executor, nested, (randn(4, 2, 4), randn(4, 4)))
+
+
+def test_nesting_with_generic_sizes(plain):
+    calls = [(randn(length, rows, 4), randn(4, 4)) for length, rows in ((3, 2), (6, 5))]
+    assert len(compare(plain, nested, *calls, dynamic=True).entries) == 1
 
 
 def trees(flow, xs, w):
@@ -254,6 +261,24 @@ def test_it_is_as_with_torchs_own_operators(plain, program):
     plain.check(partial(program, TORCH), *args)
 
 
+def test_an_operand_that_no_branch_reads_gets_no_gradient(plain):
+    plain.check(
+        lambda a, b: torch.cond(a.sum() > 0, lambda a, b: a * 2, lambda a, b: -a, (a, b)), randn(2), randn(2)
+    )
+
+
+@pytest.mark.parametrize("mode", ["generic", *(["pointwise"] if torch.__version__ >= "2.14" else [])])
+def test_associative_scan(plain, mode):
+    def combine(early, late):
+        return early[0] * late[0], early[1] * late[0] + late[1]
+
+    def f(mode, *xs):
+        return associative_scan(combine, xs, 1, True, mode)
+
+    args = randn(3, 5), randn(3, 5)  # torch's pointwise gradient leaves out what passes between the two
+    assert_same(run(plain.jit(partial(f, mode)), args, "cpu"), run(partial(f, "generic"), args, "cpu"))
+
+
 def test_a_module_and_numbers_that_change(plain):
     model = torch.nn.Linear(4, 4)
 
@@ -298,6 +323,30 @@ def test_a_branch_that_is_not_taken_does_not_raise(executor):
     x, compiled = torch.randn(4, device=executor.device), executor.jit(f)
     assert torch.equal(compiled(x, torch.tensor([9], device=x.device)), x[:1] + 1)
     assert tracefuse.last_traces(compiled)
+
+
+def test_a_loop_writes_over_its_carries_and_not_over_its_arguments(fusing):
+    def program(flow, cache, rows):
+        def step(at, cache):
+            return at + 1, cache.index_copy(0, at[None], rows.index_select(0, at[None]))
+
+        first = flow.scan(lambda c, x: (lambda c: (c, c.clone()))(c * 2 + x), rows[0] * 1, rows)
+        return flow.while_loop(lambda at, _: at < 3, step, (zero(rows), cache)), cache * 1, first
+
+    final = tracefuse.last_traces(compare(fusing, program, (torch.randn(600, 8), torch.randn(3, 8))))[-1]
+    (body,) = (op.bodies[1] for op in final.ops if len(op.bodies) == 2)
+    assert body.inputs[1] in overwritten(body.ops)
+
+
+def test_what_every_step_shares_is_computed_once(cpu):
+    def program(flow, xs, w):
+        h = flow.scan(lambda h, x: (h * w.t().exp()[0] + x, []), xs[0] * 1, xs)[0]
+        return flow.while_loop(lambda i, h: i < 2, lambda i, h: (i + 1, h * w[1].exp()), (zero(h), h))
+
+    compiled = compare(cpu, program, (randn(3, 2, 4), randn(4, 4)))
+    for trace in (tracefuse.last_traces(compiled)[-1], tracefuse.last_backward_traces(compiled)[-1]):
+        inner = [part for op in trace.ops for body in op.bodies for part in flatten(body.ops)]
+        assert inner and all(part.symbol.name != "prims.exp" for part in inner)
 
 
 def test_a_loop_that_never_runs_gives_copies(plain):
@@ -390,6 +439,12 @@ def test_every_stage_prints_nested_functions_and_runs(cpu):
     for trace in tracefuse.last_traces(compiled):
         assert "\n        def if_true(" in str(trace)
         assert_same(trace.python_callable()(*args), want)
+
+
+def test_cuda_graphs_hold_bodies_and_no_predicate(cuda):
+    calls = [(randn(4, 2, 4), randn(4, 4)) for _ in range(4)]
+    final = tracefuse.last_traces(compare(Executor("cuda-graphs"), nested, *calls))[-1]
+    assert "cuda_graph" in str(final) and all(op.symbol.name != "cuda_graph" for op in final.ops)
 
 
 def test_explain_lists_the_kernels_of_bodies(cpu):
