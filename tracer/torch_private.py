@@ -98,6 +98,10 @@ def dtensor_settings(cls: Any) -> tuple[Any, ...]:
     return cls._op_dispatcher._allow_implicit_replication, len(cls._op_dispatcher._custom_op_handlers)
 
 
+def dtensor_draws(cls: Any) -> Any:
+    return cls._op_dispatcher._random_ops
+
+
 def dtensor_internals() -> tuple[type, type]:
     """The classes that choose placements, and that hold the mask of a row-wise embedding."""
     from torch.distributed.tensor._ops._mask_buffer import MaskBuffer

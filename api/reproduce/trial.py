@@ -227,7 +227,7 @@ def cotangents_for(ends: Sequence[Tensor]) -> list[Tensor]:
 
 def _taken_apart(facts: Facts) -> Facts:
     """Each tensor subclass as its structure and its plain tensors."""
-    found = {}
+    found: Facts = {}
     for name, value in facts.items():
         if is_wrapper(value):
             found[f"structure of {name}"] = repr(Structure.of(value))

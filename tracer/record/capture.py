@@ -31,8 +31,9 @@ from tracefuse.tracer.traits import communicates
 
 from . import patches
 from .autograd import with_freed_graph
-from .function_mode import Input, Recorder
+from .function_mode import Recorder
 from .functionalize import Alias, Storage
+from .inputs import Input
 from .readings import Reading
 from .saved import Saver, savers_of
 from .subclasses import Result

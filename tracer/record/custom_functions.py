@@ -69,7 +69,7 @@ def recorded_apply(recorder: Recorder, native: Any) -> Any:
             _attach_backward(recorder, inputs, results, packed)
             return result
         with recorder.quietly():
-            recorder.subclasses.require_main_line()
+            recorder.subclasses.require_main_line(is_tracked=recorder.operators.follows_autograd)
             gradients.note_results([x for x in results if isinstance(x, Tensor) and x.requires_grad], args)
             gradients.settle()
         return result

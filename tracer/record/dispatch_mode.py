@@ -141,6 +141,11 @@ class OperatorRecorder(TorchDispatchMode):
         tracking = torch.is_grad_enabled()
         return self.symbols.for_trace(map_leaves(tree, Tensor, lambda fake: self.read(fake, tracking)))
 
+    @property
+    def _is_in_a_subclass(self) -> bool:
+        """Whether a `__torch_dispatch__` is calling, below autograd."""
+        return self.subclasses is not None and self.subclasses.depth > 0
+
     def _is_unseen(self, alias: Alias) -> bool:
         """Whether autograd does not see a write to `alias`."""
         return not torch.is_grad_enabled() or (alias.storage.value in self.active and not alias.has_history)
@@ -152,6 +157,7 @@ class OperatorRecorder(TorchDispatchMode):
             raise Unsupported("a detached tensor is given a gradient history of its own by an in-place op")
         with self.builder:
             alias.write(value, keep_gradient=unseen and was_active and self.follows_autograd)
+        alias.storage.unnoticed += self._is_in_a_subclass  # a part's version does not count such a write
         if not unseen:
             alias.storage.tracked, alias.storage.last_write_base = True, alias.base
         if was_active or value in self.active:
@@ -209,8 +215,7 @@ class OperatorRecorder(TorchDispatchMode):
             kwargs = kwargs | {"device": torch.device("cuda", torch.cuda.current_device())}
         if func.namespace in COLLECTIVE_NAMESPACES:
             return self._collective(func, args, kwargs)
-        is_below_autograd = torch.is_inference_mode_enabled() or (self.subclasses and self.subclasses.depth)
-        if func.namespace == "prims" or is_below_autograd:
+        if func.namespace == "prims" or torch.is_inference_mode_enabled() or self._is_in_a_subclass:
             # Torch's reference primitives, and the composites that autograd would have taken apart.
             with self:
                 result = getattr(func, "impl_aten", func.decompose)(*args, **kwargs)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tracefuse.tracer import torch_private as private
+from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.state import Watcher
 
 
@@ -26,6 +27,13 @@ def unrecorded(recorder: Any, original: Callable[..., Any]) -> Callable[..., Any
 def guard_settings(cls: type, watcher: Watcher) -> None:
     if loaded() is not None and issubclass(cls, loaded().DTensor):
         watcher.setting("DTensor's implicit replication and loss parallelism", _settings)
+
+
+def require_plain_draws(op: Any, wrappers: list[Any]) -> None:
+    """On a GPU, DTensor draws from a generator of its own, which a recording would set up out of step."""
+    for x in wrappers if loaded() else ():
+        if isinstance(x, loaded().DTensor) and op in private.dtensor_draws(type(x)) and not x.is_cpu:
+            raise Unsupported("a DTensor draws random numbers")
 
 
 def _settings() -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,11 +33,12 @@ from tracefuse.tracer.subclasses import (
     usual_gradient,
 )
 from tracefuse.tracer.trace import Op, TensorType, Trace, Value, flatten, leaves
-from tracefuse.tracer.traits import draws, has_effect
+from tracefuse.tracer.traits import draws
 
 from . import custom_functions
 from .flows import Flow, total
 from .saved import Saved
+from .splicing import Node, splice
 
 if TYPE_CHECKING:
     from .function_mode import Recorder
@@ -52,15 +53,6 @@ class _Exit:
 
     marker: Op
     position: int
-
-
-@dataclass
-class _Recorded:
-    """A node's `custom_gradient`."""
-
-    order: int
-    ops: list[Op]
-    markers: list[Op] = field(default_factory=list)
 
 
 def is_subclass_node(op: Op) -> bool:
@@ -92,6 +84,7 @@ class Gradients:
         self._lines: dict[int, SourceLine | None] = {}  # by the numbers of autograd's nodes
         self._bypassed: set[Edge] = set()  # a gradient came here that the plain value does not get
         self._numbers = itertools.cycle(range(256))
+        self._statistics: dict[int, Saved] = {}
         self._freed: set[Any] = set()
         self.has_nodes = False  # whether any has been recorded
 
@@ -112,7 +105,7 @@ class Gradients:
             tracked = [x for x in leaves(arguments, Tensor) if x.requires_grad]
             for x in tracked:
                 if not is_wrapper(x) and (value := self.operators.read(x)) in self.operators.active:
-                    self._entries[_edge(x)] = value
+                    self._entries.setdefault(_edge(x), value)
         self._lines.setdefault(private._get_sequence_nr() - has_node, user_line())
         return bool(tracked)
 
@@ -127,8 +120,13 @@ class Gradients:
             self._unsettled.append((x, self.builder.ops[-1]))
             custom_functions.rebind(self.recorder, x, linked)
 
+    def note_statistics(self, saved: list[Saved]) -> None:
+        """A batch norm saves the statistics that it updates, and its backward does not read them."""
+        self._statistics.update((id(x), x) for x in saved if x.is_changed_unnoticed and not x.is_overwritten)
+
     def note_unpacked(self, saved: list[Saved]) -> None:
         if self._unpacked is not None:
+            saved = [item for item in saved if id(item) not in self._statistics]
             if any(item.is_overwritten or item.is_changed_unnoticed for item in saved):
                 raise UnsupportedContext("a tensor that backward needs has been changed in place")
             self._unpacked += saved
@@ -162,7 +160,11 @@ class Gradients:
             with self.builder.nested(), custom_functions.ahead_of_time(self.recorder, False):
                 like = usual_gradient(x)
                 flows[id(x)] = self._flow(like, {id(part) for part in plain_parts(x)}, expanded=True)[0]
-        self.record([(x, flows.get(id(x))) for x in results], keep_graph=True, are_results=True)
+        self.record([(x, flows.get(id(x))) for x in results], keep_graph=True)
+        if not self._bypassed.isdisjoint(map(_edge, results)):  # a hook on it would miss that gradient
+            raise UnsupportedContext(
+                "a result's gradient is a tensor subclass, and other results depend on it"
+            )
         return flows
 
     def of_roots(
@@ -190,9 +192,7 @@ class Gradients:
         if _edge(fake) not in self._inputs and (is_wrapper(fake) or _edge(fake) in self._bypassed):
             raise UnsupportedContext("the gradient of an intermediate is asked for, and is a tensor subclass")
 
-    def record(
-        self, roots: list[tuple[Tensor, Flow | None]], keep_graph: bool, are_results: bool = False
-    ) -> None:
+    def record(self, roots: list[tuple[Tensor, Flow | None]], keep_graph: bool) -> None:
         """Record the nodes that lead to `roots`. A plain root with a plain gradient has no flow."""
         self.settle()
         if not self._exits and not any(flow for _, flow in roots):
@@ -203,7 +203,6 @@ class Gradients:
                 if _edge(x) in self._inputs or x.grad_fn is None:
                     raise UnsupportedContext("a tensor subclass is returned that is a leaf")
                 pending[x.grad_fn].append((x.output_nr, flow))
-        returned = {_edge(x) for x, flow in roots if flow is not None and are_results}
         existing, recorded = set(self.operators.aliases), []
         line = self.builder.line
         with custom_functions.ahead_of_time(self.recorder, False):
@@ -212,13 +211,11 @@ class Gradients:
                     continue
                 if node in self._freed:
                     raise UnsupportedContext("backward meets a graph that has been freed")
-                if not returned.isdisjoint(_next_edges(node)):  # a hook on it would miss that gradient
-                    raise UnsupportedContext("a tensor subclass is returned, and other results depend on it")
                 recorded.append(self._node(node, pending, existing))
                 self._freed.update(() if keep_graph else [node])
         self.builder.line = line
         self.has_nodes |= bool(recorded)
-        self._insert(recorded)
+        splice(self.builder, recorded, self.operators.inputs.values())
 
     def _reached(self, starts: Iterable[Any]) -> list[Any]:
         """In the order in which torch's engine runs them."""
@@ -231,7 +228,7 @@ class Gradients:
                 todo += [to for to, _ in node.next_functions]
         return sorted(found, key=found.__getitem__, reverse=True)
 
-    def _node(self, node: Any, pending: Any, existing: set[int]) -> _Recorded:
+    def _node(self, node: Any, pending: Any, existing: set[int]) -> Node:
         exits, order = self._exits.pop(node, []), node._sequence_nr()
         arriving = [(e.position, Flow(None, [e.marker.result])) for e in exits] + pending.pop(node, [])
         outputs = tuple(carrier for _, flow in arriving for carrier in flow.carriers)
@@ -257,7 +254,7 @@ class Gradients:
             trace = Trace(_BACKWARD, (*cotangents, *outputs), tuple(flatten(body)), tuple(returned))
             self.builder.add(prims.custom_gradient, (raw, tuple(targets), (), trace), {}, outputs)
         self.operators.active.update(outputs)
-        return _Recorded(order, made, [e.marker for e in exits])
+        return Node(order, made, [e.marker for e in exits])
 
     def _blank(self, type: TensorType) -> Value:
         """Each has a number of its own, or equal ones would be merged and then copied apart in full."""
@@ -347,61 +344,3 @@ class Gradients:
         if shape in shapes and not all(type(size) is int for size in shape):
             return shapes.index(shape)
         return tuple(map(int, symbols.for_torch(shape)))
-
-    def _insert(self, recorded: list[_Recorded]) -> None:
-        """Put the nodes into the trace in their order, each no later than its first plain result."""
-        waiting = sorted(recorded, key=lambda node: -node.order)
-        places = {marker: node for node in recorded for marker in node.markers}
-        last = {marker: node for marker, node in places.items() if marker is node.markers[-1]}
-        known = {*self.operators.inputs.values()}
-        new: list[Op] = []
-
-        def add(op: Op) -> None:
-            new.append(op)
-            known.update(y for part in flatten([op]) for y in part.outputs)
-
-        def add_up_to(order: float) -> None:
-            while waiting and waiting[-1].order <= order:
-                *blanks, op = waiting.pop().ops
-                for blank in blanks:
-                    add(blank)
-                add(self._closed(op, known))
-                self.builder.producers.update(dict.fromkeys(op.outputs, new[-1]))
-
-        for op in self.builder.ops:
-            if op in last:
-                add_up_to(last[op].order)
-            elif op not in places:
-                add(op)
-        add_up_to(float("inf"))
-        self.builder.ops[:] = new
-
-    def _closed(self, op: Op, known: set[Value]) -> Op:
-        """`op` with its residuals. A view that is first taken later, or in another node, is taken again."""
-        raw, targets, _, trace = op.args
-        defined, body = set(trace.inputs), []
-        residuals: dict[Value, None] = {}
-
-        def need(value: Value) -> None:
-            if value in defined:
-                return
-            if value in known:
-                residuals[value] = None
-                return
-            maker = self.builder.producers.get(value)
-            if maker is None or has_effect(maker) or maker.symbol is prims.custom_gradient:
-                raise UnsupportedContext("the backward of a tensor subclass reads a later value", op.line)
-            take(maker)
-
-        def take(part: Op) -> None:
-            for value in part.inputs:
-                need(value)
-            body.append(part)
-            defined.update(part.outputs)
-
-        for part in trace.ops:
-            take(part)
-        for value in trace.outputs:
-            need(value)
-        trace = replace(trace, inputs=(*trace.inputs, *residuals), ops=tuple(body))
-        return replace(op, args=(raw, targets, tuple(residuals), trace))

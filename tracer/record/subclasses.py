@@ -8,6 +8,7 @@ The run sees wrappers of the real classes around fakes. Their own `__torch_funct
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -68,7 +69,19 @@ class _Given:
     path: str
     structure: Structure
     parts: list[Tensor]
-    attributes: set[str]
+    attributes: dict[str, Any]
+
+    @property
+    def is_remade(self) -> bool:
+        return not (
+            self.structure.fits(self.fake) and all(map(operator.is_, plain_parts(self.fake), self.parts))
+        )
+
+    @property
+    def changed_attributes(self) -> list[str]:
+        return [
+            name for name, value in vars(self.fake).items() if value is not self.attributes.get(name, self)
+        ]
 
 
 @dataclass
@@ -96,8 +109,10 @@ class Subclasses:
         self.given: dict[int, _Given] = {}  # by the id of the stand-in
         self.classes: set[type] = set()  # whose operators have run
         self.depth = 0  # of the calls of a `__torch_dispatch__` that are running
+        self._main_line = recorder.builder.ops
         self._passes_on = False  # the operator that comes next has been seen, and is for the subclass
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+        recorder.cleanups.callback(self._twins.clear)  # it holds real tensors
 
     @property
     def are_met(self) -> bool:
@@ -123,7 +138,9 @@ class Subclasses:
         if real.requires_grad and not real.is_leaf:
             with torch.enable_grad():
                 fake = private.native_apply(_WithHistory)(torch.empty(0, requires_grad=True), [fake])
-        self.given[id(fake)] = _Given(fake, path, _structure(fake, path), plain_parts(fake), {*vars(fake)})
+        if not is_jagged(real):  # whose attributes are caches of real tensors
+            vars(fake).update(vars(real) | vars(fake))
+        self.given[id(fake)] = _Given(fake, path, _structure(fake, path), plain_parts(fake), dict(vars(fake)))
         return fake
 
     def is_traced(self, x: Any) -> bool:
@@ -147,13 +164,7 @@ class Subclasses:
     def written_inputs(self) -> list[str]:
         """The paths of those that are written in place. Their parts are updated like other inputs."""
         for item in self.given.values():
-            now = plain_parts(item.fake)
-            added = self.recorder.watcher.assigned(vars(item.fake).keys() - item.attributes)
-            if (
-                added
-                or not item.structure.fits(item.fake)
-                or any(a is not b for a, b in zip(now, item.parts))
-            ):
+            if item.is_remade or self.recorder.watcher.assigned(item.changed_attributes):
                 raise UnsupportedContext(f"the function changes what {item.path} is made of")
         written = [
             item for item in self.given.values() if not item.fake.is_inference() and item.fake._version
@@ -173,12 +184,13 @@ class Subclasses:
         wrappers = [x for x in leaves((args, kwargs), Tensor) if is_wrapper(x)]
         if not all(map(self.is_traced, wrappers)):
             raise UnsupportedContext("a tensor subclass comes from a place that the recorder cannot see")
-        self.require_main_line()
+        dtensor.require_plain_draws(func, wrappers)
         jagged.require_same_device(args, kwargs)
         for cls in set(map(type, wrappers)) - self.classes:
             self.classes.add(cls)
             dtensor.guard_settings(cls, self.recorder.watcher)
         is_tracked = not self.depth and self.gradients.note_arguments((args, kwargs), has_node=True)
+        self.require_main_line(is_tracked)
         is_users = not all(is_library(type(x).__module__) for x in wrappers)
         with self._inside(is_users):
             self._passes_on = True
@@ -187,9 +199,10 @@ class Subclasses:
             self.gradients.note_results(leaves(result, Tensor), (args, kwargs))
         return result
 
-    def require_main_line(self) -> None:
-        if self.operators.transforms_running:
-            raise UnsupportedContext("a function transform meets a tensor subclass")
+    def require_main_line(self, is_tracked: bool) -> None:
+        is_nested = is_tracked and self.recorder.builder.ops is not self._main_line
+        if self.operators.transforms_running or is_nested:
+            raise UnsupportedContext("a tensor subclass is used in a function transform, a branch or a loop")
 
     @contextmanager
     def _inside(self, is_users: bool) -> Iterator[None]:

@@ -384,17 +384,15 @@ class Graph:
         is_set = isinstance(store.owner.value, set)
         if (store.access is ITEMS or is_set) and not store.library:
             self._pin_key(value if is_set else key, f"{store.owner.path}.keys()[{len(store.watched) - 1}]")
-        swap = swap and not is_set
+        swap = swap and not is_set and store.owner.structure is None  # a wrapper keeps its real parts
         if key == "__match_args__" and type(value) is tuple:
             self.name(name for name in value if type(name) is str)
         if type(value) is str and not store.library and not (type(key) is str and key.startswith("__")):
             self._texts.add(value)
             if self.reflects:
                 self.name_texts(())
-        is_mirrored = swap and store.owner.sort is Sort.TENSOR and store.owner.stand_in is not MISSING
-        swap = swap and store.owner.structure is None  # a wrapper keeps its real parts
         child = self._child(store, key, is_global, swap)
-        if is_mirrored:
+        if store.owner.sort is Sort.TENSOR and store.owner.stand_in is not MISSING and swap:
             is_plain = child is None or child.stand_in is MISSING
             vars(store.owner.stand_in).setdefault(key, value if is_plain else child.stand_in)  # type: ignore[union-attr]
         if child is None:

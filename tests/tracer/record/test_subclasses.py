@@ -1,7 +1,9 @@
 """Tensor subclasses that wrap other tensors. DTensor is in `tests/support/ranks_dtensor.py`."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -129,6 +131,7 @@ PROGRAMS = {
     "view": lambda x, y: (x * y).t()[1:],
     "in_place": in_place,
     "without_grad": without_grad,
+    "batch_norm": lambda x, y: F.batch_norm(x, y[0].detach().clone(), y[1].detach().exp(), training=True) * y,
     "function": lambda x, y: Doubled.apply(3.0, x * y).cos(),
     "checkpoint": lambda x, y: checkpoint(lambda z: (z * y).sin(), x.exp(), use_reentrant=False),
 }
@@ -335,7 +338,14 @@ def feeding_another(x, y):
     return (z := x * y), z.sin()
 
 
+def through_a_part(x, y):
+    z = y.exp()
+    TwoTensor(z.detach(), z.detach().clone()).mul_(2)
+    return z
+
+
 LEFT_TO_EAGER = {
+    "autograd does not notice": (through_a_part, lambda: (two(3), torch.randn(3, requires_grad=True))),
     "a subclass of Tensor without": (
         lambda x, y: x * y,
         lambda: (torch.randn(3).as_subclass(Tagged), torch.randn(3)),
@@ -387,3 +397,20 @@ def test_tools(cpu, tmp_path):
     assert "TwoTensor" not in str(tracefuse.last_traces(compiled)[-1])
     with pytest.raises(tracefuse.TracefuseError, match="tensor subclass"):
         tracefuse.export(compiled, tmp_path / "net.py", x)
+
+
+def test_a_gradient_in_a_branch_is_refused(cpu):
+    def f(x, w):
+        return torch.cond(x.sum() > 0, lambda x: F.linear(x, w), lambda x: x.sin(), (x,))
+
+    with pytest.raises(tracefuse.GraphBreakError, match="a branch"):
+        cpu.jit(f)(torch.randn(3, 4, requires_grad=True), scaled(Scaled, 4, 4))
+
+
+def test_weights_are_not_kept_alive(cpu):
+    model = Net()
+    compiled, parts = cpu.jit(model), [weakref.ref(model.weight), weakref.ref(model.weight.a)]
+    compiled(two(4, 6)).sum().backward()
+    del model, compiled
+    gc.collect()
+    assert [part() for part in parts] == [None, None]
