@@ -285,7 +285,7 @@ TF_ONCE int multiply_tiles(const Product& p, i64 threads) {
 // Few rows. The right side is streamed from memory once, in the type in which it is stored.
 
 constexpr i64 FEW_ROWS = 8, STREAM_DEPTH = 4096, STREAM_WIDTH = 1024;
-constexpr i64 GROUP_STEP = 32, MOST_GROUPS = STREAM_DEPTH / GROUP_STEP;
+constexpr i64 GROUP_STEP = 32, MOST_GROUPS = 4 * STREAM_DEPTH / GROUP_STEP;
 
 struct Bf16 { u16 bits; };
 struct F16 { u16 bits; };
@@ -354,17 +354,17 @@ TF_HOT void dot_four(const f32* x, i64 x_stride, const T* const* lines, const f3
       for (int c = 0; c < 4; ++c) sums[r][c] += x[r * x_stride + k] * (widen(w[c][k]) * (is_scaled<T> ? scales[c] : 1));
 }
 
-// The same for lines with groups. `tables` has, for each line, the scales of its groups and then their zero points.
+// The same for lines with groups. `scales` has those of each line's groups; MOST_GROUPS on are the zero points.
 template <class T, int rows>
-TF_HOT void dot_four_grouped(const f32* x, i64 x_stride, const T* const* lines, const f32* tables,
+TF_HOT void dot_four_grouped(const f32* x, i64 x_stride, const T* const* lines, const f32* const* scales,
                              int group_bits, i64 depth, f32 (*sums)[4]) {
   Vec totals[2][4] = {};
   const i8* w[4] = {&lines[0]->bits, &lines[1]->bits, &lines[2]->bits, &lines[3]->bits};
   for (i64 k = 0; k < depth; k += GROUP_STEP) {
-    const f32* const group = tables + (k >> group_bits);
+    const i64 group = k >> group_bits;
     TF_UNROLL for (int c = 0; c < 4; ++c) {
       __builtin_prefetch(w[c] + k + 512);
-      const Vec scale = splat(group[2 * c * MOST_GROUPS]), zero = splat(group[(2 * c + 1) * MOST_GROUPS]);
+      const Vec scale = splat(scales[c][group]), zero = splat(scales[c][group + MOST_GROUPS]);
       const f32* at = x + k;
       __asm__ volatile("" : "+r"(at));  // read `x` again for each line: there are no registers to keep it in
       TF_UNROLL for (int n = 0; n < GROUP_STEP / LANES; ++n) {
@@ -423,23 +423,33 @@ TF_FN int stream_block(const Product& p, const Factor& w, Runs x, i64 batch, i64
   if constexpr (along_depth) {
     // The four lines lie far apart: memory delivers four long streams faster than one.
     const i64 quarter = ceil_div(width, 4);
-    for (i64 at = 0; at < quarter; ++at) {
+    // Scales are made for several lines at once, as one line may have too few to fill a vector.
+    const i64 groups = p.depth >> w.group_bits, together = is_grouped<T> && depth == p.depth ? MOST_GROUPS / groups : 1;
+    for (i64 at = 0, since = 0; at < quarter; ++at, since = since + 1 < together ? since + 1 : 0) {
       const T* lines[4];
+      const f32* tables[4];
       f32 factors[4], found[FEW_ROWS][4];
       TF_UNROLL for (int c = 0; c < 4; ++c) {
         const i64 column = minimum(at + c * quarter, width - 1);
         lines[c] = is_stored ? data + (left + column) * w.stride + k
                              : (const T*)read_runs(p, w, batch, left + column, 1, k, depth, buffer + c * depth, fault).data;
         if constexpr (is_scaled<T>) factors[c] = scales[column];
-        if constexpr (is_grouped<T>)
-          fault |= w.scales(p.slots, {batch, left + column, left + column + 1, k >> w.group_bits,
-                                      (k + depth) >> w.group_bits, buffer + 2 * c * MOST_GROUPS, 0, MOST_GROUPS});
+        if constexpr (is_grouped<T>) {
+          f32* const table = buffer + 2 * c * MOST_GROUPS;
+          const i64 first = minimum(at - since + c * quarter, width - 1);
+          tables[c] = table + (column - first) * groups;
+          if (since == 0) {
+            const i64 from = (left + first) * groups + (k >> w.group_bits);
+            const i64 count = minimum(minimum(together, quarter - at), width - first) * (depth >> w.group_bits);
+            fault |= w.scales(p.slots, {batch, 0, 1, from, from + count, table, 0, MOST_GROUPS});
+          }
+        }
       }
       for (i64 r = 0; r < p.rows; r += 2) {
         const f32* const row = x.data + r * x.stride;
         const bool is_last = r + 1 == p.rows;
         if constexpr (is_grouped<T>)
-          (is_last ? dot_four_grouped<T, 1> : dot_four_grouped<T, 2>)(row, x.stride, lines, buffer, w.group_bits, depth,
+          (is_last ? dot_four_grouped<T, 1> : dot_four_grouped<T, 2>)(row, x.stride, lines, tables, w.group_bits, depth,
                                                                       found + r);
         else
           (is_last ? dot_four<T, 1> : dot_four<T, 2>)(row, x.stride, lines, factors, depth, found + r);

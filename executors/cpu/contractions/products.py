@@ -173,7 +173,7 @@ def _factor(
         fields.append(writer.stage("prologue", batch, rows, column, results=[operand.node]))
     if weight and weight.groups:
         results = [weight.scale, weight.zero]
-        fields.append(writer.stage("scales", batch, operand.axes[-1:], weight.groups, results=results))
+        fields.append(writer.stage("scales", batch, [], weight.groups, results=results))
         fields.append(str(weight.length.bit_length() - 1))
     elif weight:
         fields.append(writer.stage("scales", batch, [], operand.axes[-1], results=[weight.scale]))

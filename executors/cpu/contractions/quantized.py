@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from tracefuse.executors.fusion.anchors import Operand
-from tracefuse.executors.fusion.loops import Axis, Node, Rewriter, const, linear
+from tracefuse.executors.fusion.anchors import Operand, flattening
+from tracefuse.executors.fusion.loops import Axis, Node, Rewriter, const, count, linear
 
 from .stages import run_length
 
@@ -18,8 +18,8 @@ _ZERO, _ONE = const(0.0, torch.float32), const(1.0, torch.float32)
 class Quantized:
     """A right side that is `(load - zero) * scale`.
 
-    With `groups`, an axis over runs of `length` depths, `zero` and `scale` are those of a column and a run,
-    and the result is rounded to `rounding`. Without, a column has one scale, and nothing is rounded.
+    `groups` is an axis over each column's runs of `length` depths, which share a `zero` and a `scale`.
+    The result is then rounded to `rounding`. Without it, a column has one scale, and nothing is rounded.
     """
 
     load: Node
@@ -54,4 +54,7 @@ def _grouped(operand: Operand, load: Node, scale: Node, zero: Node) -> Quantized
     scale, zero = map(Rewriter({depth: linear([groups, within])}).node, (scale, zero))
     if length < _SHORTEST_GROUP or within in scale.axes | zero.axes:
         return None
-    return Quantized(load, scale, zero, groups, length, rounding)
+    both = [operand.axes[-1], groups]
+    flat = Axis(count(both))
+    scale, zero = map(Rewriter(flattening(both, flat)).node, (scale, zero))
+    return Quantized(load, scale, zero, flat, length, rounding)
