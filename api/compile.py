@@ -16,7 +16,7 @@ from tracefuse.transforms.interface import Transform, blaming, having, name_of
 from .function import JitFunction
 from .inspect.listings import Stages
 from .integrations import dynamo
-from .module import JitForward, JitModule
+from .module import JitForward, JitMethod, JitModule
 from .pipeline import backward_stages
 from .runtime.entry import Entry
 from .runtime.fallback import Split
@@ -83,13 +83,19 @@ def _wrap(fn: Any, settings: Settings) -> Any:
 
 
 def function_of(compiled: Any) -> JitFunction | None:
-    found = compiled._tracefuse if isinstance(compiled, JitModule | JitForward) else compiled
-    found = found.__func__ if isinstance(found, types.MethodType) else found
+    """What a call of `compiled` runs."""
+    found = compiled.__func__ if isinstance(compiled, types.MethodType) else compiled
+    found = found._tracefuse if isinstance(found, JitModule | JitForward | JitMethod) else found
     return found if isinstance(found, JitFunction) else None
 
 
+def last_called(compiled: Any) -> JitFunction | None:
+    """The same; but for a module, that of whichever of its methods has last computed something."""
+    return (isinstance(compiled, JitModule) and compiled._last_method) or function_of(compiled)
+
+
 def _function(compiled: Any) -> JitFunction:
-    function = function_of(compiled)
+    function = last_called(compiled)
     if function is None:
         raise TypeError(f"expected what tracefuse.jit returned, not {type(compiled).__name__}")
     return function

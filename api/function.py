@@ -24,7 +24,7 @@ from tracefuse.tracer.errors import (
     is_deliberate,
 )
 from tracefuse.tracer.lazy.mode import current
-from tracefuse.tracer.record.capture import capture, recording_lock
+from tracefuse.tracer.record.capture import Capture, capture, recording_lock
 from tracefuse.tracer.record.collectives import awaited
 from tracefuse.tracer.record.symbolic import Varying
 from tracefuse.tracer.state.limits import TooLarge
@@ -39,6 +39,7 @@ from .runtime.fallback import (
     Failure,
     Fallback,
     LimitReached,
+    NothingToCompile,
     Raised,
     RecorderFault,
     kind_of_call,
@@ -47,7 +48,8 @@ from .runtime.fallback import (
 from .runtime.graph_breaks import TOTAL_LIMIT, Parts
 from .runtime.program import collector_paused
 from .runtime.progress import progress
-from .runtime.recompiles import AutomaticDynamic, Recompilation
+from .runtime.recompiles import AutomaticDynamic, Recompilation, note_wishes, obstacle_in
+from .runtime.switches import compiling_is_barred, refusal_to_compile, switched_off
 from .settings import Settings
 
 RECOMPILE_LIMIT = 16
@@ -61,6 +63,11 @@ class _Thread(threading.local):
 
 
 this_thread = _Thread()
+
+
+def is_nested() -> bool:
+    """Whether a recording or Dynamo is running, and follows the call itself."""
+    return is_dynamo_tracing() or this_thread.recording
 
 
 @contextmanager
@@ -93,10 +100,11 @@ class JitFunction:
     )
     _tracefuse_opaque = True  # inside another recording, only `__wrapped__` and the user's attributes matter
     _tracefuse_user_attributes = True
+    may_compute_nothing = False  # whether a call without any compiled part is in order
 
     def __new__(cls, fn: Any, settings: Settings, *more: Any) -> JitFunction:
         return super().__new__(
-            _WithTransforms if cls is JitFunction and settings.transforms and not more else cls
+            WithTransforms if cls is JitFunction and settings.transforms and not more else cls
         )
 
     def __init__(self, fn: Callable[..., Any], settings: Settings, whole: JitFunction | None = None) -> None:
@@ -131,9 +139,12 @@ class JitFunction:
     def __repr__(self) -> str:
         return f"<tracefuse.jit of {self.fallback.name}>"
 
+    def parts(self) -> list[JitFunction]:
+        """Its compiled pieces and submodules."""
+        return self._parts.functions() if self._parts else []
+
     def last_recompilation(self) -> Recompilation | None:
-        parts = self._parts.functions() if self._parts else []
-        return self._auto_dynamic.last_recompilation([part._auto_dynamic for part in parts])
+        return self._auto_dynamic.last_recompilation([part._auto_dynamic for part in self.parts()])
 
     def __reduce__(self) -> Any:
         """A decorated function goes by its name, which no longer leads to the original."""
@@ -154,6 +165,8 @@ class JitFunction:
             return result
         if saved_tensor_hooks(True) is not None:
             return self._under_hooks(args, kwargs)
+        if (refusal := switched_off()) is not None:
+            return self._unrecorded(refusal, args, kwargs)
         if self._parts is not None and not self.entries and (settled := self._parts.settled(args, kwargs)):
             return settled(args, kwargs)
         return self._look_up(self.entries, args, kwargs)
@@ -163,7 +176,10 @@ class JitFunction:
         route = checkpoints.earlier_route(self)
         if isinstance(route, Unsupported):
             return self._unrecorded(route, args, kwargs)
-        result = self._look_up(self.entries if route is None else [route, *self.entries], args, kwargs)
+        if route is None and (refusal := switched_off()) is not None:
+            result = self._unrecorded(refusal, args, kwargs)
+        else:
+            result = self._look_up(self.entries if route is None else [route, *self.entries], args, kwargs)
         checkpoints.note_route(self, self._last)
         return result
 
@@ -224,8 +240,13 @@ class JitFunction:
         known = self.refusals.get(kind)
         if not isinstance(known, TooLarge) and (arrived := awaited((args, kwargs))) is not None:
             return self(*arrived[0], **arrived[1])
-        if known is not None and not self._auto_dynamic.deserves_retry(kind, known):
+        is_frozen = compiling_is_barred()
+        if known is not None and (is_frozen or not self._auto_dynamic.deserves_retry(kind, known)):
             return self._unrecorded(known, args, kwargs, kind)
+        if is_frozen:
+            is_optional = self.fallback.is_piece or self.may_compute_nothing
+            refusal = refusal_to_compile(self.fallback.name, self.entries, is_optional, args, kwargs)
+            return self._unrecorded(refusal, args, kwargs)
         with recording_lock:
             outcome = self._record(kind, args, kwargs) if self.entries is seen else None
         if outcome is None:  # another thread has compiled meanwhile
@@ -288,22 +309,27 @@ class JitFunction:
         return entry
 
     def _compile(self, args: Any, kwargs: Any) -> Entry:
-        for varying in self._auto_dynamic.attempts():
+        wanted, obstacle = self._auto_dynamic.varying, None
+        for varying in self._auto_dynamic.attempts(args, kwargs):
             try:
-                return self._compile_for(varying, args, kwargs)
+                entry = self._compile_for(varying, args, kwargs)
+                break
             except (Exception, Unsupported) as error:
-                if type(error) in (CompileError, TooLarge):
+                if type(error) in (CompileError, TooLarge, NothingToCompile):
                     raise
                 _log.debug("%s cannot be recorded with %s", self.fallback.name, varying, exc_info=True)
-        return self._compile_for(Varying(history=self._auto_dynamic.varying.history), args, kwargs)
+                obstacle = obstacle or obstacle_in(error)
+        else:
+            entry = self._compile_for(Varying(history=wanted.history), args, kwargs)
+        note_wishes(entry, wanted, obstacle)
+        return entry
 
     def _compile_for(self, varying: Varying, args: Any, kwargs: Any) -> Entry:
         start = time.perf_counter()
         with recording(self.settings.transforms), progress("record"):
             recorded = capture(self.__wrapped__, args, kwargs, varying)
         settings = self.settings
-        if settings.on_record is not None:
-            settings.on_record(recorded, args, kwargs)
+        self._admit(recorded, args, kwargs)
         options, seconds = (
             Options(functools.partial(self.fallback.failed, recorded)),
             time.perf_counter() - start,
@@ -316,6 +342,11 @@ class JitFunction:
             self.fallback.require_no_transform("tracefuse failed", error)
             self.fallback.failed(recorded, error, recorded.trace)
             raise Failure(f"tracefuse failed ({type(error).__name__})") from None
+
+    def _admit(self, recorded: Capture, args: Any, kwargs: Any) -> None:
+        """It may raise `Unsupported`, so that the recording is not compiled."""
+        if self.settings.on_record is not None:
+            self.settings.on_record(recorded, args, kwargs)
 
     # Running without one trace
 
@@ -352,7 +383,7 @@ class JitFunction:
         return any(found and (not e.scalars or e.scalars(*found[0]) is not None) for e, found in checked)
 
 
-class _WithTransforms(JitFunction):
+class WithTransforms(JitFunction):
     """A function with transforms, which must not be lost where it is called by other compiled code."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -360,13 +391,16 @@ class _WithTransforms(JitFunction):
             return _call_untraced(self, *args, **kwargs)
         if this_thread.transforms is not None and (lost := self.settings.unapplied(this_thread.transforms)):
             raise Unsupported(f"{self.fallback.name} is compiled by itself, with the transform {lost[0]!r}")
-        if not self.settings.contexts:
+        if not self._needs_context(args, kwargs):
             return super().__call__(*args, **kwargs)
         with self.settings.context():
             return super().__call__(*args, **kwargs)
 
+    def _needs_context(self, args: Any, kwargs: Any) -> bool:
+        return bool(self.settings.contexts)
 
-_call_untraced = torch.compiler.disable(_WithTransforms.__call__)
+
+_call_untraced = torch.compiler.disable(WithTransforms.__call__)
 
 
 class _OptionalPiece(JitFunction):

@@ -37,7 +37,7 @@ from tracefuse.executors import resolve
 from tracefuse.tracer.torch_private import _are_functorch_transforms_active, functorch_vmap, pytree
 
 from .compile import function_of
-from .function import JitFunction, is_dynamo_tracing, this_thread
+from .function import JitFunction, is_nested
 from .runtime.closures import Closure
 from .settings import Settings
 
@@ -145,7 +145,7 @@ def _is_tracked(y: Tensor, own: Sequence[Tensor]) -> bool:
 
 def _is_nested() -> bool:
     """Whether a recording, Dynamo or a transform of `torch.func` is running, and follows the call itself."""
-    return is_dynamo_tracing() or this_thread.recording or _are_functorch_transforms_active()
+    return is_nested() or _are_functorch_transforms_active()
 
 
 def _compiled(name: str, func: Function, transformed: Function) -> Function:

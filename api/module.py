@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable
+from types import GeneratorType, MethodType
 from typing import Any
 
 from torch import nn
@@ -10,7 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tracefuse.tracer.lazy.barriers import has_distributed_hooks
 
-from .function import JitFunction
+from .function import JitFunction, is_nested
+from .method import MethodFunction, ModuleFunctions, is_compilable, resumed
 from .settings import Settings
 
 
@@ -31,12 +34,15 @@ class JitModule(nn.Module):
     type, or keep state by module as FSDP does, take the two for one.
     """
 
-    __slots__ = ("__wrapped__", "_call", "_forwards", "_tracefuse")
+    __slots__ = ("__wrapped__", "_call", "_forwards", "_last_method", "_methods", "_submodules", "_tracefuse")
     _tracefuse_opaque = True
     __wrapped__: nn.Module
     _call: Callable[..., Any]
     _forwards: dict[Any, "JitForward"]  # by what the original's `forward` was
-    _tracefuse: JitFunction  # what `last_traces` and `explain` look at: the one that was called last
+    _tracefuse: JitFunction  # of the module or of its `forward`: the one that was called last
+    _methods: dict[Any, "JitMethod | None"]  # by the original's functions
+    _submodules: ModuleFunctions
+    _last_method: JitFunction | None  # if another method has computed something since
 
     def __init__(self, module: nn.Module, settings: Settings) -> None:
         call: Any
@@ -47,10 +53,13 @@ class JitModule(nn.Module):
         else:
             call = function = JitFunction(module, settings)
         fields = {"__wrapped__": module, "_call": call, "_forwards": {}, "_tracefuse": function}
+        fields |= {"_methods": {}, "_submodules": ModuleFunctions(settings), "_last_method": None}
         for name, value in {"__dict__": module.__dict__, **fields}.items():
             object.__setattr__(self, name, value)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._last_method is not None:
+            object.__setattr__(self, "_last_method", None)
         if self._forward_pre_hooks and has_distributed_hooks(self):
             return nn.Module._call_impl(self, *args, **kwargs)  # they gather what `forward` then reads
         if self._forwards and type(self._call) is JitFunction:
@@ -78,9 +87,18 @@ class JitModule(nn.Module):
         return hash(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+        found = getattr(object.__getattribute__(self, "__wrapped__"), name)
+        if type(found) is not MethodType or (is_nested() and not self._submodules.settings.changes_calls):
+            return found
+        methods, function = self._methods, found.__func__
+        if function not in methods:
+            methods.setdefault(function, JitMethod(self, function) if is_compilable(found) else None)
+        method = methods[function]
+        return found if method is None else MethodType(method, found.__self__)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if type(value) is JitForward and value._owner is self and name == "forward":
+            value = value.__wrapped__  # it is being put back, and would gain a wrapper each time
         setattr(self.__wrapped__, name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -109,6 +127,7 @@ class JitForward:
     """`compiled.forward`, with the original's name and signature."""
 
     _tracefuse_opaque = True
+    __wrapped__: Callable[..., Any]
 
     def __init__(self, owner: JitModule, forward: Callable[..., Any]) -> None:
         functools.update_wrapper(self, forward, updated=())
@@ -119,7 +138,39 @@ class JitForward:
         result = self._tracefuse(*args, **kwargs)
         if self._tracefuse._last is not None:  # or it has only been a part of other recordings
             object.__setattr__(self._owner, "_tracefuse", self._tracefuse)
+            object.__setattr__(self._owner, "_last_method", None)
         return result
+
+
+class JitMethod:
+    """The function in any other bound method of a compiled module, such as `compiled.generate`."""
+
+    _tracefuse_opaque = True
+
+    def __init__(self, owner: JitModule, function: Any) -> None:
+        functools.update_wrapper(self, function)
+        # Libraries look through one wrapper for a hook's signature. They must find the same with ours.
+        self.__wrapped__ = getattr(function, "__wrapped__", function)
+        self.__code__ = function.__code__
+        self._owner, self._tracefuse = weakref.ref(owner), MethodFunction(function, owner._submodules)
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        function = self._tracefuse
+        if function.is_bypassed():
+            result = function.__wrapped__(module, *args, **kwargs)
+        else:
+            result = function(module, *args, **kwargs)
+            if is_nested():
+                return result
+            self._note_call(will_go_on=type(result) is GeneratorType)
+            if type(result) is GeneratorType:
+                return resumed(function, module, result, functools.partial(self._note_call, will_go_on=True))
+        owner = self._owner()
+        return owner if owner is not None and result is owner.__wrapped__ else result
+
+    def _note_call(self, will_go_on: bool) -> None:
+        if self._tracefuse.note_call(will_go_on) and (owner := self._owner()) is not None:
+            object.__setattr__(owner, "_last_method", self._tracefuse)
 
 
 def _around(wrapper: DistributedDataParallel, compiled: JitModule) -> DistributedDataParallel:

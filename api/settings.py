@@ -32,10 +32,19 @@ class Settings:
         """The names of the transforms that may change results."""
         return [name_of(transform) for transform in inexact(self.transforms)]
 
+    @functools.cached_property
+    def trace_transforms(self) -> list[Any]:
+        """The transforms that act on traces, and so only on what is compiled."""
+        return [t for hook in ("__call__", "split", "executed") for t in having(hook, self.transforms)]
+
+    @functools.cached_property
+    def changes_calls(self) -> bool:
+        """Whether the transforms do more than rebuild a module."""
+        return bool(self.trace_transforms or self.contexts)
+
     def unapplied(self, outer: Sequence[Any]) -> list[str]:
         """The transforms that would be lost if the function became part of one that has `outer`."""
-        used = (t for hook in ("__call__", "split", "executed") for t in having(hook, self.transforms))
-        return [name_of(transform) for transform in used if transform not in outer]
+        return [name_of(transform) for transform in self.trace_transforms if transform not in outer]
 
     @functools.cached_property
     def contexts(self) -> list[Any]:

@@ -37,7 +37,7 @@ def as_last_run(fn: Any) -> tuple[Callable[..., Any], Settings]:
     """`original_of`, with generic sizes if the last call had them, so that a fault there shows again."""
     function, (original, settings) = function_of(fn), original_of(fn)
     was_called = function is not None and function._last is not None
-    is_generic = was_called and any(entry.scalars for entry in last_entries(fn))
+    is_generic = was_called and any(entry.scalars for entry in last_entries(function))
     return original, replace(settings, dynamic=True) if is_generic else settings
 
 

@@ -134,6 +134,10 @@ class ReadsValue(Unsupported):
     """The obstacle is that the program reads one number out of a tensor."""
 
 
+class Disabled(Unsupported):
+    """The obstacle is a function under `torch.compiler.disable`."""
+
+
 class FirstUse(Unsupported):
     """The obstacle is gone once the call has run for real, as when it fills a cache."""
 

@@ -40,10 +40,11 @@ from torch._C._functorch import (
 )
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
-from torch._dynamo import config as dynamo_config
+from torch._dynamo import config as dynamo_config, eval_frame
 from torch._dynamo.eval_frame import set_code_exec_strategy, skip_code
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._dynamo.utils import get_compilation_metrics
 from torch._functorch import eager_transforms, vmap as functorch_vmap
 from torch._higher_order_ops import utils as higher_order_utils
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -71,6 +72,9 @@ associative_scans = importlib.import_module("torch._higher_order_ops.associative
 DelayedError = torch._C._functions.DelayedError
 is_python_dispatch_off = partial(torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.Python)
 forward_ad_level = partial(getattr, forward_ad, "_current_level")
+# Of the wrappers that `torch.compiler.disable` makes. Each has the function in its variable `fn`.
+DISABLING_CODE = dynamo.disable(lambda: None).__code__
+SHALLOW_DISABLING_CODE = dynamo.disable(lambda: None, recursive=False).__code__
 
 
 def native_function(name: str) -> Callable[..., Any] | None:
@@ -113,6 +117,15 @@ def dtensor_internals() -> tuple[type, type]:
 def hide_from_dynamo(code: CodeType) -> None:
     """Dynamo is to compile neither this nor what it calls. Unlike `disable`, this costs a call nothing."""
     set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def marked_dims(x: torch.Tensor) -> tuple[set[int], set[int]]:
+    """The dims that `mark_dynamic` or `maybe_mark_dynamic` was given, and those that `mark_static` was."""
+
+    def dims(*names: str) -> set[int]:
+        return {dim % x.ndim for name in names for dim in vars(x).get(name, ()) if -x.ndim <= dim < x.ndim}
+
+    return dims("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices"), dims("_dynamo_static_indices")
 
 
 def is_one_of_several_views(x: torch.Tensor) -> bool:

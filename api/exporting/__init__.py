@@ -61,7 +61,7 @@ def export(
     if args or kwargs or function_of(fn) is None:
         trial, fn = Trial(original, args, kwargs), JitFunction(original, replace(settings, on_error="raise"))
         trial.call(fn)
-    entries, last = last_entries(fn), function_of(fn)._last  # type: ignore[union-attr]
+    entries, last = last_entries(function_of(fn)), function_of(fn)._last  # type: ignore[union-attr]
     if len(entries) != 1 or isinstance(last, Split):
         raise TracefuseError(f"only a call that is one graph can be exported, and this one is not: {last}")
     if entries[0].capture.has_subclasses:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tracefuse.compile import function_of, last_entries
+from tracefuse.compile import function_of, last_called, last_entries
 from tracefuse.executors import BUILT_IN
 from tracefuse.executors.cuda.executor import CudaExecutor
 from tracefuse.function import recording
@@ -17,6 +17,7 @@ from tracefuse.pipeline import compile_recording
 from tracefuse.runtime.entry import Entry
 from tracefuse.runtime.fallback import Split
 from tracefuse.runtime.progress import progress
+from tracefuse.runtime.recompiles import fixed_sizes, has_marks, note_wishes
 from tracefuse.settings import Settings
 from tracefuse.subjects import compiled_again, original_of, passes_arguments_on, strict_options
 from tracefuse.tracer.errors import Unsupported
@@ -43,14 +44,15 @@ def explain(
         _require_gpu_name(target, profile)
         settings = replace(settings, executors=(_Planned(), BUILT_IN["torch"]))
     report = Report(name=getattr(original, "__name__", type(original).__name__))
-    function, given = function_of(fn), bool(args or kwargs)
+    function, given = last_called(fn), bool(args or kwargs)
     refusal: Entry | Unsupported | None = None
     if (call := None if given else dynamo.last_call(fn)) is not None:
         entries = last_entries(fn)
-        report.fallbacks += _breaks(call.pieces().breaks)
+        report.fallbacks += _breaks([*call.skipped(), *call.pieces().breaks])
         report.notes.append("Dynamo found these graphs; TORCH_LOGS=recompiles shows why it compiles again.")
     elif not given and function is not None and (function._last is not None or target is None):
         entries, refusal = last_entries(fn), function._last
+        report.name = report.name if function is function_of(fn) else f"{report.name}.{function.__name__}"
         report.compilations, report.recompilation = function._misses, function.last_recompilation()
     else:
         given = True
@@ -59,11 +61,12 @@ def explain(
         except Unsupported as error:
             entries, refusal = [], error
             report.notes.append("To see its pieces, call what tracefuse.jit makes of it, and explain that.")
+    report.fixed_sizes = list(dict.fromkeys(size for entry in entries for size in fixed_sizes(entry)))
     if target is not None and not given:
         entries = [compiled_again(entry, settings, load=False) for entry in entries]
     report.graphs = len(entries)
     if isinstance(refusal, Split):
-        report.fallbacks += _breaks([*refusal.breaks, refusal])
+        report.fallbacks += _breaks([refusal, *refusal.breaks])
     elif isinstance(refusal, Unsupported):
         report.fallbacks.append(Fallback(WHOLE_FUNCTION, refusal.reason, refusal.at))
     stopwatch = Stopwatch() if profile else None
@@ -76,8 +79,11 @@ def explain(
 
 
 def _breaks(refusals: Sequence[Unsupported]) -> list[Fallback]:
-    """One graph break for each source line."""
-    return [*{item.at: Fallback(GRAPH_BREAK, item.reason, item.at) for item in refusals}.values()]
+    """The first graph break on each source line."""
+    found: dict[Any, Fallback] = {}
+    for item in refusals:
+        found.setdefault(item.at, Fallback(GRAPH_BREAK, item.reason, item.at))
+    return list(found.values())
 
 
 class _Planned(CudaExecutor):
@@ -108,8 +114,11 @@ def _require_gpu_name(target: Any, profile: bool) -> None:
 
 def _compile_only(fn: Any, args: Any, kwargs: Any, settings: Settings, load: bool) -> Entry:
     settings = replace(settings, executors=[e for e in settings.executors if not (load and e.unavailable())])
-    varying, start = Varying(all_arguments=bool(settings.dynamic)), time.perf_counter()
+    varying = Varying(all_arguments=bool(settings.dynamic), marks=has_marks(args, kwargs))
+    start = time.perf_counter()
     with settings.context(), progress("compiling"):
         with recording(settings.transforms), progress("record"):
             recorded = capture(fn, args, kwargs, varying, meta_device="cpu")
-        return compile_recording(recorded, settings, strict_options(load), time.perf_counter() - start)
+        entry = compile_recording(recorded, settings, strict_options(load), time.perf_counter() - start)
+    note_wishes(entry, varying, None)
+    return entry

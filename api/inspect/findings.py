@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from tracefuse.runtime.recompiles import Recompilation
 from tracefuse.tracer.errors import SourceLine
 
+from .advice import advice_for
+
 GRAPH_BREAK, WHOLE_FUNCTION = "graph break", "the function"  # as the `op` of a fallback
 
 
@@ -63,6 +65,7 @@ class Report:
     seconds: dict[str, float] = field(default_factory=dict)  # compile time by stage
     saved: list[Saved] = field(default_factory=list)
     recompilation: Recompilation | None = None  # the last one
+    fixed_sizes: list[Recompilation] = field(default_factory=list)  # that vary, but could not stay generic
     name: str = ""
     compilations: int = 0
     notes: list[str] = field(default_factory=list)  # how to read the figures
@@ -70,6 +73,16 @@ class Report:
     @property
     def graph_breaks(self) -> list[Fallback]:
         return [item for item in self.fallbacks if item.op in (GRAPH_BREAK, WHOLE_FUNCTION)]
+
+    @property
+    def cause(self) -> Fallback | None:
+        """What first kept the function from being one graph. Later breaks may only follow from it."""
+        return next(iter(self.graph_breaks), None)
+
+    @property
+    def advice(self) -> str | None:
+        """What to do about `cause`."""
+        return None if self.cause is None else advice_for(self.cause.reason)
 
     @property
     def saved_bytes(self) -> int:

@@ -85,10 +85,21 @@ def headline(report: Report) -> str:
     return f"{text}; {', '.join(measured)}" if measured else text
 
 
-def _breaks(report: Report) -> Table:
+def _cause(report: Report) -> Table:
     is_eager = any(item.op == WHOLE_FUNCTION for item in report.graph_breaks)
-    rows = [Row({"": item.reason}, _lines([item.line])) for item in report.graph_breaks]
-    return Table("Not compiled as one graph" if is_eager else "Graph breaks", rows)
+    cause, advice = report.cause, Row({"": f"What to do: {report.advice}"})
+    rows = [Row({"": cause.reason}, _lines([cause.line])), advice] if cause else []
+    return Table("Not compiled as one graph" if is_eager else "Graph breaks: the cause", rows)
+
+
+def _further_breaks(report: Report) -> Table:
+    rows = [Row({"": item.reason}, _lines([item.line])) for item in report.graph_breaks[1:]]
+    return Table("Further breaks, which may follow from it", rows, most=6)
+
+
+def _fixed_sizes(report: Report) -> Table:
+    rows = [Row({"": item.reason}, _lines([item.line])) for item in report.fixed_sizes]
+    return Table("Not generic, so each new value compiles again", rows, most=4)
 
 
 def _recompilation(report: Report) -> Table:
@@ -159,7 +170,8 @@ def _saved(report: Report) -> Table:
 
 
 def tables(report: Report) -> list[Table]:
-    made = (make(report) for make in (_breaks, _recompilation, kernel_table, _fallbacks, _saved))
+    makers = _cause, _further_breaks, _fixed_sizes, _recompilation, kernel_table, _fallbacks, _saved
+    made = (make(report) for make in makers)
     return [table for table in made if table.rows]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tracefuse.compile import function_of, last_entries
+from tracefuse.compile import last_called, last_entries
 from tracefuse.executors import BUILT_IN, known
 from tracefuse.executors.build import cache, toolchain
 from tracefuse.files import place, write_files
@@ -60,7 +60,7 @@ def save_repro(
     no code of custom operators, none of your `torch.Generator`s, and no executor or transform that cannot be
     imported. Without arguments, a size that varies gets the value at which the function was compiled.
     """
-    function = function_of(fn)
+    function = last_called(fn)
     (original, settings), path = as_last_run(fn), place(path)
     if not (args or kwargs or with_data) and dynamo.last_call(fn) is not None:
         cases = [Case.of(entry.capture) for entry in last_entries(fn)]

@@ -43,6 +43,14 @@ class LimitReached(UnsupportedContext):
     """The function has been compiled too often."""
 
 
+class SwitchedOff(UnsupportedContext):
+    """The user has asked for eager."""
+
+
+class NothingToCompile(Unsupported):
+    """A method of a module only keeps books."""
+
+
 class Raised(Unsupported):
     """The run on fake tensors raised. The real one may not."""
 
@@ -93,7 +101,7 @@ class Split(Unsupported):
             self.entries += [last] if last.capture.trace.ops else []
         elif isinstance(last, Split):
             self.entries += last.entries
-            self.breaks += last.breaks
+            self.breaks += [Unsupported(last.reason, last.at), *last.breaks]
         elif last is not None:
             self.breaks.append(last)
 
@@ -110,6 +118,10 @@ class Fallback:
 
     def announce(self, refusal: Unsupported) -> None:
         """Say that the call runs eagerly, or raise if it may not."""
+        if isinstance(refusal, SwitchedOff):
+            for transform in self.settings.trace_transforms:
+                raise self.inapplicable(transform, refusal)
+            return
         if not self.settings.fullgraph or isinstance(refusal, LimitReached):
             self.require_no_transform(refusal)
         if isinstance(refusal, Failure):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tracefuse.tracer.decompositions import decompose
-from tracefuse.tracer.errors import ReadsValue, Unsupported, located, user_line
+from tracefuse.tracer.errors import Disabled, ReadsValue, Unsupported, located, user_line
 from tracefuse.tracer.lazy import predictions
 from tracefuse.tracer.lazy.infer import Layout
 from tracefuse.tracer.lazy.mode import Splitter
@@ -72,7 +72,7 @@ class Parts:
         elif account.queues or whole.settings.transforms or (speculation and speculation.is_watching):
             return self._in_pieces(account, kind, refusal, args, kwargs)
         else:
-            reason = Unsupported(f"its pieces gain less than queueing costs; {refusal.reason}", refusal.at)
+            reason = Unsupported(f"{refusal.reason}; its pieces gain less than queueing costs", refusal.at)
             route = functools.partial(self._unqueued, account, reason)
         if not any(isinstance(item, tuple | list | dict) for item in (*args, *kwargs.values())):
             self._settled[self._signature(args, kwargs)] = route
@@ -122,7 +122,8 @@ class Parts:
             self._speculations[account].note(splitter.readings, host.queued_calls, host.calls_in_modules)
         whole._hits += whole._misses == misses
         whole._auto_dynamic.note_stops(kind, refusal, splitter.stops)
-        if not (split.entries or self.pieces or host.queued_calls):
+        is_meant = whole.may_compute_nothing or type(refusal) is Disabled
+        if not (split.entries or self.pieces or host.queued_calls or is_meant):
             whole.fallback.require_no_transform(refusal)
             whole.fallback.warn_once("eager", f"{whole.fallback.name} runs eagerly: {refusal}")
         return result
@@ -173,8 +174,14 @@ class SplitCall:
     def note(self, last: Entry | Unsupported | None) -> None:
         self.split.note(last)
 
-    def note_mode(self, func: Any, args: Any, kwargs: Any) -> None:
-        """This call is about to run as it comes, under a mode that the program has entered."""
+    @property
+    def hears_all_calls(self) -> bool:
+        return bool(self.parts.whole.settings.inexact)
+
+    def note_eager(self, reason: str) -> None:
+        """Where a transform must know, `note_call` hears of each of the module's calls."""
+
+    def note_call(self, func: Any, args: Any, kwargs: Any, reason: str) -> None:
         whole = self.parts.whole
         if not whole.settings.inexact:
             return
@@ -182,9 +189,6 @@ class SplitCall:
         if key not in self.parts.untouched:
             changer = _changer_of(whole.settings.transforms, func, args, kwargs)
             if changer is not None:
-                reason = (
-                    "after a graph break, calls in a checkpoint, an autograd.Function or a mode run eagerly"
-                )
                 raise whole.fallback.inapplicable(changer, located(reason, user_line()))
             self.parts.untouched.add(key)
 

@@ -19,13 +19,14 @@ from torch import Tensor
 from tracefuse.executors.fusion.executor import is_region
 from tracefuse.tracer.lazy.infer import Layout
 from tracefuse.tracer.record.capture import Capture
-from tracefuse.tracer.torch_calls import require
+from tracefuse.tracer.torch_calls import aten, require
 from tracefuse.tracer.trace import Kind, Op, flatten, leaves
 from tracefuse.tracer.traits import is_library_call, is_torch_call
 
 from .entry import Entry
 
 SPLIT = 100e-6  # to begin and end a call in pieces
+METHOD = 200e-6  # to divert a method's modules, with the caches of Python's that this empties
 SEEN_CALL = 8e-6  # any torch call of a split program, with its share of watching the Python around it
 QUEUED_CALL = 35e-6  # on top of that
 BREAK = 100e-6  # to run a queue, with caches that its kernels then empty
@@ -74,6 +75,12 @@ def _eager_operators(recorded: Capture) -> list[Op]:
 
 def _eager_calls(recorded: Capture) -> int:
     return sum(_CALLS_IN_CONTROL_FLOW if op.bodies else 1 for op in recorded.trace.ops)
+
+
+def computes(recorded: Capture) -> bool:
+    """Whether a recording does more than take views of tensors and move them."""
+    operators = (op for op in _eager_operators(recorded) if op.symbol.kind is not Kind.VIEW)
+    return any(op.symbol.run is not aten._to_copy.default for op in operators)
 
 
 def _net(eager_calls: int, our_calls: int, in_memory: float, trains: bool, python: float) -> float:

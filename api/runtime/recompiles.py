@@ -6,15 +6,21 @@ from collections import Counter
 from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from tracefuse.tracer.errors import FirstUse, SourceLine, Unsupported, UnsupportedContext, user_line
+from torch import Tensor
+
+from tracefuse.tracer.errors import FirstUse, SourceLine, Unsupported, UnsupportedContext, line_of, user_line
 from tracefuse.tracer.record.symbolic import Varying
 from tracefuse.tracer.state import Miss
+from tracefuse.tracer.state.stores import reachable
+from tracefuse.tracer.torch_private import marked_dims
 
 from .entry import Entry
 
 _PATIENCE = 3  # how often to try again after a refusal, or after a miss that the function's own writes caused
 _MOST_REASONS = 3
+UNMET_ASSUMPTION = "a size or number is not as the code assumes"
 _MOST_ELEMENTS = 256  # of one sequence that become generic: more are data, and each costs milliseconds
 
 
@@ -27,11 +33,18 @@ class Recompilation:
         return self.reason
 
 
+# For each recording: the dims and numbers that it was to be generic in, and what kept it from that.
+_wishes: WeakKeyDictionary[Entry, tuple[dict[str, list[int]], list[str], Recompilation | None]] = (
+    WeakKeyDictionary()
+)
+
+
 class AutomaticDynamic:
     """Decides from a function's cache misses which sizes and numbers its next recording is generic in."""
 
     def __init__(self, dynamic: bool | None) -> None:
         self.varying = Varying(all_arguments=bool(dynamic))
+        self.place = "a piece between graph breaks"  # what to call the function if it is a part of another
         self.failing_guard = "it is given other modules"
         self.unstable_guard: str | None = None  # state that the function changes so that no recording lasts
         self._sizes_may_vary = dynamic is not False
@@ -47,8 +60,9 @@ class AutomaticDynamic:
         """`parts` are those of the pieces and submodules, if the function is not one graph."""
         events = [self._recompilation] if self._recompilation else []
         events += [
-            (when, Recompilation(f"in a piece between graph breaks, {last.reason}", last.line))
-            for when, last in filter(None, (part._recompilation for part in parts))
+            (when, Recompilation(f"in {part.place}, {last.reason}", last.line))
+            for part in parts
+            for when, last in filter(None, [part._recompilation])
         ]
         events += [
             (when, Recompilation("the program took a new path, with a piece that had not run before", line))
@@ -111,7 +125,7 @@ class AutomaticDynamic:
             self._recompilation = time.monotonic(), Recompilation(reason, user_line())
 
     def _note_failure(self, entry: Entry, misses: list[Miss]) -> None:
-        self.failing_guard = str(misses[0]) if misses else "a size or number is not as the code assumes"
+        self.failing_guard = str(misses[0]) if misses else UNMET_ASSUMPTION
         if misses:
             own = {m.path for m in misses if m.kind == "other" and m.path in entry.capture.epilogue.written}
         else:
@@ -146,14 +160,52 @@ class AutomaticDynamic:
             if changed := {dim for dim in range(len(old)) if old[dim] != new[dim]}:
                 self.varying.dims.setdefault(path, set()).update(changed)
 
-    def attempts(self) -> Iterator[Varying]:
+    def attempts(self, args: Any, kwargs: Any) -> Iterator[Varying]:
         """Some code cannot take symbols where it takes numbers: all that varies, then less of it."""
         varying = self.varying
+        varying.marks = has_marks(args, kwargs)
         if varying:
             yield varying
-        if varying.numbers and (varying.dims or varying.all_arguments):
+        if varying.numbers and (varying.dims or varying.all_arguments or varying.marks):
             yield replace(varying, numbers=set())
-            yield replace(varying, dims={}, all_arguments=False)
+            yield replace(varying, dims={}, all_arguments=False, marks=False)
+
+
+def obstacle_in(failure: BaseException) -> Recompilation:
+    """Why an attempt at a generic recording failed."""
+    if isinstance(failure, Unsupported):
+        return Recompilation(failure.reason, failure.at)
+    return Recompilation(f"{type(failure).__name__}: {failure}".partition("\n")[0], line_of(failure))
+
+
+def note_wishes(entry: Entry, varying: Varying, obstacle: Recompilation | None) -> None:
+    """`entry` was to be generic in `varying`."""
+    dims = {path: sorted(dims) for path, dims in varying.dims.items()}
+    _wishes[entry] = dims, sorted(varying.numbers), obstacle
+
+
+def fixed_sizes(entry: Entry) -> list[Recompilation]:
+    """The sizes and numbers that vary, but that this recording has one value of, each with the reason."""
+    dims, numbers, obstacle = _wishes.get(entry, ({}, [], None))
+    inputs, found = {item.path: item for item in entry.capture.inputs}, []
+    names = [(f"{path}.shape[{dim}]", path, dim) for path in dims for dim in dims[path]]
+    for name, path, position in [*names, *((path, path, 0) for path in numbers)]:
+        formulas = inputs[path].formulas[position:] if path in inputs else []
+        if formulas and formulas[0] in entry.capture.symbols.fixed:
+            value, line = entry.capture.symbols.fixed[formulas[0]]
+            found.append(Recompilation(f"{name} is fixed at {value}, since this line needs its value", line))
+    if obstacle is not None:
+        found.append(
+            Recompilation(
+                f"the recording with generic sizes and numbers failed: {obstacle.reason}", obstacle.line
+            )
+        )
+    return found
+
+
+def has_marks(args: Any, kwargs: Any) -> bool:
+    """Whether a tensor among the arguments has been marked dynamic."""
+    return any(marked_dims(x)[0] for x in reachable([args, kwargs]) if isinstance(x, Tensor))
 
 
 def _sequence_of(miss: Miss) -> str:

@@ -45,9 +45,9 @@ class Speculation:
         self.function: Any = None  # the compiled function of the path
         self.is_watching, self.is_running = True, False
         self._whole = whole
-        reason = f"it is one graph while it takes the path of its first calls; {refusal.reason}"
+        reason = f"{refusal.reason}; it is one graph while it takes the path of its first calls"
         self._reason = Unsupported(reason, refusal.at)
-        self._other_path = Unsupported(f"no graph fits the path that it took; {refusal.reason}", refusal.at)
+        self._other_path = Unsupported(f"{refusal.reason}; no graph fits the path that it took", refusal.at)
         self._log: readings.Log = {}
         self._watched = self._agreeing = self._debt = self._calls = 0
 

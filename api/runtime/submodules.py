@@ -74,8 +74,7 @@ class Submodules:
 
     def _add(self, key: Hashable, module: nn.Module, function: Any, sizes_vary: bool) -> None:
         whole = self._parts.whole
-        is_call = getattr(function, "__name__", "") == "_call_impl" and type(function) is FunctionType
-        compiled = whole._piece(_named_after(module, function) if is_call else function, optional=True)
+        compiled = whole._piece(as_function(module, function), optional=True)
         if not whole.settings.transforms:
             compiled.settings = replace(whole.settings, on_record=functools.partial(self._admit, key))
         self.functions[key] = compiled
@@ -100,8 +99,10 @@ def _forget(owner: weakref.ref[Submodules], key: Hashable) -> None:
         submodules.functions.pop(key, None)
 
 
-def _named_after(module: nn.Module, call: FunctionType) -> FunctionType:
-    """A copy of `_call_impl` whose traces have the names of the module's class and arguments."""
+def as_function(module: nn.Module, call: Any) -> Any:
+    """A method to compile. For `_call_impl`, a copy with the names of the module's class and arguments."""
+    if type(call) is not FunctionType or call.__name__ != "_call_impl":
+        return call
     copy: Any = FunctionType(call.__code__, call.__globals__, None, call.__defaults__, call.__closure__)
     copy.__name__ = copy.__qualname__ = type(module).__name__
     with contextlib.suppress(TypeError, ValueError):

@@ -13,6 +13,7 @@ import torch
 from tracefuse.tracer.state.bytecode import called_names, catching, takes_exact_types
 from tracefuse.tracer.state.effects import HARMLESS_IN_LIBRARIES, effect_of, package_of_builtin
 from tracefuse.tracer.state.values import Origin, file_origin
+from tracefuse.tracer.torch_private import DISABLING_CODE, SHALLOW_DISABLING_CODE
 
 _UNSEEN_PREFIXES = (
     "as_subclass",
@@ -49,6 +50,7 @@ class Role(enum.Enum):
     REAL_IF_TRACKED = enum.auto()  # but it may make pending tensors that require no gradient
     SEALED = enum.auto()  # and nothing is queued until it returns
     SEALED_IN_INFERENCE = enum.auto()
+    DISABLING = enum.auto()  # a wrapper that `torch.compiler.disable` has made
 
 
 _TORCH_ROLES = {
@@ -81,6 +83,8 @@ def code_facts(code: types.CodeType) -> Code | None:
         return Code(enters=True) if enters and origin is Origin.STDLIB else None
     if name in _CONTROL_FLOW and code.co_filename.endswith(os.path.join("_higher_order_ops", f"{name}.py")):
         return Code(Role.SEALED)
+    if code in (DISABLING_CODE, SHALLOW_DISABLING_CODE):
+        return Code(Role.DISABLING)
     if name in _TORCH_ROLES:
         return Code(_TORCH_ROLES[name])
     if code.co_name.endswith(("pre_forward", "post_forward")) and any(

@@ -21,14 +21,14 @@ from torch.overrides import TorchFunctionMode
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import SourceLine, user_line
 from tracefuse.tracer.record import patches, readings
-from tracefuse.tracer.state import torch_state
+from tracefuse.tracer.state import disabled, torch_state
 from tracefuse.tracer.state.bytecode import catching
 from tracefuse.tracer.state.watcher import restore_profiler
 from tracefuse.tracer.trace import leaves
 
 from .barriers import Role, code_facts, is_barrier
 from .infer import Layout, NoForm, name_of, take_apart
-from .modules import Diverter, MethodFinder, ModuleHost, diverting, modes
+from .modules import UNDER_A_MODE, Diverter, MethodFinder, ModuleHost, diverting, modes
 from .predictions import predict
 from .queue import Pending, Piece, Queue, wait_for
 
@@ -73,8 +73,12 @@ class Host(ModuleHost, Protocol):
     def is_running(self, function: object) -> bool:
         """Whether the program that is being split is this compiled function's."""
 
-    def note_mode(self, func: Any, args: Any, kwargs: Any) -> None:
-        """This call is about to run as it comes, under a mode that the program has entered."""
+    @property
+    def hears_all_calls(self) -> bool:
+        """Whether `note_call` must be told even of the calls in a function that is disabled."""
+
+    def note_call(self, func: Any, args: Any, kwargs: Any, reason: str) -> None:
+        """This call is about to run as it comes."""
 
     def note(self, last: Any) -> None:
         """What a compiled function that the program called has run."""
@@ -95,6 +99,7 @@ class Splitter(TorchFunctionMode):
         self._context: Any = None  # torch's settings, which are the same for all queued calls
         self._catchers: dict[FrameType, tuple[range, ...]] = {}
         self._real_frames: dict[FrameType, Role] = {}  # those that need real tensors
+        self._disabling: list[FrameType] = []  # the wrappers of disabled functions that are being listened to
         self._uncaught: Exception | None = None  # an error that would have ended the program in eager
         self._has_exported = False  # whether the program has made a NumPy array of a tensor
         self._has_retired = False  # whether the rest of the call runs as it comes
@@ -209,6 +214,11 @@ class Splitter(TorchFunctionMode):
         if kwargs.get("requires_grad"):  # a new leaf, which no piece can make
             self._flush(f"{name} makes a tensor that requires a gradient")
             return func(*args, **kwargs)
+        if self._disabling and (wrapper := self._disabler(sys._getframe(1))) is not None:
+            reason = self._stop_at(wrapper)
+            self._flush(reason)
+            self.host.note_call(func, args, kwargs, reason)
+            return func(*args, **kwargs)
         tensors: list[Tensor] = []
         numbers: list[Any] = []
         form = result = layouts = None
@@ -252,8 +262,20 @@ class Splitter(TorchFunctionMode):
         if result or (form is not None and layouts is None and name not in _GRAPH_QUERIES):
             return self.host.run_call(func, args, kwargs)
         if layouts is not None and self._context is None:
-            self.host.note_mode(func, args, kwargs)
+            self.host.note_call(func, args, kwargs, UNDER_A_MODE)
         return func(*args, **kwargs)
+
+    def _disabler(self, frame: FrameType) -> FrameType | None:
+        """The wrapper that keeps the torch call in `frame` from being compiled."""
+        deep = (wrapper for wrapper in self._disabling if wrapper.f_code is private.DISABLING_CODE)
+        return next(deep, None) or disabled.shallow_wrapper(frame)
+
+    def _stop_at(self, wrapper: FrameType) -> str:
+        refusal = disabled.refusal(wrapper)
+        self.stops.add(refusal.at)
+        self.breaks[refusal.reason, refusal.at] = None
+        self.methods.stop()
+        return refusal.reason
 
     def _layout(self, tensor: Tensor) -> Layout:
         cls = type(tensor)
@@ -297,15 +319,19 @@ class Splitter(TorchFunctionMode):
                     self._catchers[frame.f_back] = catching(frame.f_back.f_code, with_blocks=True)
                 if facts.role in (Role.REAL, Role.REAL_IF_TRACKED):
                     self._real_frames[frame] = facts.role
-                if facts.role is Role.SEALED or (
+                if facts.role is Role.DISABLING:
+                    sys.call_tracing(self._enter_disabled, (frame,))
+                elif facts.role is Role.SEALED or (
                     facts.role is Role.SEALED_IN_INFERENCE and not frame.f_locals["self"].training
                 ):
-                    sys.call_tracing(self._stand_aside, (frame,))
+                    sys.call_tracing(self._stand_aside, (frame, f"{frame.f_code.co_qualname} is called"))
                 elif facts.role is not None and self._queue.steps:
                     sys.call_tracing(self._barrier, (f"{frame.f_code.co_qualname} is called",))
         elif event == "return":
             if frame in self.methods.running:
                 self.methods.leave(frame)
+            if self._disabling and frame is self._disabling[-1]:
+                self._disabling.pop()
             if not (self._catchers or self._real_frames):
                 return
             self._catchers.pop(frame, None)
@@ -313,13 +339,22 @@ class Splitter(TorchFunctionMode):
             if frame.f_back in self._real_frames and self._queue.steps:
                 sys.call_tracing(self._barrier, (f"{frame.f_back.f_code.co_qualname} needs real tensors",))
 
-    def _stand_aside(self, sealed: FrameType) -> None:
+    def _enter_disabled(self, wrapper: FrameType) -> None:
+        if wrapper.f_code is private.SHALLOW_DISABLING_CODE:
+            self._disabling.append(wrapper)
+        elif disabled.is_disabling(wrapper):
+            if self.host.hears_all_calls:
+                self._disabling.append(wrapper)
+            else:
+                self._stand_aside(wrapper, self._stop_at(wrapper))
+
+    def _stand_aside(self, sealed: FrameType, reason: str) -> None:
         def wait(frame: FrameType, event: str, argument: Any) -> None:
             if frame is sealed and event == "return":
                 stack.close()
 
         stack = ExitStack()
-        stack.enter_context(self.aside(f"{sealed.f_code.co_qualname} is called"))
+        stack.enter_context(self.aside(reason))
         private.skip_code(wait.__code__)  # or Dynamo, called from there, would compile it
         sys.setprofile(wait)
 

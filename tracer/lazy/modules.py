@@ -1,6 +1,7 @@
 """Runs the submodules of a program that is not one graph, and their methods, from recordings of their own."""
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,12 +14,13 @@ from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.record import patches
 from tracefuse.tracer.record.function_mode import is_inside_a_function
 from tracefuse.tracer.record.symbolic import is_compiling
-from tracefuse.tracer.state import torch_state
+from tracefuse.tracer.state import disabled, torch_state
 from tracefuse.tracer.state.values import unpatched
 
 from .barriers import has_distributed_hooks
 
 _FEWEST_CALLS = 4  # of torch, in a method that is worth a try
+UNDER_A_MODE = "after a graph break, calls in a checkpoint, an autograd.Function or a mode run eagerly"
 
 
 class Method(NamedTuple):
@@ -40,6 +42,9 @@ class ModuleHost(Protocol):
 
     def run_module(self, module: nn.Module, function: Any, args: Any, kwargs: Any) -> Any:
         """Its result, or `NotImplemented` if it is not one graph and has not run."""
+
+    def note_eager(self, reason: str) -> None:
+        """A module that is worth recording is about to run as it comes."""
 
 
 class _Thread(threading.local):
@@ -64,6 +69,7 @@ class Diverter:
         """A diverted module runs inside `aside(reason)`."""
         self.host, self._aside = host, aside
         self._ambient = modes()
+        self._caller = id(sys._getframe(1))
 
     @contextmanager
     def active(self, methods: Sequence[Method] = (), modules: bool = True) -> Iterator[None]:
@@ -90,11 +96,17 @@ class Diverter:
     def _call(self, module: nn.Module, function: Any, args: Any, kwargs: Any) -> Any:
         if _current.diverter is self and not is_compiling():
             with self._aside(f"{type(module).__name__} is tried as one graph"), diverting(None):
-                if modes() == self._ambient:
-                    result = self.host.run_module(module, function, args, kwargs)
-                    if result is not NotImplemented:
-                        return result
+                if (obstacle := self._obstacle()) is not None:
+                    self.host.note_eager(obstacle)
+                elif (result := self.host.run_module(module, function, args, kwargs)) is not NotImplemented:
+                    return result
         return function(module, *args, **kwargs)
+
+    def _obstacle(self) -> str | None:
+        if modes() != self._ambient:
+            return UNDER_A_MODE
+        wrappers = filter(disabled.is_disabling, disabled.callers(sys._getframe(1), self._caller))
+        return next((disabled.refusal(wrapper).reason for wrapper in wrappers), None)
 
     def _call_sharded(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Its hooks run as they are, around a recording of `forward`, which `_call_impl` looks up first."""

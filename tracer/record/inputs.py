@@ -80,8 +80,7 @@ class Inputs:
     def _fake(self, real: Tensor, path: str, is_argument: bool) -> Tensor:
         if is_wrapper(real) and (real.is_conj() or real.is_neg()):
             raise Unsupported(f"{path} is lazily conjugated or negated")
-        everywhere = self.varying.all_arguments and is_argument and not isinstance(real, torch.nn.Parameter)
-        dims = range(real.ndim) if everywhere else self.varying.dims.get(path, ())
+        dims = self.varying.dims_of(real, path, is_argument)
         if is_jagged(real):
             self._require_ragged_dims(real)
         ragged = self.varying.ragged.get(path) if self.symbols.env else None

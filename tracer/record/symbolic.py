@@ -17,7 +17,7 @@ import torch
 from torch import SymBool, SymInt, Tensor
 
 from tracefuse.tracer import torch_private as private
-from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.errors import SourceLine, Unsupported, user_line
 from tracefuse.tracer.expr import Expr, Size, Variable, to_symint
 from tracefuse.tracer.layout import memory_order
 from tracefuse.tracer.printing import define
@@ -57,14 +57,34 @@ class Varying:
     numbers: set[str] = field(default_factory=set)
     ragged: dict[str, int] = field(default_factory=dict)  # a dim of each part of a jagged tensor
     all_arguments: bool = False  # every dim of every tensor among the arguments
+    marks: bool = False  # the dims that tensors are marked dynamic in
     history: History = field(default_factory=History)  # of the rest of the state
 
     def __bool__(self) -> bool:
-        return bool(self.dims or self.numbers or self.all_arguments)
+        return bool(self.dims or self.numbers or self.all_arguments or self.marks)
+
+    def dims_of(self, real: Tensor, path: str, is_argument: bool) -> set[int]:
+        """The generic dims of an input. A mark also holds for later calls, whose tensor may have none."""
+        dynamic, static = private.marked_dims(real)
+        if dynamic and self.marks:
+            self.dims.setdefault(path, set()).update(dynamic)
+        everywhere = self.all_arguments and is_argument and not isinstance(real, torch.nn.Parameter)
+        return set(range(real.ndim) if everywhere else self.dims.get(path, ())) - static
 
 
 # A call that fails on fake tensors is made again on real ones, so torch's log of the failure is noise.
 logging.getLogger(FakeTensor.__module__).addFilter(lambda record: _active.get() is None)
+
+
+class _Env(ShapeEnv):
+    """It notes where each symbol came to have one value."""
+
+    fixed: dict[Any, tuple[int, SourceLine | None]]
+
+    def _set_replacement(self, a: Any, tgt: Any, msg: str) -> None:
+        if tgt.is_Integer:
+            self.fixed.setdefault(a, (int(tgt), user_line()))
+        super()._set_replacement(a, tgt, msg)
 
 
 class Symbols:
@@ -72,7 +92,12 @@ class Symbols:
 
     def __init__(self, varying: bool = False) -> None:
         options: Any = {"allow_scalar_outputs": False, "allow_dynamic_output_shape_ops": False}
-        self.env = ShapeEnv(specialize_zero_one=True, duck_shape=False, **options) if varying else None
+        self.env = _Env(specialize_zero_one=True, duck_shape=False, **options) if varying else None
+        self.fixed: dict[
+            Any, tuple[int, SourceLine | None]
+        ] = {}  # symbols that the program needs the value of
+        if self.env is not None:
+            self.env.fixed = self.fixed
         self.scalars: dict[Any, Variable | Float] = {}  # by sympy expression
         # The same in order. The traces share this list, as a later stage may need one more.
         self.parameters: Any = []

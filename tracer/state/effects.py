@@ -1,6 +1,7 @@
 """Which calls are known to be pure. A replay skips the program's Python, so any other is a graph break."""
 
 import os
+import random
 import re
 import types
 import warnings
@@ -120,9 +121,9 @@ def effect_of(function: Any) -> str | None:
 
 
 def needs_tripwire(value: Any) -> bool:
-    """Whether this is a lock, or a native callable that is not known to be pure."""
+    """Whether this is a lock, a function of `random`, or a native callable that is not known to be pure."""
     cls = type(value)
-    if cls in LOCKS:
+    if cls in LOCKS or (cls is types.MethodType and type(value.__self__) is random.Random):
         return True
     if issubclass(cls, types.BuiltinFunctionType):
         # `warn` counts frames, and pybind11 gives the getters of torch's classes no module.

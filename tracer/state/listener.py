@@ -15,9 +15,9 @@ import torch
 
 from tracefuse.tracer.errors import FirstUse, Unsupported, UnsupportedContext, user_line
 from tracefuse.tracer.subclasses import is_wrapper, plain_parts
-from tracefuse.tracer.torch_private import DisableTorchFunction
+from tracefuse.tracer.torch_private import DISABLING_CODE, SHALLOW_DISABLING_CODE, DisableTorchFunction
 
-from . import effects, reflection
+from . import disabled, effects, reflection
 from .ambient import Ambient, not_replayable
 from .bytecode import is_subscript, names_in, reads_classes
 from .effects import asked_by_user, is_users, module_of
@@ -57,6 +57,7 @@ class Listener:
         self._seen: list[Any] = []  # keeps the ids in `_handlers` valid
         self._imports: set[str] = set()
         self._ignored: Frame | None = None
+        self._has_shallow_disable = False
         self._after_ignored: Callable[[Any], None] | None = None
 
     def __call__(self, frame: Frame, event: str, argument: Any) -> None:
@@ -136,6 +137,11 @@ class Listener:
     def _meet(self, frame: Frame) -> Handler | None:
         """Take in code that runs for the first time. Returns what to do on each of its calls."""
         code, origin = frame.f_code, file_origin(frame.f_code.co_filename)
+        if code is DISABLING_CODE or code is SHALLOW_DISABLING_CODE:
+            self._take_in(frame)
+            return self._disabled_function_called
+        if origin is Origin.OURS and code.co_name == "__torch_function__":
+            return self._torch_called
         if origin is Origin.OURS:
             return self._ignore if code.co_name == "__torch_dispatch__" else self._proxy_handler(code)
         if origin is Origin.TRACING or code.co_name == "_showwarnmsg":
@@ -312,6 +318,15 @@ class Listener:
             raise not_replayable("logging", frame)
         else:
             self._ignore(frame)
+
+    def _disabled_function_called(self, frame: Frame) -> None:
+        if disabled.is_disabling(frame):
+            raise disabled.refusal(frame)
+        self._has_shallow_disable |= frame.f_code is SHALLOW_DISABLING_CODE
+
+    def _torch_called(self, frame: Frame) -> None:
+        if self._has_shallow_disable and (wrapper := disabled.shallow_wrapper(frame)) is not None:
+            raise disabled.refusal(wrapper)
 
     def _library_effect(self, frame: Frame) -> None:
         if not effects.is_checkpointing(frame):

@@ -45,7 +45,7 @@ class StandIns:
         cls = type(value)
         if sort_of(value) is Sort.FOREIGN:
             is_likely = id(value) in self.given or cls is np.ndarray or callable(value)
-        elif cls is types.MethodType:  # as `random.randrange`, named in a branch that is not taken
+        elif cls is types.MethodType:  # as a generator's `randrange`, named in a branch that is not taken
             is_likely = sort_of(value.__self__) is Sort.FOREIGN
         elif cls in _CONTAINERS:
             is_likely = (path in self.history.values or len(value) >= _LARGE) and _is_plain_data(value)

@@ -1,3 +1,7 @@
+import random
+import time
+from random import choice
+
 import pytest
 import torch
 from torch import nn
@@ -243,3 +247,44 @@ def test_methods_are_explained_however_they_were_compiled():
     for method in (tracefuse.jit(Scaler().plain), Scaler().decorated):
         method(torch.ones(2))
         assert tracefuse.explain(method).graphs == tracefuse.explain(method, torch.ones(3)).graphs == 1
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "advice"),
+    [
+        (lambda x: x * random.randrange(1, 3), "Draw the number outside"),
+        (lambda x: x * choice([1, 2]), "Draw the number outside"),
+        (lambda x: x * (print(end="") or 1), "print or log it outside"),
+        (lambda x: x * time.time(), "Move this call out"),
+        (lambda x: x if x.sum() > 0 else -x, "torch.where in place of `if`"),
+        (lambda x: x[x > 0], "Keep sizes independent"),
+    ],
+)
+def test_it_starts_with_the_cause_and_what_to_do(obstacle, advice):
+    def f(x):
+        y = obstacle(x * 2) + 1
+        return torch.tensor(y.tolist()).exp()
+
+    compiled = tracefuse.jit(f, executors=["torch"])
+    compiled(torch.ones(3))
+    report = tracefuse.explain(compiled)
+    assert report.cause.line.text.startswith("(lambda x:") and advice in report.advice
+    assert "needs real tensors" not in report.cause.reason and "tolist" in report.graph_breaks[1].line.text
+    assert str(report).index(report.cause.reason) < str(report).index(advice) < str(report).index("tolist")
+    assert advice in report._repr_html_()
+
+
+def test_it_says_why_a_size_is_not_generic():
+    def fixed_sizes(fn):
+        compiled = tracefuse.jit(fn, executors=["torch"])
+        for rows in (3, 4):
+            compiled(torch.ones(rows, 2))
+        report = tracefuse.explain(compiled)
+        assert all(size.reason in str(report) for size in report.fixed_sizes)
+        return report.fixed_sizes
+
+    assert fixed_sizes(lambda x: x.sum(0) / len(x)) == []
+    (size,) = fixed_sizes(lambda x: sum(x[i] for i in range(len(x))))
+    assert "x.shape[0] is fixed at 4" in size.reason and "range(len(x))" in size.line.text
+    (size,) = fixed_sizes(lambda x: x * {3: 1, 4: 2}[len(x)])
+    assert "used as a key" in size.reason and "{3: 1" in size.line.text

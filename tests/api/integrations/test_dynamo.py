@@ -100,3 +100,32 @@ def test_dynamo_leaves_our_backward_alone(compile):
     compile(penalty)(mine)
     penalty(eagers)
     torch.testing.assert_close(mine.grad, eagers.grad)
+
+
+def test_it_says_which_functions_dynamo_skipped(compile):
+    def wave(x):
+        return x.sin() + 1
+
+    def loop(x, step):
+        for _ in range(2):
+            x = step(x) if step else x * 2
+            print(end="")
+        return x
+
+    def caller(x):
+        return loop(x.cos() + 1, wave)
+
+    def scaled(x, name):
+        return x * len(name)
+
+    outer, skipped, limited, x = compile(caller), compile(loop), compile(scaled), torch.ones(2)
+    outer(x), skipped(x, None)
+    for f, count in ((outer, 2), (skipped, 0)):
+        report = tracefuse.explain(f)
+        assert report.graphs == count and "Dynamo skipped loop" in report.cause.reason
+        assert report.cause.line.text == 'print(end="")' and "tracefuse.jit" in report.advice
+    with torch._dynamo.config.patch(recompile_limit=1):
+        limited(x, "a")
+        assert tracefuse.explain(limited).cause is None
+        limited(x, "ab")
+    assert "recompile limit" in tracefuse.explain(limited).cause.reason
