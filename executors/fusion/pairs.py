@@ -44,6 +44,13 @@ def _convert(pairs: _Pairs, out: TensorType, x: Value, _: Any) -> Value:
     return _joined(real := ops.convert(x, out.dtype), ops.full_like(real, 0))
 
 
+def _sum(pairs: _Pairs, out: TensorType, z: Value, dims: tuple[int, ...]) -> Value:
+    """Along memory each part is a row. Together they would be two long columns, which are slower."""
+    if [dim for dim in z.type.order if z.shape[dim] != 1 or dim in dims][-1] in dims:
+        return _joined(*(prims.sum(_part(pairs(z), which), dims) for which in (0, 1)))
+    return prims.sum(pairs(z), dims)
+
+
 def _where(pairs: _Pairs, out: TensorType, condition: Value, a: Operand, b: Operand) -> Value:
     return ops.where(ops.unsqueeze(condition, [condition.rank]), pairs(a), pairs(b))
 
@@ -56,7 +63,7 @@ def _overlay(
 
 # A rule gets what turns an operand into pairs, the result's type as a real tensor, and the op's arguments.
 RULES: dict[Symbol, Callable[..., Value]] = {
-    **{s: partial(_alike, s) for s in (prims.narrow, prims.flip, prims.take, prims.sum, prims.neg)},
+    **{s: partial(_alike, s) for s in (prims.narrow, prims.flip, prims.take, prims.neg)},
     prims.broadcast: lambda pairs, out, z, shape: ops.expand(pairs(z), out.shape),
     prims.reshape: lambda pairs, out, z, shape: ops.reshape(pairs(z), out.shape),
     prims.permute: lambda pairs, out, z, dims: ops.permute(pairs(z), (*dims, z.rank)),
@@ -69,6 +76,7 @@ RULES: dict[Symbol, Callable[..., Value]] = {
     prims.real: lambda pairs, out, z: prims.copy(_part(pairs(z), 0), out.strides),
     prims.imag: lambda pairs, out, z: prims.copy(_part(pairs(z), 1), out.strides),
     prims.complex: lambda pairs, out, real, imag: _joined(real, imag),
+    prims.sum: _sum,
     prims.convert: _convert,
     prims.where: _where,
     prims.overlay: _overlay,

@@ -38,7 +38,7 @@ _UNRECORDED = {
     torch.ops.profiler._record_function_exit._RecordFunction,
 }
 _READ_ONE_VALUE = (aten._local_scalar_dense.default, aten.allclose.default)
-_CURRENT_GPU = torch.device("cuda")  # the function may make another one current for a while
+_CPU, _CURRENT_GPU = torch.device("cpu"), torch.device("cuda")  # the function may make another one current for a while
 
 
 class OperatorRecorder(TorchDispatchMode):
@@ -209,6 +209,9 @@ class OperatorRecorder(TorchDispatchMode):
     def _dispatch(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             return self._constant(args[0])
+        if func is aten._conj.default and isinstance(args[0], complex):  # in the backward of `z * 1j`
+            with self:
+                return aten.full.default([], args[0].conjugate(), dtype=torch.complex128, device=_CPU)
         for tensor in leaves((args, kwargs), Tensor):
             self.alias(tensor)
         if kwargs.get("device") == _CURRENT_GPU and torch.cuda.is_initialized():

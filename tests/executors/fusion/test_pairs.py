@@ -45,6 +45,7 @@ PROGRAMS = {
     ),
     "moves": lambda z, w, x: torch.cat([z.t().flip(0)[1:], torch.where(x > 0, z, 1j).t() * 2, x.t()]),
     "pads": lambda z, w, x: F.pad(z.tril(), (1, 2)).masked_fill(z[:, :1] == w[0], 2 - 1j),
+    "scalars": lambda z, w, x: (x * 1j).exp() / (2 + 1j) * (0.5j * z).sum() * 1j,
     "rows": lambda z, w, x: z.detach()[(x[:, 0] > 0) * 3] * w,
     "casts": lambda z, w, x: (z.to(C64) * x.half(), z.to(C128), x.to(C64) + torch.full_like(z, 0.1 + 0.2j)),
     "split": lambda z, w, x: torch.stack([a * b for a, b in zip(z.chunk(2), (w, w.conj()))], -1).flatten(1),
