@@ -46,8 +46,6 @@ TF_FN f64 erf(f64 x) {  // 2 ulp
 
 // Inverses of the sine, cosine and tangent
 
-constexpr f64 HALF_PI_64 = 0x1.921fb54442d18p0, HALF_PI_LOW_64 = 0x1.1a62633145c07p-54;
-
 // The angle whose tangent is rise / run, for two numbers that are not negative and have a finite sum.
 TF_FN f64 acute_angle(f64 rise, f64 run) {
   bool steep = rise > run;
@@ -58,29 +56,16 @@ TF_FN f64 acute_angle(f64 rise, f64 run) {
                           0.11111111015146714, -0.0909090457366906, 0.07692183087342026, -0.06664509989818045,
                           0.058581362519061465, -0.05085383488842831, 0.03922974453661223, -0.019174543572021332);
   f64 angle = mul_add(t * t * t, series, t), quarters = select(turned, 0.5, select(steep, 1., 0.));
-  return mul_add(quarters, HALF_PI_64, mul_add(quarters, HALF_PI_LOW_64, select(steep, -angle, angle)));
+  return mul_add(quarters, HALF_PI<f64>, mul_add(quarters, HALF_PI_LOW<f64>, select(steep, -angle, angle)));
 }
 
 TF_FN f64 atan(f64 x) { return copysign(acute_angle(abs(x), 1.), x); }  // 2.5 ulp
 
-// asin(a) up to a = 1/2, and acos(a) / 2 beyond.
-TF_FN f64 small_arc(f64 a) {
-  f64 square = select(a > 0.5, (1 - a) * 0.5, a * a), root = select(a > 0.5, sqrt(square), a);
-  f64 series = polynomial(square, 0.16666666666666669, 0.07499999999998433, 0.04464285714635543,
-                          0.030381944138531247, 0.02237217294214989, 0.017352392720869973, 0.013971212973552933,
-                          0.011479177415184906, 0.01032281435018578, 0.005457506718640358, 0.01740087944269402,
-                          -0.014851887071247204, 0.028757851367421566);
-  return mul_add(root * square, series, root);
-}
-
-TF_FN f64 asin(f64 x) {  // 2.5 ulp
-  f64 arc = small_arc(abs(x));
-  return copysign(select(abs(x) > 0.5, HALF_PI_64 - 2 * arc + HALF_PI_LOW_64, arc), x);
-}
-
-TF_FN f64 acos(f64 x) {  // 1.5 ulp
-  f64 arc = small_arc(abs(x)), far = select(x < 0, 2 * (HALF_PI_64 - (arc - HALF_PI_LOW_64)), 2 * arc);
-  return select(abs(x) > 0.5, far, HALF_PI_64 - (copysign(arc, x) - HALF_PI_LOW_64));
+TF_FN f64 arc_series(f64 square) {
+  return polynomial(square, 0.16666666666666669, 0.07499999999998433, 0.04464285714635543, 0.030381944138531247,
+                    0.02237217294214989, 0.017352392720869973, 0.013971212973552933, 0.011479177415184906,
+                    0.01032281435018578, 0.005457506718640358, 0.01740087944269402, -0.014851887071247204,
+                    0.028757851367421566);
 }
 
 }  // namespace tf

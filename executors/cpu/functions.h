@@ -192,7 +192,9 @@ TF_FN f32 wide_tan(f32 x) { return wide_sin(x) / wide_cos(x); }  // 2.5 ulp
 
 // Their inverses
 
-constexpr f32 HALF_PI = 1.57079637f, HALF_PI_LOW = -4.37113883e-8f;
+// The nearest number to pi / 2, and what that leaves.
+template <class T> constexpr T HALF_PI = T(0x1.921fb54442d18p0);
+template <class T> constexpr T HALF_PI_LOW = T(0x1.921fb54442d18p0 - HALF_PI<T> + 0x1.1a62633145c07p-54);
 
 // The angle whose tangent is rise / run, for two numbers that are not negative.
 TF_FN f32 acute_angle(f32 rise, f32 run) {
@@ -202,31 +204,36 @@ TF_FN f32 acute_angle(f32 rise, f32 run) {
   f32 series = polynomial(t * t, -0.33333167f, 0.19994137f, -0.14214209f, 0.106789395f, -0.07580576f,
                           0.043553516f, -0.016581168f, 0.0029745866f);
   f32 angle = mul_add(t * t * t, series, t);
-  return select(steep, HALF_PI - (angle - HALF_PI_LOW), angle);
+  return select(steep, HALF_PI<f32> - (angle - HALF_PI_LOW<f32>), angle);
 }
 
 TF_FN f32 atan(f32 x) { return copysign(acute_angle(abs(x), 1.f), x); }  // 1.5 ulp
 
 TF_FN f32 atan2(f32 y, f32 x) {  // 2 ulp
   f32 angle = acute_angle(abs(y), abs(x));
-  return copysign(select(signbit(x), 2 * HALF_PI - (angle - 2 * HALF_PI_LOW), angle), y);
+  return copysign(select(signbit(x), 2 * HALF_PI<f32> - (angle - 2 * HALF_PI_LOW<f32>), angle), y);
 }
+
+// asin(a) = a + a^3 * arc_series(a^2), up to a = 1/2.
+TF_FN f32 arc_series(f32 square) {
+  return polynomial(square, 0.16666754f, 0.074952416f, 0.0454771f, 0.024147602f, 0.042218566f);
+}
+TF_FN f64 arc_series(f64 square);
 
 // asin(a) up to a = 1/2, and acos(a) / 2 beyond.
-TF_FN f32 small_arc(f32 a) {
-  f32 square = select(a > 0.5f, (1 - a) * 0.5f, a * a), root = select(a > 0.5f, sqrt(square), a);
-  f32 series = polynomial(square, 0.16666754f, 0.074952416f, 0.0454771f, 0.024147602f, 0.042218566f);
-  return mul_add(root * square, series, root);
+template <class T> TF_FN T small_arc(T a) {
+  T square = select(a > T(0.5), (1 - a) * T(0.5), a * a), root = select(a > T(0.5), sqrt(square), a);
+  return mul_add(root * square, arc_series(square), root);
 }
 
-TF_FN f32 asin(f32 x) {  // 2.5 ulp
-  f32 arc = small_arc(abs(x));
-  return copysign(select(abs(x) > 0.5f, HALF_PI - 2 * arc + HALF_PI_LOW, arc), x);
+template <class T> TF_FN T asin(T x) {  // 2.5 ulp
+  T arc = small_arc(abs(x));
+  return copysign(select(abs(x) > T(0.5), HALF_PI<T> - 2 * arc + HALF_PI_LOW<T>, arc), x);
 }
 
-TF_FN f32 acos(f32 x) {  // 1.5 ulp
-  f32 arc = small_arc(abs(x)), far = select(x < 0, 2 * (HALF_PI - (arc - HALF_PI_LOW)), 2 * arc);
-  return select(abs(x) > 0.5f, far, HALF_PI - (copysign(arc, x) - HALF_PI_LOW));
+template <class T> TF_FN T acos(T x) {  // 1.5 ulp
+  T arc = small_arc(abs(x)), far = select(x < 0, 2 * (HALF_PI<T> - (arc - HALF_PI_LOW<T>)), 2 * arc);
+  return select(abs(x) > T(0.5), far, HALF_PI<T> - (copysign(arc, x) - HALF_PI_LOW<T>));
 }
 
 // Double precision, by Taylor series

@@ -125,7 +125,7 @@ TF_FN f64 quick_hypot(f64 x, f64 y) {  // 1.5 ulp
 
 TF_FN f64 quick_atan2(f64 y, f64 x) {  // 2.5 ulp
   f64 angle = acute_angle(abs(y), abs(x)), sum = abs(x) + abs(y);
-  angle = select(signbit(x), 2 * HALF_PI_64 - (angle - 2 * HALF_PI_LOW_64), angle);
+  angle = select(signbit(x), 2 * HALF_PI<f64> - (angle - 2 * HALF_PI_LOW<f64>), angle);
   return only_if((sum > 0x1p-900) & (sum < 0x1p1000), copysign(angle, y));
 }
 

@@ -38,7 +38,10 @@ _UNRECORDED = {
     torch.ops.profiler._record_function_exit._RecordFunction,
 }
 _READ_ONE_VALUE = (aten._local_scalar_dense.default, aten.allclose.default)
-_CPU, _CURRENT_GPU = torch.device("cpu"), torch.device("cuda")  # the function may make another one current for a while
+_CPU, _CURRENT_GPU = (
+    torch.device("cpu"),
+    torch.device("cuda"),
+)  # the function may make another one current for a while
 
 
 class OperatorRecorder(TorchDispatchMode):

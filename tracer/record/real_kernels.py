@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer import torch_private as private
-from tracefuse.tracer.layout import span
+from tracefuse.tracer.layout import dense_strides, span
 from tracefuse.tracer.trace import leaves, map_leaves
 
 _MAX_ELEMENTS = 2**14  # of a tensor that is tried at its own size
@@ -22,10 +22,20 @@ _MAX_FOR_LAYOUT = 2**22  # the same, where the layout is wanted of an operator t
 _MAX_SIZE = 4  # of a dim that a miniature leaves as it is
 _SIZES = (5, 7, 11, 13, 17, 19, 23, 29)  # primes, so that no shift or step divides one by chance
 # These trust their integer operands, or the sizes that they are told, so stand-ins could crash them.
-_TRUSTING = re.compile(r"lu_|ldl_|embedding_bag|segment|ctc|grouped|sparse|nested|jagged|rnn")
+_TRUSTING = re.compile(r"(?<![a-z])lu_|ldl_|embedding_bag|segment|ctc|grouped|sparse|nested|jagged|rnn")
 # A miniature would take another path through these, or not fit the sizes that they are told.
 _SIZE_DEPENDENT = re.compile(r"convolution|_fft_|backward")
 _COSTLY = re.compile(r"convolution|mm\.|attention|linalg|cdist|backward|_to_copy")
+# Pointwise operators that torch does not tag as such.
+_UNTAGGED = re.compile(
+    r"aten\.(_prelu_kernel|complex|polar|floor_divide|hardswish"
+    r"|(g?elu|hard(sigmoid|swish|tanh)|leaky_relu|log_sigmoid|mish|softplus)_backward)\."
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_pointwise(function: Callable[..., Any]) -> bool:
+    return torch.Tag.pointwise in getattr(function, "tags", ()) or bool(_UNTAGGED.match(str(function)))
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,11 @@ class Operand:
     @property
     def is_contiguous(self) -> bool:
         return self.is_dense and self.order == sorted(self.order)
+
+    @property
+    def is_row_major(self) -> bool:
+        """Contiguous, with the usual strides in the dims of size 1 too."""
+        return self.strides == dense_strides(self.shape)
 
     def resized(self, sizes: dict[int, int]) -> "Operand":
         """With other sizes. The order of the strides, their zeros and their gaps are kept."""
@@ -84,7 +99,7 @@ class Call:
 
     @property
     def is_pointwise(self) -> bool:
-        return torch.Tag.pointwise in getattr(self.function, "tags", ())
+        return is_pointwise(self.function)
 
     @property
     def extent(self) -> int:
@@ -175,6 +190,19 @@ def orders(call: Call) -> list[list[int] | None]:
         real.order if real.is_dense and fake.is_dense and set(real.order) == set(fake.order) else None
         for real, fake in zip(found, call.results)
     ]
+
+
+def pointwise_layout(call: Call) -> tuple[int, ...] | int | None:
+    """The result's dims from slowest to fastest, or else which operand's strides it has, if that is known."""
+    small = call.miniature()
+    found = _run(small) if call.is_safe else None
+    if found is None:
+        return None
+    shape, strides = found[0].shape, found[0].strides
+    order = tuple(sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1)))
+    if dense_strides(shape, order) == strides:
+        return order
+    return next((at for at, x in enumerate(small.operands) if (x.shape, x.strides) == (shape, strides)), None)
 
 
 _CHECKS_FLOATS = re.compile(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tracefuse.tracer.errors import Unsupported
+from tracefuse.tracer.layout import dense_strides
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.torch_private import OpOverload
 from tracefuse.tracer.trace import leaves, map_leaves
@@ -79,24 +80,6 @@ def _index(op: OpOverload, x: Tensor, indices: Sequence[Tensor | None]) -> Tenso
     return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
 
 
-def _expanded_halves(op: OpOverload, args: tuple[Any, ...]) -> list[Tensor]:
-    """A half pointwise op's operands, if one is expanded: the fake kernel widens that one densely."""
-    if torch.Tag.pointwise not in op.tags or op._schema.is_mutable or len(op._schema.returns) != 1:
-        return []
-    if op is aten.clone.default:  # it widens nothing, and may be told a memory format
-        return []
-    tensors = [x for x in args if isinstance(x, Tensor)]
-    is_half = {x.dtype for x in tensors} in ({torch.float16}, {torch.bfloat16})
-    return tensors if is_half and any(type(s) is int and s == 0 for x in tensors for s in x.stride()) else []
-
-
-def _in_one_loop(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The fake kernel takes steps that keep the strides of size-1 dims. Eager's one loop does not."""
-    result = op(x, *args, **kwargs)
-    has_ones = any(type(size) is int and size == 1 for size in x.shape)
-    return result.new_empty(result.shape) if has_ones and x.is_contiguous() else result
-
-
 def _grouped_mm(op: OpOverload, a: Tensor, b: Tensor, offsets: Any = None, *rest: Any) -> Tensor:
     """The fake kernel takes only bfloat16. The real one takes more, and starts each row on 16 bytes."""
     if (
@@ -133,7 +116,6 @@ _EVERYWHERE: dict[Any, Callable[..., Any]] = {
     aten.constant_pad_nd.default: _padded,
     aten._efficient_attention_forward.default: _with_seeds_on_the_host,
     aten._scaled_dot_product_efficient_attention.default: _with_seeds_on_the_host,
-    **{op.default: _in_one_loop for op in (aten.gelu, aten.silu, aten.mish, aten.elu, aten.softplus)},
     **{op.default: _filled for op in (aten.full, aten.new_full, aten.full_like)},
     **{op.default: _recurrent for op in (aten.mkldnn_rnn_layer, aten._cudnn_rnn, aten.miopen_rnn)},
 }
@@ -151,11 +133,32 @@ def real_call(op: OpOverload, args: Any, kwargs: Any, result: Any) -> real_kerne
     return real_kernels.Call(op, arguments, [*map(_plain, leaves(result, Tensor))])
 
 
+def _as_in_one_loop(op: OpOverload, args: Any, kwargs: Any, result: Tensor) -> Tensor:
+    """A pointwise result. Its strides count in dims of size 1 too, where they sway the layouts of later ones.
+
+    Eager works them out alike on all devices, except that only the CPU copies operands to promote them.
+    """
+    given = list(leaves((args, kwargs), Tensor))
+    if any(result is x for x in given) or all(_plain(x).is_row_major for x in (*given, result)):
+        return result
+    if not result.is_cpu and len({x.dtype for x in given if x.ndim}) > 1:
+        return result
+    call = real_call(op, args, kwargs, result)
+    found = real_kernels.pointwise_layout(call)
+    if isinstance(found, int):
+        return result.new_empty_strided(result.shape, given[found].stride())
+    if found is None or dense_strides(call.results[0].shape, found) == call.results[0].strides:
+        return result
+    return torch.empty_permuted(result.shape, found, dtype=result.dtype, device=result.device)
+
+
 def _as_on_the_cpu(op: OpOverload, args: Any, kwargs: Any, result: Any) -> Any:
     """Fake kernels are right for contiguous operands. For others, the real kernel says how results lie."""
     given, made = list(leaves((args, kwargs), Tensor)), list(leaves(result, Tensor))
     if any(x.layout is not torch.strided or x.is_nested for x in (*given, *made)):
         return result
+    if real_kernels.is_pointwise(op) and isinstance(result, Tensor):
+        return _as_in_one_loop(op, args, kwargs, result)
     if all(x.ndim < 2 or _plain(x).is_contiguous for x in given) or not all(x.is_cpu for x in given):
         return result
     call = real_call(op, args, kwargs, result)
@@ -179,7 +182,4 @@ def fake_result(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     result = _EVERYWHERE[op](op, *args, **kwargs) if op in _EVERYWHERE else op(*args, **kwargs)
     if op is aten.rrelu_with_noise.default and result.is_cpu:  # it draws, so it cannot be tried
         return result.contiguous()
-    if operands := _expanded_halves(op, args):
-        order = _loop_order(result.shape, [x.expand(result.shape).stride() for x in operands])
-        return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
     return _as_on_the_cpu(op, args, kwargs, result)
