@@ -22,7 +22,7 @@ from tracefuse.tracer.printing import type_text
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.torch_private import associative_scans, pytree
-from tracefuse.tracer.trace import Body, Op, Symbol, TensorType, Value, flatten, leaves
+from tracefuse.tracer.trace import Body, Op, TensorType, Value, flatten
 from tracefuse.tracer.traits import has_gradient, is_collective
 
 from .function_mode import Recorder
@@ -44,9 +44,9 @@ class _Call:
     def __init__(self, recorder: Recorder, name: str) -> None:
         self.recorder, self.operators, self.builder = recorder, recorder.operators, recorder.builder
         self.name, self.line, self.tracking = name, user_line(), torch.is_grad_enabled()
-        self.checkpoint = recorder.checkpoint_number()
-        self.parameters: dict[Value, Tensor] = {}  # what its bodies are given, beside what they capture
-        self.given: list[Tensor] = []
+        with recorder.quietly():
+            self.checkpoint = recorder.checkpoint_number()
+        self.parameters: list[Value] = []  # what its bodies are given, beside what they capture
         if recorder.functions_running or not self.operators.follows_autograd:
             raise self.refusal("is used inside an autograd.Function")
         if self.operators.forward_levels:
@@ -65,15 +65,15 @@ class _Call:
     def read(self, tensors: Sequence[Any]) -> tuple[Value, ...]:
         if not all(isinstance(x, Tensor) for x in tensors):
             raise self.refusal("carries a Python number; carry a tensor without dims in its place")
-        fakes = self.recorder.swapped(list(tensors))
-        self.given += fakes
-        return tuple(self.operators.read(fake, self.tracking) for fake in fakes)
+        return tuple(
+            self.operators.read(fake, self.tracking) for fake in self.recorder.swapped(list(tensors))
+        )
 
     def parameter(self, type: TensorType, name: str, may_require_grad: bool) -> Tensor:
         value = Value(type, name)
         requires_grad = self.tracking and may_require_grad and has_gradient(value)
-        fake = self.parameters[value] = self.recorder.autograd.tensor(value, requires_grad)
-        return fake
+        self.parameters.append(value)
+        return self.recorder.autograd.tensor(value, requires_grad)
 
     def carry(self, tensors: Sequence[Any]) -> tuple[tuple[Value, ...], list[Tensor]]:
         """The first carries, and what a body gets for them. Any may come to require a gradient."""
@@ -82,10 +82,8 @@ class _Call:
 
     def record(self, name: str, function: Callable[..., Any], args: Sequence[Any]) -> _Recorded:
         aliases = self.operators.aliases
-        outer, versions = (
-            set(aliases),
-            {alias.storage: alias.storage.version for _, alias in aliases.values()},
-        )
+        outer = set(aliases)
+        versions = {alias.storage: alias.storage.version for _, alias in aliases.values()}
         with self.builder.nested() as recorded:
             with self._running():
                 result = function(*args)
@@ -94,7 +92,7 @@ class _Call:
                 if not all(isinstance(x, Tensor) for x in flat):
                     raise self.refusal("is given a function that returns something other than tensors")
                 fakes = self.recorder.swapped(flat)
-                versions |= {self.operators.alias(aliases[key][0]).storage: 0 for key in self._new(outer)}
+                versions |= {aliases[key][1].storage: 0 for key in self.operators.inputs.keys() - outer}
                 self._require_pure(fakes, versions)
                 outputs = [self.operators.read(fake, self.tracking) for fake in fakes]
         for op in flatten(recorded):
@@ -102,10 +100,6 @@ class _Call:
                 raise self.refusal("is given a function that communicates, or uses torch.func or autograd")
         self._forget(outer, {y for op in flatten(recorded) for y in op.outputs})
         return _Recorded(name, recorded, outputs, structure)
-
-    def _new(self, outer: set[int]) -> set[int]:
-        """The inputs of the program that a body was the first to use."""
-        return self.operators.inputs.keys() - outer
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -144,9 +138,8 @@ class _Call:
 
     def require_like(self, what: str, values: Sequence[Value], expected: Sequence[Value]) -> None:
         def fits(a: TensorType, b: TensorType) -> bool:
-            return is_alike(a, b) and same_layout(
-                *self.recorder.symbols.settled((a.shape, a.strides, b.strides))
-            )
+            settled = self.recorder.symbols.settled  # comparing the shapes may find two sizes equal
+            return is_alike(a, b) and same_layout(*settled((a.shape, a.strides, b.strides)))
 
         if len(values) != len(expected) or not all(fits(a.type, b.type) for a, b in zip(values, expected)):
             given, wanted = (", ".join(type_text(x.type) for x in xs) for xs in (values, expected))
@@ -166,16 +159,14 @@ class _Call:
         active = () if self.tracking else self.operators.active
         return bodies, tuple(prims.stop_gradient(x) if x in active else x for x in captured)
 
-    def results(self, symbol: Symbol, *args: Any) -> list[Tensor]:
-        """Add the op. As in eager, it saves all its arguments, and links them to all its results."""
-        values, arguments = symbol(*args), set(leaves(args, Value))
-        has_history = not self.operators.active.isdisjoint(arguments)
+    def results(self, values: Sequence[Value], saved: Sequence[Value]) -> list[Tensor]:
+        """For the op that was just added. As in eager, every argument is linked to every result."""
+        has_history = not self.operators.active.isdisjoint(self.builder.ops[-1].inputs)
         if has_history:
-            known = self.operators.aliases.values()
-            fakes = [x for x, alias in known if (alias.value or alias.storage.value) in arguments]
-            storages = [(x, self.operators.alias(x).storage) for x in (*self.given, *fakes)]
+            known, kept = self.operators.aliases.values(), set(saved)
+            found = [(x, alias.storage) for x, alias in known if (alias.value or alias.storage.value) in kept]
             self.recorder.autograd.note_saved(
-                values, [Saved(x, s, x._version, s.unnoticed) for x, s in storages]
+                values, [Saved(x, s, x._version, s.unnoticed) for x, s in found]
             )
         return [self.recorder.autograd.tensor(y, has_history and has_gradient(y)) for y in values]
 
@@ -183,8 +174,7 @@ class _Call:
 def _cond(recorder: Recorder, pred: Any, true_fn: Any, false_fn: Any, operands: Any) -> Any:
     if not isinstance(pred, Tensor):  # it depends on sizes, and is a bool in eager
         return (true_fn if pred else false_fn)(*operands)
-    with recorder.quietly():
-        call = _Call(recorder, "torch.cond")
+    call = _Call(recorder, "torch.cond")
     with call.building():
         flag = recorder.operators.read(recorder.swapped(pred), with_gradient=False)
         fakes = {id(x): x for x in recorder.swapped(pytree.tree_leaves(operands)) if isinstance(x, Tensor)}
@@ -198,12 +188,12 @@ def _cond(recorder: Recorder, pred: Any, true_fn: Any, false_fn: Any, operands: 
         if not all(y.type.is_dense for y in true.outputs):
             raise call.refusal("has a result with gaps or repeated elements")
         bodies, captured = call.bodies(true, false)
-        return pytree.tree_unflatten(call.results(control_flow.cond, flag, *bodies, captured), true.structure)
+        results = call.results(control_flow.cond(flag, *bodies, captured), captured)
+        return pytree.tree_unflatten(results, true.structure)
 
 
 def _while_loop(recorder: Recorder, cond_fn: Any, body_fn: Any, initial: Any, operands: Any) -> Any:
-    with recorder.quietly():
-        call = _Call(recorder, "torch.while_loop")
+    call = _Call(recorder, "torch.while_loop")
     with call.building():
         carries, fakes = call.carry(initial)
     if not carries:
@@ -215,24 +205,21 @@ def _while_loop(recorder: Recorder, cond_fn: Any, body_fn: Any, initial: Any, op
             return torch.full((), bool(answer), device=carries[0].device)
         return answer.clone()  # it may be a carry
 
-    test, body = (
-        call.record("test", goes_on, (*fakes, *operands)),
-        call.record("body", body_fn, (*fakes, *operands)),
-    )
+    test = call.record("test", goes_on, (*fakes, *operands))
+    body = call.record("body", body_fn, (*fakes, *operands))
     with call.building():
         if [(y.shape, y.dtype) for y in test.outputs] != [((), torch.bool)]:
             raise call.refusal("has a condition that is not one bool")
         call.require_like("a body that changes the carries' types", body.outputs, carries)
         bodies, captured = call.bodies(test, body)
-        results = call.results(control_flow.while_loop, *bodies, carries, captured)
+        results = call.results(control_flow.while_loop(*bodies, carries, captured), captured)
         return pytree.tree_unflatten(results[:-1], body.structure)
 
 
 def _scan(
     recorder: Recorder, function: Any, initial: Any, xs: Any, additional_inputs: Any, name: str = "scan"
 ) -> Any:
-    with recorder.quietly():
-        call = _Call(recorder, name)
+    call = _Call(recorder, name)
     with call.building():
         (carries, fakes), stacks = call.carry(initial), call.read(xs)
         if not all(same(x.shape[0], stacks[0].shape[0]) for x in stacks):
@@ -246,7 +233,9 @@ def _scan(
         call.require_like("a body that changes the carries' types", body.outputs[: len(carries)], carries)
         bodies, captured = call.bodies(body)
         if stacks[0].shape[0] != 0:
-            results = call.results(control_flow.scan, *bodies, carries, stacks, captured, False)
+            results = call.results(
+                control_flow.scan(*bodies, carries, stacks, captured, False), (*stacks, *captured)
+            )
         else:
             nothing = [ops.full((0, *y.shape), 0, y.dtype, y.device) for y in body.outputs[len(carries) :]]
             results = [*initial, *map(recorder.autograd.tensor, nothing)]
@@ -260,11 +249,8 @@ def _map(recorder: Recorder, function: Any, xs: Any, operands: Any) -> Any:
 def _associative_scan(recorder: Recorder, function: Any, xs: Any, additional_inputs: Any) -> Any:
     """As in eager, it is a tree of plain calls. The function is pointwise, so it takes many rows at once."""
     results = associative_scans.generic_associative_scan(function, xs, additional_inputs=additional_inputs)
-    return (
-        pytree.tree_unflatten(results, function.keywords["spec"])
-        if hasattr(function, "keywords")
-        else results
-    )
+    structure = getattr(function, "keywords", {}).get("spec")  # torch's wrapper has it
+    return results if structure is None else pytree.tree_unflatten(results, structure)
 
 
 def skipping_empty_rows(original: Any, function: Any, xs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -283,7 +269,3 @@ RECORDERS: dict[str, Callable[..., Any]] = {
     "map_impl": _map,
     "associative_scan": _associative_scan,
 }
-
-
-def call_uncompiled(function: Callable[..., Any], args: Any, kwargs: Any = None) -> Any:
-    return function(*args, **(kwargs or {}))

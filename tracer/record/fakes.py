@@ -1,4 +1,4 @@
-"""Torch's fake tensors, with two corrections and one shortcut."""
+"""Torch's fake tensors, with three corrections and one shortcut."""
 
 from typing import Any
 
@@ -23,6 +23,10 @@ class FakeMode(FakeTensorMode):
             if left.dtype == right.dtype and not kwargs and all(x is None for x in args[3:]):
                 with self:
                     return left.new_empty(_grouped_shape(left, right, offsets))
+        is_mixed = func is aten.bmm.default and args[0].dtype != args[1].dtype and args[0].is_cpu
+        if is_mixed and 0 in (*args[0].shape, *args[1].shape):
+            with self:  # its kernel compares the dtypes only if it has something to multiply
+                args = args[0].to(args[1].dtype), args[1]
         if func is aten._local_scalar_dense.default and getattr(args[0], "constant", True) is None:
             # Torch 2.14 remembers a constant's value until its version changes, and a collective leaves that.
             args[0].item_memo = None

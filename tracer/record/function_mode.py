@@ -293,9 +293,13 @@ class Recorder(Inputs, TorchFunctionMode):
         """The arguments of `one_hot`, with a fault for a label that is no class."""
         if num_classes < 0 or input.dtype != torch.int64 or input.is_meta or input.numel() == 0:
             return input, num_classes
-        labels, valid = map(self.operators.read, (input, (input >= 0) & (input < num_classes)))
+        return self.checked(input, (input >= 0) & (input < num_classes)), num_classes
+
+    def checked(self, x: Tensor, valid: Tensor) -> Tensor:
+        """`x`, which has no gradient, and a fault unless it is `valid` everywhere."""
+        operands = [self.operators.read(fake) for fake in (x, valid)]
         with self.builder:
-            return self.autograd.tensor(prims.check(labels, valid), False), num_classes
+            return self.autograd.tensor(prims.check(*operands), False)
 
     def _picked(self, source: Tensor, index: tuple[Any, ...]) -> Tensor:
         result = on_device.picked(source, index)

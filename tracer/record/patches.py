@@ -98,7 +98,7 @@ FLEX_ATTENTION = [
 ]
 # So would `torch.cond` and its kin.
 CONTROL_FLOW = [
-    Patch(private.higher_order_utils, "_hop_compile_and_call", lambda *_: control_flow.call_uncompiled),
+    Patch(private.higher_order_utils, "setup_compilation_env", lambda *_: flex_attention.environment),
     Patch(private.associative_scans, "generic_associative_scan", _around(control_flow.skipping_empty_rows)),
     *(
         Patch(type(getattr(torch.ops.higher_order, name)), "__call__", _method(record))

@@ -71,6 +71,7 @@ class Recorder(Protocol):
 
     def can_assume(self, condition: Any) -> bool: ...
     def assume(self, condition: Any, answer: bool) -> bool: ...
+    def checked(self, x: Tensor, valid: Tensor) -> Tensor: ...
     def quietly(self) -> AbstractContextManager[None]: ...
 
 
@@ -147,7 +148,13 @@ class Readings:
         def convert(reading: Reading) -> Tensor:
             if not self._recorder.can_assume(reading.held) or reading.held.device != device:
                 raise self._refusal()
-            return reading.held.to(dtype)
+            rounded = reading.held.to(dtype)
+            # Torch refuses a factor that overflows, and wraps any other number.
+            is_factor = "lerp" in name or "addc" in name or reading is kwargs.get("alpha")
+            if not is_factor or dtype is torch.float64:
+                return rounded
+            size = reading.held.abs()
+            return self._recorder.checked(rounded, ~((size > torch.finfo(dtype).max) & (size < math.inf)))
 
         return map_leaves((args, kwargs), Reading, convert)
 

@@ -342,7 +342,9 @@ class Symbols:
         return self.scalars[expression].expr  # type: ignore[union-attr]
 
     def _values(self) -> dict[Any, Any]:
-        return getattr(self.env, "backed_var_to_val", None) or self.env.var_to_val  # type: ignore[union-attr]
+        return getattr(
+            self.env, "backed_var_to_val" if hasattr(self.env, "backed_var_to_val") else "var_to_val"
+        )
 
     def _nested_ints(self) -> dict[Any, Any]:
         """For each ragged size of a jagged tensor, a number that compares as it does: unlike any other."""

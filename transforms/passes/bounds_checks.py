@@ -27,7 +27,10 @@ def _keep_torch_errors(trace: Trace) -> Trace:
     live, result = set(leaves(trace.outputs, Value)), []
     for op in reversed(trace.ops):
         is_dead = bool(op.outputs) and live.isdisjoint(op.outputs)
-        if is_dead and any(leaf.symbol.kind is Kind.OPAQUE and may_raise(leaf) for leaf in flatten([op])):
+        is_empty = bool(op.outputs) and all(0 in y.shape for y in op.outputs)  # what reads it needs no data
+        if (is_dead or is_empty) and any(
+            leaf.symbol.kind is Kind.OPAQUE and may_raise(leaf) for leaf in flatten([op])
+        ):
             result.append(Op(keep, op.outputs, {}, None, op.line))
             is_dead = False
         live.update(() if is_dead else op.inputs)

@@ -123,6 +123,19 @@ def test_pythons_errors_are_raised(cpu, formula, error):
         f(torch.zeros(4))
 
 
+@pytest.mark.parametrize(
+    "use",
+    [lambda x, s: x.add(x, alpha=s), lambda x, s: x.addcmul(x, x, value=s), lambda x, s: x.lerp(x * 2, s)],
+)
+def test_a_factor_that_overflows_raises(cpu, use):
+    f, x = cpu.jit(lambda x, t: use(busy(x), t.item()), fullgraph=False), torch.ones(4)
+    for value in (*range(2, 2 + WARM), math.inf):
+        f(x, torch.tensor(value, dtype=torch.float64))
+        assert is_one_graph(f) or value < 1 + WARM
+    with pytest.raises(RuntimeError, match="overflow"):
+        f(x, torch.tensor(1e300, dtype=torch.float64))
+
+
 USES = {
     "text": lambda x, s: (x, f"{s:.3f}"),
     "float": lambda x, s: x * float(s),

@@ -349,6 +349,15 @@ def test_what_every_step_shares_is_computed_once(cpu):
         assert inner and all(part.symbol.name != "prims.exp" for part in inner)
 
 
+def test_the_first_carry_may_be_changed_before_backward(plain):
+    def program(flow, xs, state, w):
+        h, ys = recurrent(flow, xs, state if flow is TORCH else state.clone(), w)
+        state.copy_(h.detach())
+        return ys, state.clone()
+
+    compare(plain, program, (randn(3, 2, 4), torch.randn(2, 4), randn(4, 4)))
+
+
 def test_a_loop_that_never_runs_gives_copies(plain):
     x = torch.randn(2, 4)
     y = plain.jit(partial(iterated, TORCH))(x, torch.randn(4, 4), 0)[1]

@@ -87,3 +87,11 @@ def test_inputs_end_as_in_eager_and_their_neighbours_are_untouched(recoverable):
 def test_a_gather_stays_unstored_if_no_bad_index_can_be_missed(fusing, use):
     compiled = fusing.check(use, torch.randn(5, 5), torch.tensor(GOOD))
     assert "checks.keep" not in str(tracefuse.last_traces(compiled)[-1])
+
+
+def test_an_empty_product_of_mixed_types_raises_only_where_eager_does(executor):
+    a, b = torch.ones(2, 0, 3, dtype=torch.int64), torch.ones(2, 3, 2, requires_grad=True)
+    if executor.device == "cpu":
+        executor.check(lambda a, b: (a @ b + 1, a.mT @ b[:, :0]), a, b, fused=False)
+    with pytest.raises(RuntimeError, match=r"dtype|scalar type"):
+        executor.jit(lambda a, b: a @ b + 1)(a[0].to(executor.device), b[0].detach().to(executor.device))
