@@ -7,6 +7,7 @@ four rows whose weights take 1 MB or more. A choice holds for one model of card.
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,12 +16,14 @@ from tracefuse.executors.base import Options
 from tracefuse.executors.build import cache, timing
 from tracefuse.executors.build.samples import example_for_timing
 from tracefuse.executors.fusion.loops import Kernel
-from tracefuse.tracer.rewrite import rewrite
-from tracefuse.tracer.trace import Builder, Op, Trace, Value, running
+from tracefuse.tracer.layout import dense_strides
+from tracefuse.tracer.rewrite import dce, rewrite
+from tracefuse.tracer.torch_calls import aten, operator
+from tracefuse.tracer.trace import Builder, Op, TensorType, Trace, Value, builder, leaves, running
 
 from .codegen.render import CudaKernel, Packed, render
 from .executor import CudaExecutor
-from .products import as_row_reductions, has_few_rows
+from .products import as_row_reductions, has_few_rows, norm_before, only_for_products
 
 CANDIDATES: tuple[dict[str, Any], ...] = (
     {},
@@ -66,42 +69,62 @@ class TunedCudaExecutor(CudaExecutor):
         return best
 
     def prepare(self, trace: Trace) -> Trace:
+        products = {op for op in trace.ops if has_few_rows(op) and self.runs_on(op.result.device)}
+        products = {op for op in products if op.args[-1].type.nbytes >= self.least_bytes // 4}
+        exclusive, results = only_for_products(trace, products), {op.result for op in products}
+
         def rule(op: Op) -> Value | None:
-            if not has_few_rows(op) or not self.runs_on(op.result.device):
+            if results.isdisjoint(op.outputs):
                 return None
             *bias, rows, weight = op.args
-            is_faster = weight.type.nbytes >= self.least_bytes // 4 and self._beats_torch(rows, weight)
-            return as_row_reductions(rows, weight, *bias) if is_faster else None
+            norm = norm_before(rows, exclusive)
+            form = self._fastest_form(rows, weight, norm)
+            return (
+                None
+                if form == "torch"
+                else as_row_reductions(rows, weight, norm if form == "fused" else (), *bias)
+            )
 
-        return super().prepare(rewrite(trace, "products as row reductions", rule))
+        return super().prepare(rewrite(trace, "products as row reductions", rule, prune=True))
 
-    def _beats_torch(self, *operands: Value) -> bool:
-        """The product is timed alone, so what it saves by fusion comes on top."""
-        inputs, device = tuple(Value(x.type) for x in operands), operands[0].device
-        entry = (
-            cache.key("product", self.card(device), self.prelude, *(repr(x.type) for x in inputs)) + ".json"
+    def _fastest_form(self, rows: Value, weight: Value, norm: Sequence[Op]) -> str:
+        """Time the norm and the product: by "torch", as a reduction "alone", or "fused" with the norm."""
+        made, device = {op.result for op in norm}, rows.device
+        inputs = tuple(
+            dict.fromkeys(
+                x for x in (*leaves([op.args for op in norm], Value), rows, weight) if x not in made
+            )
         )
+        facts = (*(repr(x.type) for x in inputs), *(op.symbol.name for op in norm))
+        entry = cache.key("product form", self.card(device), self.prelude, *facts) + ".json"
         if (known := cache.lookup(entry)) is not None:
-            return bool(json.loads(known.read_bytes()))
-        with Builder() as target:
-            result = as_row_reductions(*inputs)
-        trace = Trace("product", inputs, tuple(target.ops), (result,))
+            return str(json.loads(known.read_bytes()))
+        forms: dict[str, Callable[[], Value]] = {
+            "torch": lambda: builder().add(operator(aten.mm.default), (rows, weight), {}, Value(result_type)),
+            "alone": lambda: as_row_reductions(rows, weight, ()),
+        }
+        if norm:
+            forms["fused"] = lambda: as_row_reductions(rows, weight, norm)
+        shape = rows.shape[0], weight.shape[1]
+        result_type, times = TensorType(shape, rows.dtype, device, dense_strides(shape)), {}
         try:
-            with running():
-                ours = self.compile(trace, set(filter(self.claims, trace.ops)), Options(_raise))
-                tensors = [example_for_timing(x) for x in inputs]
-                times = (
-                    self.product_seconds(ours.python_callable(), tensors),
-                    self.product_seconds(torch.mm, tensors),
-                )
+            for form, build in forms.items():
+                with Builder() as target:
+                    result = build()
+                trace = dce(Trace("product", inputs, (*norm, *target.ops), (result,)))
+                with running():
+                    compiled = self.compile(trace, set(filter(self.claims, trace.ops)), Options(_raise))
+                    run = partial(compiled.python_callable(), *map(example_for_timing, inputs))
+                    times[form] = self.product_seconds(form, run, device)
         except torch.OutOfMemoryError:
-            return False
-        is_faster = times[0] < _WORTH_CHANGING * times[1]
-        cache.store(entry, json.dumps(is_faster).encode())
-        return is_faster
+            return "torch"
+        times["torch"] *= _WORTH_CHANGING
+        best = min(times, key=times.__getitem__)
+        cache.store(entry, json.dumps(best).encode())
+        return best
 
-    def product_seconds(self, product: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> float:
-        return timing.seconds(lambda: product(*tensors), tensors[0].device)
+    def product_seconds(self, form: str, run: timing.Run, device: torch.device) -> float:
+        return timing.seconds(run, device)
 
     def card(self, device: torch.device) -> str:
         return torch.cuda.get_device_name(device)

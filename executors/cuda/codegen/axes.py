@@ -5,7 +5,18 @@ from dataclasses import replace
 from functools import reduce
 from itertools import pairwise
 
-from tracefuse.executors.fusion.loops import Axis, Kernel, Node, Rewriter, axes_of, const, count, linear, make
+from tracefuse.executors.fusion.loops import (
+    Axis,
+    Kernel,
+    Node,
+    Rewriter,
+    axes_of,
+    const,
+    count,
+    linear,
+    make,
+    ordered,
+)
 from tracefuse.executors.fusion.schedule import merged
 from tracefuse.executors.fusion.writer import bytes_moved, bytes_touched
 from tracefuse.tracer import expr
@@ -15,6 +26,7 @@ from .choices import MACHINE, Choices
 
 _COMBINING = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 _MOST_UNROLLED_NODES = 2000
+_SHARING = 4  # rows that compute a common reduction once
 
 
 def unroll_short_axis(kernel: Kernel, choices: Choices) -> Kernel:
@@ -53,6 +65,44 @@ def _is_worth_unrolling(kernel: Kernel, axis: Axis, choices: Choices) -> bool:
         return False
     is_one_vector = axis is kernel.axes[-1] and axis.extent * widest[0].dtype.itemsize % 16 == 0
     return not is_one_vector
+
+
+def share_between_rows(kernel: Kernel, choices: Choices) -> Kernel:
+    """Give a thread several rows that have work in common, as those of a product of few rows do.
+
+    Along a short axis they share their largest operand. Along a long one they share a whole reduction.
+    """
+    if kernel.family != "row" or kernel.limit or kernel.serial or kernel.stores_over(serial=True, inner=True):
+        return kernel
+    widest = axes_of(max(kernel.accesses, key=lambda access: bytes_touched(*access))[1])
+    for axis in kernel.outer:
+        if not isinstance(axis.extent, int) or len(kernel.nodes) * MACHINE.short_axis > _MOST_UNROLLED_NODES:
+            continue
+        rest = hint(count(kernel.outer)) // axis.extent
+        repeats = any(axis not in _varying_axes(row) for row in kernel.rows)
+        if axis.extent <= MACHINE.short_axis and axis not in widest and rest >= choices.least_shared_rows:
+            kernel = _unrolled(kernel, axis, axis.extent)
+        elif (
+            repeats
+            and axis.extent % _SHARING == 0
+            and rest * axis.extent >= choices.least_shared_rows * _SHARING
+        ):
+            kernel = _unrolled(kernel, axis, _SHARING)
+    return kernel
+
+
+def _varying_axes(root: Node) -> frozenset[Axis]:
+    """Those that its value depends on. A reduction counts as varying with all that it keeps."""
+    return frozenset().union(*(axes_of(node.index) for node in ordered([root])))
+
+
+def _unrolled(kernel: Kernel, axis: Axis, turns: int) -> Kernel:
+    """Each task takes `turns` neighbouring points of `axis`, an outer one."""
+    own = () if turns == axis.extent else (Axis(axis.extent // turns),)
+    rewriters = [Rewriter({axis: linear(own) * turns + turn}) for turn in range(turns)]
+    stores = tuple(rewriter.store(store) for store in kernel.stores for rewriter in rewriters)
+    outer = tuple(new for old in kernel.outer for new in (own if old is axis else (old,)))
+    return replace(kernel, outer=outer, stores=stores)
 
 
 def flatten_odd_rows(kernel: Kernel, choices: Choices) -> Kernel:

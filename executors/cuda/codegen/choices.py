@@ -36,6 +36,7 @@ class Choices:
     longest_flattened: int = 63  # pointwise vectors run across odd rows up to this length
     least_online: int = 8192  # from this row length on, one streaming pass beats two on chip
     least_unrolled: int = 4096  # fewer points are not worth unrolling their short axis
+    least_shared_rows: int = 256  # rows share a thread only if so many tasks are left
     least_split_bytes: int = 2**22  # a smaller kernel takes as long as its launch, so it is not cut in pieces
     least_seeded: int = 2**16  # a smaller dropout mask is drawn by torch, and stored
     vector_atomics: bool = True  # the card adds 16 bytes in one atomic operation, as from sm_90 on

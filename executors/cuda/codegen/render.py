@@ -1,7 +1,7 @@
 """Kernels as CUDA C++: picks each one's schedule, and wraps one body or several in a launch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tracefuse.executors.fusion.loops import Kernel
@@ -9,7 +9,7 @@ from tracefuse.executors.fusion.writer import NAME, Rendered, Writer, bytes_move
 from tracefuse.tracer.expr import Size
 from tracefuse.tracer.trace import Value
 
-from .axes import flatten_odd_rows, split_at_seams, unroll_short_axis
+from .axes import flatten_odd_rows, share_between_rows, split_at_seams, unroll_short_axis
 from .choices import Choices
 from .columns import columns
 from .pointwise import pointwise
@@ -72,14 +72,20 @@ def fit_together(parts: Sequence[VectorWriter]) -> bool:
 
 def _scheduled(kernel: Kernel, choices: Choices) -> VectorWriter:
     whole, unrolled = kernel, unroll_short_axis(kernel, choices)
-    kernel = flatten_odd_rows(unrolled, choices)
+    flat = flatten_odd_rows(unrolled, choices)
+    kernel = share_between_rows(flat, choices)
+    if kernel is not flat:  # with so many sums, adding them up across more threads would outweigh the loop
+        choices = replace(choices, row_threads=min(choices.row_threads, choices.threads // 2))
     writer = (rows if kernel.rows else columns if kernel.columns else pointwise)(kernel, choices)
     writer.write()
     if unrolled is not whole:
         writer.features.append("points")
         writer.streams = True
-    if kernel is not unrolled:
+    if flat is not unrolled:
         writer.features.append("flattened")
+    if kernel is not flat:
+        writer.features.append("sharing")
+        writer.streams = True
     return writer
 
 

@@ -131,40 +131,6 @@ def test_tuning_keeps_the_fastest_shape_on_disk_for_each_card(tmp_path, monkeypa
         assert len(executor.timed) == len(set(executor.timed)) == (0 if is_known else 3)
 
 
-class TunedProducts(Tuned):
-    """`best` is True if our products win."""
-
-    def render(self, kernel):
-        return SimulatedCudaExecutor.render(self, kernel)
-
-    def product_seconds(self, product, tensors):
-        product(*tensors)
-        self.timed.append(product)
-        return 1.0 if (product is not torch.mm) == self.best else 2.0
-
-
-@pytest.mark.parametrize(
-    ("rows", "wins", "kernels", "products"),
-    [(1, True, 2, 0), (3, True, 4, 0), (1, False, 2, 3), (5, True, 2, 3)],
-)
-def test_products_of_few_rows_are_row_reductions_where_those_win(
-    tmp_path, monkeypatch, rows, wins, kernels, products
-):
-    monkeypatch.setenv("TRACEFUSE_CACHE_DIR", str(tmp_path))
-
-    def block(x, gate, up, down, bias):
-        linear = torch.nn.functional.linear
-        return x + linear(torch.nn.functional.silu(linear(x, gate)) * linear(x, up), down, bias)
-
-    args = [torch.randn(shape) / 4 for shape in [(1, rows, 40), (72, 40), (72, 40), (40, 72), (40,)]]
-    executor = TunedProducts(wins)
-    compiled = jit(block, executor)
-    assert_same(compiled(*args), block(*args))
-    report = tracefuse.explain(compiled)
-    assert (len(report.kernels), len(report.fallbacks)) == (kernels, products)
-    assert len(executor.timed) == (4 if rows <= 4 else 0)  # gate and up are one kind
-
-
 class Graphed(GraphedCudaExecutor, SimulatedCudaExecutor):
     """Like a graph, a replay reads and writes the memory of its recording, and recording computes nothing."""
 

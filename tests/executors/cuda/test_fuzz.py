@@ -22,6 +22,7 @@ from tracefuse.executors.cuda.simulator.executor import SimulatedCudaExecutor
 
 SMALL = Choices(32, 64, 2, 32, 4096, busy_threads=1, tile=16, least_tiled=2, least_peeled=2, least_online=2)
 SMALL = replace(SMALL, least_unrolled=2, longest_flattened=31, least_split_bytes=0, least_seeded=0)
+SMALL = replace(SMALL, least_shared_rows=1)
 VARIANTS = (SMALL, replace(SMALL, register_bytes=0), replace(SMALL, register_bytes=0, shared_bytes=0))
 
 
@@ -43,6 +44,7 @@ LAYERS = (
     lambda x, y, w: (x.log_softmax(-1) * y.softmax(-1)).sum((0, 2)),
     lambda x, y, w: x.flatten(0, 1).index_select(0, y[..., 0].argmax(-1)) * w,
     lambda x, y, w: x + y[..., :1],
+    lambda x, y, w: (x[:, :1, None] * y.flatten(0, 1)).sum(-1).relu(),
 )
 
 
@@ -94,12 +96,15 @@ def test_random_programs_match_eager_under_every_schedule():
     reached = Counter()
     failures = fuzz(range(30), reached)
     assert not failures, "\n\n".join(failures.values())
-    for seed in (*range(3 * len(LAYERS)), 232):  # the last is a batch norm over odd, short runs
+    for seed in (
+        *range(3 * len(LAYERS)),
+        232 // 16 * len(LAYERS) + 232 % 16,
+    ):  # the last is a batch norm over odd, short runs
         check_layer(seed, reached)
     assert set(reached) >= {
         *("pointwise", "row", "column", "row_column", "scan", "packed"),
         *("peeled", "unrolled", "tiled", "registers", "shared", "online", "short", "layered", "cooperative"),
-        *("overflow", "masked", "points", "flattened", "vectorised"),
+        *("overflow", "masked", "points", "flattened", "vectorised", "sharing"),
     }
 
 

@@ -65,6 +65,11 @@ CASES = {
         lambda: (randn(40, 20, dtype=F64), *(randn(20, 40, dtype=F64) for _ in range(6))),
         "pointwise tiled",
     ),
+    "rows that share an operand": (
+        lambda x, w: (x[:, None] * w).sum(-1).relu(),
+        lambda: (randn(3, 77, grad=True), randn(300, 77, grad=True)),
+        "row sharing",
+    ),
     "short rows": (lambda x: x.softmax(-1), lambda: (randn(37, 24, grad=True),), "row short registers"),
     "rows in registers": (lambda x: x.log_softmax(-1), lambda: (randn(3, 4096, dtype=F16),), "row registers"),
     "odd rows in registers": (
