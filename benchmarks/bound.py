@@ -117,6 +117,13 @@ PROGRAMS = {
         lambda x: (x.permute(0, 3, 1, 2).float() / 255).contiguous(),
         (data(256, 300, 400, 3, dtype=torch.uint8),),
     ),
+    "cosine": (lambda a, b: F.cosine_similarity(a, b, -1), (leaf(65536, 768), leaf(65536, 768))),
+    # Backward reads only the cotangent, which is as large as the result.
+    "upsample": (
+        lambda x: F.interpolate(x, scale_factor=2.0),
+        (leaf(32, 256, 64, 64),),
+        10 * data(32, 256, 64, 64).nbytes,
+    ),
     "group_norm": (
         lambda x, weight, bias: F.silu(F.group_norm(x, 32, weight, bias)),
         (leaf(32, 256, 64, 64), leaf(256), leaf(256)),

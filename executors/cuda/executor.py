@@ -20,7 +20,7 @@ from .codegen.choices import MACHINE, Choices
 from .codegen.render import CudaKernel, render
 from .dropout import masks_from_seeds
 from .packing import pack
-from .passes import compact_scatters, sum_rows_first
+from .passes import compact_scatters, sum_rows_first, unroll_short_sums
 from .runs import CudaRun
 
 _LONGEST_THREAD_SCAN = 64  # of few columns, which take one thread each
@@ -70,7 +70,7 @@ class CudaExecutor(FusionExecutor[CudaKernel]):
 
     def prepare(self, trace: Trace) -> Trace:
         trace = compact_scatters(super().prepare(trace), self.claims, self.choices.least_split_bytes)
-        return sum_rows_first(trace, self.claims)
+        return sum_rows_first(unroll_short_sums(trace, self.claims), self.claims)
 
     def compile(self, trace: Trace, claimed: set[Op], options: Options) -> Trace:
         fused = super().compile(trace, claimed, options)

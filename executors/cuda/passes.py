@@ -1,16 +1,20 @@
 """Rewrites of a forward or backward trace that make its CUDA kernels move fewer bytes."""
 
 from collections.abc import Callable
+from functools import reduce
 
 import torch
 
 from tracefuse.tracer import ops, prims
 from tracefuse.tracer.analysis import use_counts
-from tracefuse.tracer.expr import hint
+from tracefuse.tracer.expr import ceil_divide, hint
 from tracefuse.tracer.rewrite import rewrite
 from tracefuse.tracer.trace import Kind, Op, Trace, Value, builder
 
+from .codegen.choices import MACHINE
+
 _SHORTEST_ROW = 16  # elements of a table's row; with fewer, the work on the indices would outweigh them
+_SCANNED_ROW = 1024
 _FARTHEST = 64  # values that the search for a row's statistics visits
 
 
@@ -55,7 +59,7 @@ def _plus_rows(table: Value, index: Value, updates: Value) -> Value:
     last, is_repeated = by_row(-1, position, "amax"), by_row(0, one, "sum") > 1
     is_last = ops.eq(prims.take(last, (index,)), position)
     takes_slot = ops.convert(is_last & prims.take(is_repeated, (index,)), torch.int64)
-    slots = prims.take(prims.scan(takes_slot, 0, "sum"), (ops.maximum(last, 0),))
+    slots = prims.take(_running_total(takes_slot), (ops.maximum(last, 0),))
     slot = ops.after(ops.where(is_repeated, slots, 0))
     earlier = prims.put(
         ops.full((count // 2 + 1, *table.shape[1:]), 0, table.dtype, device),
@@ -65,6 +69,40 @@ def _plus_rows(table: Value, index: Value, updates: Value) -> Value:
     )
     total = prims.take(earlier, (slot,)) + prims.take(updates, (ops.maximum(last, 0),))
     return ops.where(for_rows(last >= 0), table + total, table)
+
+
+def _running_total(x: Value) -> Value:
+    """Of a line of integers. A long one is cut into rows, since a scan gives each row only one block."""
+    if not isinstance(x.numel, int) or x.numel <= _SCANNED_ROW * 8:
+        return prims.scan(x, 0, "sum")
+    count = ceil_divide(x.numel, _SCANNED_ROW)
+    spare = count * _SCANNED_ROW - x.numel
+    whole = prims.cat((x, ops.full((spare,), 0, x.dtype, x.device)), 0) if spare else x
+    within = prims.scan(ops.reshape(whole, (count, _SCANNED_ROW)), 1, "sum")
+    totals = ops.narrow(within, 1, _SCANNED_ROW - 1, 1)
+    return ops.narrow(
+        ops.reshape(within + (prims.scan(totals, 0, "sum") - totals), (whole.numel,)), 0, 0, x.numel
+    )
+
+
+def unroll_short_sums(trace: Trace, claims: Callable[[Op], bool]) -> Trace:
+    """Write out a sum of a few terms that only feeds another sum, so that it is not stored in between."""
+    uses, summed = use_counts(trace.ops, trace.outputs), set()
+    for op in reversed(trace.ops):
+        passes_on = op.symbol is prims.sum or (op.symbol is prims.reshape and op.result in summed)
+        if passes_on and uses[op.args[0]] == 1 and claims(op):
+            summed.add(op.args[0])
+
+    def rule(op: Op) -> Value | None:
+        if op.symbol is not prims.sum or op.result not in summed or len(op.args[1]) != 1:
+            return None
+        x, (dim,) = op.args
+        if not isinstance(x.shape[dim], int) or not 2 <= x.shape[dim] <= MACHINE.short_axis:
+            return None
+        terms = [ops.narrow(x, dim, at, 1) for at in range(x.shape[dim])]
+        return ops.reshape(reduce(prims.add, terms), op.result.shape)
+
+    return rewrite(trace, "unroll short sums", rule)
 
 
 def sum_rows_first(trace: Trace, claims: Callable[[Op], bool]) -> Trace:

@@ -48,13 +48,10 @@ TF_FN f32 approx_exp(f32 x) {
   return root * root;
 }
 TF_FN f32 approx_reciprocal(f32 x) { return 0.25f * hardware_reciprocal(0.25f * x); }  // for x >= 1
+// The scale keeps the reciprocal a normal number. All but two products are shared by quotients with one divisor.
 TF_FN f32 approx_div(f32 x, f32 y) {
-#ifdef __CUDA_ARCH__
-  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
-  return x;
-#else
-  return x / y;
-#endif
+  const f32 size = abs(y), scale = size > 0x1p126f ? 0.25f : size < 0x1p-126f ? 0x1p24f : 1.0f;
+  return x * scale * hardware_reciprocal(y * scale);
 }
 // The difference would cancel near zero, where three terms of the series are enough.
 TF_FN f32 approx_tanh(f32 x) {

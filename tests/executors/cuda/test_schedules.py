@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import tracefuse
 from tests.support.harness import Executor
-from tracefuse.executors.cuda import nvrtc
+from tracefuse.executors.cuda import nvrtc, passes
 
 BF16, F16, F64 = torch.bfloat16, torch.float16, torch.float64
 
@@ -276,13 +276,21 @@ def test_rows_of_any_length_are_held_up_to_their_size_class(executor):
     ],
     ids=["distinct", "equal", "pairs", "mixed"],
 )
-def test_rows_are_added_to_a_half_table_without_a_wide_copy(executor, index):
+def test_rows_are_added_to_a_half_table_without_a_wide_copy(executor, index, monkeypatch):
+    monkeypatch.setattr(passes, "_SCANNED_ROW", 5)  # more than 40 indices are scanned in rows
+
     def fn(table, index, rows):
         return F.embedding(index, table, padding_idx=1), table.detach().index_add(0, index.flatten(), rows)
 
     table, rows = randn(16400, 64, dtype=BF16, grad=True), integers(index.numel(), 64).to(BF16)
     kernels = launches(executor.check(fn, table.detach().round().requires_grad_(), index, rows))
     assert max(x.type.nbytes for k in kernels for x in k.kernel.writes) == table.nbytes
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 8, 12), (1, 2, 3, 4, 5)])
+def test_the_backward_of_upsampling_is_one_kernel(executor, shape):
+    compiled = executor.check(lambda x: F.interpolate(x, scale_factor=2.0), randn(*shape, grad=True))
+    assert len(launches(compiled)) == 2
 
 
 @pytest.mark.parametrize("outlier", [0, 1e3])
