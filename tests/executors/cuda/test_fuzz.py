@@ -44,7 +44,13 @@ LAYERS = (
     lambda x, y, w: (x.log_softmax(-1) * y.softmax(-1)).sum((0, 2)),
     lambda x, y, w: x.flatten(0, 1).index_select(0, y[..., 0].argmax(-1)) * w,
     lambda x, y, w: x + y[..., :1],
-    lambda x, y, w: (x[:, :1, None] * y.flatten(0, 1)).sum(-1).relu(),
+)
+# Rows that share an operand, and a reduction.
+PRODUCTS = (
+    lambda x, y, w: (x[0, :3, None] * y.flatten(0, 1)).sum(-1).relu(),
+    lambda x, y, w: (x[0, :2, None].expand(-1, 8, -1).softmax(-1) * (y[0, 0] + w).repeat(8, 1).tril(9)).amax(
+        -1
+    ),
 )
 
 
@@ -71,7 +77,7 @@ def fuzz(seeds, reached, report=lambda text: None):
     return failures
 
 
-def check_layer(seed, reached):
+def check_layer(seed, reached, layers=LAYERS):
     source = random.Random(seed)
     torch.manual_seed(seed)
     length = source.choice([source.randint(2, 20), source.randint(21, 700), 8 * source.randint(16, 90)])
@@ -85,7 +91,7 @@ def check_layer(seed, reached):
     )
     args = [tensor.requires_grad_() for tensor in (x, y, torch.randn(length, dtype=dtype))]
     with counting(seed, reached):
-        Executor("cuda-sim").check(LAYERS[seed % len(LAYERS)], *args, fused=False, dynamic=seed % 5 == 4)
+        Executor("cuda-sim").check(layers[seed % len(layers)], *args, fused=False, dynamic=seed % 5 == 4)
 
 
 @pytest.mark.slow
@@ -96,11 +102,10 @@ def test_random_programs_match_eager_under_every_schedule():
     reached = Counter()
     failures = fuzz(range(30), reached)
     assert not failures, "\n\n".join(failures.values())
-    for seed in (
-        *range(3 * len(LAYERS)),
-        232 // 16 * len(LAYERS) + 232 % 16,
-    ):  # the last is a batch norm over odd, short runs
+    for seed in (*range(3 * len(LAYERS)), 232):  # the last is a batch norm over odd, short runs
         check_layer(seed, reached)
+    for seed in range(6):
+        check_layer(seed, reached, PRODUCTS)
     assert set(reached) >= {
         *("pointwise", "row", "column", "row_column", "scan", "packed"),
         *("peeled", "unrolled", "tiled", "registers", "shared", "online", "short", "layered", "cooperative"),
@@ -114,7 +119,7 @@ if __name__ == "__main__":
     failed = fuzz(range(first, first + count), counts, lambda text: print(text, flush=True))
     for number in range(first, first + count, 3):
         try:
-            check_layer(number, counts)
+            check_layer(number, counts, LAYERS + PRODUCTS)
         except Exception as error:
             failed[number] = error
             print(f"# layer seed {number}: {error!r}"[:600], flush=True)

@@ -106,7 +106,8 @@ torch.cuda.synchronize()"""
 
 def test_a_token_with_a_static_cache_is_one_graph(cuda):
     transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes["num_key_value_heads"] = 2
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes)).eval().cuda()
 
     def step(token, position, cache):
