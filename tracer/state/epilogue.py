@@ -1,6 +1,7 @@
 """Generate the code that replays a run's writes and rebuilds its result."""
 
 import collections
+import re
 import types
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
@@ -41,6 +42,13 @@ def _without(values: Iterable[Any], others: Iterable[Any]) -> list[Any]:
     return [value for value in values if id(value) not in known]
 
 
+def _possible_addresses(atom: Any) -> list[int]:
+    """Those in a text, or those of which a number is the `id` or the default hash."""
+    if type(atom) is str:
+        return [int(digits, 16) for digits in re.findall(r"0x([0-9a-fA-F]{6,16})", atom)]
+    return [atom, atom << 4] if type(atom) is int else []
+
+
 class Epilogue:
     """`run(context, values)` takes the prologue's context and the real values of the traced leaves."""
 
@@ -66,6 +74,8 @@ class EpilogueWriter:
         self._constant = Constants()
         self._expressions: dict[int, str] = {}
         self._creations: list[str] = []
+        self._made: set[int] = set()  # the ids of the objects that those make anew
+        self._addresses: set[int] = set()  # that the constants may show
         self._unfilled: collections.deque[Any] = collections.deque()
 
     def write(self, result: Any, counted: Sequence[Node] = ()) -> Epilogue:
@@ -79,8 +89,15 @@ class EpilogueWriter:
             fills = self._fills()
         except RecursionError:
             raise Unsupported("tuples are nested too deeply to be rebuilt") from None
+        if any(map(self._differs_between_calls, self._addresses)):
+            raise Unsupported("an object's address, as in its default `repr` or hash, outlives the call")
         body = "".join(f"    {line}\n" for line in (*self._creations, *fills, *writes, f"return {returned}"))
         return Epilogue(f"def epilogue(context, values):\n{body}", self._constant, self._written_paths())
+
+    def _differs_between_calls(self, address: int) -> bool:
+        """Whether an object lies there that the next call may have another one for."""
+        node = self._graph.nodes.get(address)
+        return address in self._made if node is None else not node.pinned
 
     def _written_paths(self) -> set[str]:
         paths = set()
@@ -138,6 +155,7 @@ class EpilogueWriter:
 
     def _expression(self, value: Any) -> str:
         if sort_of(value) is Sort.ATOM:
+            self._addresses.update(_possible_addresses(value))
             return self._constant(value)
         if id(value) not in self._expressions:
             self._expressions[id(value)] = self._first_expression(value)
@@ -154,6 +172,7 @@ class EpilogueWriter:
         if self._is_constant(value, set()):
             return self._constant(value)
         creation = self._creation(value)
+        self._made.add(id(value))
         variable = f"new{len(self._creations)}"
         self._creations.append(f"{variable} = {creation}")
         return variable
@@ -187,6 +206,7 @@ class EpilogueWriter:
             return all(self._is_constant(member, seen) for member in members)
         if type(value) in (tuple, frozenset):
             return all(self._is_constant(item, seen) for item in value)
+        self._addresses.update(_possible_addresses(value))
         if isinstance(value, types.BuiltinFunctionType):
             return value.__module__ is not None
         is_plain = sort_of(value) in (Sort.ATOM, Sort.LEAF) or isinstance(value, types.ModuleType)

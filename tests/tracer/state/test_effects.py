@@ -544,6 +544,23 @@ def test_identity_is_eagers():
     assert (g(X, first)[0], g(X, second)[0]) == (2, 3)
 
 
+class Plain:
+    pass
+
+
+@pytest.mark.filterwarnings("ignore::tracefuse.TracefuseWarning")
+@pytest.mark.parametrize("is_made", [False, True])
+@pytest.mark.parametrize("show", [repr, "at {}".format, object.__hash__, builtins.id])
+def test_the_address_of_a_fresh_object_is_its_own(show, is_made):
+    def fn(x, given):
+        value = Plain() if is_made else given
+        return x * 2, value, (show(value),)
+
+    compiled = tracefuse.jit(fn, executors=["torch"], on_error="raise")
+    for _, value, shown in [compiled(X, Plain()) for _ in range(3)]:
+        assert shown == (show(value),)
+
+
 # Profilers
 
 
