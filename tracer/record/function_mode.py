@@ -237,6 +237,9 @@ class Recorder(Inputs, TorchFunctionMode):
                 return on_device.spelled_out(lambda zeros: func(*owner, zeros, **kwargs), data)
         if name in _FROM_DATA and any(real_type(x) is not float for x in leaves((args, kwargs), Number)):
             args, kwargs = map_leaves((args, kwargs), Number, plain)  # NumPy's floats decide the dtype
+        if func in (torch.nn.functional.dropout, torch.dropout) and _drops_nothing(*args, **kwargs):
+            with private.no_python_dispatcher():  # its version copies the input, which eager returns itself
+                return self._grouped(func, args, kwargs)
         result = self._grouped(unfused(func), args, kwargs)
         # A checkpoint makes an empty token in this way.
         if kwargs.get("requires_grad") is True and isinstance(result, Tensor) and result.shape != (0,):
@@ -456,6 +459,10 @@ class Recorder(Inputs, TorchFunctionMode):
 def is_inside_a_function() -> bool:
     """Torch switches forward gradients off while the `forward` of an `autograd.Function` runs."""
     return not private._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _drops_nothing(input: Any = None, p: Any = None, train: Any = True, **options: Any) -> bool:
+    return not options.get("training", train) or (not isinstance(p, Tensor) and p == 0)
 
 
 def _is_plain_assignment(target: Tensor, index: tuple[Any, ...], value: Any, at_positions: bool) -> bool:

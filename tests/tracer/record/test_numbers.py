@@ -209,3 +209,11 @@ def test_a_float_has_no_attributes_of_ours():
     for scale in (0.5, 1.5, 2.5, 3.5):
         assert torch.equal(f(torch.ones(2), scale), torch.full((2,), scale))
     assert tracefuse.cache_misses(f) == 2
+
+
+@pytest.mark.parametrize("idle", [lambda x: F.dropout(x, 0.5, False), lambda x: torch.dropout(x, 0.0, True)])
+def test_dropout_that_drops_nothing_returns_its_input_whatever_the_sizes(idle):
+    compiled = jit(lambda x: idle(x).mul_(2), dynamic=True)
+    for size in SIZES[:2]:
+        x = torch.ones(size)
+        assert compiled(x) is x and x.eq(2).all()
