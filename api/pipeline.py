@@ -89,6 +89,8 @@ def compile_recording(capture: Capture, settings: Settings, options: Options, se
     with head_start(capture.trace, executors, options):
         program = compile_program(passes.trace, Signature.of(capture), compiler, strides)
     early_effects, effects = split_effects(capture)
+    generators = generators_of(capture.trace)
+    own_generators = set(generators) - {torch.default_generator, *torch.cuda.default_generators}
     return Entry(
         capture=capture,
         recorded=[capture.trace, *passes.stages],
@@ -97,8 +99,8 @@ def compile_recording(capture: Capture, settings: Settings, options: Options, se
         scalars=capture.scalars_function() if capture.symbols.env is not None else None,
         early_effects=early_effects,
         effects=effects,
-        has_writes=bool(capture.mutated or capture.epilogue.written),
-        generators=generators_of(capture.trace),
+        has_writes=bool(capture.mutated or capture.epilogue.written or own_generators),
+        generators=generators,
         under_autocast=_is_any_autocast_enabled(),
         needs_grad_mode=program.trains and not torch.is_grad_enabled(),
     )

@@ -34,7 +34,7 @@ class Entry:
     scalars: Callable[..., tuple[Any, ...] | None] | None  # generic sizes and numbers, from the inputs
     early_effects: dict[int, Callable[..., Any]]  # as `split_effects` gives them
     effects: Callable[..., Any] | None
-    has_writes: bool  # to inputs or to Python objects
+    has_writes: bool  # to inputs, Python objects, or generators that a checkpoint does not restore
     generators: list[torch.Generator]  # that the program draws from
     # Both are guarded, so they are the same in every call that reaches this entry.
     under_autocast: bool

@@ -415,3 +415,15 @@ def test_overlap_is_noticed_whichever_input_moves(cpu):
             assert_same((got, ours), (want, eagers))
             overlaps = any(abs(p - q) < 4 for p, q in itertools.combinations(places, 2))
             assert tracefuse.explain(compiled).graphs == (not overlaps)
+
+
+@pytest.mark.filterwarnings("ignore:.*under a checkpoint")
+def test_a_checkpoint_draws_from_the_programs_own_generator_as_often_as_in_eager(cpu):
+    def run(jit):
+        generator, x = torch.Generator().manual_seed(1), torch.ones(4, requires_grad=True)
+        fn = jit(lambda x: (x.sin().exp(), x + torch.randn(4, generator=generator)))
+        y, _ = checkpoint(fn, x, use_reentrant=False)
+        torch.autograd.grad(y.sum(), x, create_graph=True)[0].sum().backward()
+        return x.grad, generator.get_state()
+
+    assert_same(run(lambda fn: cpu.jit(fn, fullgraph=False)), run(lambda fn: fn))
