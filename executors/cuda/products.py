@@ -35,19 +35,19 @@ def has_few_rows(op: Op) -> bool:
 def only_for_products(trace: Trace, products: Container[Op]) -> set[Value]:
     """The values that are made row by row, and serve only to make the rows of `products`."""
     uses, found = use_counts(trace.ops, trace.outputs), set()
-    served: Counter[tuple[Value, Size, Size]] = Counter()  # by the number and length of the rows
+    served: Counter[tuple[Value, tuple[Size, ...]]] = Counter()  # uses, by the shape of the rows
     shapes: dict[Value, tuple[Size, ...]] = {}
     for op in reversed(trace.ops):
         if op in products:
             operands, shape = [op.args[-2]], op.args[-2].shape
         elif len(op.outputs) == 1 and (shape := shapes.get(op.result, ())):
-            if served[op.result, *shape] != uses[op.result] or not _is_row_by_row(op, *shape):
+            if served[op.result, shape] != uses[op.result] or not _is_row_by_row(op, *shape):
                 continue
             found.add(op.result)
             operands = list(op.inputs)
         else:
             continue
-        served.update((x, *shape) for x in operands)
+        served.update((x, shape) for x in operands)
         shapes.update(dict.fromkeys(operands, shape))
     return found
 
