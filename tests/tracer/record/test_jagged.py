@@ -106,7 +106,7 @@ def test_attention_to_other_sequences(cpu):
     fn = lambda x, memory: F.scaled_dot_product_attention(heads(x), heads(memory), heads(memory))  # noqa: E731
     compiled = cpu.jit(fn)
     for lengths in LENGTHS[1:3]:
-        check(compiled, fn, from_offsets(lengths, True), from_offsets([5] * len(lengths), True))
+        check(compiled, fn, from_offsets(lengths, True), from_offsets([5, 0, 1, 2, 3][: len(lengths)], True))
 
 
 def test_attention_that_eager_refuses_raises(cpu):
