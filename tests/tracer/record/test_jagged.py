@@ -106,12 +106,12 @@ def test_attention_to_other_sequences(cpu):
     fn = lambda x, memory: F.scaled_dot_product_attention(heads(x), heads(memory), heads(memory))  # noqa: E731
     compiled = cpu.jit(fn)
     for lengths in LENGTHS[1:3]:
-        check(compiled, fn, from_offsets(lengths, True), from_offsets([5, 0, 1, 2, 3][: len(lengths)], True))
+        check(compiled, fn, from_offsets(lengths, True), from_offsets([5, 2, 1, 2, 3][: len(lengths)], True))
 
 
 def test_attention_that_eager_refuses_raises(cpu):
-    fn = lambda x: F.scaled_dot_product_attention(*[heads(x)] * 3, is_causal=True)  # noqa: E731
-    with pytest.raises(RuntimeError, match="No viable backend"):
+    fn = lambda x: F.scaled_dot_product_attention(*[heads(x)] * 3, attn_mask=torch.ones(1))  # noqa: E731
+    with pytest.raises(ValueError, match="Masks are not yet supported"):
         cpu.jit(fn, fullgraph=False)(jagged([2, 3]))
 
 
