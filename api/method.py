@@ -10,6 +10,7 @@ import inspect
 import itertools
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Generator, Mapping
 from functools import cached_property
 from types import FunctionType, MethodType
@@ -17,10 +18,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tracefuse.tracer.errors import Unsupported, located, user_line
+from tracefuse.tracer.errors import SourceLine, Unsupported, located, user_line
 from tracefuse.tracer.lazy.mode import current
 from tracefuse.tracer.lazy.modules import Diverter, Method
+from tracefuse.tracer.record import patches
 from tracefuse.tracer.record.capture import Capture
+from tracefuse.tracer.record.symbolic import Symbols, Varying, active_symbols, is_compiling
 from tracefuse.tracer.state.disabled import callers
 from tracefuse.tracer.state.values import Origin, file_origin, is_library, unpatched
 from tracefuse.tracer.torch_private import saved_tensor_hooks
@@ -36,6 +39,7 @@ from .settings import Settings
 # To watch a call costs `payoff.METHOD`. After n in a row that gained nothing, so many go unwatched.
 _SKIPPED = (0, 0, 0, 0, 4, 16, 64, 256, 1024)
 _IDLE_OPCODES = ("RESUME", "NOP", "LOAD_CONST", "LOAD_FAST", "RETURN_VALUE", "RETURN_CONST")
+_MOST_REPEATS = 3  # of one module, in a method that is to be one graph
 _DEEPEST, _WIDEST = 4, 64  # of the containers that are searched for a tensor
 
 
@@ -73,14 +77,35 @@ def _forget(owner: weakref.ref[ModuleFunctions], key: tuple[int, Any]) -> None:
         modules.functions.pop(key, None)
 
 
+class _LoopFinder:
+    """Ends the recording of a method that calls one module again and again, as in generation.
+
+    One graph would hold a copy of the module for each step, and serve only that number of steps.
+    """
+
+    def __init__(self) -> None:
+        self.refusal: tuple[str, SourceLine | None] | None = None
+        self._calls: Counter[tuple[Symbols, int]] = Counter()  # by the recording and the module's id
+
+    def bind(self, module: nn.Module, name: str, function: Any) -> MethodType:
+        if module._modules and is_compiling():
+            key = active_symbols(), id(module)
+            self._calls[key] += 1
+            if self._calls[key] > _MOST_REPEATS:
+                self.refusal = f"{type(module).__name__} is called in a loop", user_line()
+                raise Unsupported(*self.refusal)
+        return MethodType(function, module)
+
+
 class MethodFunction(WithTransforms):
     """It takes the module as its first argument."""
 
-    __slots__ = ("_calls_to_skip", "_idle_calls", "_loss", "_submodules")
+    __slots__ = ("_calls_to_skip", "_idle_calls", "_loops", "_loss", "_submodules")
     may_compute_nothing = True
 
-    def __init__(self, function: FunctionType, submodules: ModuleFunctions) -> None:
+    def __init__(self, function: FunctionType, name: str, submodules: ModuleFunctions) -> None:
         super().__init__(function, submodules.settings)
+        self.__name__ = name  # a decorator may have lost it
         self._submodules = submodules
         self._idle_calls = self._calls_to_skip = 0
         self._loss = 0.0  # estimated seconds, of the calls since one last gained
@@ -125,8 +150,18 @@ class MethodFunction(WithTransforms):
             return super()._look_up(entries, args, kwargs)
         return self.through_modules(args[0], None, self.__wrapped__, args, kwargs)
 
+    def _compile_for(self, varying: Varying, args: Any, kwargs: Any) -> Entry:
+        self._loops = _LoopFinder()
+        try:
+            with patches.patched([] if self.settings.trace_transforms else patches.MODULE_CALLS, self._loops):
+                return super()._compile_for(varying, args, kwargs)
+        finally:
+            del self._loops
+
     def _admit(self, recorded: Capture, args: Any, kwargs: Any) -> None:
         """A method that only moves or stores tensors, as in loading weights, is not worth a compilation."""
+        if self._loops.refusal is not None:  # the program has caught it
+            raise Unsupported(*self._loops.refusal)
         is_used = recorded.effects.outputs or self.settings.trace_transforms
         if not (is_used and payoff.computes(recorded)):
             raise NothingToCompile("it computes no result")

@@ -92,7 +92,7 @@ class JitModule(nn.Module):
             return found
         methods, function = self._methods, found.__func__
         if function not in methods:
-            methods.setdefault(function, JitMethod(self, function) if is_compilable(found) else None)
+            methods.setdefault(function, JitMethod(self, function, name) if is_compilable(found) else None)
         method = methods[function]
         return found if method is None else MethodType(method, found.__self__)
 
@@ -147,12 +147,12 @@ class JitMethod:
 
     _tracefuse_opaque = True
 
-    def __init__(self, owner: JitModule, function: Any) -> None:
+    def __init__(self, owner: JitModule, function: Any, name: str) -> None:
         functools.update_wrapper(self, function)
         # Libraries look through one wrapper for a hook's signature. They must find the same with ours.
         self.__wrapped__ = getattr(function, "__wrapped__", function)
         self.__code__ = function.__code__
-        self._owner, self._tracefuse = weakref.ref(owner), MethodFunction(function, owner._submodules)
+        self._owner, self._tracefuse = weakref.ref(owner), MethodFunction(function, name, owner._submodules)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         function = self._tracefuse

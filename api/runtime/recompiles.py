@@ -130,7 +130,8 @@ class AutomaticDynamic:
             own = {m.path for m in misses if m.kind == "other" and m.path in entry.capture.epilogue.written}
         else:
             own = {item.path for item in entry.capture.inputs if item.item_name}
-        self._self_inflicted.update(own)
+        # In a row: a cache that is filled by one call and used by the next is no sign of this.
+        self._self_inflicted = Counter({path: self._self_inflicted[path] + 1 for path in own})
         self.unstable_guard = next(
             (path for path in sorted(own) if self._self_inflicted[path] >= _PATIENCE), None
         )

@@ -52,6 +52,11 @@ class Coder(nn.Module):
         on_the_way()
         return self.head(self.forward(torch.ones(count, 4, device=self.head.weight.device)))
 
+    def repeat(self, x, steps):
+        for _ in range(steps):
+            x = self.decoder(x) + 1
+        return x
+
     def stream(self, x):
         while x is not None:
             x = yield self(x)
@@ -91,6 +96,22 @@ def test_a_method_is_one_graph_or_else_its_modules_are(executor, name, names):
     assert graphs(compiled) == graphs(getattr(compiled, name)) == names
     assert bool(tracefuse.explain(compiled).kernels) == executor.fuses
     assert tracefuse.cache_hits(compiled) == 1  # and the original's calls are not among them
+
+
+def test_a_loop_over_a_module_is_not_unrolled(cpu):
+    compiled, x = cpu.jit(model := Coder()), torch.randn(3, 4)
+    for steps in (5, 6, 7):
+        assert_same(compiled.repeat(x, steps), model.repeat(x, steps))
+        assert set(graphs(compiled)) == {"Wave"}
+    assert "Wave is called in a loop" in tracefuse.explain(compiled).cause.reason
+    assert tracefuse.cache_hits(compiled) == 2
+
+
+def test_a_method_may_call_what_dynamo_compiles(cpu):
+    compiled, x = cpu.jit(model := Coder()), torch.randn(3, 4)
+    by_dynamo = torch.compile(lambda x: model.encoder(x) + model.forward(x), backend="eager", fullgraph=True)
+    for _ in range(2):
+        assert_same([compiled.apply_to(by_dynamo, x), by_dynamo(x)], [model.encoder(x) + model(x)] * 2)
 
 
 def test_tools_look_at_what_last_computed_but_call_the_module(cpu):

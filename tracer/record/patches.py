@@ -216,6 +216,8 @@ class _Member(Patched):
         self.patch, self.original = patch, original
 
     def __get__(self, instance: Any, cls: type | None = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it could not follow a replacement
+            return self.original if instance is None else functools.partial(self.original, instance)
         member = _thread.replacements.get(self.patch, self.original)
         if member is None:
             raise AttributeError(self.patch.name)
