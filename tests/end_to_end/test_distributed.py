@@ -35,7 +35,7 @@ def test_every_check_passes_on_both_ranks(cpu, tmp_path):
     verdicts = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     failures = [f"{name}: {text}" for found in verdicts for name, text in found.items() if text != "passed"]
     assert not failures, "\n".join(failures)
-    runs = sum(len(executors) if everywhere else 1 for _, _, everywhere in ranks.CHECKS.values())
+    runs = sum(1 if only else len(executors) for _, _, only in ranks.CHECKS.values())
     assert codes == [0, 0] and list(map(len, verdicts)) == [runs, runs]
 
 

@@ -9,13 +9,13 @@ from tests.support.harness import computed_by_torch
 CHECKS = {}
 
 
-def check(*variants, everywhere=True):
-    """Register a check, once for each variant. Unless it runs `everywhere`, the "cpu" executor runs it."""
+def check(*variants, only=None):
+    """Register a check, once for each variant. Every executor runs it, or `only` one."""
 
     def register(fn):
         for variant in variants or [None]:
             name = fn.__name__ if variant is None else f"{fn.__name__}-{variant}"
-            CHECKS[name] = fn, () if variant is None else (variant,), everywhere
+            CHECKS[name] = fn, () if variant is None else (variant,), only
         return fn
 
     return register

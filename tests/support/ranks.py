@@ -79,7 +79,7 @@ class Routed(nn.Module):
         return {"y": self.experts[expert](self.norm(x)).tanh(), "extra": self.experts[2](x).detach()}
 
 
-@check("module", "step", "backend", everywhere=False)
+@check("module", "step", "backend", only="cpu")
 def ddp_with_buffers_and_unused_parameters(executor, where):
     model, batches, results = Routed(), torch.randn(3, 8, 4), []
     for is_compiled in (True, False):
@@ -99,7 +99,7 @@ def ddp_with_buffers_and_unused_parameters(executor, where):
     assert_same(*results)
 
 
-@check(everywhere=False)
+@check(only="cpu")
 def ddp_in_buckets_under_torch_compile(executor):
     class Deep(nn.ModuleList):
         def forward(self, x):
@@ -145,7 +145,7 @@ def fsdp(executor, order):
         assert tracefuse.cache_misses(model[1]) == 1
 
 
-@check(everywhere=False)
+@check(only="cpu")
 def fsdp_with_mixed_precision_and_checkpoints(executor):
     class Net(nn.Sequential):
         def forward(self, x):
@@ -331,7 +331,7 @@ def a_collective_overlaps_what_does_not_read_it(executor):
     assert names.index("all_gather") < names.index("aten.mm") < names.index("wait_tensor")
 
 
-@check(everywhere=False)
+@check(only="cpu")
 def a_checkpoint_communicates_again(executor):
     def f(x):
         return collectives.all_reduce(x.sin(), "sum", dist.group.WORLD).exp().cos()
@@ -343,7 +343,7 @@ def a_checkpoint_communicates_again(executor):
     assert started() - before == 3
 
 
-@check(everywhere=False)
+@check(only="cpu")
 def a_whole_step_that_averages_its_gradients(executor):
     model, batches = Block(), torch.randn(3, 8, 8)
     single = copy.deepcopy(model)
@@ -365,7 +365,7 @@ def a_whole_step_that_averages_its_gradients(executor):
     assert tracefuse.explain(compiled).graphs == 1
 
 
-@check(everywhere=False)
+@check(only="cpu")
 def an_argument_in_flight(executor):
     compiled, x = executor.jit(lambda x: x.sin() * 2), mine(torch.randn(2, 5)).requires_grad_()
     results = [
@@ -376,7 +376,7 @@ def an_argument_in_flight(executor):
     assert_fused(executor, compiled)
 
 
-@check(everywhere=False)
+@check(only="cpu")
 def a_failed_call_is_not_run_again(executor):
     compiled = executor.jit(lambda x, at: collectives.all_reduce(x, "sum", dist.group.WORLD)[at] * 2)
     before = started()
@@ -395,8 +395,8 @@ def main(rank, folder, *executors):
     verdicts = {}
     try:
         for executor in executors:
-            for name, (fn, args, everywhere) in CHECKS.items():
-                if everywhere or executor == "cpu":
+            for name, (fn, args, only) in CHECKS.items():
+                if only in (None, executor):
                     torch.manual_seed(0)
                     try:
                         fn(Executor(executor), *args)

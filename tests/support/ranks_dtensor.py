@@ -84,7 +84,8 @@ def plan(name):
 
 
 @check("sequence")
-@check("tensor", "sequence-dtensors", "loss", everywhere=False)
+@check("loss", only="cpu")
+@check("tensor", "sequence-dtensors", only="torch")
 def parallelized(executor, name):
     def train(model):
         results, before = [], started()
@@ -103,7 +104,7 @@ def parallelized(executor, name):
     assert tracefuse.cache_misses(compiled) == 1
 
 
-@check(everywhere=False)
+@check(only="cpu")
 def parallelized_with_generic_sizes(executor):
     single, styles = Block(), {"up": ColwiseParallel(), "down": RowwiseParallel()}
     compiled = executor.jit(parallelize_module(copy.deepcopy(single), line(), styles))
@@ -116,7 +117,7 @@ def parallelized_with_generic_sizes(executor):
     assert tracefuse.cache_misses(compiled) == 2
 
 
-@check(everywhere=False)
+@check(only="torch")
 def a_whole_parallel_step(executor):
     def train(model, jit):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -143,7 +144,8 @@ OPTIMIZERS = {
 }
 
 
-@check(*OPTIMIZERS, everywhere=False)
+@check("foreach", only="cpu")
+@check("adamw", "fused", "sgd", only="torch")
 def an_optimizer_on_shards(executor, name):
     def train(model, jit, share):
         optimizer, norms = OPTIMIZERS[name](model.parameters()), []
@@ -171,7 +173,7 @@ def an_optimizer_on_shards(executor, name):
     assert tracefuse.cache_misses(step) <= 3  # without state, with it, and for any learning rate
 
 
-@check(everywhere=False)
+@check(only="torch")
 def dtensors_as_arguments_and_results(executor):
     def f(x, w):
         return (x.sin() @ w).tanh(), (x * x).sum(0)
@@ -190,7 +192,7 @@ def dtensors_as_arguments_and_results(executor):
         assert tracefuse.cache_misses(compiled) == count
 
 
-@check(everywhere=False)
+@check(only="torch")
 def an_embedding_that_is_not_reduced(executor):
     """Its placement holds a mask, which DTensor shares between calls."""
     mesh, table, tokens = line(), torch.randn(10, 4), torch.randint(10, (5,))
@@ -204,7 +206,7 @@ def an_embedding_that_is_not_reduced(executor):
     assert len(caught) == 2
 
 
-@check(everywhere=False)
+@check(only="torch")
 def tensor_parallel_inside_fsdp(executor):
     mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("data", "tensor"))
     block, x, results = Block(), torch.randn(4, WIDTH), []
@@ -219,7 +221,7 @@ def tensor_parallel_inside_fsdp(executor):
     assert_same(*results)
 
 
-@check(everywhere=False)
+@check(only="torch")
 def a_gradient_with_other_placements(executor):
     mesh, f = line(), lambda x: x.exp() * 2
     compiled, x = executor.jit(f), distribute_tensor(torch.randn(4, 6), mesh, [Shard(0)]).requires_grad_()

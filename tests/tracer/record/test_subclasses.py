@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import tracefuse
-from tests.support.harness import assert_same, computed_by_torch
+from tests.support.harness import Executor, assert_same, computed_by_torch
 from tracefuse.tracer.subclasses import Structure, is_wrapper, plain_parts
 
 
@@ -61,6 +61,12 @@ class Linearly(Scaled):
             return (args[0] @ args[1].codes.t().to(args[0].dtype)) * args[1].scale + args[1].step
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def unfused():
+    """For what is settled before any kernel is written."""
+    return Executor("torch")
 
 
 def two(*shape, device="cpu", grad=True):
@@ -138,31 +144,36 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_programs_on_wrappers(executor, name):
+def test_programs_on_wrappers(unfused, name):
+    agree(unfused, PROGRAMS[name], lambda: [two(4, 6) for _ in range(2)])
+
+
+@pytest.mark.parametrize("name", ["product", "two_results", "in_place", "without_grad"])
+def test_programs_in_kernels(executor, name):
     agree(executor, PROGRAMS[name], lambda: [two(4, 6, device=executor.device) for _ in range(2)])
 
 
 @pytest.mark.parametrize("name", ["pointwise", "in_place", "without_grad", "view"])
-def test_without_gradients(cpu, name):
-    agree(cpu, PROGRAMS[name], lambda: [two(4, 6, grad=False) for _ in range(2)])
+def test_without_gradients(unfused, name):
+    agree(unfused, PROGRAMS[name], lambda: [two(4, 6, grad=False) for _ in range(2)])
 
 
-def test_wrappers_in_wrappers(cpu):
+def test_wrappers_in_wrappers(unfused):
     def make():
         return [TwoTensor(two(4, 6, grad=False), two(4, 6, grad=False)).requires_grad_() for _ in range(2)]
 
-    agree(cpu, PROGRAMS["product"], make)
+    agree(unfused, PROGRAMS["product"], make)
 
 
-def test_a_plain_tensor_gets_a_gradient_that_is_a_wrapper(cpu):
+def test_a_plain_tensor_gets_a_gradient_that_is_a_wrapper(unfused):
     def make():
         return two(4, 6), torch.randn(4, 6, requires_grad=True)
 
-    agree(cpu, lambda x, y: (x * y.sin().exp() + y, (y * y).cos()), make)
+    agree(unfused, lambda x, y: (x * y.sin().exp() + y, (y * y).cos()), make)
 
 
-def test_inputs_with_a_history(cpu):
-    compiled = cpu.jit(f := PROGRAMS["pointwise"])
+def test_inputs_with_a_history(unfused):
+    compiled = unfused.jit(f := PROGRAMS["pointwise"])
     got, want = (
         observe(lambda x, y, g=g: g(x.sin(), g(x, y)), lambda: (two(3), two(3))) for g in (compiled, f)
     )
@@ -181,14 +192,14 @@ def test_frozen_weights_pass_gradients_as_in_eager(executor, cls):
     agree(executor, f, make)
 
 
-def test_wrappers_made_inside(cpu):
+def test_wrappers_made_inside(unfused):
     state = nn.ParameterList([torch.randn(3), torch.randn(3)]).requires_grad_(False)
 
     def f(x, y):
         made = TwoTensor(x.sin(), y) * TwoTensor(*state)
         return made, made.a + made.b
 
-    agree(cpu, f, lambda: (torch.randn(3), torch.randn(3)))
+    agree(unfused, f, lambda: (torch.randn(3), torch.randn(3)))
 
 
 class Net(nn.Module):
@@ -220,7 +231,7 @@ def test_parameters_buffers_and_globals(executor):
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW])
-def test_a_whole_training_step(cpu, optimizer):
+def test_a_whole_training_step(unfused, optimizer):
     def train(jit):
         torch.manual_seed(0)
         model = Net()
@@ -236,21 +247,21 @@ def test_a_whole_training_step(cpu, optimizer):
         losses = [step(two(4, 6, grad=False)) for _ in range(4)]
         return opened([losses, [*model.parameters()], model.bias.grad]), losses[0].requires_grad
 
-    assert_same(train(cpu.jit), train(lambda f: f))
+    assert_same(train(unfused.jit), train(lambda f: f))
 
 
-def test_autograd_grad_inside(cpu):
+def test_autograd_grad_inside(unfused):
     def f(x, y):
         return torch.autograd.grad((x * y.sin()).exp().sum(), (x, y))
 
-    agree(cpu, f, lambda: (two(3), torch.randn(3, requires_grad=True)))
+    agree(unfused, f, lambda: (two(3), torch.randn(3, requires_grad=True)))
 
 
-def test_guards(cpu):
+def test_guards(unfused):
     def f(x, w):
         return x @ w
 
-    compiled, x, w = cpu.jit(f), torch.randn(3, 4), scaled(Scaled, 4, 4)
+    compiled, x, w = unfused.jit(f), torch.randn(3, 4), scaled(Scaled, 4, 4)
 
     def compilations(weight):
         assert_same(compiled(x, weight), f(x, weight))
@@ -280,15 +291,15 @@ def test_generic_sizes(cpu):
     assert tracefuse.cache_misses(compiled) == 2
 
 
-def test_a_plain_gradient_for_a_wrapper(cpu):
+def test_a_plain_gradient_for_a_wrapper(unfused):
     x, g = two(3), torch.randn(3)
-    got, want = (torch.autograd.grad(f(x), x, g) for f in (cpu.jit(torch.sin), torch.sin))
+    got, want = (torch.autograd.grad(f(x), x, g) for f in (unfused.jit(torch.sin), torch.sin))
     assert_same(opened(got), opened(want))
 
 
-def test_a_second_derivative_is_refused(cpu):
+def test_a_second_derivative_is_refused(unfused):
     with pytest.raises(tracefuse.TracefuseError, match="create_graph=True is not supported"):
-        torch.autograd.grad(cpu.jit(lambda x: x.sin().sum())(x := two(3)), x, create_graph=True)
+        torch.autograd.grad(unfused.jit(lambda x: x.sin().sum())(x := two(3)), x, create_graph=True)
 
 
 @pytest.mark.parametrize("changed", ["input", "frozen", "result", "unsaved"])
@@ -362,16 +373,16 @@ LEFT_TO_EAGER = {
 
 
 @pytest.mark.parametrize("reason", LEFT_TO_EAGER)
-def test_what_is_not_supported_runs_eagerly_with_one_warning(cpu, reason):
+def test_what_is_not_supported_runs_eagerly_with_one_warning(unfused, reason):
     fn, make = LEFT_TO_EAGER[reason]
-    compiled = cpu.jit(fn, fullgraph=False)
+    compiled = unfused.jit(fn, fullgraph=False)
     with pytest.warns(tracefuse.TracefuseWarning, match=reason) as caught:
         for _ in range(3):
             assert_same(observe(compiled, make), observe(fn, make))
     assert len(caught) == 1
 
 
-def test_a_graph_break(cpu):
+def test_a_graph_break(unfused):
     def f(x, w):
         y = F.linear(x.sin(), w)
         return F.linear(y.cos(), w) if y.sum() > 0 else y.exp()
@@ -379,14 +390,14 @@ def test_a_graph_break(cpu):
     def make():
         return torch.randn(3, 4, requires_grad=True), scaled(Scaled, 4, 4)
 
-    assert_same(observe(cpu.jit(f, fullgraph=False), make), observe(f, make))
+    assert_same(observe(unfused.jit(f, fullgraph=False), make), observe(f, make))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
-def test_modes(cpu, mode):
+def test_modes(unfused, mode):
     x, y, f = two(4, 6), two(6, 4), lambda x, y: F.gelu(x @ y).softmax(-1)
     with mode():
-        assert_same(opened(cpu.jit(f)(x, y)), opened(f(x, y)))
+        assert_same(opened(unfused.jit(f)(x, y)), opened(f(x, y)))
 
 
 def test_tools(cpu, tmp_path):
@@ -399,17 +410,17 @@ def test_tools(cpu, tmp_path):
         tracefuse.export(compiled, tmp_path / "net.py", x)
 
 
-def test_a_gradient_in_a_branch_is_refused(cpu):
+def test_a_gradient_in_a_branch_is_refused(unfused):
     def f(x, w):
         return torch.cond(x.sum() > 0, lambda x: F.linear(x, w), lambda x: x.sin(), (x,))
 
     with pytest.raises(tracefuse.GraphBreakError, match="a branch"):
-        cpu.jit(f)(torch.randn(3, 4, requires_grad=True), scaled(Scaled, 4, 4))
+        unfused.jit(f)(torch.randn(3, 4, requires_grad=True), scaled(Scaled, 4, 4))
 
 
-def test_weights_are_not_kept_alive(cpu):
+def test_weights_are_not_kept_alive(unfused):
     model = Net()
-    compiled, parts = cpu.jit(model), [weakref.ref(model.weight), weakref.ref(model.weight.a)]
+    compiled, parts = unfused.jit(model), [weakref.ref(model.weight), weakref.ref(model.weight.a)]
     compiled(two(4, 6)).sum().backward()
     del model, compiled
     gc.collect()
