@@ -222,6 +222,17 @@ def tensor_parallel_inside_fsdp(executor):
 
 
 @check(only="torch")
+def a_plain_argument_is_sharded(executor):
+    def f(x):
+        return DTensor.from_local(x, mesh, [Replicate()]).redistribute(placements=[Shard(0)]).sin().to_local()
+
+    compiled, mesh = executor.jit(f), line()
+    for x in torch.randn(3, 5, 4, requires_grad=True):  # each at another offset
+        assert_same(*((y := fn(x), torch.autograd.grad(y.sum(), x)[0] + 0) for fn in (compiled, f)))
+    assert tracefuse.cache_misses(compiled) == 1
+
+
+@check(only="torch")
 def a_gradient_with_other_placements(executor):
     mesh, f = line(), lambda x: x.exp() * 2
     compiled, x = executor.jit(f), distribute_tensor(torch.randn(4, 6), mesh, [Shard(0)]).requires_grad_()

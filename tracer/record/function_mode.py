@@ -20,6 +20,7 @@ from tracefuse.tracer.state.bytecode import passing_answer
 from tracefuse.tracer.state.limits import CallCount
 from tracefuse.tracer.state.proxies import real_type
 from tracefuse.tracer.state.stores import Fields
+from tracefuse.tracer.state.values import Origin, file_origin
 from tracefuse.tracer.subclasses import has_wrapper, is_wrapper, plain_parts
 from tracefuse.tracer.torch_private import HigherOrderOperator
 from tracefuse.tracer.trace import Op, Value, leaves, map_leaves, substituted
@@ -197,8 +198,11 @@ class Recorder(Inputs, TorchFunctionMode):
             # Hooks may be put on it, unseen. A checkpoint in torch 2.11 asks for that of an empty token.
             if attribute == "grad_fn" and args[0].shape != (0,) and not self.autograd.is_leaf(args[0]):
                 raise Unsupported("the program uses the `grad_fn` of a tensor")
-            if attribute == "storage_offset" and id(args[0]) in self.operators.inputs:
-                return self.watcher.field_of(self.paths[id(args[0])], attribute, _OFFSET)
+            if attribute == "storage_offset":
+                if file_origin(sys._getframe(2).f_code.co_filename) is Origin.TRACING:
+                    return func(*args)  # torch looks for symbols in it, which eager does not do
+                if id(args[0]) in self.operators.inputs:
+                    return self.watcher.field_of(self.paths[id(args[0])], attribute, _OFFSET)
             if attribute in _UNGUARDED and any(alias.storage.is_input for alias in self._aliases(args[0])):
                 raise Unsupported(f"the program reads `{attribute}` of an input")
         if name == "detach_" and (args[0].requires_grad or args[0]._is_view() or id(args[0]) in self.paths):
