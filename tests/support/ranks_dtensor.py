@@ -169,7 +169,8 @@ def an_optimizer_on_shards(executor, name):
     step, got = train(model, executor.jit, mine)
     assert_same(local(got), local(train(eager, lambda f: f, mine)[1]))
     assert_same(whole(got), train(single, lambda f: f, lambda x: x)[1])
-    assert_fused(executor, step)
+    if model[2].weight.to_local().numel():  # the other rank's shard is empty, which is left to torch
+        assert_fused(executor, step)
     assert tracefuse.cache_misses(step) <= 3  # without state, with it, and for any learning rate
 
 

@@ -65,9 +65,13 @@ def _edge(x: Tensor) -> Edge:
     return (id(x), 0) if x.grad_fn is None else (x.grad_fn, x.output_nr)
 
 
+def _accumulates(node: Any) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
 def _next_edges(node: Any) -> list[Edge | None]:
     return [
-        None if to is None else (id(to.variable), 0) if hasattr(to, "variable") else (to, position)
+        None if to is None else (id(to.variable), 0) if _accumulates(to) else (to, position)
         for to, position in node.next_functions
     ]
 
@@ -223,7 +227,7 @@ class Gradients:
         found, todo = {}, list(starts)
         while todo:
             node = todo.pop()
-            if node is not None and node not in found and node not in own and not hasattr(node, "variable"):
+            if node is not None and node not in found and node not in own and not _accumulates(node):
                 found[node] = node._sequence_nr()
                 todo += [to for to, _ in node.next_functions]
         return sorted(found, key=found.__getitem__, reverse=True)

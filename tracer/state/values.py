@@ -132,14 +132,16 @@ def _shows_its_state(cls: type) -> bool:
     return is_python_class(cls) and not hidden
 
 
+def _is_dtensor_value(cls: type) -> bool:
+    """These are compared by value. Importing them would take long."""
+    return cls.__name__ in ("Placement", "DTensorSpec") and package_of(cls.__module__) == "torch"
+
+
 @functools.lru_cache(maxsize=4096)
 def _sort_of_type(cls: type) -> Sort:
     if cls in _ATOMS or issubclass(cls, np.number | np.bool_):
         return Sort.ATOM
-    if any(
-        base.__name__ in ("Placement", "DTensorSpec") and package_of(base.__module__) == "torch"
-        for base in cls.__mro__
-    ):
+    if any(map(_is_dtensor_value, cls.__mro__)):
         return Sort.ATOM
     if issubclass(cls, torch.Tensor):
         return Sort.TENSOR
