@@ -24,7 +24,7 @@ def is_disabling(frame: FrameType) -> bool:
 def _is_only_for_dynamo(fn: Any, first_argument: Any) -> bool:
     """Torch disables some of its own functions, and tensor subclasses their special methods.
 
-    The first `torch.compile` of a process also does so with methods of the optimizers' classes.
+    The first `torch.compile` of a process also does so with the optimizers' methods and fused updates.
     """
     code = getattr(inspect.unwrap(fn), "__code__", None)
     if code is None:
@@ -33,7 +33,9 @@ def _is_only_for_dynamo(fn: Any, first_argument: Any) -> bool:
     if code.co_name.startswith("__") and issubclass(owner, Tensor):
         return True
     origin = file_origin(code.co_filename)
-    return issubclass(owner, Optimizer) if origin is Origin.LAYERS else origin is not Origin.USER
+    if origin is Origin.LAYERS:
+        return issubclass(owner, Optimizer) or code.co_name.startswith("_fused_")
+    return origin is not Origin.USER
 
 
 def shallow_wrapper(frame: FrameType) -> FrameType | None:

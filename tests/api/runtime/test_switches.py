@@ -191,3 +191,12 @@ def test_a_static_size_stays_fixed(cpu):
         torch._dynamo.mark_static(x := torch.randn(shape), 1)
         assert_same(f(x), wave(x))
     assert tracefuse.cache_misses(f) == 3 and not tracefuse.explain(f).fixed_sizes
+
+
+def test_a_fused_optimizer_is_one_graph_after_torch_compile(cpu):
+    """Its first use disables the fused updates, for Dynamo's own sake."""
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    weight = torch.ones(3, requires_grad=True)
+    weight.grad = torch.ones(3)
+    cpu.jit(torch.optim.SGD([weight], lr=0.5, fused=True).step)()
+    assert weight.tolist() == [0.5] * 3
