@@ -116,9 +116,8 @@ class MethodFunction(WithTransforms):
             return False
         if is_nested() or current.splitter is not None:
             return True
-        if (
-            self._calls_to_skip == 0 or saved_tensor_hooks(True) is not None
-        ):  # a checkpoint's runs must be alike
+        may_be_repeated = saved_tensor_hooks(True) is not None  # by a checkpoint, whose runs must be alike
+        if self._calls_to_skip <= 0 or may_be_repeated:
             return False
         self._calls_to_skip -= 1
         if self._loss > payoff.MOST_LOSS:

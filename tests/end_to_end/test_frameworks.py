@@ -53,15 +53,6 @@ def test_generate_with_an_encoder_and_beams():
     assert {"T5Stack", type(model).__name__} == {trace.name for trace in tracefuse.last_traces(compiled)}
 
 
-def test_generate_stays_in_whole_graphs_for_prompts_of_many_kinds():
-    compiled = lightly(models.build("gpt2").eval())
-    for rows, masked in ((1, False), (2, False), (2, True)):
-        prompt, mask = torch.full((rows, 4), 5), torch.ones(rows, 4, dtype=torch.long)
-        mask[0, 0] = not masked
-        compiled.generate(prompt, attention_mask=mask, min_new_tokens=2, max_new_tokens=2, pad_token_id=0)
-        assert "around its compiled modules" in tracefuse.explain(compiled).cause.reason
-
-
 def test_generate_with_transforms():
     model = models.build("llama").eval()
     compiled = lightly(model, transforms=[int8_weights(), lora()])

@@ -126,3 +126,17 @@ def test_symbols_pass_for_plain_numbers(cpu):
         agree(g, f, x, step / 3)
         agree(h, label, x, step / 3)
     assert tracefuse.cache_misses(g) == 2
+
+
+def test_a_cache_that_one_call_fills_for_the_next_is_no_unstable_state():
+    def step(cache, x):
+        cache["total"] = cache["total"] + x if cache["is_filled"] else x * 2
+        cache["is_filled"] = True
+
+    f = tracefuse.jit(step, executors=["torch"], on_error="raise")
+    for dtype in (torch.float32, torch.float64, torch.int32, torch.int64):
+        cache = {"is_filled": False, "total": None}
+        for _ in range(2):
+            f(cache, torch.ones(2, dtype=dtype))
+            assert tracefuse.explain(f).cause is None
+        assert cache["total"].tolist() == [3, 3]
