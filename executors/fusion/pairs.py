@@ -10,7 +10,6 @@ from typing import Any
 
 from tracefuse.tracer import ops, prims
 from tracefuse.tracer.expr import Size
-from tracefuse.tracer.layout import Shape
 from tracefuse.tracer.rewrite import rewrite
 from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.trace import Kind, Op, Operand, Symbol, TensorType, Trace, Value, builder
@@ -41,7 +40,8 @@ def _alike(symbol: Symbol, pairs: _Pairs, out: TensorType, z: Value, *rest: Any)
 def _convert(pairs: _Pairs, out: TensorType, x: Value, _: Any) -> Value:
     if x.dtype.is_complex:
         return prims.convert(pairs(x), out.dtype)
-    return _joined(real := ops.convert(x, out.dtype), ops.full_like(real, 0))
+    real = ops.convert(x, out.dtype)
+    return _joined(real, ops.full_like(real, 0))
 
 
 def _sum(pairs: _Pairs, out: TensorType, z: Value, dims: tuple[int, ...]) -> Value:
@@ -128,7 +128,7 @@ def as_pairs(trace: Trace, claims: Callable[[Op], bool]) -> Trace:
         result = apply(op)
         if not op.result.dtype.is_complex:
             return result
-        strides: Shape = _paired(op.result.type).strides  # torch wants even ones, also in dims of size 1
+        strides = _paired(op.result.type).strides  # torch wants even ones, also in dims of size 1
         result = result if result.type.strides == strides else prims.copy(result, strides)
         return builder().add(_AS_COMPLEX, (result,), {}, Value(op.result.type))
 

@@ -31,6 +31,13 @@ def test_an_operator_matches_eager_and_is_generated(executor, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["div.no_rounding_mode", "sgn"])
+def test_a_complex_operator_matches_eager_and_is_generated(cpu, name):
+    verdict = check(name, "c64", samples=1)
+    assert (verdict.faults, verdict.unrecorded, verdict.left) == ([], "", [])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype"), DRAWN)
 def test_a_drawn_operator_matches_eager(executor, name, dtype):
     verdict = check(name, dtype, executor.name, samples=1)

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import tracefuse
-from tests.support.harness import assert_same, computed_by_torch
+from tests.support.harness import assert_same, computed_by_torch, run
 
 C64, C128 = torch.complex64, torch.complex128
 
@@ -174,6 +175,16 @@ def test_higher_derivatives_and_batches(cpu):
     cpu.check(lambda z, w: torch.func.jvp(energy, (z, w), (z * 1j, w)), z.detach(), w.detach())
 
 
+def test_generic_sizes_in_a_convolution_by_fft(cpu):
+    def convolve(u, kernel):
+        return torch.fft.ifft(torch.fft.fft(u) * (kernel * 1j).exp()).abs().mean(-1)
+
+    compiled = cpu.jit(convolve, dynamic=True)
+    for rows, length in ((3, 40), (5, 301), (2, 7)):
+        args = [leaf(rows, length), leaf(length, dtype=torch.float32)]
+        assert_same(run(compiled, args, "cpu"), run(convolve, args, "cpu"))
+
+
 def test_empty_and_single_elements(executor):
     def fn(z, w):
         return z * w, (z * w).sum(0), w.abs() * w, torch.cat([z.flatten(), w.view(1) * 2])
@@ -196,5 +207,6 @@ def test_what_eager_refuses_raises(cpu, fn):
     z = torch.randn(200, 200, dtype=C64)
     with pytest.raises(RuntimeError) as eager:
         fn(z)
-    with pytest.raises(type(eager.value)):
+    with pytest.raises(type(eager.value)), warnings.catch_warnings():
+        warnings.simplefilter("ignore", tracefuse.TracefuseWarning)  # that it runs eagerly
         tracefuse.jit(lambda z: fn(z * 2) + 1)(z)

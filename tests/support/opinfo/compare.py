@@ -28,6 +28,7 @@ _FREE = """empty empty_strided empty_like new_empty new_empty_strided as_strided
     _unsafe_view _reshape_alias reshape reshape_as flatten unflatten ravel t T mT numpy_T transpose
     permute movedim swapaxes expand expand_as broadcast_to slice select narrow diagonal unfold squeeze
     unsqueeze split split_with_sizes chunk unbind detach detach_ alias lift_fresh to contiguous
+    view_as_real view_as_complex conj _conj
     resolve_conj resolve_neg set_ item _local_scalar_dense scaled_dot_product_attention"""
 _FREE_CALLS = frozenset(_FREE.split())
 # These need well-formed matrices or coordinates: on others, torch itself may hang or crash.
