@@ -13,6 +13,7 @@ schedules, whose thresholds are in `choices`:
   two blocks fit on a multiprocessor; with 128 rows or fewer a block takes twice as much. What does not fit is
   read again. Short rows share a block, and a varying length is held up to the next power of two (`holding`,
   `rows`).
+- Rows with an operand or a reduction in common, as in a product of few rows, share a thread (`axes`).
 - Cross entropy and longer softmax: the maximum and the sum of exponentials in one pass (`online`).
 - Statistics over 131072 elements or more: one pass, around the mean of a sixteenth of the data
   (tracer/composites.py).
@@ -32,5 +33,6 @@ Where they fall short:
 - The backward of a group norm reads its operands a second time for the gradients of weight and bias.
 - Accesses are not coalesced when an axis of two to four elements is the fastest of a column sum, or when a
   norm's backward has a transposed operand.
+- The backward of an embedding in a half type clears a float32 row for every two indices, used or not.
 - Scans of a few very long lines are left to torch.
 """
