@@ -161,7 +161,8 @@ TF_ONCE void read(f32* to, const Matrix& x, i64 offset, i64 rows, i64 columns) {
     } else if (step == 1) {
       read_f16(to, half, k = columns);
     }
-    for (; k < pitch; ++k) {
+    for (i64 spare = round_up(columns, LANES); spare < pitch; spare += LANES) vector(to + opaque(spare)) = Vec{};
+    for (; k < round_up(columns, LANES); ++k) {
       const i64 at = opaque(k * step);
       to[k] = k >= columns ? 0 : x.type == F32 ? wide[at] : x.type == BF16 ? from_bf16(half[at]) : from_f16(half[at]);
     }
