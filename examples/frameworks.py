@@ -46,7 +46,8 @@ def fit():
     eager = Regression()
     fast = tracefuse.jit(copy.deepcopy(eager))
     for module in (eager, fast):
-        lightning.Trainer(accelerator="cpu", max_epochs=2, barebones=True).fit(module, data)
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        lightning.Trainer(accelerator="cpu", max_epochs=2, **quiet).fit(module, data)
     torch.testing.assert_close(fast.state_dict(), eager.state_dict())
     return tracefuse.explain(fast)
 

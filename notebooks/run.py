@@ -25,7 +25,14 @@ def execute(notebook):
         )
 
 
+def without_import_logs(notebook):
+    """What other libraries log in the first cell, as they are imported, is about this machine."""
+    first = next(cell for cell in notebook.cells if cell.cell_type == "code")
+    first.outputs = [output for output in first.outputs if output.get("name") != "stderr"]
+    return notebook
+
+
 if __name__ == "__main__":
     for path in [*map(Path, sys.argv[1:])] or NOTEBOOKS:
         print(path, flush=True)
-        nbformat.write(execute(nbformat.read(path, as_version=4)), path)
+        nbformat.write(without_import_logs(execute(nbformat.read(path, as_version=4))), path)
