@@ -142,7 +142,7 @@ def _keeping(body: Body, flow: _Flow, create_graph: bool = False) -> Body:
     joint = Trace(
         body.name,
         (*body.inputs, *cotangents),
-        (*map(_as_fused, parts), *flatten(added)),
+        tuple(map(_as_fused, (*parts, *added))),
         (*body.outputs, *gradients),
     )
     counts = len(body.inputs), len(body.outputs)
@@ -152,7 +152,7 @@ def _keeping(body: Body, flow: _Flow, create_graph: bool = False) -> Body:
 
 
 def _as_fused(op: Op) -> Op:
-    """For the cut, a composite that has a gradient of its own is as cheap as its dearest part."""
+    """For the cut, an op that has parts is as cheap as its dearest part."""
     kind = max((part.symbol.kind for part in flatten([op])), key=_BY_COST.index)
     return replace(op, symbol=replace(op.symbol, kind=kind))
 
@@ -189,7 +189,7 @@ def _backward(
         known = _among_results(body, flow).items()
         values = {y: ops.with_strides(stored[at - flow.carries], y.type.strides) for y, at in known}
     read = [*gradients, *(x for op in added for x in op.inputs)]
-    again = [op.reading(values) for op in inline_escaping(body.ops, [*read, *values])]
+    again = [op.reading(values) for op in inline_escaping(_parts(body), [*read, *values])]
     again = needed_ops([*target.ops, *again], [values.get(x, x) for x in read], keep_effects=False)
     if draw := next(filter(draws, flatten(again)), None):
         raise Unsupported("the gradient of a loop or a branch would need its random numbers again", draw.line)

@@ -183,6 +183,10 @@ def converges(flow, xs, w):
     return flow.while_loop(lambda x, error: error > 0, step, (xs.abs() * 9, xs.new_ones(())))[0] * w[0]
 
 
+def reads_only_a_type(flow, xs, w):
+    return flow.scan(lambda c, x: (x * torch.ones_like(c) * w[0], []), xs[0] * 1, xs)
+
+
 def writes_its_own(flow, xs, w):
     def step(cache, x):
         cache = cache.clone()
@@ -243,6 +247,7 @@ def differentiates_itself(flow, xs, w):
     "program",
     [
         *(trees, backwards, mapped, closes_over_views, stops_gradients, converges, writes_its_own),
+        reads_only_a_type,
         *(has_own_gradient, checkpointed, attends, in_half_precision, differentiates_itself),
     ],
 )
