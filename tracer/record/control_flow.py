@@ -1,8 +1,8 @@
 """`torch.cond`, `while_loop`, `scan` and `map`: each function is run once, and recorded as a body.
 
-Torch checks the arguments, and then has `torch.compile` run a higher-order operator. `patches.py` puts these
-functions in the place of the two. What torch may refuse, such as a body that changes or returns its argument,
-breaks the graph, so that the error is torch's own.
+Torch checks the arguments, and then has `torch.compile` run a higher-order operator. `patches.py` skips the
+compiler, and puts these functions in the operators' place. What torch may refuse, such as a body that changes
+or returns its argument, breaks the graph, so that the error is torch's own.
 """
 
 from collections.abc import Callable, Iterator, Sequence

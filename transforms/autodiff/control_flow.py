@@ -88,7 +88,7 @@ def _pulled_back(
 
 
 def _among_results(body: Body, flow: _Flow) -> dict[Value, int]:
-    """The values that can be read from a result, as it is they or a copy, and the position of that."""
+    """The values that `body` returns after its carries, be it as copies, and their positions."""
     producer, found = producers(flatten(body.ops)), dict[Value, int]()
     for position in range(flow.carries, len(body.outputs)):
         y = body.outputs[position]
@@ -139,12 +139,8 @@ def _keeping(body: Body, flow: _Flow, create_graph: bool = False) -> Body:
         drawn = [y for op in parts if draws(op) for y in op.outputs]
         changing = dependents(parts, [*body.inputs[: -flow.captured], *drawn])
         free.update(y for op in parts for y in op.outputs if y not in changing)
-    joint = Trace(
-        body.name,
-        (*body.inputs, *cotangents),
-        tuple(map(_as_fused, (*parts, *added))),
-        (*body.outputs, *gradients),
-    )
+    steps = tuple(map(_as_fused, (*parts, *added)))
+    joint = Trace(body.name, (*body.inputs, *cotangents), steps, (*body.outputs, *gradients))
     counts = len(body.inputs), len(body.outputs)
     forward, _ = split(joint, *counts, lambda op: op.symbol.kind is not Kind.OPAQUE, dict.fromkeys(free, 0))
     outputs = *body.outputs, *(x for x in forward.outputs[counts[1] :] if x not in free and x.type.is_dense)
@@ -206,7 +202,7 @@ def _read_by(bodies: Iterable[Body], given: Iterable[tuple[Value, Value]]) -> tu
 
 def _cond(op: Op, wanted: list[bool], arriving: Gradients, create_graph: bool) -> Gradients:
     pred, true, false, captured = op.args
-    shared = dict(zip(false.inputs, true.inputs))
+    shared = dict(zip(false.inputs, true.inputs))  # a pass may have given each branch inputs of its own
     false = replace(
         false,
         inputs=true.inputs,
@@ -214,10 +210,8 @@ def _cond(op: Op, wanted: list[bool], arriving: Gradients, create_graph: bool) -
         outputs=substituted(false.outputs, shared),
     )
     flow, given = _Flow(wanted, [g is not None for g in arriving]), list(filter(None, arriving))
-    stored, cotangents = (
-        [Value(y.type, "kept") for y in op.outputs],
-        [Value(g.type, "cotangent") for g in given],
-    )
+    stored = [Value(y.type, "kept") for y in op.outputs]
+    cotangents = [Value(g.type, "cotangent") for g in given]
     bodies = [_backward(body, flow, stored, cotangents, create_graph) for body in (true, false)]
     inputs, arguments = _read_by(
         bodies, zip((*true.inputs, *stored, *cotangents), (*captured, *op.outputs, *given))
@@ -237,8 +231,9 @@ def _step_back(
     step = _backward(body, flow, stored, [*by_carries, *by_rows], create_graph)
     first, last = len(by_carries), sum(flow.inputs[: len(body.inputs) - flow.captured])
     totals = [Value(g.type, "total") for g in step.outputs[last:]]
+    producer = producers(flatten(step.ops))
     with Builder(list(step.ops)) as target:
-        target.line, producer = step.ops[-1].line if step.ops else None, producers(flatten(step.ops))
+        target.line = step.ops[-1].line if step.ops else None
         sums = [_added(total, g, producer) for total, g in zip(totals, step.outputs[last:])]
     outputs = *step.outputs[:first], *sums, *step.outputs[first:last]
     needed = needed_ops(inline_escaping(target.ops, outputs), outputs)

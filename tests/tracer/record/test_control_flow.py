@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import tracefuse
 from tests.support.harness import Executor, assert_same, computed_by_torch, run
 from tracefuse import transforms
+from tracefuse.executors import OperatorExecutor
 from tracefuse.executors.fusion.executor import overwritten
 from tracefuse.tracer.trace import flatten, with_inner
 
@@ -478,6 +479,14 @@ def test_transforms_reach_into_bodies(plain):
     f(torch.ones(2))
     with pytest.raises(tracefuse.NonFiniteError, match="log gives NaN"):
         f(-torch.ones(2))
+
+
+def test_a_users_executor_runs_calls_in_bodies(plain):
+    mine = OperatorExecutor("mine")
+    mine.register(torch.tanh, backward=lambda grad, x: grad * (1 - x.tanh() ** 2))(lambda x: x.tanh())
+    args = randn(3, 2, 4), randn(2, 4), randn(4, 4)
+    report = tracefuse.explain(compare(plain, recurrent, args, executors=[mine]))
+    assert {k.phase for k in report.kernels if k.executor == "mine"} == {"forward", "backward"}
 
 
 def everything(xs, h, w):
