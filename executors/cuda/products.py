@@ -59,6 +59,10 @@ def _is_row_by_row(op: Op, count: Size, length: Size) -> bool:
         return False
     if any(leaves((op.args, [x.shape for x in tensors]), (Expr, Float))):
         return False
+    if op.symbol is prims.check or not all(
+        x.dtype.is_floating_point or x.dtype == torch.bool for x in tensors
+    ):
+        return False  # it could fault on the made-up data with which it is timed
     x = op.inputs[0]
     if op.symbol is prims.broadcast:
         return x.shape[-1:] == (1,) and op.result.shape == (*x.shape[:-1], length) and x.numel == count
@@ -96,7 +100,7 @@ def as_row_reductions(rows: Value, weight: Value, norm: Sequence[Op], bias: Valu
 
     for op in norm:
         x, *others = map_leaves(op.args, Value, for_each_output)
-        if op.symbol.kind is Kind.ELEMENTWISE:
+        if op.symbol.kind is Kind.ELEMENTWISE and op.symbol is not prims.copy:
             repeated[op.result] = op.symbol(x, *others, **op.kwargs)
         elif op.symbol.kind is Kind.REDUCTION:
             repeated[op.result] = ops.unsqueeze(

@@ -84,6 +84,14 @@ def test_a_norm_that_is_needed_elsewhere_or_mixes_rows_is_not_repeated():
     assert not report.fallbacks and sum("rsqrt" in kernel.body for kernel in report.kernels) == 1
 
 
+def test_rows_that_lie_across_memory_and_are_copied_on_the_way():
+    def fn(x, scale, gate, *_):
+        return F.linear(rms_norm(x.mT.contiguous().mT, scale).contiguous(), gate)
+
+    x, *others = operands(3)
+    assert not checked(Tuned(*FUSED), fn, x.mT.contiguous().mT, *others).fallbacks
+
+
 def test_training():
     args = [x.requires_grad_() for x in operands(2)]
     assert checked(Tuned(*FUSED), lambda *args: block(rms_norm, *args), *args).kernels
