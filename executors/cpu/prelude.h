@@ -118,6 +118,15 @@ template <class T> TF_FN T unfused(T product) {
 #endif
 }
 
+// A load under a mask that skips elements, kept scalar. In a vector, GCC before 14 may read its neighbours instead.
+template <class T> TF_FN T masked_strided(const T& element) {
+#if __GNUC__ < 14 && !defined(__clang__)
+  return static_cast<const volatile T&>(element);
+#else
+  return element;
+#endif
+}
+
 // `x`, of which the compiler then knows nothing.
 template <class T> TF_FN T opaque(T x) {
   __asm__("" : "+r"(x));

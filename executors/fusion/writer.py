@@ -213,9 +213,11 @@ class Writer:
             return ("-" if op == "neg" else "!" if type == "bool" else "~") + args[0]
         return f"tf::{'select' if op == 'where' else op}({', '.join(args)})"
 
+    def element(self, node: Node) -> str:
+        return f"{self.names[node.attr]}[{self.index(node.index)}]"
+
     def load(self, node: Node) -> str:
-        element = f"{self.names[node.attr]}[{self.index(node.index)}]"
-        zero = f"{stored_type(node.attr.dtype)}(0)"
+        element, zero = self.element(node), f"{stored_type(node.attr.dtype)}(0)"
         return f"{self.names[node.args[0]]} ? {element} : {zero}" if node.args else element
 
     def to_memory(self, node: Node, dtype: torch.dtype) -> str:

@@ -65,6 +65,12 @@ class SimdWriter(Writer):
     def load(self, node: Node) -> str:
         return self._places.get(node) or super().load(node)
 
+    def element(self, node: Node) -> str:
+        axes = [axis for axis in self.kernel.axes if axis in node.axes]
+        step = step_along(node.index, axes[-1]) if node.args and axes else None
+        text = super().element(node)
+        return text if step in (None, -1, 0, 1) else f"tf::masked_strided({text})"
+
     def body(self, stores: Sequence[Store], others: Sequence[Assignment] = ()) -> None:
         for make, node in others:
             self.line(make(self.value(node)))

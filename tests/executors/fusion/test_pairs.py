@@ -60,6 +60,22 @@ def test_programs_match_eager(fusing, name):
     fusing.check(PROGRAMS[name], z, leaf(20, dtype=dtype), leaf(6, 20, dtype=dtype.to_real()))
 
 
+def test_parts_that_are_read_under_a_mask(cpu):
+    """GCC 12 vectorised these loops, and read each part in place of the other."""
+
+    def padded(z, w):
+        return F.pad(z, (1, 2), value=2).roll(1, 0) * F.pad(w, (2, 1))
+
+    def written(z, w):
+        out = torch.zeros(5, 8, dtype=C64)
+        out[:4, :3] = z[:, :3] * w[:, :3].conj()
+        out[4] = 1j
+        return out
+
+    for fn in (padded, written):
+        cpu.check(fn, leaf(4, 6), leaf(4, 6))
+
+
 def test_extreme_values_neither_overflow_nor_turn_into_nan(fusing):
     def fn(z, w):
         return z / w, z * w, z + w, z - 1, z.abs(), z.angle(), z.exp(), z == w
