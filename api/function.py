@@ -27,7 +27,7 @@ from tracefuse.tracer.lazy.mode import current
 from tracefuse.tracer.record.capture import Capture, capture, recording_lock
 from tracefuse.tracer.record.collectives import awaited
 from tracefuse.tracer.record.symbolic import Varying
-from tracefuse.tracer.state.limits import TooLarge
+from tracefuse.tracer.state.limits import MOST_REPEATS, TooLarge
 from tracefuse.tracer.torch_private import _StopRecomputationError, saved_tensor_hooks
 from tracefuse.tracer.traits import communicates
 
@@ -327,7 +327,7 @@ class JitFunction:
     def _compile_for(self, varying: Varying, args: Any, kwargs: Any) -> Entry:
         start = time.perf_counter()
         with recording(self.settings.transforms), progress("record"):
-            recorded = capture(self.__wrapped__, args, kwargs, varying)
+            recorded = capture(self.__wrapped__, args, kwargs, varying, most_repeats=self._most_repeats(args))
         settings = self.settings
         self._admit(recorded, args, kwargs)
         options, seconds = (
@@ -342,6 +342,10 @@ class JitFunction:
             self.fallback.require_no_transform("tracefuse failed", error)
             self.fallback.failed(recorded, error, recorded.trace)
             raise Failure(f"tracefuse failed ({type(error).__name__})") from None
+
+    def _most_repeats(self, args: Any) -> int:
+        """Of one torch call, in a recording."""
+        return MOST_REPEATS
 
     def _admit(self, recorded: Capture, args: Any, kwargs: Any) -> None:
         """It may raise `Unsupported`, so that the recording is not compiled."""

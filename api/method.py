@@ -40,6 +40,7 @@ from .settings import Settings
 _SKIPPED = (0, 0, 0, 0, 4, 16, 64, 256, 1024)
 _IDLE_OPCODES = ("RESUME", "NOP", "LOAD_CONST", "LOAD_FAST", "RETURN_VALUE", "RETURN_CONST")
 _MOST_REPEATS = 3  # of one module, in a method that is to be one graph
+_MOST_STEPS = 24  # of any other loop in it
 _DEEPEST, _WIDEST = 4, 64  # of the containers that are searched for a tensor
 
 
@@ -157,6 +158,13 @@ class MethodFunction(WithTransforms):
         finally:
             del self._loops
 
+    def _most_repeats(self, args: Any) -> int:
+        """A loop over layers is unrolled. One over steps, as in fitting, would take far longer to compile."""
+        limit = super()._most_repeats(args)
+        if self.settings.trace_transforms:
+            return limit
+        return min(limit, _MOST_STEPS + _MOST_REPEATS * sum(1 for _ in args[0].modules()))
+
     def _admit(self, recorded: Capture, args: Any, kwargs: Any) -> None:
         """A method that only moves or stores tensors, as in loading weights, is not worth a compilation."""
         if self._loops.refusal is not None:  # the program has caught it
@@ -208,11 +216,14 @@ def resumed(
     step: Callable[[Any], Any] = generator.send
     given: Any = None
     while True:
+        last = function._last
         try:
             item = function.through_modules(module, None, step, (given,), {})
         except StopIteration as end:
             return end.value
         finally:
+            if type(function._last) is NothingToCompile:  # an earlier step says more
+                function._last = last
             after()
         try:
             step, given = generator.send, (yield item)
@@ -305,9 +316,9 @@ def _forward_of(cls: type) -> list[Method]:
 def _holds_tensor(item: Any, depth: int) -> bool:
     if isinstance(item, Tensor):
         return True
-    if isinstance(item, Mapping):
-        item = item.values()
-    elif dataclasses.is_dataclass(item):
+    if isinstance(item, dict):
+        item = dict.values(item)
+    elif isinstance(item, Mapping) or dataclasses.is_dataclass(item):  # reading an entry might load a file
         item = getattr(item, "__dict__", {}).values()
     elif not isinstance(item, tuple | list):
         return False

@@ -104,6 +104,9 @@ class JitModule(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return JitModule, (self.__wrapped__, self._tracefuse.settings)
 
+    def __copy__(self) -> "JitModule":
+        return JitModule(copy.copy(self.__wrapped__), self._tracefuse.settings)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "JitModule":
         return JitModule(copy.deepcopy(self.__wrapped__, memo), self._tracefuse.settings)
 
@@ -151,7 +154,8 @@ class JitMethod:
         functools.update_wrapper(self, function)
         # Libraries look through one wrapper for a hook's signature. They must find the same with ours.
         self.__wrapped__ = getattr(function, "__wrapped__", function)
-        self.__code__ = function.__code__
+        for field in ("__code__", "__defaults__", "__kwdefaults__"):  # `inspect` then sees a function
+            setattr(self, field, getattr(function, field))
         self._owner, self._tracefuse = weakref.ref(owner), MethodFunction(function, name, owner._submodules)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

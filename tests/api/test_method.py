@@ -6,6 +6,7 @@ import inspect
 import pickle
 import threading
 import weakref
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -57,6 +58,17 @@ class Coder(nn.Module):
             x = self.decoder(x) + 1
         return x
 
+    def fit(self, x, steps):
+        optimizer = torch.optim.SGD(self.head.parameters(), lr=0.01)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            self.head(x).square().mean().backward()
+            optimizer.step()
+        return self.decoder(self.head(x))
+
+    async def serve(self, x):
+        return self(x)
+
     def stream(self, x):
         while x is not None:
             x = yield self(x)
@@ -107,6 +119,25 @@ def test_a_loop_over_a_module_is_not_unrolled(cpu):
     assert tracefuse.cache_hits(compiled) == 2
 
 
+def test_a_long_loop_over_one_layer_is_not_unrolled(cpu):
+    model, x = Coder(), torch.randn(3, 4)
+    compiled = cpu.jit(copy.deepcopy(model))
+    assert_same(compiled.fit(x, 60), model.fit(x, 60))
+    assert graphs(compiled) == ["Wave"] and "a loop exceeds" in tracefuse.explain(compiled).cause.reason
+
+
+def test_many_calls_of_torchs_python_functions_are_no_loop(cpu):
+    class Flat(nn.Module):
+        def score(self, x):
+            for _ in range(8):
+                x = nn.functional.softmax(nn.functional.relu(1 - x**2), -1)
+            return x
+
+    compiled, x = cpu.jit(model := Flat()), torch.randn(3, 4)
+    assert_same(compiled.score(x), model.score(x))
+    assert graphs(compiled) == ["score"]
+
+
 def test_a_method_may_call_what_dynamo_compiles(cpu):
     compiled, x = cpu.jit(model := Coder()), torch.randn(3, 4)
     by_dynamo = torch.compile(lambda x: model.encoder(x) + model.forward(x), backend="eager", fullgraph=True)
@@ -123,6 +154,24 @@ def test_tools_look_at_what_last_computed_but_call_the_module(cpu):
     assert tracefuse.explain(compiled, x).name == "Coder" and tracefuse.check(compiled.encode, x)
     compiled(x)
     assert graphs(compiled) == ["Coder"]
+
+
+def test_a_mapping_is_searched_for_tensors_without_reading_it(cpu):
+    class Archive(UserDict):
+        def __getitem__(self, key):
+            raise AssertionError("it is read")
+
+    class Reader(Wave):
+        def count(self, archive):
+            return len(archive)
+
+        def embed(self, batch):
+            return self(batch["x"])
+
+    compiled, batch = cpu.jit(model := Reader()), UserDict(x=torch.randn(3, 4))
+    assert compiled.count(Archive(a=1)) == 1
+    assert_same(compiled.embed(batch), model.embed(batch))
+    assert graphs(compiled) == ["embed"]
 
 
 def test_a_method_that_keeps_books_compiles_nothing(cpu):
@@ -175,8 +224,11 @@ def test_a_method_looks_like_the_originals(cpu):
         ours, theirs = getattr(compiled, name), getattr(model, name)
         assert inspect.signature(ours) == inspect.signature(theirs) and ours.__name__ == name
         assert ours.__wrapped__.__code__ is getattr(theirs, "__wrapped__", theirs).__code__
-    for twin in (copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))):
+        assert inspect.getfullargspec(ours) == inspect.getfullargspec(theirs)
+    assert inspect.isgeneratorfunction(compiled.stream) and inspect.iscoroutinefunction(compiled.serve)
+    for twin in (copy.copy(compiled), copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))):
         assert_same(twin.sample(2), model.sample(2))
+        assert twin.eval() is twin and model.training
         assert graphs(twin) == ["forward"]
 
 
@@ -194,9 +246,9 @@ def test_a_method_that_yields(cpu):
     compiled, x = cpu.jit(model := Coder()), torch.randn(3, 4)
     stream = compiled.stream(x)
     assert_same([next(stream), stream.send(x * 2)], [model(x), model(x * 2)])
-    assert graphs(compiled) == ["Coder"]
     with pytest.raises(StopIteration, match="done"):
         next(stream)
+    assert graphs(compiled) == ["Coder"]
     next(stream := compiled.stream(x))
     with pytest.raises(KeyError):
         stream.throw(KeyError())

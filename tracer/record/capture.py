@@ -18,7 +18,7 @@ from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.layout import may_overlap
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.state import Epilogue, Prologue, Retry, StandIns, Watcher, other_threads_paused
-from tracefuse.tracer.state.limits import TooLarge
+from tracefuse.tracer.state.limits import MOST_REPEATS, TooLarge
 from tracefuse.tracer.subclasses import has_wrapper
 from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.torch_private import (
@@ -85,6 +85,7 @@ def capture(
     kwargs: dict[str, Any],
     varying: Varying,
     meta_device: str = "meta",
+    most_repeats: int = MOST_REPEATS,
 ) -> Capture:
     """Record `fn(*args, **kwargs)`, leaving every real object as it was.
 
@@ -94,7 +95,7 @@ def capture(
     has_symbols, retries = bool(varying), _MOST_RETRIES
     refusal: Unsupported | None = None  # of a run with stand-ins, which may have got further than one without
     while True:
-        recorder = Recorder(Symbols(varying=has_symbols), varying)
+        recorder = Recorder(Symbols(varying=has_symbols), varying, most_repeats)
         recorder.meta_device = torch.device(meta_device)
         stand_ins = StandIns(
             recorder.stand_in, varying.numbers, varying.history, recorder.symbols.derive, retries > 0

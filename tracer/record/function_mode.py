@@ -17,7 +17,7 @@ from tracefuse.tracer.errors import Unsupported, user_line
 from tracefuse.tracer.printing import is_printable
 from tracefuse.tracer.state import libraries
 from tracefuse.tracer.state.bytecode import passing_answer
-from tracefuse.tracer.state.limits import CallCount
+from tracefuse.tracer.state.limits import MOST_REPEATS, CallCount
 from tracefuse.tracer.state.proxies import real_type
 from tracefuse.tracer.state.stores import Fields
 from tracefuse.tracer.state.values import Origin, file_origin
@@ -75,7 +75,7 @@ _OFFSET = _Offset("storage_offset")
 class Recorder(Inputs, TorchFunctionMode):
     """Groups operators under the call that ran them."""
 
-    def __init__(self, symbols: Symbols, varying: Varying) -> None:
+    def __init__(self, symbols: Symbols, varying: Varying, most_repeats: int = MOST_REPEATS) -> None:
         super().__init__(symbols, varying)
         self.builder = self.operators.builder
         self.cleanups = ExitStack()  # for when the recording ends, in whatever way
@@ -85,7 +85,7 @@ class Recorder(Inputs, TorchFunctionMode):
         self.saved: list[Saved] = []  # what eager would keep for backward
         self.functions_running = 0  # calls of an `autograd.Function`
         self._packed: dict[int, list[Saved]] = {}  # `saved`, by the id of what `pack` returned
-        self._calls = CallCount()
+        self._calls = CallCount(most_repeats)
         self.checkpoints: list[Any] = []  # something that stands for each checkpointed call
         self.checkpoint: Any = None  # the reentrant one that is running
         self.doubtful_error: Unsupported | None = None  # the break, if the program goes on after one

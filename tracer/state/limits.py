@@ -3,6 +3,8 @@
 from collections import Counter
 from types import FrameType
 
+from torch.overrides import handle_torch_function
+
 from tracefuse.tracer.errors import UnsupportedContext
 
 MOST_CALLS = 20_000  # recorded torch calls
@@ -21,15 +23,17 @@ class TooLarge(UnsupportedContext):
 class CallCount:
     """Counts the torch calls that a run records."""
 
-    def __init__(self) -> None:
-        self._total = 0
+    def __init__(self, most_repeats: int) -> None:
+        self._total, self._most_repeats = 0, most_repeats
         self._by_place: Counter[tuple[int, int]] = Counter()
 
     def add(self, caller: FrameType) -> None:
+        if caller.f_code is handle_torch_function.__code__:  # all that torch has in Python comes through it
+            caller = (caller.f_back and caller.f_back.f_back) or caller
         place = id(caller.f_code), caller.f_lasti
         self._total += 1
         self._by_place[place] += 1
         if self._total > MOST_CALLS:
             raise TooLarge("it exceeds", MOST_CALLS, "torch calls")
-        if self._by_place[place] > MOST_REPEATS:
-            raise TooLarge("a loop exceeds", MOST_REPEATS, "repeats of one torch call")
+        if self._by_place[place] > self._most_repeats:
+            raise TooLarge("a loop exceeds", self._most_repeats, "repeats of one torch call")
