@@ -20,6 +20,7 @@ from .layout import dense_strides
 from .torch_private import (
     NestedTensor,
     _disabled_torch_dispatch_impl,
+    _disabled_torch_function_impl,
     get_tensor_symint,
     native_apply,
     pytree,
@@ -44,6 +45,13 @@ def is_wrapper(x: object) -> bool:
 
 def is_jagged(x: object) -> bool:
     return type(x) is NestedTensor
+
+
+def overrides_functions(cls: type) -> bool:
+    """A jagged tensor does not count: it answers from its attributes, so it must be a stand-in by then."""
+    if cls is NestedTensor:
+        return False
+    return is_wrapper_class(cls) and cls.__torch_function__ is not _disabled_torch_function_impl  # type: ignore[attr-defined]
 
 
 def has_wrapper(tree: Any) -> bool:

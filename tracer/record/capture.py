@@ -36,7 +36,7 @@ from .functionalize import Alias, Storage
 from .inputs import Input
 from .readings import Reading
 from .saved import Saver, savers_of
-from .subclasses import Result
+from .subclasses import Result, Subclasses
 from .symbolic import NeedsSymbols, Symbols, Varying
 
 _MOST_RETRIES = 8  # with fewer stand-ins each time
@@ -95,7 +95,7 @@ def capture(
     has_symbols, retries = bool(varying), _MOST_RETRIES
     refusal: Unsupported | None = None  # of a run with stand-ins, which may have got further than one without
     while True:
-        recorder = Recorder(Symbols(varying=has_symbols), varying, most_repeats)
+        recorder = Recorder(Symbols(varying=has_symbols), varying, Subclasses, most_repeats)
         recorder.meta_device = torch.device(meta_device)
         stand_ins = StandIns(
             recorder.stand_in, varying.numbers, varying.history, recorder.symbols.derive, retries > 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,11 +19,9 @@ from tracefuse.tracer.subclasses import has_wrapper, is_wrapper, plain_parts
 from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, flatten, leaves, map_leaves
 from tracefuse.tracer.traits import draws
 
+from .function_mode import Recorder
 from .functionalize import Alias, ViewStep
 from .late_state import late_state, operator_formula
-
-if TYPE_CHECKING:
-    from .function_mode import Recorder
 
 _NO_RULE = torch.autograd.Function.vmap
 _ONCE = torch.autograd.function.once_differentiable(print).__code__
@@ -57,7 +55,7 @@ def recorded_apply(recorder: Recorder, native: Any) -> Any:
         packed = len(recorder.saved)
         recorder.functions_running += 1
         try:
-            with saving_plainly(recorder):
+            with recorder.saving_plainly():
                 result = native.__get__(None, cls)(*args, **kwargs)
         finally:
             recorder.functions_running -= 1
@@ -86,22 +84,6 @@ def _checkpointed(recorder: Recorder, function: Any, args: tuple[Any, ...], give
     finally:
         recorder.checkpoint = outer
         recorder.autograd.note_reentrant_checkpoint(recorder.builder.ops[start:], given)
-
-
-@contextmanager
-def saving_plainly(recorder: Recorder) -> Iterator[None]:
-    """Keep what a Function saves from a checkpoint, whose code would run again when backward is recorded."""
-    hooks, outer, packed = private.saved_tensor_hooks(True), recorder.checkpoint, len(recorder.saved)
-    if hooks is None or getattr(hooks[0], "__module__", None) != CheckpointFunction.__module__:
-        yield
-        return
-    recorder.checkpoint = outer or hooks[0]
-    try:
-        with torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack):
-            yield
-    finally:
-        recorder.checkpoint = outer
-        del recorder.saved[packed:]
 
 
 def _attach_backward(

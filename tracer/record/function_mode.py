@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
 
 from tracefuse.tracer import prims, recurrence, torch_calls
 from tracefuse.tracer import torch_private as private
@@ -21,14 +22,13 @@ from tracefuse.tracer.state.limits import MOST_REPEATS, CallCount
 from tracefuse.tracer.state.proxies import real_type
 from tracefuse.tracer.state.stores import Fields
 from tracefuse.tracer.state.values import Origin, file_origin
-from tracefuse.tracer.subclasses import has_wrapper, is_wrapper, plain_parts
+from tracefuse.tracer.subclasses import has_wrapper, is_wrapper, overrides_functions, plain_parts
 from tracefuse.tracer.torch_private import HigherOrderOperator
 from tracefuse.tracer.trace import Op, Value, leaves, map_leaves, substituted
 from tracefuse.tracer.traits import is_fused_attention, may_read_settings
 
 from . import collectives, functionalize, on_device, recurrent
-from .autograd import Autograd
-from .custom_functions import saving_plainly
+from .autograd import Autograd, DifferentiatingRecorder
 from .inputs import Inputs
 from .numbers import Number, plain
 from .optimizers import counters
@@ -36,7 +36,6 @@ from .optimizers.factors import multiplied_out
 from .optimizers.fused import unfused
 from .readings import READERS, Readings
 from .saved import Saved, saved_unseen
-from .subclasses import Subclasses, overrides_functions
 from .symbolic import NeedsSymbols, Symbols, Varying
 
 _REFUSED = {
@@ -75,13 +74,22 @@ _OFFSET = _Offset("storage_offset")
 class Recorder(Inputs, TorchFunctionMode):
     """Groups operators under the call that ran them."""
 
-    def __init__(self, symbols: Symbols, varying: Varying, most_repeats: int = MOST_REPEATS) -> None:
-        super().__init__(symbols, varying)
+    operators: DifferentiatingRecorder
+
+    def __init__(
+        self,
+        symbols: Symbols,
+        varying: Varying,
+        subclasses: Callable[["Recorder"], Any],
+        most_repeats: int = MOST_REPEATS,
+    ) -> None:
+        """`subclasses` makes the part that records through tensor subclasses, which is built on this one."""
+        super().__init__(symbols, varying, DifferentiatingRecorder(symbols))
         self.builder = self.operators.builder
         self.cleanups = ExitStack()  # for when the recording ends, in whatever way
         self.autograd = Autograd(self)
         self.readings = Readings(self)
-        self.subclasses = self.operators.subclasses = Subclasses(self)
+        self.subclasses = self.operators.subclasses = subclasses(self)
         self.saved: list[Saved] = []  # what eager would keep for backward
         self.functions_running = 0  # calls of an `autograd.Function`
         self._packed: dict[int, list[Saved]] = {}  # `saved`, by the id of what `pack` returned
@@ -98,6 +106,21 @@ class Recorder(Inputs, TorchFunctionMode):
             self._depth = private._len_torch_dispatch_stack()
             self._began_in_a_function = is_inside_a_function()
             yield
+
+    @contextmanager
+    def saving_plainly(self) -> Iterator[None]:
+        """Keep what a Function saves from a checkpoint, whose code would run again to record backward."""
+        hooks, outer, packed = private.saved_tensor_hooks(True), self.checkpoint, len(self.saved)
+        if hooks is None or getattr(hooks[0], "__module__", None) != CheckpointFunction.__module__:
+            yield
+            return
+        self.checkpoint = outer or hooks[0]
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack):
+                yield
+        finally:
+            self.checkpoint = outer
+            del self.saved[packed:]
 
     @contextmanager
     def quietly(self) -> Iterator[None]:
@@ -257,7 +280,7 @@ class Recorder(Inputs, TorchFunctionMode):
         """No op stands for such a call, as its arguments are not in the trace."""
         storages = [alias.storage for x in leaves(args, Tensor) for alias in self._aliases(x)]
         versions = [(storage, storage.version) for storage in storages]
-        with self._noting_errors(func), saving_plainly(self):
+        with self._noting_errors(func), self.saving_plainly():
             packed = len(self.saved)
             result = func(*args, **kwargs)
             self.subclasses.gradients.note_statistics(self.saved[packed:])

@@ -8,16 +8,14 @@ from torch import Tensor
 
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import Unsupported
-from tracefuse.tracer.expr import hint
 from tracefuse.tracer.state import Watcher
 from tracefuse.tracer.subclasses import is_jagged, is_wrapper
 from tracefuse.tracer.torch_private import pytree
 from tracefuse.tracer.trace import Value, leaves
 
 from . import jagged
-from .autograd import Autograd, DifferentiatingRecorder
+from .dispatch_mode import OperatorRecorder
 from .numbers import SYMBOLIC
-from .subclasses import Subclasses
 from .symbolic import NeedsSymbols, Symbols, Varying
 
 
@@ -37,14 +35,12 @@ class Inputs:
     """The part of the `Recorder` that hands them out."""
 
     watcher: Watcher
-    subclasses: Subclasses
-    autograd: Autograd
+    subclasses: Any  # the `Subclasses` of subclasses.py
     meta_device = torch.device("meta")  # where tensors on the meta device are taken to be
 
-    def __init__(self, symbols: Symbols, varying: Varying) -> None:
+    def __init__(self, symbols: Symbols, varying: Varying, operators: OperatorRecorder) -> None:
         super().__init__()
-        self.symbols, self.varying = symbols, varying
-        self.operators = DifferentiatingRecorder(symbols)
+        self.symbols, self.varying, self.operators = symbols, varying, operators
         self.inputs: dict[str, Input] = {}
         self.paths: dict[int, str] = {}  # of the inputs, by the ids of their fakes
         self._swaps: dict[int, Tensor] = {}  # by the id of the real tensor
@@ -67,15 +63,6 @@ class Inputs:
                 self._swaps[id(real)] = fake
                 self.subclasses.gradients.add_input(fake)
         return fake
-
-    def add_carrier(self, owner: Tensor, value: Value) -> str:
-        """An input for a part of the gradient of the input `owner`. Returns its path."""
-        path = f"{self.paths[id(owner)]}.grad#{len(self.inputs)}"
-        value.name = f"{self.paths[id(owner)].removeprefix('self.')}.carrier"
-        fake = self.autograd.tensor(value, requires_grad=True)
-        self.operators.add_input(fake, value)
-        self.inputs[path] = Input(path, fake, tuple(map(hint, value.shape)), False, [], is_argument=False)
-        return path
 
     def _fake(self, real: Tensor, path: str, is_argument: bool) -> Tensor:
         if is_wrapper(real) and (real.is_conj() or real.is_neg()):

@@ -15,7 +15,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from torch import Tensor
 from tracefuse.tracer import ops, prims
 from tracefuse.tracer import torch_private as private
 from tracefuse.tracer.errors import SourceLine, UnsupportedContext, user_line
+from tracefuse.tracer.expr import hint
 from tracefuse.tracer.subclasses import (
     Structure,
     can_have_gradient,
@@ -37,11 +38,10 @@ from tracefuse.tracer.traits import draws
 
 from . import custom_functions
 from .flows import Flow, total
+from .function_mode import Recorder
+from .inputs import Input
 from .saved import Saved
 from .splicing import Node, splice
-
-if TYPE_CHECKING:
-    from .function_mode import Recorder
 
 _BACKWARD = "subclass_backward"  # the name of each node's trace
 Edge = tuple[Any, int]  # a node of autograd's graph, and which of its gradients
@@ -327,8 +327,13 @@ class Gradients:
     def _add_carriers(self, owner: Tensor, flow: Flow) -> None:
         """Make them inputs of the trace."""
         self.arrived[id(owner)].append(flow)
+        inputs, own = self.recorder.inputs, self.recorder.paths[id(owner)]
         for carrier in flow.carriers:
-            flow.paths.append(self.recorder.add_carrier(owner, carrier))
+            path, carrier.name = f"{own}.grad#{len(inputs)}", f"{own.removeprefix('self.')}.carrier"
+            fake = self.recorder.autograd.tensor(carrier, requires_grad=True)
+            self.operators.add_input(fake, carrier)
+            inputs[path] = Input(path, fake, tuple(map(hint, carrier.shape)), False, [], is_argument=False)
+            flow.paths.append(path)
 
     def fetchers(self, is_tracked: bool) -> list[tuple[str, list[str], Any]]:
         """For the prologue: the path of an input, those of its carriers, and what makes them from it."""

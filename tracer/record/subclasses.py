@@ -12,7 +12,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +28,6 @@ from tracefuse.tracer.subclasses import (
     geometries,
     is_jagged,
     is_wrapper,
-    is_wrapper_class,
     plain_parts,
     ragged_geometry,
     rebuilt,
@@ -39,18 +38,9 @@ from tracefuse.tracer.trace import Kind, Symbol, Value, leaves
 from . import dtensor, jagged
 from .autograd import with_freed_graph
 from .flows import Flow
+from .function_mode import Recorder
 from .numbers import SYMBOLIC
 from .subclass_gradients import Gradients
-
-if TYPE_CHECKING:
-    from .function_mode import Recorder
-
-
-def overrides_functions(cls: type) -> bool:
-    """A jagged tensor does not count: it answers from its attributes, so it must be a stand-in by then."""
-    if cls is private.NestedTensor:
-        return False
-    return is_wrapper_class(cls) and cls.__torch_function__ is not private._disabled_torch_function_impl  # type: ignore[attr-defined]
 
 
 class _WithHistory(torch.autograd.Function):

@@ -12,6 +12,7 @@ from tracefuse.tracer.decompositions import decompose
 from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.record import patches
 from tracefuse.tracer.record.function_mode import Recorder
+from tracefuse.tracer.record.subclasses import Subclasses
 from tracefuse.tracer.record.symbolic import Varying, active_symbols
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.state.libraries import Libraries
@@ -54,7 +55,7 @@ def record(function: Callable[..., Any], args: Any, kwargs: Any) -> Trace:
     """`function(*args, **kwargs)` as a trace with an input for each `Value` among the arguments, and one
     output: its result."""
     symbols, state = active_symbols(), _NoState()
-    recorder = Recorder(symbols, Varying())
+    recorder = Recorder(symbols, Varying(), Subclasses)
     recorder.watcher, operators = state, recorder.operators  # type: ignore[assignment]
     inputs: dict[Value, Tensor] = {}
 

@@ -329,7 +329,7 @@ def test_a_dropped_function_frees_its_model(cpu):
     assert weight() is None
 
 
-@pytest.mark.parametrize("broken", ["function_mode.Recorder._checkpoint_number", "capture._Ending._result"])
+@pytest.mark.parametrize("broken", ["function_mode.Recorder.checkpoint_number", "capture._Ending._result"])
 def test_a_fault_of_the_recorder_is_reported(monkeypatch, broken):
     def f(x):
         return x + 1

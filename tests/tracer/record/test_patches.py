@@ -1,6 +1,7 @@
 """Temporary patches of Python and torch: gone after a call, and unseen by other threads."""
 
 import builtins
+import inspect
 import math
 import pickle
 import time
@@ -25,7 +26,10 @@ class Doubled(torch.autograd.Function):
 
 def members():
     """All that the patched classes and modules hold, so that a patch outside the list shows too."""
-    return {patch.owner: dict(vars(patch.owner)) for patch in patches.PATCHES}
+    return {
+        patch.owner: {name: x for name, x in vars(patch.owner).items() if not inspect.ismodule(x)}
+        for patch in patches.PATCHES
+    }
 
 
 def elsewhere(function):
