@@ -121,20 +121,25 @@ class MethodFunction(WithTransforms):
         if self._calls_to_skip <= 0 or may_be_repeated:
             return False
         self._calls_to_skip -= 1
-        if self._loss > payoff.MOST_LOSS:
-            self._last = _TooLittle("its modules gain less than reaching them costs, so it runs eagerly")
+        if self._loss > payoff.MOST_LOSS and type(self._last) is not _TooLittle:
+            self._last = _TooLittle("its graphs gain less than reaching them costs, so it runs eagerly")
         return True
 
-    def note_call(self, will_go_on: bool) -> bool:
-        """Whether the call that has just ended computed anything. A generator `will_go_on`."""
+    def note_call(self, arguments: Any, is_step: bool) -> bool:
+        """Whether the call that has just ended computed anything. A generator's next step still may."""
         last = self._last
+        if isinstance(last, Entry) and not self.settings.fullgraph:
+            self._note_gain(payoff.gain(last, arguments, payoff.PYTHON_IN_MODULES))
         is_empty = last is None or type(last) is NothingToCompile
         is_empty |= type(last) is Split and not (last.entries or last.breaks)
-        self._loss = 0.0 if is_empty or isinstance(last, Entry) else self._loss
-        is_idle = is_empty or type(last) is _TooLittle or self._loss > payoff.MOST_LOSS
-        self._idle_calls = self._idle_calls + 1 if is_idle and not will_go_on else 0
+        self._loss = 0.0 if is_empty and not is_step else self._loss
+        is_idle = ((is_empty or type(last) is _TooLittle) and not is_step) or self._loss > payoff.MOST_LOSS
+        self._idle_calls = self._idle_calls + 1 if is_idle else 0
         self._calls_to_skip = _SKIPPED[min(self._idle_calls, len(_SKIPPED) - 1)]
         return not is_empty
+
+    def _note_gain(self, seconds: float) -> None:
+        self._loss = 0.0 if seconds > 0 else self._loss - seconds
 
     def parts(self) -> list[JitFunction]:
         return [*super().parts(), *self._submodules.functions.values()]
@@ -204,7 +209,7 @@ class MethodFunction(WithTransforms):
                 return fn(*args, **kwargs)
         finally:
             self._last = call.outcome(refusal)
-            self._loss = 0.0 if call.balance > 0 else self._loss - call.balance
+            self._note_gain(call.balance)
             self._misses += call.compilations
             self._hits += bool(call.runs) and not call.compilations
 
@@ -215,16 +220,21 @@ def resumed(
     """What a method that yields has returned, with each of its steps run as a call of `function`."""
     step: Callable[[Any], Any] = generator.send
     given: Any = None
-    while True:
+
+    def watched() -> Any:
         last = function._last
         try:
-            item = function.through_modules(module, None, step, (given,), {})
-        except StopIteration as end:
-            return end.value
+            return function.through_modules(module, None, step, (given,), {})
         finally:
+            after()
             if type(function._last) is NothingToCompile:  # an earlier step says more
                 function._last = last
-            after()
+
+    while True:
+        try:
+            item = step(given) if function.is_bypassed() else watched()
+        except StopIteration as end:
+            return end.value
         try:
             step, given = generator.send, (yield item)
         except GeneratorExit:

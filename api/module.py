@@ -160,20 +160,19 @@ class JitMethod:
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         function = self._tracefuse
-        if function.is_bypassed():
-            result = function.__wrapped__(module, *args, **kwargs)
-        else:
-            result = function(module, *args, **kwargs)
+        is_bypassed = function.is_bypassed()
+        result = (function.__wrapped__ if is_bypassed else function)(module, *args, **kwargs)
+        if type(result) is GeneratorType and not is_nested():
+            return resumed(function, module, result, functools.partial(self._note_call, (), is_step=True))
+        if not is_bypassed:
             if is_nested():
                 return result
-            self._note_call(will_go_on=type(result) is GeneratorType)
-            if type(result) is GeneratorType:
-                return resumed(function, module, result, functools.partial(self._note_call, will_go_on=True))
+            self._note_call((args, kwargs), is_step=False)
         owner = self._owner()
         return owner if owner is not None and result is owner.__wrapped__ else result
 
-    def _note_call(self, will_go_on: bool) -> None:
-        if self._tracefuse.note_call(will_go_on) and (owner := self._owner()) is not None:
+    def _note_call(self, arguments: Any, is_step: bool) -> None:
+        if self._tracefuse.note_call(arguments, is_step) and (owner := self._owner()) is not None:
             object.__setattr__(owner, "_last_method", self._tracefuse)
 
 

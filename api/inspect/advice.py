@@ -11,7 +11,7 @@ _ADVICE = {
     r"^Dynamo": "Use tracefuse.jit in place of torch.compile: it follows Python that Dynamo cannot.",
     r"changed state while it was recorded": "Call it again: a cache is filled only once.",
     r"one graph while it takes the path": "Nothing, as long as its calls keep to that path.",
-    r"single layers|its modules gain less": "Move the work into `forward`, or into one larger submodule.",
+    r"single layers|its graphs gain less": "Move the work into `forward`, or into one larger submodule.",
     r"\b(rand\w*|choices?|uniform|gauss|shuffle|sample)[.(].* replayed|is a (Random\w*|Generator),": (
         "Draw the number outside and pass it in, or draw a tensor with torch and select with torch.where."
     ),
@@ -21,7 +21,7 @@ _ADVICE = {
         "Keep sizes independent of the data: use torch.where or a mask in place of selecting elements."
     ),
     r"values in a tensor|tensor's float value": (
-        "Keep the value in a tensor, with torch.where in place of `if`, or read it outside."
+        "Keep the value in a tensor, with torch.where, torch.cond or torch.while_loop, or read it outside."
     ),
     r"cannot be guarded": "Keep this object outside, and pass in tensors and plain values.",
     r"each call changes": "Return the value, and update this state outside.",

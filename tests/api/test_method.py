@@ -43,6 +43,9 @@ class Coder(nn.Module):
     def encode(self, x):
         return self.head(self.encoder(x)).sin()
 
+    def scale(self, x):
+        return x * 2 + 1
+
     def step(self, x):
         code = self.encoder(x)
         print(end="")
@@ -195,16 +198,33 @@ def test_a_method_that_was_idle_is_compiled_once_it_computes(cpu):
     assert tracefuse.cache_hits(compiled)
 
 
-def test_modules_that_gain_too_little_are_given_up_until_they_pay(cpu):
-    compiled, x, large = cpu.jit(Coder(), dynamic=True), torch.randn(3, 4), torch.randn(400_000, 4)
+@pytest.mark.parametrize(
+    ("name", "names"), [("step", ["Wave", "Wave"]), ("stream", ["Coder"]), ("scale", ["scale"])]
+)
+def test_graphs_that_gain_too_little_are_given_up_until_they_pay(cpu, name, names):
+    compiled = cpu.jit(Coder(), dynamic=True, fullgraph=False)
+    method, finish = getattr(compiled, name), next if name == "stream" else id
+    x, large = torch.randn(3, 4), torch.randn(400_000, 4)
     with torch.no_grad():
-        for _ in range(100):
-            compiled.step(x)
+        for _ in range(700):
+            finish(method(x))
         assert graphs(compiled) == [] and "gain less" in tracefuse.explain(compiled).cause.reason
-        compiled.step.__func__._tracefuse._calls_to_skip = 0
+        method.__func__._tracefuse._calls_to_skip = 0
         for _ in range(3):
-            compiled.step(large)
-            assert graphs(compiled) == ["Wave", "Wave"]
+            finish(method(large))
+            assert graphs(compiled) == names
+
+
+def test_a_generator_stays_compiled_between_idle_steps(cpu):
+    class Speller(Wave):
+        def spell(self, x):
+            for _ in range(5):
+                yield self(x)
+                yield from "letters"
+
+    compiled = cpu.jit(Speller())
+    assert len(list(compiled.spell(torch.randn(3, 4)))) == 40
+    assert tracefuse.cache_hits(compiled) == 4
 
 
 def test_putting_forward_back_leaves_the_original_as_it_was(cpu):
