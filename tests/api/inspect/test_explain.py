@@ -256,7 +256,7 @@ def test_methods_are_explained_however_they_were_compiled():
         (lambda x: x * choice([1, 2]), "Draw the number outside"),
         (lambda x: x * (print(end="") or 1), "print or log it outside"),
         (lambda x: x * time.time(), "Move this call out"),
-        (lambda x: x if x.sum() > 0 else -x, "torch.where in place of `if`"),
+        (lambda x: x if x.sum() > 0 else -x, "torch.where, torch.cond or torch.while_loop"),
         (lambda x: x[x > 0], "Keep sizes independent"),
     ],
 )
