@@ -154,6 +154,11 @@ def is_library_effect(code: types.CodeType) -> bool:
     return code is _SYNCHRONIZE or (pattern is not None and re.fullmatch(pattern, code.co_name) is not None)
 
 
+def counts_devices(code: types.CodeType) -> bool:
+    """Whether torch asks the driver through ctypes what the machine has, as Lightning makes it do."""
+    return code.co_name.startswith("_raw_device_")
+
+
 def orders_device_work(function: Any) -> bool:
     """Whether a C function waits for a device, or uses a stream, an event or a CUDA graph."""
     if issubclass(type(function.__self__), _QUEUES):

@@ -160,6 +160,8 @@ class Listener:
             return self._meet_standard_library(frame)
         if origin is Origin.LIBRARY and effects.is_library_effect(code):
             return self._library_effect
+        if origin is Origin.LIBRARY and effects.counts_devices(code):
+            return self._ignore
         if module_of(frame) == "torch.utils._config_module":
             return self.ambient.torch_config_used
         self._name_attributes(code)

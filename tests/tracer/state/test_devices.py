@@ -126,3 +126,13 @@ def test_a_function_may_leave_another_device_current(two_gpus):
         torch.cuda.set_device(0)
         assert [y.device.index for y in compiled(torch.ones(3))] == [0, 1]
         assert torch.cuda.current_device() == 1
+
+
+def test_counting_gpus_through_the_driver_is_no_effect(cpu):
+    """Optimizers do so in a CUDA build of torch, once Lightning is imported."""
+
+    def program(x):
+        return x.sin() + torch.cuda._device_count_nvml()
+
+    x = torch.randn(4)
+    torch.testing.assert_close(cpu.jit(program, fullgraph=True)(x), program(x))
