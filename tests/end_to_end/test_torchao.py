@@ -74,6 +74,13 @@ def test_bfloat16(cpu, name):
         assert_same(cpu.jit(model)(x), model(x))
 
 
+def test_a_jagged_input(cpu):
+    model = layer("int8")
+    x = torch.nested.nested_tensor([torch.randn(n, 256) for n in (2, 3)], layout=torch.jagged)
+    with torch.no_grad():
+        assert_same(cpu.jit(model)(x).values(), model(x).values())
+
+
 def test_new_weights_are_seen(cpu):
     model, x = nn.Sequential(nn.Linear(256, 192), nn.GELU()).requires_grad_(False), torch.randn(3, 256)
     compiled = cpu.jit(model)

@@ -139,7 +139,11 @@ def _capture(fn: Any, args: Any, kwargs: Any, recorder: Recorder, stand_ins: Sta
             results, epilogue = watcher.finish(result, recorder.is_traced, subclasses.written_inputs())
             wrappers = {}
             if subclasses.are_met or has_wrapper(results):
-                with patches.patched(for_calls, recorder), recorder.listening(to_calls=False):
+                with (
+                    patches.patched(for_calls, recorder),
+                    recorder.listening(to_calls=False),
+                    watcher.again(),
+                ):
                     wrappers = subclasses.results(results)
             return _Ending(recorder, wrappers).capture(
                 getattr(fn, "__name__", type(fn).__name__), results, epilogue

@@ -221,11 +221,11 @@ class Subclasses:
         name, base = type(x).__name__, _base_of(x)
         if self.recorder.autograd.has_grad(x):
             raise UnsupportedContext("a tensor that the function made outlives it with a `grad`")
-        is_shared = sum(_base_of(y) is base for y in results) > 1 or (
-            id(base) in self.given and not base.is_leaf
-        )
-        if x.requires_grad and is_shared:  # a later write to one would have to reach the other's history
-            raise UnsupportedContext(f"a {name} that requires a gradient is returned as a view of another")
+        is_input = id(base) in self.given and not (base.requires_grad and base.is_leaf)
+        is_shared = is_input or sum(_base_of(y) is base for y in results) > 1
+        if is_shared and (x.requires_grad or torch.is_grad_enabled()):
+            # A later write to one would have to reach the other's history and version.
+            raise UnsupportedContext(f"a {name} is returned as a view of another, and gradients are enabled")
         twin = rebuilt(_structure(x, "a result"), plain_parts(x), geometries(x), False)
         if added := self.recorder.watcher.assigned(vars(x).keys() - vars(twin).keys()):
             raise UnsupportedContext(f"the attribute {added[0]!r} of a {name} is not among its parts")

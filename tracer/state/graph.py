@@ -75,6 +75,7 @@ class Graph:
         self.names = set(_IMPLICIT_NAMES)
         self.caches = Caches()
         self.functions: dict[types.CodeType, list[Node]] = defaultdict(list)
+        self._cache_stores: list[Store] = []
         self._open_tuples = 0
         self._elements = 0  # of the containers
         self._ran: set[types.CodeType] = set()
@@ -456,7 +457,7 @@ class Graph:
     def _place(self, store: Store, key: Any) -> None:
         if store.is_immutable:
             return
-        if store.access.by_name and store.current().get(key) is not store.before[key]:
+        if store.access.by_name and store.current().get(key) is not store.before.get(key):
             return  # The run has already written here.
         try:
             store.access.write(store.owner.value, [(key, store.swapped[key])])

@@ -15,7 +15,12 @@ import torch
 
 from tracefuse.tracer.errors import FirstUse, Unsupported, UnsupportedContext, user_line
 from tracefuse.tracer.subclasses import is_wrapper, plain_parts
-from tracefuse.tracer.torch_private import DISABLING_CODE, SHALLOW_DISABLING_CODE, DisableTorchFunction
+from tracefuse.tracer.torch_private import (
+    DISABLING_CODE,
+    SHALLOW_DISABLING_CODE,
+    DisableTorchFunction,
+    NestedTensor,
+)
 
 from . import disabled, effects, reflection
 from .ambient import Ambient, not_replayable
@@ -145,6 +150,8 @@ class Listener:
         if origin is Origin.OURS:
             return self._ignore if code.co_name == "__torch_dispatch__" else self._proxy_handler(code)
         if origin is Origin.TRACING or code.co_name == "_showwarnmsg":
+            return self._ignore
+        if code is NestedTensor.__new__.__code__:  # it asks its values for their storage and dispatch keys
             return self._ignore
         if code is torch.SymInt.__index__.__code__:
             return self._index_taken

@@ -106,7 +106,8 @@ class Reach(Graph):
 
     def guard_caches(self) -> None:
         """After the run: guard the entries that it has used, and pin the objects in them."""
-        for store in self.caches.used():
+        self._cache_stores = list(self.caches.used())
+        for store in self._cache_stores:
             if self.paths.get(store.owner.path) is not store.owner:
                 self._register(store.owner)
             store.owner.stores.append(store)
@@ -115,6 +116,12 @@ class Reach(Graph):
                 for value in (result, *(key if type(key) is tuple else [key])):
                     if id(value) in self.nodes:
                         self.nodes[id(value)].pinned = True
+
+    def unguard_caches(self) -> None:
+        """The run goes on. These stores hold only some entries, so the others would look like writes."""
+        for store in self._cache_stores:
+            store.owner.stores.remove(store)
+            self.stores.remove(store)
 
     def _open_store(self, store: Store) -> None:
         if not store.whole and store.owner.sort is not Sort.TENSOR:

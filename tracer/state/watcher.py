@@ -130,6 +130,21 @@ class Watcher:
         if changed and error is None:
             raise Unsupported(f"the function leaves torch's {changed[0]} changed")
 
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        """For a backward that is recorded after the run. It finds the objects as the run left them.
+
+        Only what it runs under `hearing` is followed.
+        """
+        self._pauses, fields = 2, {*map(id, self._fields.values())}
+        self._graph.unguard_caches()
+        with self:
+            with DisableTorchFunction():
+                for store in self._graph.stores:
+                    if store.written and id(store) not in fields:
+                        store.access.write(store.owner.value, store.written)
+            yield
+
     def insist(self, refusal: Unsupported) -> None:
         """The recorder is about to raise this in the program."""
         self._listener.insist(refusal, sys._getframe())
@@ -173,7 +188,7 @@ class Watcher:
     @contextlib.contextmanager
     def hearing(self, is_wanted: bool) -> Iterator[None]:
         """For the user's code that runs inside a torch call, such as a `__torch_dispatch__`."""
-        if not is_wanted or self._pauses > sys.maxsize // 2:
+        if not is_wanted:
             yield
             return
         pauses, profiler = self._pauses, sys.getprofile()

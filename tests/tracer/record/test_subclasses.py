@@ -1,9 +1,13 @@
 """Tensor subclasses that wrap other tensors. DTensor is in `tests/support/ranks_dtensor.py`."""
 
 import copy
+import functools
 import gc
 import pickle
+import sys
 import weakref
+from operator import attrgetter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -280,6 +284,52 @@ def test_guards(unfused):
         FACTOR[0] = 1.0
 
 
+def with_backward_hook(hook):
+    """A wrapper whose `__torch_dispatch__` calls `hook` only in backward, on the gradient of `tanh`."""
+
+    class Hooked(TwoTensor):
+        @staticmethod
+        def __tensor_unflatten__(parts, context, shape, strides):
+            return Hooked(parts["a"], parts["b"])
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args, kwargs=None):
+            a, b = (func(*tree_map_only(cls, attrgetter(name), args), **(kwargs or {})) for name in "ab")
+            return cls(hook(a), hook(b)) if func is torch.ops.aten.tanh_backward.default else cls(a, b)
+
+    return Hooked(torch.ones(3), torch.ones(3)).requires_grad_()
+
+
+def test_what_only_its_backward_reads_is_guarded(unfused):
+    options, doubled = SimpleNamespace(factor=1, shift=0), functools.cache(lambda n: 2 * n)
+    x = with_backward_hook(lambda g: g * options.factor + options.shift)
+
+    def fn(x):
+        import math
+
+        options.shift = doubled(2) + math.e
+        return x.tanh()
+
+    compiled, modules = unfused.jit(fn), set(sys.modules)
+    for factor in (1, 1, 3):
+        found = []
+        for f in (compiled, fn):
+            options.factor, options.shift = factor, 0
+            found.append(opened(torch.autograd.grad(f(x).sum(), x)))
+        assert_same(*found)
+    assert tracefuse.cache_misses(compiled) == 2 and modules <= sys.modules.keys()
+
+
+def test_what_its_backward_writes_is_written_once(unfused):
+    log = []
+    x = with_backward_hook(lambda g: log.append(1) or g)
+    with pytest.warns(tracefuse.TracefuseWarning, match="writes to log"):
+        y = unfused.jit(lambda x: x.tanh(), fullgraph=False)(x)
+    assert log == []
+    y.sum().backward()
+    assert log == [1, 1]
+
+
 def test_generic_sizes(cpu):
     compiled = cpu.jit(f := PROGRAMS["product"])
     for rows in (3, 4, 5, 9):
@@ -364,6 +414,7 @@ LEFT_TO_EAGER = {
     "'tag' of a TwoTensor": (tagged, lambda: (two(3), two(3))),
     "changes what x is made of": (replaced_part, lambda: (two(3), two(3))),
     "other results depend on it": (feeding_another, lambda: (two(3), two(3))),
+    "a view of another": (lambda x, y: x[1:], lambda: (two(3, grad=False), two(3))),
     "gets a history in place": (lambda x, y: x.mul_(y) + 1, lambda: (two(3, grad=False), two(3))),
     "this use of a TwoTensor": (
         lambda x, y: torch.func.vmap(torch.mul)(x, y),
