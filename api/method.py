@@ -25,6 +25,7 @@ from tracefuse.tracer.record import patches
 from tracefuse.tracer.record.capture import Capture
 from tracefuse.tracer.record.symbolic import Symbols, Varying, active_symbols, is_compiling
 from tracefuse.tracer.state.disabled import callers
+from tracefuse.tracer.state.limits import TooLarge
 from tracefuse.tracer.state.values import Origin, file_origin, is_library, unpatched
 from tracefuse.tracer.torch_private import saved_tensor_hooks
 
@@ -55,7 +56,7 @@ def is_compilable(method: MethodType) -> bool:
 
 
 class _TooLittle(Unsupported):
-    """A method calls modules, but they are too small to gain from compiling."""
+    """A method computes, but in no part that gains from compiling."""
 
 
 class ModuleFunctions:
@@ -258,6 +259,8 @@ class _MethodCall:
 
     def outcome(self, refusal: Unsupported | None) -> Unsupported:
         """`refusal` kept the method from being one graph. A break within a module matters more."""
+        if not self.runs and type(refusal) is TooLarge:
+            return _TooLittle(refusal.reason, refusal.at)
         if not self.runs:
             reason = "it calls single layers of torch.nn, which gain nothing alone"
             return _TooLittle(reason) if self.has_skipped_layers else NothingToCompile("it calls no module")

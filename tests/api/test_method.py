@@ -131,14 +131,16 @@ def test_a_long_loop_over_one_layer_is_not_unrolled(cpu):
 
 def test_many_calls_of_torchs_python_functions_are_no_loop(cpu):
     class Flat(nn.Module):
-        def score(self, x):
-            for _ in range(8):
+        def score(self, x, steps=8):
+            for _ in range(steps):
                 x = nn.functional.softmax(nn.functional.relu(1 - x**2), -1)
             return x
 
     compiled, x = cpu.jit(model := Flat()), torch.randn(3, 4)
     assert_same(compiled.score(x), model.score(x))
     assert graphs(compiled) == ["score"]
+    assert_same(compiled.score(x, 50), model.score(x, 50))
+    assert "a loop exceeds" in tracefuse.explain(compiled).cause.reason
 
 
 def test_a_method_may_call_what_dynamo_compiles(cpu):
