@@ -11,7 +11,7 @@ import torch
 from tracefuse.tracer import prims
 from tracefuse.tracer.analysis import descendants, producers, selected, viewed
 from tracefuse.tracer.trace import Kind, Op, Symbol, Trace, Value, flatten
-from tracefuse.tracer.traits import is_custom, is_library_call, is_torch_call
+from tracefuse.tracer.traits import is_custom, is_fft, is_library_call, is_torch_call
 from tracefuse.transforms.passes.overlap import overlapped
 
 
@@ -130,10 +130,15 @@ def claim(trace: Trace, executors: Sequence[Executor], alone: Collection[Op] = (
 
 
 def lone_operators(trace: Trace) -> set[Op]:
-    """Those that read only inputs of the trace, and share no tensor with another operator."""
-    operators = list(flatten(trace.ops, keep=lambda op: not is_torch_call(op)))
+    """Those that read only inputs of the trace, and share no tensor with another operator.
+
+    No kernel takes in an FFT, so it counts as outside the trace.
+    """
+    found = list(flatten(trace.ops, keep=lambda op: not is_torch_call(op)))
+    operators = [op for op in found if not is_fft(op)]
     readers = Counter(x for op in operators for x in set(op.inputs))
-    own = {x for x in trace.inputs if readers[x] == 1}
+    given = (*trace.inputs, *(y for op in filter(is_fft, found) for y in op.outputs))
+    own = {x for x in given if readers[x] == 1}
     return {op for op in operators if own.issuperset(op.inputs) and not any(readers[y] for y in op.outputs)}
 
 

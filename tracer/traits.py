@@ -89,6 +89,10 @@ def may_read_settings(op: Op) -> bool:
     return is_operator and op.symbol.kind is not Kind.VIEW and torch.Tag.pointwise not in operator.tags
 
 
+def is_fft(op: Op) -> bool:
+    return op.symbol.run in (aten._fft_r2c.default, aten._fft_c2c.default, aten._fft_c2r.default)
+
+
 def is_library_call(op: Op) -> bool:
     """Whether `op` is bound by arithmetic, where torch's tuned kernels are the fastest there are."""
     return is_library_operator(op.symbol.name)

@@ -181,6 +181,14 @@ def test_libraries_get_the_kernels_results_without_copies(fusing):
     fusing.check(convolve, *(x.requires_grad_() for x in args), fused=False)
 
 
+def test_a_lone_product_between_ffts_stays_with_torch(cpu):
+    def convolve(u, kernel):
+        return torch.fft.irfft(torch.fft.rfft(u) * torch.fft.rfft(kernel))
+
+    compiled = cpu.check(convolve, torch.randn(8, 64), torch.randn(64), fused=False)
+    assert not tracefuse.explain(compiled).kernels
+
+
 def test_higher_derivatives_and_batches(cpu):
     def energy(z, w):
         return ((z * w.conj()).exp() / (w + 3)).abs().sum()
