@@ -26,12 +26,14 @@ def snapshot(x: Tensor) -> Tensor:
         return x
     length = x.numel() if x.is_contiguous() else span(x.shape, x.stride())
     size = length * x.element_size()
-    if size >= _WORTH_DEFERRING and not x.is_inference():
+    if size >= _WORTH_DEFERRING and not (x.is_inference() or x.is_conj()):
         storage = x.untyped_storage()
         # NumPy and other processes write unseen, and a write anywhere in a storage copies all of it.
         is_private = storage.resizable() and not (x.is_cpu and storage.is_shared())
         if is_private and storage.nbytes() <= 2 * size:
             with _lazy_lock:
+                if x.is_complex():  # whose lazy copy has no derivative
+                    return torch.view_as_complex(torch.view_as_real(x)._lazy_clone())
                 return x._lazy_clone()
     if length != x.numel() and may_overlap(x.shape, x.stride()):
         return x.as_strided((length,), (1,)).clone().as_strided(x.shape, x.stride())

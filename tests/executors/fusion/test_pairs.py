@@ -189,6 +189,20 @@ def test_a_lone_product_between_ffts_stays_with_torch(cpu):
     assert not tracefuse.explain(compiled).kernels
 
 
+@pytest.mark.parametrize("view", [torch.Tensor.t, torch.Tensor.conj], ids=["t", "conj"])
+def test_a_large_input_that_only_we_save_may_be_written_before_backward(cpu, view):
+    def fn(z):
+        return (z + 1) * (z * 2)
+
+    z, found = leaf(130, 130), []
+    for f in (cpu.jit(fn), fn):
+        given = view(z * 1)
+        y = f(given)
+        given.detach().zero_()
+        found.append(torch.autograd.grad(y.abs().sum(), z))
+    assert_same(*found)
+
+
 def test_higher_derivatives_and_batches(cpu):
     def energy(z, w):
         return ((z * w.conj()).exp() / (w + 3)).abs().sum()
