@@ -27,7 +27,7 @@ from tracefuse.tracer.lazy.mode import current
 from tracefuse.tracer.record.capture import Capture, capture, recording_lock
 from tracefuse.tracer.record.collectives import awaited
 from tracefuse.tracer.record.symbolic import Varying
-from tracefuse.tracer.state.limits import MOST_REPEATS, TooLarge
+from tracefuse.tracer.state.limits import TooLarge
 from tracefuse.tracer.torch_private import _StopRecomputationError, saved_tensor_hooks
 from tracefuse.tracer.traits import communicates
 
@@ -343,9 +343,9 @@ class JitFunction:
             self.fallback.failed(recorded, error, recorded.trace)
             raise Failure(f"tracefuse failed ({type(error).__name__})") from None
 
-    def _most_repeats(self, args: Any) -> int:
-        """Of one torch call, in a recording."""
-        return MOST_REPEATS
+    def _most_repeats(self, args: Any) -> int | None:
+        """Of one torch call in a recording, if that is to be fewer than the general limit."""
+        return None
 
     def _admit(self, recorded: Capture, args: Any, kwargs: Any) -> None:
         """It may raise `Unsupported`, so that the recording is not compiled."""

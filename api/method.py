@@ -164,12 +164,11 @@ class MethodFunction(WithTransforms):
         finally:
             del self._loops
 
-    def _most_repeats(self, args: Any) -> int:
+    def _most_repeats(self, args: Any) -> int | None:
         """A loop over layers is unrolled. One over steps, as in fitting, would take far longer to compile."""
-        limit = super()._most_repeats(args)
         if self.settings.trace_transforms:
-            return limit
-        return min(limit, _MOST_STEPS + _MOST_REPEATS * sum(1 for _ in args[0].modules()))
+            return None
+        return _MOST_STEPS + _MOST_REPEATS * sum(1 for _ in args[0].modules())
 
     def _admit(self, recorded: Capture, args: Any, kwargs: Any) -> None:
         """A method that only moves or stores tensors, as in loading weights, is not worth a compilation."""

@@ -18,7 +18,7 @@ from tracefuse.tracer.errors import Unsupported
 from tracefuse.tracer.layout import may_overlap
 from tracefuse.tracer.rewrite import inline_escaping
 from tracefuse.tracer.state import Epilogue, Prologue, Retry, StandIns, Watcher, other_threads_paused
-from tracefuse.tracer.state.limits import MOST_REPEATS, TooLarge
+from tracefuse.tracer.state.limits import TooLarge
 from tracefuse.tracer.subclasses import has_wrapper
 from tracefuse.tracer.torch_calls import aten, operator
 from tracefuse.tracer.torch_private import (
@@ -85,7 +85,7 @@ def capture(
     kwargs: dict[str, Any],
     varying: Varying,
     meta_device: str = "meta",
-    most_repeats: int = MOST_REPEATS,
+    most_repeats: int | None = None,
 ) -> Capture:
     """Record `fn(*args, **kwargs)`, leaving every real object as it was.
 

@@ -18,7 +18,7 @@ from tracefuse.tracer.errors import Unsupported, user_line
 from tracefuse.tracer.printing import is_printable
 from tracefuse.tracer.state import libraries
 from tracefuse.tracer.state.bytecode import passing_answer
-from tracefuse.tracer.state.limits import MOST_REPEATS, CallCount
+from tracefuse.tracer.state.limits import CallCount
 from tracefuse.tracer.state.proxies import real_type
 from tracefuse.tracer.state.stores import Fields
 from tracefuse.tracer.state.values import Origin, file_origin
@@ -81,7 +81,7 @@ class Recorder(Inputs, TorchFunctionMode):
         symbols: Symbols,
         varying: Varying,
         subclasses: Callable[["Recorder"], Any],
-        most_repeats: int = MOST_REPEATS,
+        most_repeats: int | None = None,
     ) -> None:
         """`subclasses` makes the part that records through tensor subclasses, which is built on this one."""
         super().__init__(symbols, varying, DifferentiatingRecorder(symbols))

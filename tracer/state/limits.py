@@ -23,8 +23,8 @@ class TooLarge(UnsupportedContext):
 class CallCount:
     """Counts the torch calls that a run records."""
 
-    def __init__(self, most_repeats: int) -> None:
-        self._total, self._most_repeats = 0, most_repeats
+    def __init__(self, most_repeats: int | None) -> None:
+        self._total, self._most_repeats = 0, min(most_repeats or MOST_REPEATS, MOST_REPEATS)
         self._by_place: Counter[tuple[int, int]] = Counter()
 
     def add(self, caller: FrameType) -> None:
