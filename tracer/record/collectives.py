@@ -23,13 +23,6 @@ _functional = torch.ops._c10d_functional
 _DIFFERENTIABLE = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single")
 
 
-def forget_constants(arguments: Any) -> None:
-    """A fake of `torch.tensor(3)` knows its value, so torch would really communicate, and trust it after."""
-    for fake in leaves(arguments, Tensor):
-        if fake.constant is not None:
-            fake.fake_mode.fake_tensor_converter.invalidate_constant_aliases(fake.constant)
-
-
 def would_catch_an_error() -> bool:
     """Whether the program that is being recorded, if it may communicate, is inside a `try` with an `except`.
 

@@ -27,6 +27,7 @@ from tracefuse.tracer.trace import Builder, Op, Value, leaves, map_leaves, runni
 from tracefuse.tracer.traits import COLLECTIVE_NAMESPACES, has_gradient, is_shape_only
 
 from . import collectives, real_layouts
+from .fakes import forget_constants
 from .functionalize import Alias, ViewStep
 from .optimizers import foreach
 from .scalar_guards import with_special_values_fixed
@@ -254,7 +255,7 @@ class OperatorRecorder(TorchDispatchMode):
     def _collective(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         if self.builder.checkpoint is not None:
             raise Unsupported("a checkpointed call communicates, which eager's backward does a second time")
-        collectives.forget_constants(args)
+        forget_constants(args)  # or torch would really communicate, and trust their values after
         operands, options = self.operands((args, kwargs))
         has_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in leaves(args, Tensor))
         if func.namespace == "c10d":

@@ -8,6 +8,7 @@ from torch import Tensor
 from tracefuse.tracer.tensors import has_lazy_sign
 from tracefuse.tracer.torch_calls import aten
 from tracefuse.tracer.torch_private import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from tracefuse.tracer.trace import leaves
 
 _VIEWS = {
     *(op.default for op in (aten.view, aten._unsafe_view, aten.t, aten.permute, aten.expand, aten.detach)),
@@ -41,6 +42,13 @@ class FakeMode(FakeTensorMode):
         if type(x) is not FakeTensor or x.fake_mode is not self or x.constant is not None:
             return False
         return x.layout is torch.strided and not has_lazy_sign(x)
+
+
+def forget_constants(tensors: Any) -> None:
+    """A fake of `torch.tensor(3)` knows its value, and so does what is computed from such fakes alone."""
+    for fake in leaves(tensors, FakeTensor):
+        if fake.constant is not None:
+            fake.fake_mode.fake_tensor_converter.invalidate_constant_aliases(fake.constant)
 
 
 def _grouped_shape(left: Tensor, right: Tensor, offsets: Any) -> tuple[Any, ...]:

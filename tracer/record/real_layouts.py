@@ -13,6 +13,7 @@ from tracefuse.tracer.torch_private import OpOverload
 from tracefuse.tracer.trace import leaves, map_leaves
 
 from . import real_kernels
+from .fakes import forget_constants
 from .numbers import SYMBOLIC, hint
 
 _QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
@@ -179,7 +180,13 @@ def fake_result(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     """`op(*args, **kwargs)` on fake tensors, for an operator that is no view."""
     if not _QUANTIZED.isdisjoint(leaves((args, kwargs), torch.dtype)):  # the fake result would be plain
         raise Unsupported("quantized tensors are not recorded")
+    varies = any(True for _ in leaves((args, kwargs), SYMBOLIC))
+    if varies and real_kernels.is_pointwise(op) and any(x.dtype.is_complex for x in leaves(args, Tensor)):
+        # The fake kernel would call `complex` on a number that varies, and so fix it.
+        args, kwargs = map_leaves((args, kwargs), SYMBOLIC, hint)
     result = _EVERYWHERE[op](op, *args, **kwargs) if op in _EVERYWHERE else op(*args, **kwargs)
+    if varies:  # torch may have computed the result, with some other number in that one's place
+        forget_constants(result)
     if op is aten.rrelu_with_noise.default and result.is_cpu:  # it draws, so it cannot be tried
         return result.contiguous()
     return _as_on_the_cpu(op, args, kwargs, result)

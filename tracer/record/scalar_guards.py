@@ -39,7 +39,7 @@ def with_special_values_fixed(symbols: Symbols, op: OpOverload, args: Any, kwarg
         special = _SPECIAL.get((op.overloadpacket.__name__.rstrip("_"), name), frozenset())
         default = torch.int64 if isinstance(number, SymInt) else torch.get_default_dtype()
         dtype = kwargs.get("dtype") or next((x.dtype for x in leaves(args, Tensor)), default)
-        dtype = torch.float64 if dtype == torch.bool or dtype.is_complex else dtype
+        dtype = torch.float64 if dtype == torch.bool else dtype.to_real()
         limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
         always_fits = limits.max >= (2**63 - 1 if isinstance(number, SymInt) else sys.float_info.max)
         if always_fits and not special:

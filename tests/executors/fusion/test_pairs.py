@@ -203,6 +203,17 @@ def test_a_large_input_that_only_we_save_may_be_written_before_backward(cpu, vie
     assert_same(*found)
 
 
+def test_numbers_and_sizes_that_vary_stay_generic(cpu):
+    def fn(z, step):
+        return torch.sub(step - z * step, z / z.shape[0], alpha=step) / step
+
+    compiled = cpu.jit(fn, dynamic=True)
+    for length, step in ((5, 0.3), (7, 0.7), (9, -2.5), (11, 4.5)):
+        args = [leaf(length), step]
+        assert_same(run(compiled, args, "cpu"), run(fn, args, "cpu"))
+    assert tracefuse.cache_misses(compiled) <= 2
+
+
 def test_higher_derivatives_and_batches(cpu):
     def energy(z, w):
         return ((z * w.conj()).exp() / (w + 3)).abs().sum()

@@ -217,3 +217,18 @@ def test_dropout_that_drops_nothing_returns_its_input_whatever_the_sizes(idle):
     for size in SIZES[:2]:
         x = torch.ones(size)
         assert compiled(x) is x and x.eq(2).all()
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.item, lambda t: 2.0 if t > 1 else 3.0], ids=["item", "if"])
+@pytest.mark.parametrize(
+    "make",
+    [torch.tensor, lambda s: torch.tensor(2.0) * s, lambda s: torch.tensor(0.5).add_(s)],
+    ids=["tensor", "product", "in place"],
+)
+def test_a_value_is_read_from_a_tensor_that_was_made_of_a_float_that_varies(make, read):
+    def fn(x, scale):
+        return x * read(make(scale))
+
+    compiled = jit(fn)
+    for scale in (0.3, 0.7, 1.3, 0.1):
+        assert_same(compiled(torch.ones(2), scale), fn(torch.ones(2), scale))
