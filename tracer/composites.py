@@ -84,7 +84,7 @@ def power(x: Value, exponent: Scalar) -> Value:
     return _POWERS[exponent](x) if exponent in _POWERS else prims.pow(x, exponent)
 
 
-def _exponentials(x: Value, dim: int) -> tuple[Value, Value, Value]:
+def exponentials(x: Value, dim: int) -> tuple[Value, Value, Value]:
     peak = ops.reduce(prims.amax, x, [dim], keepdim=True)
     shifted = x - peak
     return peak, shifted, prims.exp(shifted)
@@ -93,14 +93,14 @@ def _exponentials(x: Value, dim: int) -> tuple[Value, Value, Value]:
 @composite(lambda x, dim, safe: torch.ops.aten._safe_softmax(x, dim) if safe else x.softmax(dim))
 def softmax(x: Value, dim: int, safe: bool) -> Value:
     """With `safe`, a row that is all -inf gives zeros instead of NaN."""
-    peak, _, weights = _exponentials(x, dim)
+    peak, _, weights = exponentials(x, dim)
     result = weights * (1.0 / ops.sum(weights, [dim], keepdim=True))
     return ops.where(ops.eq(peak, -math.inf), 0, result) if safe else result
 
 
 @composite(torch.log_softmax)
 def log_softmax(x: Value, dim: int) -> Value:
-    _, shifted, weights = _exponentials(x, dim)
+    _, shifted, weights = exponentials(x, dim)
     return shifted - prims.log(ops.sum(weights, [dim], keepdim=True))
 
 

@@ -108,3 +108,9 @@ def test_chunks_follow_a_gpus_free_memory_in_coarse_steps(cuda, monkeypatch):
     assert smallest(0) == chunked_loss.SMALLEST_LOGITS
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     assert smallest(0.1) == smallest(1)
+
+
+def test_a_chunks_gradient_is_stored_over_its_logits(cpu, small_logits_too):
+    compiled = cpu.check(loss, *operands(tokens=64, vocabulary=4096))
+    args, chunk = operands(tokens=64, vocabulary=4096), 32 * 4096 * 4
+    assert is_chunked(compiled) and peak_bytes(lambda: compiled(*args)) < 2 * chunk
