@@ -132,7 +132,7 @@ def _product(a: Value, b: Value, plus: Value | None = None) -> Value:
 
 
 def _chunked(
-    match: _Match, wanted: list[bool], labels: Value, _: None, reduction: int, ignored: Any
+    match: _Match, wanted: list[bool], labels: Value, class_weights: None, reduction: int, ignored: Any
 ) -> Value:
     hidden, weight, bias = match.hidden, match.weight, match.bias
     tokens, wide = hidden.shape[0], ops.compute_dtype(hidden.dtype)
