@@ -48,12 +48,9 @@ def headline(verdicts):
         )
         shares = " | ".join(_share(kind, group) for kind in kinds)
         rows.append(f"| {dtype} | {len(group)} | {sum(v.cases for v in group)} | {shares} |")
-    rows += [
-        "",
-        "| Database | Mode | Entries | Runs | Match eager | Not one graph |",
-        "|---|---|---|---|---|---|",
-    ]
-    others = [v for v in verdicts if v.dtype not in ALL_DTYPES]
+    if others := [v for v in verdicts if v.dtype not in ALL_DTYPES]:
+        rows += ["", "| Database | Mode | Entries | Runs | Match eager | Not one graph |"]
+        rows.append("|---|---|---|---|---|---|")
     for (database, mode), group in _grouped(others, lambda v: (_database(v), v.dtype)).items():
         kinds = [v for v in group if not v.faults], [v for v in group if v.unrecorded]
         shares = " | ".join(_share(kind, group) for kind in kinds)
