@@ -132,7 +132,7 @@ def test_lightning(executor, tmp_path):
     def train(module, folder):
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         trainer = lightning.Trainer(
-            accelerator=executor.device, max_epochs=2, default_root_dir=folder, **quiet
+            accelerator=executor.device, devices=1, max_epochs=2, default_root_dir=folder, **quiet
         )
         trainer.fit(module, data, data)
         saved = Task.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
